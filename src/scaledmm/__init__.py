@@ -1,0 +1,63 @@
+"""A compiler for PyTorch's low-precision matmul. The names in `__all__` are public; every submodule is private."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from scaledmm.errors import (
+    CompilerError,
+    DeviceError,
+    Error,
+    InputError,
+    InvalidProgramError,
+    UnsupportedProgramError,
+)
+
+if TYPE_CHECKING:
+    from scaledmm import reference
+    from scaledmm.api import check, compile
+    from scaledmm.checkpoints import from_pretrained
+    from scaledmm.comparison import verify
+    from scaledmm.importer.files import load_program, save_program
+    from scaledmm.reference.emulation import emulate
+    from scaledmm.runtime import load
+
+__version__ = "0.1.0"
+__all__ = [
+    "CompilerError",
+    "DeviceError",
+    "Error",
+    "InputError",
+    "InvalidProgramError",
+    "UnsupportedProgramError",
+    "check",
+    "compile",
+    "emulate",
+    "from_pretrained",
+    "load",
+    "load_program",
+    "reference",
+    "save_program",
+    "verify",
+]
+
+# Imported on first use, so that `load` needs neither torch nor a compiler.
+_HOMES = {
+    "check": "api",
+    "compile": "api",
+    "emulate": "reference.emulation",
+    "from_pretrained": "checkpoints",
+    "load": "runtime",
+    "load_program": "importer.files",
+    "save_program": "importer.files",
+    "verify": "comparison",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "reference":
+        return importlib.import_module("scaledmm.reference")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"scaledmm.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'scaledmm' has no attribute {name!r}")

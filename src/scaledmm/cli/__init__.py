@@ -1,0 +1,1 @@
+"""The commands `scaledmm` and `scaledmm-opt`."""

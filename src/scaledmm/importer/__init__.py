@@ -1,0 +1,1 @@
+"""From exported programs and MLIR files to the Torch dialect."""

@@ -1,0 +1,76 @@
+"""Functions, calls, loops and branches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from scaledmm.ir.bindings import mlir
+from scaledmm.ir.types import INDEX
+from scaledmm.ir.values import AnyType, Value, as_value, build_type, create
+
+Body = Callable[..., Sequence[Value] | None]
+
+
+def fill_region(region: mlir.Region, arguments: Sequence[AnyType], body: Body, terminator: str) -> list[Value]:
+    """Gives `region` one block, built by `body` from the block's arguments. Returns what the block yields."""
+    types = [build_type(type) for type in arguments]
+    block = mlir.Block.create_at_start(region, types, [mlir.Location.current] * len(types))
+    with mlir.InsertionPoint(block):
+        yielded = list(body(*map(Value, block.arguments)) or ())
+        create(terminator, yielded)
+    return yielded
+
+
+def enclosing_module() -> mlir.Operation:
+    operation = mlir.InsertionPoint.current.block.owner.operation
+    while operation.name != "builtin.module":
+        operation = operation.parent
+    return operation
+
+
+def at_module_level() -> mlir.InsertionPoint:
+    """An insertion point at the start of the module that is being built into."""
+    return mlir.InsertionPoint.at_block_begin(enclosing_module().regions[0].blocks[0])
+
+
+def function(
+    name: str, arguments: Sequence[AnyType], body: Body, public: bool = False, **attributes: Any
+) -> mlir.Operation:
+    """Defines a function in the enclosing module. Its result types are those of the values that `body` returns."""
+    visibility = {} if public else {"sym_visibility": "private"}
+    with at_module_level():
+        operation = create("func.func", regions=1, sym_name=name, **visibility, **attributes)
+    results = fill_region(operation.regions[0], arguments, body, "func.return")
+    signature = mlir.FunctionType.get([build_type(type) for type in arguments], [value.raw.type for value in results])
+    operation.attributes["function_type"] = mlir.TypeAttr.get(signature)
+    return operation
+
+
+def call(callee: mlir.Operation, arguments: Sequence[Value]) -> list[Value]:
+    results = callee.attributes["function_type"].value.results
+    symbol = mlir.FlatSymbolRefAttr.get(callee.attributes["sym_name"].value)
+    return [Value(result) for result in create("func.call", arguments, results, callee=symbol).results]
+
+
+def loop(
+    start: Value | int, stop: Value | int, step: Value | int, body: Body, carried: Sequence[Value] = ()
+) -> list[Value]:
+    """`for i in range(start, stop, step): carried = body(i, *carried)`. Returns the last carried values."""
+    types = [value.raw.type for value in carried]
+    operation = create("scf.for", [as_value(start), as_value(stop), as_value(step), *carried], types, regions=1)
+    fill_region(operation.regions[0], [INDEX, *types], body, "scf.yield")
+    return [Value(result) for result in operation.results]
+
+
+def when(condition: Value, then: Body, otherwise: Body = lambda: None, results: Sequence[AnyType] = ()) -> list[Value]:
+    """`then() if condition else otherwise()`, where each returns values of the types `results`."""
+    operation = create("scf.if", [condition], results, regions=2)
+    for region, body in zip(operation.regions, (then, otherwise), strict=True):
+        fill_region(region, [], body, "scf.yield")
+    return [Value(result) for result in operation.results]
+
+
+def require(condition: Value, message: str) -> None:
+    """A check on each call of the model. The runtime reports its failure as bad input."""
+    create("cf.assert", [condition], msg=message)

@@ -1,0 +1,82 @@
+"""The program that flows down the pipeline, and the ways to look through and edit its module."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from scaledmm.errors import Origin
+from scaledmm.ir.bindings import mlir, within
+from scaledmm.ir.values import Value
+from scaledmm.signature import Signature
+from scaledmm.weights import Weight
+
+
+@dataclass
+class Program:
+    """A module whose entry point is `@main`, and what it refers to by name. Passes change it in place."""
+
+    module: mlir.Module
+    weights: dict[str, Weight] = field(default_factory=dict)
+    signature: Signature | None = None  # None until it is read from the types of `@main`
+
+    def editing(self) -> contextlib.AbstractContextManager[None]:
+        """Passes expect to run inside this."""
+        return within(self.module.context)
+
+    def operations(self, *names: str) -> list[mlir.Operation]:
+        """The operations of these names, or all, in program order."""
+        found = []
+
+        def visit(operation: mlir.Operation) -> mlir.WalkResult:
+            if not names or operation.name in names:
+                found.append(operation)
+            return mlir.WalkResult.ADVANCE
+
+        self.module.operation.walk(visit)
+        return found
+
+    def text(self, generic: bool = False, locations: bool = False) -> str:
+        """Only the generic form means the same to every build of MLIR."""
+        return str(self.module.operation.get_asm(print_generic_op_form=generic, enable_debug_info=locations))
+
+
+def operands(operation: mlir.Operation) -> list[Value]:
+    return [Value(operand) for operand in operation.operands]
+
+
+def producer(value: Value, *names: str) -> mlir.Operation | None:
+    """The operation that defines `value`, if it has one of these names or none are given."""
+    owner = value.raw.owner
+    if isinstance(owner, mlir.Block) or (names and owner.operation.name not in names):
+        return None
+    return owner.operation
+
+
+@contextlib.contextmanager
+def before(operation: mlir.Operation) -> Iterator[None]:
+    """Builds just before `operation`, with its location."""
+    with mlir.InsertionPoint(operation), operation.location:
+        yield
+
+
+def replace(operation: mlir.Operation, values: Sequence[Value]) -> None:
+    for result, value in zip(operation.results, values, strict=True):
+        result.replace_all_uses_with(value.raw)
+    operation.erase()
+
+
+def location(origin: Origin) -> mlir.Location:
+    place = mlir.Location.file(origin.file, origin.line, 0) if origin.file else mlir.Location.unknown()
+    return mlir.Location.name(origin.layer, place) if origin.layer else place
+
+
+def origin(operation: mlir.Operation) -> Origin:
+    """The inverse of `location`; in parsed IR, the operation's line."""
+    place, layer = operation.location, ""
+    if isinstance(place, mlir.NameLoc):
+        place, layer = place.child_loc, place.name_str
+    if isinstance(place, mlir.FileLineColLoc):
+        return Origin(layer, place.filename, place.start_line)
+    return Origin(layer)

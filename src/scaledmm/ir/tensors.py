@@ -1,0 +1,113 @@
+"""Whole-tensor operations, which IREE fuses and compiles for any target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from scaledmm.ir.bindings import mlir
+from scaledmm.ir.control import fill_region
+from scaledmm.ir.types import INDEX, Type, tensor
+from scaledmm.ir.values import Value, as_value, create, emit, segments
+
+Size = Value | int
+
+
+def dim(source: Value, axis: int) -> Size:
+    """A size: an int where it is static."""
+    size = source.type.shape[axis]
+    return size if size is not None else emit("tensor.dim", [source, as_value(axis)], INDEX)
+
+
+def sizes(source: Value) -> list[Size]:
+    return [dim(source, axis) for axis in range(len(source.type.shape))]
+
+
+def dynamic(shape: Sequence[Size]) -> list[Value]:
+    return [size for size in shape if isinstance(size, Value)]
+
+
+def shaped(shape: Sequence[Size], element: Type) -> Type:
+    return tensor(tuple(size if isinstance(size, int) else None for size in shape), element)
+
+
+def empty(shape: Sequence[Size], element: Type) -> Value:
+    return emit("tensor.empty", dynamic(shape), shaped(shape, element))
+
+
+def cast(source: Value, type: Type) -> Value:
+    """Adds or forgets static sizes."""
+    return source if source.type == type else emit("tensor.cast", [source], type)
+
+
+def reshape(source: Value, shape: Sequence[Size]) -> Value:
+    """The same elements in another shape. It moves no data, and IREE fuses nothing across it."""
+    type, before, after = shaped(shape, source.type.element), dynamic(sizes(source)), dynamic(shape)
+    if type == source.type and len(after) <= 1:
+        return source
+    counts = segments(1, len(before), len(after))
+    return emit("flow.tensor.reshape", [source, *before, *after], type, operandSegmentSizes=counts)
+
+
+def extract(source: Value, *indices: Size) -> Value:
+    return emit("tensor.extract", [source, *map(as_value, indices)], source.type.element)
+
+
+def generic(
+    inputs: Sequence[tuple[Value, str]], output: tuple[Value, str], body: Callable[..., Value], loops: str = ""
+) -> Value:
+    """A `linalg.generic` written like an einsum: each tensor comes with the letters that index it.
+
+    `body` gets one element of each input and of the output. Letters that the output lacks are reduced.
+    `loops` orders the letters; by default the output's come first.
+    """
+    operands = [*inputs, output]
+    loops = loops or "".join(dict.fromkeys(output[1] + "".join(letters for _, letters in inputs)))
+    maps = [
+        mlir.AffineMap.get(len(loops), 0, [mlir.AffineDimExpr.get(loops.index(letter)) for letter in letters])
+        for _, letters in operands
+    ]
+    kinds = ["parallel" if letter in output[1] else "reduction" for letter in loops]
+    operation = create(
+        "linalg.generic",
+        [value for value, _ in operands],
+        [output[0].type],
+        regions=1,
+        indexing_maps=[mlir.AffineMapAttr.get(map) for map in maps],
+        iterator_types=[mlir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds],
+        operandSegmentSizes=segments(len(inputs), 1),
+    )
+    elements = [value.type.element for value, _ in operands]
+    fill_region(operation.regions[0], elements, lambda *values: [body(*values)], "linalg.yield")
+    return Value(operation.result)
+
+
+def loop_index(axis: int) -> Value:
+    """Inside the body of `generic`: the current index of its `axis`-th loop."""
+    return emit("linalg.index", [], INDEX, dim=axis)
+
+
+def _letters(rank: int) -> str:
+    return "abcdefghijklmnop"[:rank]
+
+
+def elementwise(inputs: Sequence[Value], element: Type, body: Callable[..., Value]) -> Value:
+    """`body` applied to each element of tensors of one shape."""
+    shape = sizes(inputs[0])
+    letters = _letters(len(shape))
+    output = empty(shape, element), letters
+    return generic([(value, letters) for value in inputs], output, lambda *values: body(*values[:-1]))
+
+
+def generate(shape: Sequence[Size], element: Type, body: Callable[..., Value]) -> Value:
+    """The tensor whose element at each index is `body(*index)`."""
+    output = empty(shape, element), _letters(len(shape))
+    return generic([], output, lambda _: body(*map(loop_index, range(len(shape)))))
+
+
+def full(shape: Sequence[Size], number: float, element: Type) -> Value:
+    output = empty(shape, element)
+    operation = create(
+        "linalg.fill", [as_value(number, element), output], [output.type], regions=1, operandSegmentSizes=segments(1, 1)
+    )
+    fill_region(operation.regions[0], [element, element], lambda value, _: [value], "linalg.yield")
+    return Value(operation.result)

@@ -1,0 +1,1 @@
+"""From verified calls to the IR that IREE compiles."""

@@ -1,0 +1,88 @@
+"""Exact conversions between float32 and the narrower floats, on scalars and vectors.
+
+They work on the bits, because IREE's own conversions round some values wrongly, lose NaNs, drop a round trip
+through bfloat16, and do not compile for every target.
+"""
+
+from __future__ import annotations
+
+from scaledmm import dtypes
+from scaledmm.dtypes import DType, Encoding, Specials
+from scaledmm.ir.types import F32, I16, I32, Type
+from scaledmm.ir.values import Value, select
+
+_MANTISSA_BITS, _BIAS = 23, 127
+_MAGNITUDE, _INFINITY, _NAN = 0x7FFFFFFF, 0x7F800000, 0x7FC00000
+
+
+def decode(stored: Value, dtype: DType) -> Value:
+    """The float32 that a stored element means. For FP4 and FP6, the code is in the low bits and the rest is ignored."""
+    if dtype in (dtypes.F32, dtypes.F16):
+        return stored.to(F32)
+    if dtype == dtypes.MXINT8:
+        return stored.to(F32, signed=True) * 2.0**-6
+    if dtype == dtypes.BF16:
+        return (stored.bitcast(I16).to(I32) << 16).bitcast(F32)
+    code = stored.to(I32)
+    if dtype == dtypes.E8M0:
+        return select(code.eq(255), _NAN, (code << _MANTISSA_BITS).max(1 << _MANTISSA_BITS - 1)).bitcast(F32)
+    assert dtype.encoding is not None
+    return _decode_small(code, dtype.encoding).bitcast(F32)
+
+
+def _decode_small(code: Value, encoding: Encoding) -> Value:
+    sign_bit = 1 << encoding.magnitude_bits
+    magnitude = code & sign_bit - 1
+    normal = (magnitude << _MANTISSA_BITS - encoding.mantissa_bits) + (_BIAS - encoding.bias << _MANTISSA_BITS)
+    subnormal = magnitude.to(F32, signed=True) * 2.0 ** (1 - encoding.bias - encoding.mantissa_bits)
+    bits = select(magnitude < 1 << encoding.mantissa_bits, subnormal.bitcast(I32), normal)
+    if encoding.specials is Specials.NEGATIVE_ZERO:
+        bits = select(code.eq(sign_bit), _NAN, bits)
+    elif encoding.specials is not Specials.NONE:
+        bits = select(magnitude > encoding.largest_code, _NAN, bits)
+    if encoding.specials is Specials.IEEE:
+        bits = select(magnitude.eq(encoding.largest_code + 1), _INFINITY, bits)
+    return bits | (code & sign_bit) << 31 - encoding.magnitude_bits
+
+
+def encode(value: Value, dtype: DType) -> Value:
+    """A float32 rounded to nearest even, as its storage type. Overflow and NaN are as in PyTorch's casts.
+
+    Types without infinities saturate, except the fnuz ones, which give NaN. FP4 and FP6 codes take one byte each.
+    """
+    storage = Type(dtype.storage)
+    if dtype in (dtypes.F32, dtypes.F16):
+        return value.to(storage)
+    bits = value.bitcast(I32)
+    is_nan = (bits & _MAGNITUDE) > _INFINITY
+    if dtype == dtypes.BF16:
+        return select(is_nan, _NAN >> 16, _round_off(bits, 16)).to(I16).bitcast(storage)
+    assert dtype.encoding is not None and dtype != dtypes.E8M0
+    return _encode_small(bits, is_nan, dtype.encoding).to(storage)
+
+
+def _encode_small(bits: Value, is_nan: Value, encoding: Encoding) -> Value:
+    magnitude, sign_bit = bits & _MAGNITUDE, 1 << encoding.magnitude_bits
+    dropped, rebias = _MANTISSA_BITS - encoding.mantissa_bits, _BIAS - encoding.bias
+    normal = _round_off(magnitude - (rebias << _MANTISSA_BITS), dropped)
+    # Adding a float whose last place is the smallest subnormal leaves the rounded code in the low bits.
+    anchor = rebias + 1 + dropped
+    subnormal = (magnitude.bitcast(F32) + 2.0 ** (anchor - _BIAS)).bitcast(I32) - (anchor << _MANTISSA_BITS)
+    code = select(magnitude < rebias + 1 << _MANTISSA_BITS, subnormal, normal)
+    sign = bits >> 31 << encoding.magnitude_bits
+    if encoding.specials is Specials.NEGATIVE_ZERO:
+        return select(code > encoding.largest_code, sign_bit, select(code.eq(0), 0, code | sign))
+    code = code.min(encoding.largest_code + (encoding.specials is Specials.IEEE))
+    if encoding.specials is not Specials.NONE:
+        code = select(is_nan, sign_bit - 1, code)
+    return code | sign
+
+
+def round_to(value: Value, dtype: DType) -> Value:
+    """The float32 that `value` becomes when it is stored as `dtype`."""
+    return decode(encode(value, dtype), dtype)
+
+
+def _round_off(bits: Value, count: int) -> Value:
+    """Drops the low `count` bits, to nearest even."""
+    return (bits + ((1 << count - 1) - 1) + (bits >> count & 1)) >> count

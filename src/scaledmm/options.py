@@ -1,0 +1,25 @@
+"""The choices that a user makes for one compile."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from scaledmm.errors import InputError
+from scaledmm.targets import Target
+
+KERNELS = ("tuned", "portable")
+V1_SCALES = ("swizzled", "unswizzled")
+
+
+@dataclass(frozen=True)
+class Options:
+    target: Target
+    kernels: str = "tuned"
+    v1_scales: str = "swizzled"  # the layout of the block scales of `aten._scaled_mm`, which cannot name its own
+    dump_dir: Path | None = None
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("kernels", KERNELS), ("v1_scales", V1_SCALES)):
+            if (given := getattr(self, name)) not in allowed:
+                raise InputError(f"{name} is {given!r}; it must be {' or '.join(map(repr, allowed))}")

@@ -1,0 +1,30 @@
+"""Weights, which stay outside the IR and are read only when they are written out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scaledmm.dtypes import DType
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A constant tensor. `load` returns an array of this shape and of `dtype.numpy`, with any strides.
+
+    Loading late keeps one weight in memory at a time, however large the model.
+    """
+
+    dtype: DType
+    shape: tuple[int, ...]  # as stored: an FP4 pair is one element
+    load: Callable[[], Array]
+
+    @property
+    def nbytes(self) -> int:
+        return int(np.prod(self.shape, dtype=np.int64)) * np.dtype(self.dtype.numpy).itemsize
