@@ -1,11 +1,120 @@
-"""GPU targets."""
+"""GPU targets: one row for each architecture, with the matrix units that kernels may use on it."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
+from scaledmm.dtypes import BF16, E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, F16, DType
+from scaledmm.errors import DeviceError
+from scaledmm.targets import drivers
 from scaledmm.targets.target import Target
 
-_TARGETS: dict[str, Target] = {}
+
+@dataclass(frozen=True)
+class Unit:
+    """A matrix instruction, and the operands that it takes as they are."""
+
+    instruction: str  # as in the assembly; * stands for a tile shape or a type that the code generator picks
+    elements: tuple[DType, ...]
+    scale: tuple[DType, int] | None = None  # the type and the block of the scales that it applies itself
+    mixed: bool = False  # whether A and B may be different ones of `elements`
+    triton: bool = False  # whether only Triton reaches it
+    few_rows: bool = False  # whether it is only for a small M
+
+
+@dataclass(frozen=True)
+class Gpu:
+    backend: str
+    arch: str
+    products: tuple[str, ...]
+    units: tuple[Unit, ...]  # the first that fits is used
+    evidence: str  # compiled, simulated or run: the furthest that tests have taken its modules
+    shared_kib: int = 0  # shared memory for one block of a Triton kernel
+    described: bool = False  # whether the module must describe the device, because IREE has no entry for it
+
+    @property
+    def target(self) -> Target:
+        return Target(self.backend, self.arch, tuple(flag.format(self.arch) for flag in _FLAGS[self.backend]))
+
+
+_FLAGS = {
+    "cuda": ("--iree-hal-target-device=cuda", "--iree-cuda-target={}"),
+    "rocm": ("--iree-hal-target-device=hip", "--iree-rocm-target={}"),
+    "vulkan": ("--iree-hal-target-device=vulkan", "--iree-vulkan-target=valhall4"),
+}
+_OCP, _FNUZ, _MX, _NV = (E4M3, E5M2), (E4M3FNUZ, E5M2FNUZ), (E8M0, 32), (E4M3, 16)
+
+
+def _sixteen_bits(instruction: str) -> tuple[Unit, ...]:
+    return Unit(instruction.format("bf16"), (BF16,)), Unit(instruction.format("f16"), (F16,))
+
+
+def _block_scaled(instruction: str) -> tuple[Unit, ...]:
+    return Unit(instruction, (*_OCP, E2M1), _MX, triton=True), Unit(instruction, (E2M1,), _NV, triton=True)
+
+
+_MMA = _sixteen_bits("mma.sync.*.f32.{}.*")
+_MMA_FP8 = Unit("mma.sync.*.f32.e?m?.*", _OCP)
+_MFMA, _WMMA = _sixteen_bits("v_mfma_f32_*[0-9_]{}*"), _sixteen_bits("v_wmma_f32_*_{}")
+_HOPPER = (Unit("wgmma.*.f32.e?m?.*", _OCP, mixed=True, triton=True), *_MMA)
+_BLACKWELL = (
+    *_block_scaled("tcgen05.mma.*.block_scale*"),
+    Unit("tcgen05.mma.*f8f6f4", _OCP, mixed=True, triton=True),
+    *_MMA,
+)
+_BLACKWELL_RTX = (*_block_scaled("mma.sync.*.block_scale*"), _MMA_FP8, *_MMA)
+_CDNA3 = (Unit("v_mfma_f32_*_??8_??8", _FNUZ, mixed=True), *_MFMA)
+_CDNA4 = (Unit("v_mfma_scale_f32_*", (*_OCP, E2M1), _MX), Unit("v_mfma_f32_*f8f6f4", _OCP, mixed=True), *_MFMA)
+_RDNA4 = (Unit("v_wmma_f32_*_??8_??8", _OCP, mixed=True), *_WMMA)
+
+GPUS = (
+    Gpu("cuda", "sm_80", ("a100", "a30"), _MMA, "simulated"),
+    Gpu("cuda", "sm_86", ("a10", "a40", "rtx3090"), _MMA, "simulated", described=True),
+    Gpu("cuda", "sm_89", ("l4", "l40", "l40s", "rtx4090"), (_MMA_FP8, *_MMA), "simulated"),
+    Gpu("cuda", "sm_90", ("h100", "h200", "gh200"), _HOPPER, "simulated", shared_kib=227, described=True),
+    Gpu("cuda", "sm_100", ("b200", "gb200"), _BLACKWELL, "simulated", shared_kib=227, described=True),
+    Gpu("cuda", "sm_120", ("rtx5090", "rtxpro6000"), _BLACKWELL_RTX, "simulated", shared_kib=99),
+    Gpu("rocm", "gfx90a", ("mi210", "mi250", "mi250x"), _MFMA, "compiled"),
+    Gpu("rocm", "gfx942", ("mi300", "mi300a", "mi300x", "mi325x"), _CDNA3, "compiled"),
+    Gpu("rocm", "gfx950", ("mi350x", "mi355x"), _CDNA4, "compiled"),
+    Gpu("rocm", "gfx1100", ("rx7900xtx", "w7900"), _WMMA, "compiled"),
+    Gpu("rocm", "gfx1200", ("rx9060xt",), _RDNA4, "compiled"),
+    Gpu("rocm", "gfx1201", ("rx9070", "rx9070xt", "r9700"), _RDNA4, "compiled"),
+    Gpu("vulkan", "", (), (), "simulated"),
+)
+BY_NAME = {name: gpu for gpu in GPUS for name in (gpu.target.name, *gpu.products)}
 
 
 def find(name: str) -> Target | None:
-    return _TARGETS.get(name)
+    """The target of this name or product. Bare `cuda` and `rocm` stand for the local GPU."""
+    if name in drivers.BACKENDS:
+        return _detect(name).target
+    return BY_NAME[name].target if name in BY_NAME else None
+
+
+def check_device(target_name: str) -> None:
+    """Raises DeviceError unless the first local GPU runs modules of this target. Other targets pass."""
+    backend = target_name.partition(":")[0]
+    if backend not in drivers.BACKENDS:
+        return
+    needed = f"the model needs {target_name}"
+    found = drivers.first_device(backend, needed)
+    if not _runs_on(BY_NAME[target_name], found.arch):
+        raise DeviceError(f"{needed}, but the GPU is {found}; compile it again with the target {backend!r}")
+
+
+def _detect(backend: str) -> Gpu:
+    example = next(gpu.target.name for gpu in GPUS if gpu.backend == backend)
+    needed = f"the target {backend!r} stands for the local GPU (to compile without one, name one, such as {example})"
+    found = drivers.first_device(backend, needed)
+    fitting = [gpu for gpu in GPUS if gpu.backend == backend and _runs_on(gpu, found.arch)]
+    if not fitting:
+        raise DeviceError(f"no target runs on {found}; `scaledmm targets` lists the GPUs that scaledmm compiles for")
+    return fitting[-1]
+
+
+def _runs_on(gpu: Gpu, arch: str) -> bool:
+    """NVIDIA's driver compiles PTX for later GPUs too, but Triton's instructions belong to one architecture."""
+    if gpu.backend != "cuda" or any(unit.triton for unit in gpu.units):
+        return gpu.arch == arch
+    return int(gpu.arch.removeprefix("sm_")) <= int(arch.removeprefix("sm_"))
