@@ -26,3 +26,18 @@ class Trace:
     constants: dict[torch.fx.Node, Constant]  # the placeholders that are not inputs
     state: dict[torch.fx.Node, torch.fx.Node]  # for each constant that a call changes, its value after the call
     signature: Signature
+
+    def copy(self) -> Trace:
+        graph, copies = copy_graph(self.graph)
+        constants = {copies[node]: constant for node, constant in self.constants.items() if node in copies}
+        state = {copies[node]: copies[value] for node, value in self.state.items()}
+        return Trace(self.exported, graph, constants, state, self.signature)
+
+
+def copy_graph(source: torch.fx.Graph) -> tuple[torch.fx.Graph, dict[torch.fx.Node, torch.fx.Node]]:
+    """A copy with the same node names, and the copy of each node."""
+    graph, copies = torch.fx.Graph(source.owning_module), dict[torch.fx.Node, torch.fx.Node]()
+    graph.output(graph.graph_copy(source, copies))
+    for original, copy in copies.items():
+        copy.name = original.name
+    return graph, copies

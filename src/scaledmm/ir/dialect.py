@@ -3,6 +3,8 @@
 `scaledmm.weight {name}` is a constant of `Program.weights`.
 `scaledmm.matmul {description}` is a verified call. Its operands are those of `Matmul.arguments`, in order, except
 that scales and the bias may have any shape.
+`scaledmm.state.load {name}` and `scaledmm.state.store {name}` read and write a tensor that lasts between calls,
+and starts as the weight of that name.
 """
 
 from __future__ import annotations
@@ -20,6 +22,8 @@ from scaledmm.layouts import LAYOUTS, Layout
 
 WEIGHT = "scaledmm.weight"
 MATMUL = "scaledmm.matmul"
+STATE_LOAD = "scaledmm.state.load"
+STATE_STORE = "scaledmm.state.store"
 DESCRIPTION = "scaledmm.description"
 
 

@@ -80,3 +80,21 @@ def origin(operation: mlir.Operation) -> Origin:
     if isinstance(place, mlir.FileLineColLoc):
         return Origin(layer, place.filename, place.start_line)
     return Origin(layer)
+
+
+def is_used(value: mlir.Value) -> bool:
+    return any(True for _ in value.uses)
+
+
+def erase_dead(program: Program) -> None:
+    """Erases unused pure operations. Stock passes would run the stock verifier, and keep unregistered operations."""
+    for operation in reversed(program.operations()):
+        if len(operation.results) and not any(map(is_used, operation.results)) and _is_pure(operation):
+            operation.erase()
+
+
+def _is_pure(operation: mlir.Operation) -> bool:
+    if len(operation.regions) or not operation.name.startswith(("torch.", "torch_c.", "scaledmm.")):
+        return False
+    mutates_list = operation.name.startswith(("torch.aten.append", "torch.aten._set_item", "torch.aten.insert"))
+    return not mutates_list and not any(str(value.type).startswith("!torch.tensor") for value in operation.operands)

@@ -1,0 +1,77 @@
+"""Runs IREE's compiler in a child process, so that its crash is an exception with a reproducer."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+from scaledmm.errors import CompilerError, Diagnostic, Error, InputError, Origin, UnsupportedProgramError
+from scaledmm.ir.bindings import mlir
+from scaledmm.ir.program import Program, origin
+from scaledmm.options import Options
+
+_INPUT, _OUTPUT = "input.mlir", "module.vmfb"
+_FLAGS = (
+    "--iree-input-type=torch",
+    "--iree-input-demote-f64-to-f32=false",
+    "--iree-opt-const-eval=false",  # it would fold with the compiler's arithmetic, not with eager's
+    "--mlir-print-op-on-diagnostic=false",
+)
+_ERROR = re.compile(rf"^(?:{_INPUT}:(?P<line>\d+):\d+: |.*?: )?error: (?P<message>.*)", re.MULTILINE | re.IGNORECASE)
+_UNKNOWN_OP = re.compile(r"failed to legalize operation '(?P<name>torch\.[\w.]+)'")
+
+
+def compile_module(program: Program, options: Options, scratch: Path) -> Path:
+    """Compiles `program` in the folder `scratch`, and returns the path of the module."""
+    (scratch / _INPUT).write_text(program.text(generic=True), encoding="utf-8")
+    flags = [_INPUT, *_FLAGS, *options.target.iree_flags, "-o", _OUTPUT]
+    dump = [f"--iree-hal-dump-executable-intermediates-to={options.dump_dir.resolve()}"] if options.dump_dir else []
+    done = subprocess.run([_compiler(), *flags, *dump], cwd=scratch, capture_output=True, stdin=subprocess.DEVNULL)
+    if done.returncode == -signal.SIGINT:
+        raise KeyboardInterrupt
+    if done.returncode:
+        raise _failure(program, scratch, flags, done.returncode, done.stderr.decode(errors="replace"))
+    return scratch / _OUTPUT
+
+
+def _compiler() -> Path:
+    """The binary itself: its Python wrapper would stand between us and a signal."""
+    package = importlib.util.find_spec("iree.compiler")
+    if package is None or package.origin is None:
+        raise InputError("IREE's compiler is not installed; install scaledmm with its dependencies to compile")
+    return Path(package.origin).parent / "_mlir_libs" / "iree-compile"
+
+
+def _failure(program: Program, scratch: Path, flags: list[str], status: int, log: str) -> Error:
+    if "No space left on device" in log:
+        return InputError(f"no space is left in {scratch.parent} to compile in; free some, or set TMPDIR")
+    error = _ERROR.search(log)
+    operation = _operation_at(program, scratch / _INPUT, int(error["line"])) if error and error["line"] else None
+    where = Origin() if operation is None else origin(operation)
+    if error and _UNKNOWN_OP.search(error["message"]) and operation is not None:
+        name = operation.name.removeprefix("torch.")
+        cure = "rewrite it with other ops, or use torch.compile, which leaves such ops to PyTorch"
+        return UnsupportedProgramError(Diagnostic(where, f"IREE cannot compile {name} with these arguments; {cure}"))
+    reproducer = Path(tempfile.mkdtemp(prefix="scaledmm-reproducer-"))
+    shutil.copy(scratch / _INPUT, reproducer)
+    (reproducer / "command.txt").write_text(shlex.join(["iree-compile", *flags]) + "\n", encoding="utf-8")
+    (reproducer / "log.txt").write_text(log, encoding="utf-8")
+    ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+    cause = f"failed: {error['message'][:300]}" if error else f"crashed ({ending})"
+    return CompilerError(str(Diagnostic(where, f"IREE's compiler {cause}; {reproducer} reproduces it")), reproducer)
+
+
+def _operation_at(program: Program, file: Path, line: int) -> mlir.Operation | None:
+    """Reading the text back gives the same operations in the same order, each located at its line."""
+    try:
+        printed = Program(mlir.Module.parse(file.read_text(encoding="utf-8"), program.module.context))
+    except mlir.MLIRError:
+        return None
+    pairs = zip(program.operations(), printed.operations(), strict=True)
+    return next((operation for operation, twin in pairs if origin(twin).line == line), None)

@@ -1,0 +1,96 @@
+"""From a module to an exported program, and from that to a trace."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Graph, Node
+
+from scaledmm.errors import Diagnostic, Error, InvalidProgramError, Origin, UnsupportedProgramError
+from scaledmm.importer import signatures, workarounds
+from scaledmm.importer.origins import is_library
+from scaledmm.importer.trace import Constant, Trace, copy_graph
+
+_CONSTANTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+
+
+def export(
+    module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
+) -> ExportedProgram:
+    with _tracing():
+        return torch.export.export(module, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
+
+
+def trace(exported: ExportedProgram) -> Trace:
+    with _tracing():
+        # This also makes the graph functional, and opens tensor subclasses: torchao's matmuls hide inside them.
+        exported = exported.run_decompositions(workarounds.DECOMPOSITIONS)
+    graph, _ = copy_graph(exported.graph)
+    results: Any = graph.output_node().args[0]
+    constants = _constants(exported, graph)
+    targets = {spec.target: spec.arg.name for spec in exported.graph_signature.input_specs}
+    placeholders = {node.name: node for node in constants}
+    outputs, state = [], {}
+    for spec, result in zip(exported.graph_signature.output_specs, results, strict=True):
+        if spec.kind in _MUTATIONS:
+            state[placeholders[targets[spec.target]]] = result
+        elif spec.kind is OutputKind.USER_INPUT_MUTATION:
+            raise UnsupportedProgramError(
+                f"the program changes its input {spec.target!r} in place, which a compiled model cannot do; "
+                "return the new value, or keep the tensor in a buffer"
+            )
+        elif spec.kind is not OutputKind.USER_OUTPUT:
+            raise UnsupportedProgramError(f"the program has an output of kind {spec.kind.name}; export it for inference")
+        elif isinstance(result, Node):
+            outputs.append(result)
+    graph.output_node().args = (tuple(outputs),)
+    _share_tied(constants, state)
+    return Trace(exported, graph, constants, state, signatures.from_exported(exported))
+
+
+def _constants(exported: ExportedProgram, graph: Graph) -> dict[Node, Constant]:
+    tensors: dict[str, Any] = {**exported.state_dict, **exported.constants}
+    constants = {}
+    for spec, node in zip(exported.graph_signature.input_specs, graph.find_nodes(op="placeholder"), strict=True):
+        if spec.kind in _CONSTANTS and spec.target is not None:
+            constants[node] = Constant(spec.target, tensors[spec.target].detach)
+        elif spec.kind is not InputKind.USER_INPUT:
+            raise UnsupportedProgramError(f"the program holds a {spec.kind.name} ({spec.arg.name}), which is no tensor")
+    return constants
+
+
+def _share_tied(constants: dict[Node, Constant], state: Mapping[Node, Node]) -> None:
+    """Gives one name to constants that are one tensor, so that it is stored once."""
+    first: dict[tuple[object, ...], Constant] = {}
+    for node, constant in constants.items():
+        tensor = constant.load()
+        if node not in state and type(tensor) is torch.Tensor and tensor.data_ptr():
+            identity = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+            constants[node] = first.setdefault(identity, constant)
+
+
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    """Turns whatever tracing raises into our errors, and hides torch's warnings about its own internals."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            yield
+    except Error:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        users = [frame for frame in frames if not is_library(frame.filename) and "contextlib" not in frame.filename]
+        where = Origin("", users[-1].filename, users[-1].lineno or 0) if users else Origin()
+        cause = str(error).strip() or type(error).__name__
+        if any("scaled_mm" in frame.name for frame in frames) or (users and "scaled_mm" in (users[-1].line or "")):
+            raise InvalidProgramError(Diagnostic(where, f"PyTorch refuses this call: {cause}")) from error
+        raise UnsupportedProgramError(Diagnostic(where, f"torch.export cannot trace the program: {cause}")) from error

@@ -1,0 +1,130 @@
+"""From a trace to the Torch dialect, through torch-mlir's FX importer. No weight enters the IR."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch_mlir.extras.fx_importer import ContextCache, FxImporter
+
+from scaledmm import dtypes
+from scaledmm.errors import Diagnostic, InputError, Origin, UnsupportedProgramError
+from scaledmm.importer import workarounds
+from scaledmm.importer.folding import fold_constants
+from scaledmm.importer.origins import origin_of
+from scaledmm.importer.trace import Constant, Trace
+from scaledmm.ir import dialect
+from scaledmm.ir.bindings import mlir, new_context, within
+from scaledmm.ir.program import Program, before, erase_dead, location
+from scaledmm.ir.values import Value, attribute, create, emit
+from scaledmm.weights import Array, Weight
+
+_TRACING_ONLY = (torch.ops.aten._assert_tensor_metadata.default,)
+_SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def to_program(trace: Trace) -> Program:
+    """Leaves `trace` as it is."""
+    trace = trace.copy()
+    for node in list(trace.graph.nodes):
+        if node.target in _TRACING_ONLY:
+            trace.graph.erase_node(node)
+    fold_constants(trace)
+    workarounds.rewrite(trace)
+    _return_state(trace)
+    for node in trace.graph.find_nodes(op="placeholder"):
+        if not node.users and (node in trace.constants or not _is_argument(node)):
+            trace.graph.erase_node(node)
+    with within(new_context()):
+        module, main = _import(trace.graph)
+        program = Program(module, signature=trace.signature)
+        _name_constants(program, main, trace)
+        _record_example_shapes(program, trace.graph)
+        erase_dead(program)
+    return program
+
+
+def _is_argument(node: Node) -> bool:
+    """Export bakes plain Python inputs into the graph, and leaves their placeholders unused."""
+    return isinstance(node.meta.get("val"), (torch.Tensor, torch.SymInt))
+
+
+def _return_state(trace: Trace) -> None:
+    output = trace.graph.output_node()
+    results: Any = output.args[0]
+    output.args = ((*results, *trace.state.values()),)
+
+
+class _Locations(ContextCache):
+    """Locates each operation by layer and source line, and remembers the last, in case the importer fails on it."""
+
+    node: Node | None = None
+
+    def get_node_location(self, node: Node) -> mlir.Location:
+        self.node = node
+        return location(origin_of(node))
+
+
+def _import(graph: Graph) -> tuple[mlir.Module, mlir.Operation]:
+    importer = FxImporter(context=mlir.Context.current)
+    locations = importer._cc = _Locations(mlir.Context.current)
+    try:
+        return importer.module, importer.import_stateless_graph(graph).operation
+    except Exception as error:
+        node = locations.node
+        cause = str(error).partition("{")[0].strip(" ,\n")
+        message = f"torch-mlir cannot import {node.target if node else 'the program'}: {type(error).__name__}: {cause}"
+        raise UnsupportedProgramError(Diagnostic(origin_of(node) if node else Origin(), message)) from error
+
+
+def _name_constants(program: Program, main: mlir.Operation, trace: Trace) -> None:
+    """Replaces the arguments that stand for constants, and the results that stand for state, by named accesses."""
+    block = main.regions[0].blocks[0]
+    placeholders = trace.graph.find_nodes(op="placeholder")
+    for index, node in reversed(list(enumerate(placeholders))):
+        if node in trace.constants:
+            name, argument = trace.constants[node].name, block.arguments[index]
+            with mlir.InsertionPoint.at_block_begin(block):
+                value = emit(dialect.STATE_LOAD if node in trace.state else dialect.WEIGHT, [], argument.type, name=name)
+            argument.replace_all_uses_with(value.raw)
+            block.erase_argument(index)
+    for node, constant in trace.constants.items():
+        if node in placeholders or node in trace.state:
+            program.weights[constant.name] = _weight(node, constant)
+    terminator = block.operations[len(block.operations) - 1].operation
+    results = [Value(result) for result in terminator.operands]
+    count = len(results) - len(trace.state)
+    with before(terminator):
+        for node, value in zip(trace.state, results[count:], strict=True):
+            create(dialect.STATE_STORE, [value], name=trace.constants[node].name)
+        create("func.return", results[:count])
+    terminator.erase()
+    types = [argument.type for argument in block.arguments], [result.raw.type for result in results[:count]]
+    main.attributes["function_type"] = attribute(mlir.FunctionType.get(*types))
+
+
+def _weight(node: Node, constant: Constant) -> Weight:
+    example = node.meta["val"]
+    dtype = dtypes.BY_NAME.get(str(example.dtype).removeprefix("torch."))
+    if dtype is None:
+        raise UnsupportedProgramError(f"the weight {constant.name!r} is of {example.dtype}, which is not supported")
+
+    def load() -> Array:
+        tensor = constant.load()
+        if tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor):
+            raise InputError(f"the weight {constant.name!r} has no data; load the model's weights before exporting it")
+        return tensor.detach().view(_SAME_SIZE_INTEGER[tensor.element_size()]).cpu().numpy().view(dtype.numpy)
+
+    return Weight(dtype, tuple(example.shape), load)
+
+
+def _record_example_shapes(program: Program, graph: Graph) -> None:
+    """The older op names its recipe only by its scales' shapes, and dynamic sizes in the IR would hide those."""
+    nodes = graph.find_nodes(op="call_function", target=torch.ops.aten._scaled_mm.default)
+    for node, operation in zip(nodes, program.operations("torch.aten._scaled_mm"), strict=True):
+        named = dict(zip(("self", "mat2", "scale_a", "scale_b"), node.args, strict=False)) | node.kwargs
+        shapes = [named[name].meta["val"].shape for name in ("self", "mat2", "scale_a", "scale_b")]
+        examples = [[size if isinstance(size, int) else size.node.hint for size in shape] for shape in shapes]
+        if all(size is not None for shape in examples for size in shape):
+            operation.attributes["scaledmm.example_shapes"] = attribute([list(map(int, shape)) for shape in examples])
