@@ -1,0 +1,41 @@
+"""Both aten ops on a CPU: PyTorch's own kernel wherever it runs, and the reference elsewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scaledmm.reference.contract import read_v1, read_v2
+from scaledmm.reference.product import Product
+
+V1, V2 = torch.ops.aten._scaled_mm.default, torch.ops.aten._scaled_mm_v2.default
+OPS = (V1, V2)
+
+# Taken at import, before `emulate` can have replaced them.
+_KERNELS = {op: torch.library.get_kernel(op, "CPU") for op in OPS}
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+
+def read(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], v1_scales: str) -> Product:
+    if op is V1:
+        return read_v1(*args, **kwargs, swizzled=v1_scales == "swizzled")
+    return read_v2(*args, **kwargs)
+
+
+def pytorch_result(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], product: Product) -> Tensor | None:
+    """None where PyTorch has no CPU kernel for the call that was read as `product`."""
+    if product.a.block is not None:
+        return None
+    try:
+        return _KERNELS[op].call_boxed(_CPU, *args, **kwargs)
+    except (RuntimeError, ValueError):  # a limit of that kernel, such as the types or strides that it takes
+        return None
+
+
+def run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], v1_scales: str) -> Tensor:
+    product = read(op, args, kwargs, v1_scales)
+    own = pytorch_result(op, args, kwargs, product)
+    return product.result() if own is None else own

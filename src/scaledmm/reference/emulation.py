@@ -1,0 +1,71 @@
+"""`emulate`: eager PyTorch with every recipe, on a CPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from scaledmm.errors import InputError
+from scaledmm.options import V1_SCALES
+from scaledmm.reference import eager
+
+
+class _Override:
+    """The replaced CPU kernels. They belong to the process, so they stay while any thread has a block open.
+
+    A dispatch mode would be simpler, but does not see the ops that torchao's tensor subclasses call.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._blocks: dict[object, tuple[int, str]] = {}  # thread and v1_scales, the innermost last
+        self._library = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def block(self, v1_scales: str) -> Iterator[None]:
+        token = object()
+        with self._lock:
+            if not self._blocks:
+                self._install()
+            self._blocks[token] = (threading.get_ident(), v1_scales)
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._blocks[token]
+                if not self._blocks:
+                    self._library.close()
+
+    def _install(self) -> None:
+        library = self._library.enter_context(torch.library._scoped_library("aten", "IMPL"))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for op in eager.OPS:
+                library.impl(op, functools.partial(self._run, op), "CPU", allow_override=True)
+
+    def _run(self, op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with self._lock:
+            blocks = list(self._blocks.values())
+        own = [block for block in blocks if block[0] == threading.get_ident()]
+        _, v1_scales = (own or blocks or [(0, V1_SCALES[0])])[-1]
+        return eager.run(op, args, kwargs, v1_scales)
+
+
+_OVERRIDE = _Override()
+
+
+def emulate(*, v1_scales: str = "swizzled") -> contextlib.AbstractContextManager[None]:
+    """Inside this block, `F.scaled_mm` and `torch._scaled_mm` take every recipe on a CPU, in every thread.
+
+    Calls that PyTorch can run keep PyTorch's result; the others get the reference's. `v1_scales` is the layout of
+    the block scales of `torch._scaled_mm`, which cannot name its own: "swizzled" or "unswizzled".
+    """
+    if v1_scales not in V1_SCALES:
+        raise InputError(f"v1_scales is {v1_scales!r}; it must be {' or '.join(map(repr, V1_SCALES))}")
+    return _OVERRIDE.block(v1_scales)
