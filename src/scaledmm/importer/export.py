@@ -48,7 +48,9 @@ def trace(exported: ExportedProgram) -> Trace:
                 "return the new value, or keep the tensor in a buffer"
             )
         elif spec.kind is not OutputKind.USER_OUTPUT:
-            raise UnsupportedProgramError(f"the program has an output of kind {spec.kind.name}; export it for inference")
+            raise UnsupportedProgramError(
+                f"the program has an output of kind {spec.kind.name}; export it for inference"
+            )
         elif isinstance(result, Node):
             outputs.append(result)
     graph.output_node().args = (tuple(outputs),)

@@ -86,7 +86,9 @@ def _name_constants(program: Program, main: mlir.Operation, trace: Trace) -> Non
         if node in trace.constants:
             name, argument = trace.constants[node].name, block.arguments[index]
             with mlir.InsertionPoint.at_block_begin(block):
-                value = emit(dialect.STATE_LOAD if node in trace.state else dialect.WEIGHT, [], argument.type, name=name)
+                value = emit(
+                    dialect.STATE_LOAD if node in trace.state else dialect.WEIGHT, [], argument.type, name=name
+                )
             argument.replace_all_uses_with(value.raw)
             block.erase_argument(index)
     for node, constant in trace.constants.items():

@@ -1,0 +1,93 @@
+"""`scaledmm.compile` and `scaledmm.check`."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from scaledmm import pipeline, runtime, targets, verifiers
+from scaledmm.errors import InputError
+from scaledmm.importer import export
+from scaledmm.importer.trace import Trace
+from scaledmm.options import Options
+
+Compilable = ExportedProgram | torch.nn.Module | str | os.PathLike[str]
+
+
+def compile(
+    program: Compilable,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    target: str = "cpu",
+    kernels: str = "tuned",
+    threads: int | None = None,
+    *,
+    v1_scales: str = "swizzled",
+) -> runtime.Model:
+    """Compiles a program, and returns a model that is called like the original and can be saved.
+
+    Args:
+        program: An `ExportedProgram`, the path of a `.pt2` or `.mlir` file, or a module to export.
+        args, kwargs, dynamic_shapes: For a module, as in `torch.export.export`.
+        target: A name that `scaledmm targets` lists. The device is needed only to call the model.
+        kernels: "tuned", or "portable" to compile each matmul's TOSA itself.
+        threads: How many CPU threads a call may use. By default, all.
+        v1_scales: "unswizzled" states that the block scales given to the older `torch._scaled_mm` are row-major.
+    """
+    options = Options(targets.resolve(target), kernels, v1_scales)
+    return compile_trace(as_source(program, args, kwargs, dynamic_shapes), options, threads)
+
+
+def check(
+    program: Compilable,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    *,
+    v1_scales: str = "swizzled",
+) -> list[verifiers.Call]:
+    """Verifies each scaled matmul by PyTorch's rules, without compiling. Takes its arguments as `compile` does.
+
+    Returns:
+        The calls in order. One that is valid but that `compile` would refuse carries the reason.
+
+    Raises:
+        InvalidProgramError: With every call that breaks a rule.
+    """
+    options = Options(targets.resolve("cpu"), "portable", v1_scales)
+    imported = pipeline.read(as_source(program, args, kwargs, dynamic_shapes), options)
+    with imported.editing():
+        return verifiers.verify(imported)
+
+
+def compile_trace(source: ExportedProgram | Trace | Path, options: Options, threads: int | None) -> runtime.Model:
+    folder = tempfile.TemporaryDirectory(prefix="scaledmm-")
+    try:
+        pipeline.build(pipeline.read(source, options), options, Path(folder.name))
+        return runtime.open_temporary(folder, threads)
+    except BaseException:
+        folder.cleanup()
+        raise
+
+
+def as_source(
+    program: Compilable, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
+) -> ExportedProgram | Path:
+    if isinstance(program, torch.nn.Module):
+        if args is None and kwargs is None:
+            raise InputError("a module needs example inputs: pass them as a tuple, as in compile(module, (x,))")
+        if not isinstance(args, (tuple, list, type(None))):
+            raise InputError(f"args must be a tuple of example inputs, as in (x,), not a {type(args).__name__}")
+        return export.export(program, args or (), kwargs, dynamic_shapes)
+    if not isinstance(program, (ExportedProgram, str, os.PathLike)):
+        raise InputError(f"expected an ExportedProgram, a torch.nn.Module or a path, not a {type(program).__name__}")
+    if args is not None or kwargs is not None or dynamic_shapes is not None:
+        raise InputError("args, kwargs and dynamic_shapes apply only to a module: an exported program has its own")
+    return program if isinstance(program, ExportedProgram) else Path(program)

@@ -1,0 +1,60 @@
+"""The arguments that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from scaledmm import targets
+from scaledmm.errors import InputError
+from scaledmm.options import KERNELS, V1_SCALES, Options
+
+if TYPE_CHECKING:
+    from scaledmm.pipeline import Source
+
+
+def add_source(parser: argparse.ArgumentParser, help: str = "a .pt2 file, an .mlir file, or a checkpoint") -> None:
+    parser.add_argument("source", metavar="SOURCE", help=help)
+    parser.add_argument("--quantize", metavar="RECIPE", help="quantise an ordinary checkpoint, as for generate")
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", default="cpu", help="a name that `scaledmm targets` lists (default: this CPU)")
+    parser.add_argument(
+        "--kernels", choices=KERNELS, default=KERNELS[0], help="portable compiles each matmul's TOSA itself"
+    )
+    parser.add_argument(
+        "--v1-scales",
+        choices=V1_SCALES,
+        default=V1_SCALES[0],
+        help="the layout of block scales given to the older torch._scaled_mm, which cannot name it (default: swizzled)",
+    )
+
+
+def options(arguments: argparse.Namespace) -> Options:
+    dump_dir = getattr(arguments, "dump_dir", None)
+    return Options(targets.resolve(arguments.target), arguments.kernels, arguments.v1_scales, dump_dir)
+
+
+def is_checkpoint(arguments: argparse.Namespace) -> bool:
+    """Whether SOURCE is a checkpoint. If it is not, it must be a file."""
+    if Path(arguments.source).suffix not in (".pt2", ".mlir") and not Path(arguments.source).is_file():
+        from scaledmm import checkpoints
+
+        if checkpoints.is_checkpoint(arguments.source):
+            return True
+    if not Path(arguments.source).is_file():
+        raise InputError(f"{arguments.source} is not a .pt2 file, an .mlir file or a checkpoint; check the path")
+    if arguments.quantize:
+        raise InputError("--quantize applies only to a checkpoint; quantise a program before exporting it")
+    return False
+
+
+def source(arguments: argparse.Namespace) -> Source:
+    """What `pipeline.read` takes."""
+    if not is_checkpoint(arguments):
+        return Path(arguments.source)
+    from scaledmm import checkpoints
+
+    return checkpoints.traced(arguments.source, quantize=arguments.quantize)

@@ -1,0 +1,63 @@
+"""Compile a program or a checkpoint to a folder that the IREE runtime runs.
+
+The folder holds module.vmfb, weights.safetensors and manifest.json. With --emit, OUT is an MLIR file instead.
+
+Example:
+  scaledmm compile mlp.pt2 -o mlp
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+from scaledmm.cli import common
+from scaledmm.errors import InputError
+
+_TOSA_OPS = ("matmul_t_block_scaled", "matmul_t")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_source(parser)
+    parser.add_argument("-o", "--output", metavar="OUT", type=Path, required=True, help="the folder or file to write")
+    common.add_options(parser)
+    parser.add_argument("--dump-dir", metavar="DIR", type=Path, help="keep each stage's IR and the assembly here")
+    parser.add_argument("--emit", choices=("torch", "tosa"), help="write this stage's MLIR instead of compiling")
+    parser.add_argument("--matmuls-only", action="store_true", help="with --emit tosa: only the matmuls' functions")
+    parser.add_argument("--tosa-op", choices=_TOSA_OPS, help="with --emit tosa: matmul_t is the draft's successor op")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.emit != "tosa" and (arguments.matmuls_only or arguments.tosa_op):
+        raise InputError("--matmuls-only and --tosa-op apply only with --emit tosa")
+    options = common.options(arguments)
+    if arguments.emit:
+        _emit(arguments)
+    elif common.is_checkpoint(arguments):
+        from scaledmm import checkpoints
+
+        checkpoints.compile_to(arguments.source, arguments.output, options, quantize=arguments.quantize)
+    else:
+        from scaledmm import pipeline
+
+        pipeline.build(pipeline.read(Path(arguments.source), options), options, arguments.output)
+    return 0
+
+
+def _emit(arguments: argparse.Namespace) -> None:
+    from scaledmm import pipeline, verifiers
+    from scaledmm.lowering.tosa.standalone import emit_tosa
+
+    source, output = common.source(arguments), arguments.output
+    if output.is_dir() or (isinstance(source, Path) and output.exists() and output.samefile(source)):
+        raise InputError(f"{output} is a folder or the source itself; with --emit, -o names a new MLIR file")
+    program = pipeline.read(source, dataclasses.replace(common.options(arguments), kernels="portable"))
+    with program.editing():
+        if arguments.emit == "torch":
+            verifiers.verify(program)
+            text = program.text()
+        else:
+            verifiers.describe_calls(program)
+            text = emit_tosa(program, arguments.matmuls_only, successor=arguments.tosa_op == "matmul_t")
+    output.write_text(text, encoding="utf-8")

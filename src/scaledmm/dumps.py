@@ -1,0 +1,23 @@
+"""Keeps the IR of each stage, for `--dump-dir`."""
+
+from __future__ import annotations
+
+import itertools
+from pathlib import Path
+
+from scaledmm.errors import InputError
+from scaledmm.ir.program import Program
+
+
+class Dumps:
+    def __init__(self, program: Program, folder: Path | None) -> None:
+        self._program, self._folder, self._numbers = program, folder, itertools.count(1)
+
+    def __call__(self, stage: str) -> None:
+        if self._folder is None:
+            return
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            (self._folder / f"{next(self._numbers)}-{stage}.mlir").write_text(self._program.text(), encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"cannot write the dumps to {self._folder}: {error.strerror}") from error

@@ -1,0 +1,75 @@
+"""Gives a parsed module the form of an imported one: weights outside the IR, and an entry point named `main`."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from scaledmm.dtypes import E2M1
+from scaledmm.errors import Diagnostic, InputError, UnsupportedProgramError
+from scaledmm.ir import dialect
+from scaledmm.ir.bindings import mlir
+from scaledmm.ir.literals import LiteralReader
+from scaledmm.ir.program import Program, before, operands, origin, replace
+from scaledmm.ir.torch_types import TorchTensor
+from scaledmm.ir.values import attribute
+from scaledmm.weights import Array, Weight
+
+_LARGEST_INLINE = 16  # elements; a smaller literal may be a shape or an index that IREE has to see
+_VIEWS = ("torch.aten.view.dtype", "torch.aten.view", "torch.aten.reshape", "torch.aten.flatten.using_ints")
+
+
+def hoist_literals(program: Program) -> None:
+    reader = LiteralReader(program.module)
+    for index, operation in enumerate(program.operations("torch.vtensor.literal")):
+        type = TorchTensor.of(operation.result.type)
+        if type is None or type.dtype is None or (shape := _static_shape(type)) is None:
+            continue
+        if type.dtype == E2M1:
+            reason = "an FP4 literal cannot hold two values an element; write it as ui8, then torch.aten.view.dtype"
+            raise UnsupportedProgramError(Diagnostic(origin(operation), reason))
+        if type.dtype.encoding is not None or math.prod(shape) > _LARGEST_INLINE:
+            elements = reader.read(operation.attributes["value"], type.dtype)
+            _make_weight(program, operation, f"literal_{index}", Weight(type.dtype, shape, elements.view))
+    for index, operation in enumerate(program.operations(*_VIEWS)):
+        _fold_view(program, operation, index)
+
+
+def name_entry_point(program: Program) -> None:
+    public = [
+        function
+        for function in program.operations("func.func")
+        if "sym_visibility" not in function.attributes or function.attributes["sym_visibility"].value == "public"
+    ]
+    names = [function.attributes["sym_name"].value for function in public]
+    if "main" in names:
+        return
+    if len(public) != 1:
+        raise InputError(f"the module has {len(public)} public functions {names}; name the one to compile @main")
+    public[0].attributes["sym_name"] = attribute("main")
+
+
+def _fold_view(program: Program, operation: mlir.Operation, index: int) -> None:
+    name, type = dialect.weight_name(operands(operation)[0]), TorchTensor.of(operation.result.type)
+    if name not in program.weights or type is None or type.dtype is None or (shape := _static_shape(type)) is None:
+        return
+    source = program.weights[name]
+    viewed = Weight(type.dtype, shape, functools.partial(_view, source, type.dtype.numpy, shape))
+    if viewed.nbytes == source.nbytes:
+        _make_weight(program, operation, f"{name}/view_{index}", viewed)
+
+
+def _view(source: Weight, storage: str, shape: tuple[int, ...]) -> Array:
+    return source.load().ravel().view(storage).reshape(shape)
+
+
+def _static_shape(type: TorchTensor) -> tuple[int, ...] | None:
+    if type.shape is None or None in type.shape:
+        return None
+    return tuple(size for size in type.shape if size is not None)
+
+
+def _make_weight(program: Program, operation: mlir.Operation, name: str, weight: Weight) -> None:
+    program.weights[name] = weight
+    with before(operation):
+        replace(operation, [dialect.weight(name, operation.result.type)])

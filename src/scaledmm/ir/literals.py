@@ -1,0 +1,60 @@
+"""Reads the contents of tensor literals. The bindings expose no buffer for bfloat16 or the narrow floats."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+
+import ml_dtypes
+import numpy as np
+
+from scaledmm.dtypes import DType
+from scaledmm.errors import InputError
+from scaledmm.ir.bindings import mlir
+from scaledmm.weights import Array
+
+_LITERAL = re.compile(r"dense(?P<resource>_resource)?<(?P<body>.*)> : (?:tensor|vector)<", re.DOTALL)
+_RESOURCE = re.compile(r'^\s+(?P<name>"[^"]*"|[\w.$-]+): "0x(?P<hex>[0-9A-Fa-f]*)"', re.MULTILINE)
+_ALIGNMENT_BYTES = 4  # what a resource starts with
+
+
+class LiteralReader:
+    def __init__(self, module: mlir.Module) -> None:
+        self._module = module
+
+    def read(self, literal: mlir.Attribute, dtype: DType) -> Array:
+        """The elements as `dtype.numpy`, in the literal's shape. An FP4 element takes a whole byte here."""
+        shape = tuple(mlir.ShapedType(literal.type).shape)
+        match = _LITERAL.match(str(literal))
+        if match is None:
+            raise InputError(f"a constant is written as {str(literal)[:40]}...; only dense constants can be read")
+        body = match["body"]
+        if match["resource"]:
+            if body not in self._resources:
+                raise InputError(f"the constant {body} has no data; print the module without eliding its resources")
+            flat = np.frombuffer(bytes.fromhex(self._resources[body]), dtype.numpy, offset=_ALIGNMENT_BYTES)
+        elif body.startswith('"0x') and dtype.numpy != "bool":
+            flat = np.frombuffer(bytes.fromhex(body[3:-1]), dtype.numpy)
+        elif body.startswith('"0x'):
+            flat = np.array(list(literal), bool)
+        else:
+            flat = np.array([_element(token, dtype) for token in re.findall(r"[^\s,\[\]]+", body)], dtype.numpy)
+        if flat.size not in (1, math.prod(shape)):
+            raise InputError(f"a constant of shape {list(shape)} holds {flat.size} elements")
+        return np.broadcast_to(flat.reshape(()), shape) if flat.size == 1 else flat.reshape(shape)
+
+    @functools.cached_property
+    def _resources(self) -> dict[str, str]:
+        text = self._module.operation.get_asm(print_generic_op_form=True).partition("\n{-#")[2]
+        return {match["name"]: match["hex"] for match in _RESOURCE.finditer(text)}
+
+
+def _element(token: str, dtype: DType) -> Array:
+    storage = np.dtype(dtype.numpy)
+    if dtype.encoding is None:
+        return np.array({"true": 1, "false": 0}.get(token) if token.isalpha() else int(token, 0)).astype(storage)
+    if token.startswith("0x"):
+        return np.array(int(token, 16), f"u{storage.itemsize}").view(storage)
+    name = dtype.name.removesuffix("_x2")
+    return np.array(float(token)).astype(getattr(ml_dtypes, name, name)).view(storage)

@@ -1,0 +1,84 @@
+"""The stages of a compile, in order."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from scaledmm import backend, verifiers
+from scaledmm.dumps import Dumps
+from scaledmm.importer import legacy, literals, mlir_text, signatures
+from scaledmm.ir.program import Program
+from scaledmm.lowering import calls, gpu, parameters, portable, selection, surroundings
+from scaledmm.options import Options
+from scaledmm.runtime import folder
+from scaledmm.verifiers import linears, quantised, tosa
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+    from scaledmm.importer.trace import Trace
+
+    Source = ExportedProgram | Trace | Path
+
+
+def read(source: Source, options: Options) -> Program:
+    """Any source, as Torch dialect or TOSA with its weights beside it."""
+    if isinstance(source, Path) and source.suffix == ".mlir":
+        program = mlir_text.parse(source.read_text(encoding="utf-8-sig"), str(source))
+        with program.editing():
+            literals.hoist_literals(program)
+    else:
+        from scaledmm.importer import fx  # imports torch, which MLIR sources can do without
+
+        program = fx.to_program(trace(source, options))
+    with program.editing():
+        legacy.upgrade_legacy_calls(program, options)
+    return program
+
+
+def trace(source: Source, options: Options) -> Trace:
+    """An exported program as a graph, with its activations' quantisation recognised for the tuned kernels."""
+    from scaledmm.importer import export, files, fusion, trace
+
+    if isinstance(source, trace.Trace):
+        return source
+    traced = export.trace(files.load_program(source) if isinstance(source, Path) else source)
+    if options.kernels == "tuned":
+        fusion.fuse_quantisers(traced)
+    return traced
+
+
+def describe(program: Program) -> None:
+    """Verifies each matmul, and replaces it by its description."""
+    with program.editing():
+        verifiers.describe_calls(program)
+        tosa.describe_tosa_calls(program)
+        linears.describe_linears(program)
+        quantised.absorb_quantisers(program)
+
+
+def build(program: Program, options: Options, output: Path, extra_files: Mapping[str, Path] = {}) -> None:
+    """Compiles what `read` returned into the folder `output`."""
+    dump = Dumps(program, options.dump_dir)
+    with program.editing(), tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
+        dump("torch")
+        if program.signature is None:
+            literals.name_entry_point(program)
+            program.signature = signatures.from_function(program)
+        describe(program)
+        dump("described")
+        rows = selection.summary(program, options)
+        surroundings.legalise(program, options)
+        dump("bytes")
+        calls.bind_kernels(program, options)
+        dump("kernels")
+        portable.lower_tosa(program, options)
+        parameters.bind_weights(program)
+        if options.target.backend != "cpu":
+            gpu.configure(program, options.target)
+        dump("iree")
+        module = backend.compile_module(program, options, Path(scratch))
+        folder.write(output, module, program.weights, program.signature, options.target, extra_files, rows)
