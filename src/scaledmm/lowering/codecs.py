@@ -10,9 +10,9 @@ from scaledmm import dtypes
 from scaledmm.dtypes import DType, Encoding, Specials
 from scaledmm.ir.types import F32, I16, I32, Type
 from scaledmm.ir.values import Value, select
+from scaledmm.lowering.exact import BIAS, INFINITY, MAGNITUDE, MANTISSA_BITS, NAN, round_off
 
-_MANTISSA_BITS, _BIAS = 23, 127
-_MAGNITUDE, _INFINITY, _NAN = 0x7FFFFFFF, 0x7F800000, 0x7FC00000
+_HALF = 1 << MANTISSA_BITS - 1
 
 
 def decode(stored: Value, dtype: DType) -> Value:
@@ -25,7 +25,7 @@ def decode(stored: Value, dtype: DType) -> Value:
         return (stored.bitcast(I16).to(I32) << 16).bitcast(F32)
     code = stored.to(I32)
     if dtype == dtypes.E8M0:
-        return select(code.eq(255), _NAN, (code << _MANTISSA_BITS).max(1 << _MANTISSA_BITS - 1)).bitcast(F32)
+        return select(code.eq(255), NAN, (code << MANTISSA_BITS).max(1 << MANTISSA_BITS - 1)).bitcast(F32)
     assert dtype.encoding is not None
     return _decode_small(code, dtype.encoding).bitcast(F32)
 
@@ -33,15 +33,15 @@ def decode(stored: Value, dtype: DType) -> Value:
 def _decode_small(code: Value, encoding: Encoding) -> Value:
     sign_bit = 1 << encoding.magnitude_bits
     magnitude = code & sign_bit - 1
-    normal = (magnitude << _MANTISSA_BITS - encoding.mantissa_bits) + (_BIAS - encoding.bias << _MANTISSA_BITS)
+    normal = (magnitude << MANTISSA_BITS - encoding.mantissa_bits) + (BIAS - encoding.bias << MANTISSA_BITS)
     subnormal = magnitude.to(F32, signed=True) * 2.0 ** (1 - encoding.bias - encoding.mantissa_bits)
     bits = select(magnitude < 1 << encoding.mantissa_bits, subnormal.bitcast(I32), normal)
     if encoding.specials is Specials.NEGATIVE_ZERO:
-        bits = select(code.eq(sign_bit), _NAN, bits)
+        bits = select(code.eq(sign_bit), NAN, bits)
     elif encoding.specials is not Specials.NONE:
-        bits = select(magnitude > encoding.largest_code, _NAN, bits)
+        bits = select(magnitude > encoding.largest_code, NAN, bits)
     if encoding.specials is Specials.IEEE:
-        bits = select(magnitude.eq(encoding.largest_code + 1), _INFINITY, bits)
+        bits = select(magnitude.eq(encoding.largest_code + 1), INFINITY, bits)
     return bits | (code & sign_bit) << 31 - encoding.magnitude_bits
 
 
@@ -54,21 +54,25 @@ def encode(value: Value, dtype: DType) -> Value:
     if dtype in (dtypes.F32, dtypes.F16):
         return value.to(storage)
     bits = value.bitcast(I32)
-    is_nan = (bits & _MAGNITUDE) > _INFINITY
+    is_nan = (bits & MAGNITUDE) > INFINITY
     if dtype == dtypes.BF16:
-        return select(is_nan, _NAN >> 16, _round_off(bits, 16)).to(I16).bitcast(storage)
-    assert dtype.encoding is not None and dtype != dtypes.E8M0
+        return select(is_nan, NAN >> 16, round_off(bits, 16)).to(I16).bitcast(storage)
+    if dtype == dtypes.E8M0:
+        # The sign is ignored, and a tie rounds up, but for the subnormal 2^-127 itself.
+        size = bits & MAGNITUDE
+        return select(size <= _HALF, 0, (size.min(INFINITY) + _HALF) >> MANTISSA_BITS).to(storage)
+    assert dtype.encoding is not None
     return _encode_small(bits, is_nan, dtype.encoding).to(storage)
 
 
 def _encode_small(bits: Value, is_nan: Value, encoding: Encoding) -> Value:
-    magnitude, sign_bit = bits & _MAGNITUDE, 1 << encoding.magnitude_bits
-    dropped, rebias = _MANTISSA_BITS - encoding.mantissa_bits, _BIAS - encoding.bias
-    normal = _round_off(magnitude - (rebias << _MANTISSA_BITS), dropped)
+    magnitude, sign_bit = bits & MAGNITUDE, 1 << encoding.magnitude_bits
+    dropped, rebias = MANTISSA_BITS - encoding.mantissa_bits, BIAS - encoding.bias
+    normal = round_off(magnitude - (rebias << MANTISSA_BITS), dropped)
     # Adding a float whose last place is the smallest subnormal leaves the rounded code in the low bits.
     anchor = rebias + 1 + dropped
-    subnormal = (magnitude.bitcast(F32) + 2.0 ** (anchor - _BIAS)).bitcast(I32) - (anchor << _MANTISSA_BITS)
-    code = select(magnitude < rebias + 1 << _MANTISSA_BITS, subnormal, normal)
+    subnormal = (magnitude.bitcast(F32) + 2.0 ** (anchor - BIAS)).bitcast(I32) - (anchor << MANTISSA_BITS)
+    code = select(magnitude < rebias + 1 << MANTISSA_BITS, subnormal, normal)
     sign = bits >> 31 << encoding.magnitude_bits
     if encoding.specials is Specials.NEGATIVE_ZERO:
         return select(code > encoding.largest_code, sign_bit, select(code.eq(0), 0, code | sign))
@@ -81,8 +85,3 @@ def _encode_small(bits: Value, is_nan: Value, encoding: Encoding) -> Value:
 def round_to(value: Value, dtype: DType) -> Value:
     """The float32 that `value` becomes when it is stored as `dtype`."""
     return decode(encode(value, dtype), dtype)
-
-
-def _round_off(bits: Value, count: int) -> Value:
-    """Drops the low `count` bits, to nearest even."""
-    return (bits + ((1 << count - 1) - 1) + (bits >> count & 1)) >> count

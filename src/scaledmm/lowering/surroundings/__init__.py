@@ -1,0 +1,19 @@
+"""The operations around the matmuls, rewritten so that IREE compiles them and gives eager's results."""
+
+from __future__ import annotations
+
+from scaledmm.ir.program import Program
+from scaledmm.lowering.surroundings.casts import lower_casts
+from scaledmm.lowering.surroundings.quantisers import lower_quantisers
+from scaledmm.lowering.surroundings.storage import refuse_what_is_left, store_as_bytes
+from scaledmm.lowering.surroundings.widening import widen
+from scaledmm.options import Options
+
+
+def legalise(program: Program, options: Options) -> None:
+    """Afterwards no Torch tensor holds a narrow float, and no operation is opaque."""
+    lower_quantisers(program)
+    widen(program)
+    lower_casts(program)
+    refuse_what_is_left(program)
+    store_as_bytes(program)

@@ -1,0 +1,51 @@
+"""Narrow floats become bytes, once nothing computes on them any more."""
+
+from __future__ import annotations
+
+import re
+
+from scaledmm.dtypes import TORCH_DTYPES, U8
+from scaledmm.errors import Diagnostic, UnsupportedProgramError
+from scaledmm.ir.bindings import mlir
+from scaledmm.ir.program import Program, operands, origin
+from scaledmm.ir.values import Value
+from scaledmm.lowering.surroundings.moves import only_moves
+from scaledmm.lowering.surroundings.values import items, name_of, results
+
+_NARROW = {dtype.mlir: dtype for dtype in TORCH_DTYPES if dtype.narrow}
+_NARROW_TENSOR = re.compile(rf"(vtensor<(?:\*|\[[^\]]*\]),\s*)({'|'.join(_NARROW)})>")
+
+
+def refuse_what_is_left(program: Program) -> None:
+    faults = [Diagnostic(origin(op), reason) for op in program.operations() if (reason := _refusal(op))]
+    if faults:
+        raise UnsupportedProgramError(*dict.fromkeys(faults))
+
+
+def _refusal(operation: mlir.Operation) -> str | None:
+    name = name_of(operation)
+    if operation.name == "torch.operator":
+        return (
+            f"{name} is not an operation that scaledmm compiles; write it with other ops, or keep it out of the model"
+        )
+    if not name.startswith(("aten.", "prims.")) or only_moves(operation):
+        return None
+    for value in (*results(operation), *(item for operand in operands(operation) for item in items(operand))):
+        if match := _NARROW_TENSOR.search(str(value.raw.type)):
+            return f"{name} cannot compute on {_NARROW[match[2]]} here; view the tensor as uint8 and work on its bits"
+    return None
+
+
+def store_as_bytes(program: Program) -> None:
+    for operation in program.operations():
+        arguments = [Value(value) for region in operation.regions for block in region for value in block.arguments]
+        for value in (*results(operation), *arguments):
+            value.raw.set_type(_as_bytes(value.raw.type))
+        if operation.name == "func.func":
+            signature = operation.attributes["function_type"].value
+            operation.attributes["function_type"] = mlir.TypeAttr.get(_as_bytes(signature))
+
+
+def _as_bytes(type: mlir.Type) -> mlir.Type:
+    text, count = _NARROW_TENSOR.subn(rf"\1{U8.mlir}>", str(type))
+    return mlir.Type.parse(text) if count else type
