@@ -1,0 +1,181 @@
+"""`.pt2` files, FP4 included. A `.pt2` is a program: loading one unpickles it, and so can run any code."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import importlib
+import io
+import logging
+import os
+import threading
+import uuid
+import warnings
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from torch._export.serde import serialize
+from torch.export import ExportedProgram
+from torch.export.pt2_archive._package import load_pt2
+
+from scaledmm.errors import InputError, UnsupportedProgramError
+
+_FP4_CODE: Any = 1004  # in place of a number of PyTorch's own, and far from any that it will assign
+_TABLES_LOCK = threading.RLock()
+_EXPORT_IT = "export the model with torch.export.export, and write the result with scaledmm.save_program"
+
+
+def save_program(program: ExportedProgram, path: str | os.PathLike[str]) -> None:
+    """`torch.export.save`, for programs with FP4 tensors too. An earlier file stays whole if saving fails.
+
+    A file that holds FP4 opens only with `load_program`; any other is an ordinary `.pt2`.
+    """
+    if not isinstance(program, ExportedProgram):
+        raise InputError(f"expected an ExportedProgram, not a {type(program).__name__}; {_EXPORT_IT}")
+    try:
+        with _replacing(_as_path(path)) as file, _knowing_fp4():
+            torch.export.save(_without_mixed_aliases(program), file)
+    except (InputError, MemoryError):
+        raise
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    except Exception as error:
+        raise UnsupportedProgramError(f"PyTorch cannot save this program: {_first_line(error)}") from error
+
+
+def load_program(path: str | os.PathLike[str]) -> ExportedProgram:
+    """Reads what `save_program` or `torch.export.save` wrote. Load only files that you trust: they can run code."""
+    try:
+        with _as_path(path).open("rb") as file:
+            graphs = _checked_graphs(file, path)
+            file.seek(0)
+            return _load(file, path, graphs)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
+
+
+def _as_path(path: object) -> Path:
+    if not isinstance(path, (str, os.PathLike)):
+        raise InputError(f"expected the path of a .pt2 file, not a {type(path).__name__}")
+    return Path(path)
+
+
+def _checked_graphs(file: BinaryIO, path: object) -> bytes:
+    """The archive's graphs as JSON. PyTorch itself checks no checksum, and so would load a damaged weight."""
+    if file.read(2) != b"PK":
+        raise InputError(f"{path} is not a .pt2 file; {_EXPORT_IT}")
+    try:
+        with zipfile.ZipFile(file) as archive:
+            if archive.infolist()[0].header_offset:  # what is left of the file ends in an archive nested in it
+                raise zipfile.BadZipFile("its index is missing")
+            names = {name.partition("/")[2]: name for name in archive.namelist()}
+            if "data.pkl" in names:
+                raise InputError(
+                    f"{path} was written by torch.save, as a state dict is, and is no program; {_EXPORT_IT}"
+                )
+            if "models/model.json" not in names:
+                raise InputError(f"{path} holds no exported program; {_EXPORT_IT}")
+            if damaged := archive.testzip():
+                raise zipfile.BadZipFile(f"{damaged} fails its checksum")
+            return archive.read(names["models/model.json"])
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{path} is cut short or damaged ({error}); copy or save it again") from error
+
+
+def _load(file: BinaryIO, path: object, graphs: bytes) -> ExportedProgram:
+    try:
+        with _knowing_fp4(), _quietly():
+            if b"torch.ops.torchao." in graphs:
+                importlib.import_module("torchao.quantization")  # registers those ops
+            return load_pt2(file).exported_programs["model"]
+    except ModuleNotFoundError as error:
+        raise InputError(f"{path} needs the Python package {error.name}; install it") from error
+    except Exception as error:
+        raise InputError(
+            f"PyTorch {torch.__version__} cannot load {path}: {_first_line(error)}. Import the package that defines "
+            "any custom op or type in it first, or export it again with this PyTorch"
+        ) from error
+
+
+@contextlib.contextmanager
+def _knowing_fp4() -> Iterator[None]:
+    """The serialiser's dtype tables lack FP4."""
+    with _TABLES_LOCK, contextlib.ExitStack() as undo:
+        fp4 = torch.float4_e2m1fn_x2
+        tables: tuple[Any, Any] = serialize._TORCH_TO_SERIALIZE_DTYPE, serialize._SERIALIZE_TO_TORCH_DTYPE
+        for table, key, value in zip(tables, (fp4, _FP4_CODE), (_FP4_CODE, fp4), strict=True):
+            if key not in table:
+                table[key] = value
+                undo.callback(table.pop, key)
+        yield
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Importing torchao logs deprecation notices that no user can act on."""
+    logger = logging.getLogger("torch.utils._pytree")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def _without_mixed_aliases(program: ExportedProgram) -> ExportedProgram:
+    """PyTorch loads all weights that share a storage with one dtype, such as FP4 and the bytes that it views."""
+    first_dtypes: dict[int, torch.dtype] = {}
+
+    def separate(tensor: Any) -> Any:
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            return tensor
+        shared = first_dtypes.setdefault(tensor.untyped_storage().data_ptr(), tensor.dtype) != tensor.dtype
+        return copy.deepcopy(tensor) if shared else tensor
+
+    separated = copy.copy(program)
+    separated._state_dict = {name: separate(tensor) for name, tensor in program.state_dict.items()}
+    separated._constants = {name: separate(tensor) for name, tensor in program.constants.items()}
+    return separated
+
+
+class _LateFailingFile(io.BufferedWriter):
+    """Keeps a write's error for later, because PyTorch's archive writer aborts the process when a write fails."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        if self.error is None:
+            try:
+                super().write(data)
+            except OSError as error:
+                self.error = error
+        return len(data)
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    path = path.resolve()
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is a folder or a device; name a file, such as model.pt2")
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with _LateFailingFile(io.FileIO(partial, "x")) as file:
+            yield file
+            if file.error:
+                raise file.error
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _first_line(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300].rstrip('.')}"
