@@ -1,0 +1,70 @@
+"""Lowers TOSA to linalg, for every target. No FP8, FP6 or FP4 type is left for IREE to get wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from scaledmm.errors import Diagnostic, UnsupportedProgramError
+from scaledmm.ir.bindings import mlir, run_passes
+from scaledmm.ir.program import Program, before, is_used, origin, replace
+from scaledmm.ir.values import Value
+from scaledmm.lowering.portable import block_casts, elementwise, matmuls, shapes, storage
+from scaledmm.options import Options
+from scaledmm.targets import Target
+
+# A rule returns the values that replace its operation, or None to leave it to the stock passes.
+Rule = Callable[[mlir.Operation, Target], Sequence[Value] | None]
+
+_RULES: dict[str, Rule] = {**block_casts.RULES, **elementwise.RULES, **matmuls.RULES, **shapes.RULES}
+_STOCK_PASSES = (
+    "func.func(tosa-to-scf)",
+    "func.func(tosa-to-linalg-named)",
+    "func.func(tosa-to-linalg)",
+    "func.func(tosa-to-tensor)",
+    "func.func(tosa-to-arith{include-apply-rescale=true})",
+)
+
+
+def lower_tosa(program: Program, options: Options) -> None:
+    elementwise.compute_in_float32(program)
+    # Users come first, so that a rule still sees the TOSA that makes its operands.
+    for operation in reversed(_tosa_operations(program)):
+        if _is_dead(operation):
+            operation.erase()
+        elif operation.name in _RULES:
+            with before(operation):
+                if (values := _RULES[operation.name](operation, options.target)) is not None:
+                    replace(operation, values)
+    storage.use_stored_types(program)
+    if _tosa_operations(program):
+        _run_stock_passes(program)
+
+
+def _tosa_operations(program: Program) -> list[mlir.Operation]:
+    return [operation for operation in program.operations() if operation.name.startswith("tosa.")]
+
+
+def _is_dead(operation: mlir.Operation) -> bool:
+    return len(operation.results) > 0 and not len(operation.regions) and not any(map(is_used, operation.results))
+
+
+def _run_stock_passes(program: Program) -> None:
+    for name in _STOCK_PASSES:
+        try:
+            run_passes(program.module, name)
+        except mlir.MLIRError as error:
+            raise UnsupportedProgramError(*map(_refusal, error.error_diagnostics)) from None
+    left = []
+    for operation in reversed(_tosa_operations(program)):
+        if _is_dead(operation):
+            operation.erase()
+        else:
+            left.insert(0, Diagnostic(origin(operation), f"{operation.name} has no lowering to linalg"))
+    if left:
+        raise UnsupportedProgramError(*left)
+
+
+def _refusal(diagnostic: mlir.DiagnosticInfo) -> Diagnostic:
+    return Diagnostic(
+        origin(diagnostic), f"this TOSA has no lowering to linalg: {diagnostic.message.splitlines()[0][:200]}"
+    )

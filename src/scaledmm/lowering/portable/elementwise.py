@@ -1,0 +1,87 @@
+"""Casts, which IREE would round wrongly or drop, and the broadcasts of our own functions."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+
+from scaledmm import dtypes
+from scaledmm.dtypes import DType
+from scaledmm.ir import dialect, tensors, tosa
+from scaledmm.ir.bindings import mlir
+from scaledmm.ir.program import Program, before, operands, replace
+from scaledmm.ir.types import F32, I32, Type
+from scaledmm.ir.values import Value, create, select
+from scaledmm.lowering import codecs
+from scaledmm.lowering.portable.shapes import as_result
+from scaledmm.targets import Target
+
+_HALVES = (dtypes.BF16, dtypes.F16)
+_ARITHMETIC = (
+    *("abs", "add", "ceil", "cos", "equal", "erf", "exp", "floor", "greater", "greater_equal", "log", "maximum"),
+    *("minimum", "mul", "pow", "reciprocal", "reduce_max", "reduce_min", "reduce_product", "reduce_sum", "rsqrt"),
+    *("sigmoid", "sin", "sub", "tanh"),
+)
+_E4M3_ROUNDS_TO_LARGEST = 464.0
+
+
+def is_ours(operation: mlir.Operation) -> bool:
+    """Whether `operation` is in the function of a description, whose meaning it may take for granted."""
+    return dialect.DESCRIPTION in operation.parent.attributes
+
+
+def compute_in_float32(program: Program) -> None:
+    """Arithmetic on 16-bit floats becomes float32 arithmetic that is rounded after each operation."""
+    for operation in program.operations(*(f"tosa.{name}" for name in _ARITHMETIC)):
+        given, type = operands(operation), Type.of(operation.result.type)
+        if (dtype := tosa.dtype_of(given[0].type)) not in _HALVES:
+            continue
+        with before(operation):
+            wide = [tosa.cast(value, dtypes.F32) if value.type.is_float else value for value in given]
+            attributes = {name: operation.attributes[name] for name in operation.attributes}
+            result = Value(
+                create(operation.name, wide, [type.holding(F32) if type.is_float else type], **attributes).result
+            )
+            replace(operation, [tosa.cast(result, dtype) if type.is_float else result])
+
+
+def _encode(value: Value, dtype: DType) -> Value:
+    if dtype == dtypes.E4M3:  # TOSA's cast does not saturate
+        magnitude = (value.bitcast(I32) & 0x7FFFFFFF).bitcast(F32)
+        value = select(magnitude > _E4M3_ROUNDS_TO_LARGEST, math.nan, value)
+    return codecs.encode(value, dtype)
+
+
+def _cast(operation: mlir.Operation, target: Target) -> list[Value] | None:
+    (value,) = operands(operation)
+    source, result = tosa.dtype_of(value.type), tosa.dtype_of(Type.of(operation.result.type))
+    floats = (*dtypes.WIDE, *dtypes.FP8)
+    if source is None or result is None or source not in floats or result not in floats:
+        return None
+    element = Type(result.storage)
+    converted = tensors.elementwise([tosa.stored(value)], element, lambda x: _encode(codecs.decode(x, source), result))
+    return [as_result(converted, operation.result)]
+
+
+def _broadcasting(combine: Callable[[Value, Value], Value]) -> Callable[[mlir.Operation, Target], list[Value] | None]:
+    """The stock lowering branches on whether each dynamic size is 1. In our functions, dynamic sizes are equal."""
+
+    def rule(operation: mlir.Operation, target: Target) -> list[Value] | None:
+        if not is_ours(operation):
+            return None
+        x, y = operands(operation)[:2]
+        shape = [tensors.dim(y if size == 1 else x, axis) for axis, size in enumerate(x.type.shape)]
+        output = tensors.empty(shape, F32), "ijk"
+        return [tensors.generic([_spread(x), _spread(y)], output, lambda p, q, _: combine(p, q))]
+
+    return rule
+
+
+def _spread(value: Value) -> tuple[Value, str]:
+    """A tensor of rank 3 without its axes of size 1, and the letters of those that are left."""
+    kept = [axis for axis, size in enumerate(value.type.shape) if size != 1]
+    return tensors.reshape(value, [tensors.dim(value, axis) for axis in kept]), "".join("ijk"[axis] for axis in kept)
+
+
+RULES = {"tosa.cast": _cast, "tosa.add": _broadcasting(operator.add), "tosa.mul": _broadcasting(operator.mul)}
