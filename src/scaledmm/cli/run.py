@@ -1,0 +1,43 @@
+"""Run a compiled model on inputs from a file.
+
+Inputs go by the exported program's input names, and results by output_0, output_1 and so on. An .npy file holds
+one input, so give one for each, in order. This command needs neither torch nor a compiler.
+
+Example:
+  scaledmm run mlp --input x.safetensors -o y.safetensors
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from scaledmm.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", type=Path, help="a folder that `scaledmm compile` wrote")
+    parser.add_argument(
+        "--input", metavar="IN", type=Path, action="append", default=[], help="a .safetensors, .npz or .npy file"
+    )
+    parser.add_argument(
+        "-o", "--output", metavar="OUT", type=Path, required=True, help="the .safetensors, .npz or .npy file to write"
+    )
+    parser.add_argument("--threads", metavar="N", type=int, help="how many CPU threads to use (default: all cores)")
+    parser.add_argument("--check-weights", action="store_true", help="first read every weight and compare its hash")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from scaledmm import runtime
+    from scaledmm.runtime import tensor_files
+
+    output = arguments.output
+    tensor_files.check_suffix(output)
+    executable = runtime.load(arguments.model, arguments.threads, check_weights=arguments.check_weights)._executable
+    inputs = tensor_files.read_inputs(arguments.input, executable.signature.inputs)
+    sources = [*arguments.input, *(arguments.model / name for name in executable.folder.contents)]
+    if output.exists() and any(map(output.samefile, sources)):
+        raise InputError(f"{output} is an input or a part of the model; write the results to another file")
+    results = zip(executable.signature.outputs, executable.run(inputs), strict=True)
+    tensor_files.write(output, {spec.name: tensor_files.in_memory(spec.dtype, array) for spec, array in results})
+    return 0

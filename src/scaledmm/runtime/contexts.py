@@ -1,0 +1,85 @@
+"""A module loaded on a device, with its weights, ready to be invoked from any thread."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+
+import iree.runtime as iree
+import numpy as np
+
+from scaledmm.errors import DeviceError, Error, InputError
+from scaledmm.runtime import devices, manifest
+from scaledmm.runtime.folder import PARAMETER_SCOPE, Folder
+
+
+@functools.cache
+def _instance() -> iree.VmInstance:
+    return iree.VmInstance()
+
+
+class Contexts:
+    """An IREE context serves one call at a time. Callers take turns, or, if `parallel`, each gets its own."""
+
+    def __init__(self, folder: Folder, device: devices.Device, parallel: bool) -> None:
+        self._folder = folder
+        self.turn = contextlib.nullcontext() if parallel else threading.Lock()
+        index = iree.ParameterIndex()
+        for name, weight in folder.weights.tensors.items():
+            index.add_buffer(name, weight.load().reshape(-1).view(np.uint8))
+        try:
+            module = iree.VmModule.copy_buffer(_instance(), folder.contents[manifest.MODULE])
+            self._modules = [
+                iree.create_hal_module(_instance(), device.handle),
+                iree.create_io_parameters_module(_instance(), index.create_provider(scope=PARAMETER_SCOPE)),
+                module,
+            ]
+        except devices.IREE_ERRORS as error:
+            raise self._unloadable(error) from None
+        self._main = module.lookup_function("main")
+        if self._main is None:
+            raise InputError(f"{folder.path / manifest.MODULE} has no function main; {manifest.CURE}")
+        self._idle = [self._new_context()]
+
+    def invoke(self, arguments: iree.VmVariantList, count: int) -> iree.VmVariantList:
+        """Call with `turn` held."""
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = self._new_context()
+        results = iree.VmVariantList(count)
+        try:
+            context.invoke(self._main, arguments, results)
+        except devices.IREE_ERRORS as error:
+            raise self._failed(error) from None
+        finally:
+            self._idle.append(context)
+        return results
+
+    def restart(self) -> None:
+        """Sets the module's mutable globals back to their first values."""
+        with self.turn:
+            self._idle.clear()
+
+    def _new_context(self) -> iree.VmContext:
+        try:
+            return iree.VmContext(_instance(), self._modules)
+        except devices.IREE_ERRORS as error:
+            raise self._unloadable(error) from None
+
+    def _unloadable(self, error: Exception) -> Error:
+        record, reason = self._folder.manifest, devices.reason(error)
+        built, running = (versions.get("iree-base-runtime") for versions in (record.versions, manifest.tool_versions()))
+        if built != running and "version" in reason:
+            return InputError(
+                f"{self._folder.path} was compiled for IREE {built}, and the installed runtime, {running}, refuses it "
+                f"({reason}); install iree-base-runtime=={built}, or compile the model again"
+            )
+        return DeviceError(f"the device cannot load the model, which needs {record.target.name}: {reason}")
+
+    def _failed(self, error: Exception) -> Error:
+        code, reason = devices.status(error)
+        if code in ("FAILED_PRECONDITION", "INVALID_ARGUMENT", "OUT_OF_RANGE"):  # the module's own checks
+            return InputError(reason)
+        return DeviceError(f"the call failed on {self._folder.manifest.target.name}: {code} {reason}")

@@ -1,0 +1,50 @@
+"""A compiled model, called as the original was."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from scaledmm.dtypes import BY_NAME
+from scaledmm.errors import InputError
+from scaledmm.runtime import folder, trees
+from scaledmm.runtime.executable import Executable
+from scaledmm.runtime.resident import DeviceTensor
+from scaledmm.signature import TENSOR, TensorSpec
+
+
+class Model:
+    """What `compile` and `load` return. It may be called from several threads."""
+
+    def __init__(self, executable: Executable, owner: object = None) -> None:
+        self._executable = executable
+        self._owner = owner  # of the folder
+        self._signature = signature = executable.signature
+        self._flat_count = signature.positional if set(signature.arguments.children) <= {TENSOR} else None
+        if signature.positional != len(signature.arguments.children):
+            self._flat_count = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Takes the original's arguments. Torch tensors give torch tensors, and NumPy arrays give NumPy arrays."""
+        flat = len(args) == self._flat_count and not kwargs
+        results, symbols = self._executable.call(
+            args if flat else trees.flatten(self._signature, args, kwargs), "torch" in sys.modules
+        )
+        return trees.unflatten(self._signature.result, iter(results), symbols)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a folder for `scaledmm.load`. It replaces an earlier model there, and no other file."""
+        self._executable.folder.copy_to(folder.as_path(path))
+
+    def to_device(self, tensor: Any) -> DeviceTensor:
+        """A copy of a tensor on the model's device. A call that is given one leaves its results there too."""
+        name = str(getattr(tensor, "dtype", type(tensor).__name__)).removeprefix("torch.")
+        if name not in BY_NAME:
+            raise InputError(f"to_device takes a torch tensor or a NumPy array of a type that models use, not {name}")
+        return self._executable.to_device(tensor, TensorSpec("tensor", BY_NAME[name], ()))
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{spec.name}: {spec}" for spec in self._signature.inputs)
+        outputs = ", ".join(map(str, self._signature.outputs))
+        return f"<scaledmm model for {self._executable.folder.manifest.target.name}: ({inputs}) -> {outputs}>"
