@@ -1,0 +1,98 @@
+"""The Triton kernel, and its compilation for a GPU that need not be present.
+
+This is a script for a child process, and imports nothing of scaledmm's: `python triton_kernel.py SPEC.json OUT.json`.
+"""
+
+# mypy: disable-error-code="no-untyped-def"
+
+import json
+import sys
+from pathlib import Path
+
+import triton
+import triton.language as tl
+
+_PTX_VERSION = 88  # left alone, Triton stamps Blackwell's PTX with a version that CUDA 13.0 cannot read
+_GROUP = tl.constexpr(8)  # tiles of X that run side by side, so that they share Y's tiles in the L2 cache
+
+
+@triton.jit
+def matmul(
+    x, x_scale, x_global, x_bias, y, y_scale, y_global, y_bias, out, x_rows, y_rows,
+    K: tl.constexpr, BLOCK: tl.constexpr, FORMAT: tl.constexpr, PER_BYTE: tl.constexpr,
+    X_SCALING: tl.constexpr, Y_SCALING: tl.constexpr, TRANSPOSED: tl.constexpr, PROMOTE: tl.constexpr,
+    TILE_X: tl.constexpr, TILE_Y: tl.constexpr, TILE_K: tl.constexpr,
+):  # fmt: skip
+    """X times Y transposed. Pointers come first and integers last, as IREE passes them; absent pointers are None."""
+    x_index, y_index = _tile_indices(x_rows, y_rows, TILE_X, TILE_Y)
+    # Rows past the end read the last row, which keeps masks out of the loop.
+    x_row, y_row = tl.minimum(x_index, x_rows - 1).to(tl.int64), tl.minimum(y_index, y_rows - 1).to(tl.int64)
+    depth = tl.arange(0, TILE_K // PER_BYTE)
+    x_tile = x + x_row[:, None] * (K // PER_BYTE) + depth[None, :]
+    y_tile = y + y_row[None, :] * (K // PER_BYTE) + depth[:, None]
+    total = tl.zeros((TILE_X, TILE_Y), tl.float32)
+    for k in range(0, K, TILE_K):
+        left, right = tl.load(x_tile + k // PER_BYTE), tl.load(y_tile + k // PER_BYTE)
+        if X_SCALING == "UNIT":
+            blocks = tl.multiple_of(k // BLOCK, TILE_K // BLOCK) + tl.arange(0, TILE_K // BLOCK)[None, :]
+            left_scale = tl.load(x_scale + x_row[:, None] * (K // BLOCK) + blocks)
+            right_scale = tl.load(y_scale + y_row[:, None] * (K // BLOCK) + blocks)
+            total = tl.dot_scaled(left, left_scale, FORMAT, right, right_scale, FORMAT, total)
+        elif X_SCALING == "BLOCK_SUMS" or Y_SCALING == "BLOCK_SUMS":
+            left_scale = _block_scale(x_scale, x_row * (K // BLOCK) + k // BLOCK, X_SCALING)
+            right_scale = _block_scale(y_scale, y_row * (K // BLOCK) + k // BLOCK, Y_SCALING)
+            total += tl.dot(left, right) * (left_scale[:, None] * right_scale[None, :])
+        else:
+            total = tl.dot(left, right, total, max_num_imprecise_acc=PROMOTE)
+    total = _scaled(total, x_scale, x_global, x_row[:, None], X_SCALING)
+    total = _scaled(total, y_scale, y_global, y_row[None, :], Y_SCALING)
+    if x_bias is not None:
+        total += tl.load(x_bias + x_row[:, None]).to(tl.float32)
+    if y_bias is not None:
+        total += tl.load(y_bias + y_row[None, :]).to(tl.float32)
+    x_index, y_index = x_index[:, None], y_index[None, :]
+    place = y_index.to(tl.int64) * x_rows + x_index if TRANSPOSED else x_index.to(tl.int64) * y_rows + y_index
+    tl.store(out + place, total.to(out.dtype.element_ty), mask=(x_index < x_rows) & (y_index < y_rows))
+
+
+@triton.jit
+def _tile_indices(x_rows, y_rows, TILE_X: tl.constexpr, TILE_Y: tl.constexpr):
+    per_group = _GROUP * tl.cdiv(y_rows, TILE_Y)
+    first, within = tl.program_id(0) // per_group * _GROUP, tl.program_id(0) % per_group
+    height = tl.minimum(tl.cdiv(x_rows, TILE_X) - first, _GROUP)
+    return (first + within % height) * TILE_X + tl.arange(0, TILE_X), within // height * TILE_Y + tl.arange(0, TILE_Y)
+
+
+@triton.jit
+def _block_scale(scales, offsets, SCALING: tl.constexpr):
+    return (
+        tl.load(scales + offsets).to(tl.float32) if SCALING == "BLOCK_SUMS" else tl.full(offsets.shape, 1, tl.float32)
+    )
+
+
+@triton.jit
+def _scaled(total, scales, global_scale, rows, SCALING: tl.constexpr):
+    if SCALING == "RESULT":
+        total *= tl.load(scales + rows).to(tl.float32)
+    if SCALING == "SINGLE":
+        total *= tl.load(scales).to(tl.float32)
+    if global_scale is not None:
+        total *= tl.load(global_scale)
+    return total
+
+
+def _compile(spec: dict) -> dict:
+    names = matmul.arg_names
+    signature = {name: spec["parameters"].get(name, "constexpr") for name in names}
+    constants = {name: spec["constants"].get(name) for name in names if name not in spec["parameters"]}
+    aligned = {(names.index(name),): [["tt.divisibility", 16]] for name in spec["multiples_of_16"]}
+    source = triton.compiler.ASTSource(matmul, signature, constants, aligned)
+    target = triton.backends.compiler.GPUTarget("cuda", spec["capability"], 32)
+    options = {"num_warps": spec["warps"], "num_stages": spec["stages"], "ptx_version": _PTX_VERSION}
+    made = triton.compile(source, target, options)
+    return {"ptx": made.asm["ptx"], "shared": made.metadata.shared}
+
+
+if __name__ == "__main__":
+    request, answer = map(Path, sys.argv[1:])
+    answer.write_text(json.dumps(_compile(json.loads(request.read_text()))))
