@@ -1,0 +1,100 @@
+"""Hugging Face checkpoints as compiled language models. Only a compile imports torch and transformers."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from scaledmm import cache, runtime, targets
+from scaledmm.checkpoints import settings, sources
+from scaledmm.checkpoints.language_model import LanguageModel
+from scaledmm.checkpoints.schemes import RECIPES
+from scaledmm.checkpoints.sources import Source, is_checkpoint, locate
+from scaledmm.dtypes import WIDE
+from scaledmm.errors import InputError
+from scaledmm.options import Options
+from scaledmm.runtime import workers
+from scaledmm.runtime.folder import is_model
+
+if TYPE_CHECKING:
+    import torch
+
+    from scaledmm.importer.trace import Trace
+
+__all__ = ["compile_to", "from_pretrained", "is_checkpoint", "load", "locate", "traced"]
+
+
+def from_pretrained(
+    folder_or_hub_id: Source,
+    target: str | None = "cpu",
+    quantize: str | None = None,
+    dtype: torch.dtype | str | None = None,
+    threads: int | None = None,
+) -> LanguageModel:
+    """Compiles a checkpoint of a causal language model, with its weights still packed. Compiles are cached.
+
+    Args:
+        folder_or_hub_id: An FP8, NVFP4, MXFP4, MXFP8 or ordinary checkpoint. None of its code runs.
+        target: A name that `scaledmm targets` lists.
+        quantize: For an ordinary checkpoint: "fp8", "mxfp8", "mxfp4", "nvfp4", or, to keep the activations wide,
+            "mxfp4a16" or "nvfp4a16". The embedding and the output head stay as they are.
+        dtype: The type of the activations and the KV cache: float32, bfloat16 or float16. By default, the checkpoint's.
+        threads: How many CPU threads a call may use. By default, all.
+    """
+    choices = _choices(quantize, dtype)
+    options = Options(targets.resolve(target or "cpu"))
+    workers.count(threads)
+    folder = locate(folder_or_hub_id)
+    if is_model(folder):
+        if any(choices) or target not in (None, "cpu"):
+            raise InputError(f"{folder} is compiled already; target, quantize and dtype apply only to a checkpoint")
+        model = runtime.load(folder, threads)
+    else:
+        key = cache.key(options, "checkpoint", repr(choices), sources.fingerprint(folder))
+        model = cache.load_or_build(key, lambda output: _compiler().compile(folder, output, options, *choices), threads)
+    return LanguageModel(model, settings.of_model(model))
+
+
+def load(
+    path: str | os.PathLike[str], threads: int | None = None, *, check_weights: bool = False
+) -> runtime.Model | LanguageModel:
+    """Opens a folder that `scaledmm compile` or `save` wrote. The weights are mapped, not read.
+
+    A compiled checkpoint comes back as `from_pretrained` returns it. `threads` is the number of CPU threads, by
+    default one a core. `check_weights` reads every weight and compares its hash. Raises InputError for a damaged
+    folder, and DeviceError if this machine cannot run the model.
+    """
+    model = runtime.load(path, threads, check_weights=check_weights)
+    return LanguageModel(model, settings.of_model(model)) if settings.is_language_model(model) else model
+
+
+def traced(source: Source, quantize: str | None = None, dtype: torch.dtype | str | None = None) -> Trace:
+    """The checkpoint's program, with example inputs."""
+    choices, folder = _choices(quantize, dtype), locate(source)
+    return _compiler().trace(folder, *choices)
+
+
+def compile_to(
+    source: Source, folder: Path, options: Options, quantize: str | None = None, dtype: torch.dtype | str | None = None
+) -> None:
+    choices, checkpoint = _choices(quantize, dtype), locate(source)
+    _compiler().compile(checkpoint, Path(folder), options, *choices)
+
+
+def _choices(quantize: object, dtype: object) -> tuple[str | None, str | None]:
+    if quantize is not None and not (isinstance(quantize, str) and quantize in RECIPES):
+        raise InputError(f"quantize is {quantize!r}; it must be one of {', '.join(RECIPES)}")
+    name, names = str(dtype).removeprefix("torch."), [type.name for type in WIDE]
+    if name not in (*names, "None", "auto"):
+        raise InputError(f"dtype is {dtype!r}; it must be one of {', '.join(names)}")
+    return quantize, name if name in names else None
+
+
+def _compiler() -> ModuleType:
+    try:
+        from scaledmm.checkpoints import compiling
+    except ModuleNotFoundError as error:
+        raise InputError(f"compiling a checkpoint needs {error.name}; install scaledmm[checkpoints]") from error
+    return compiling

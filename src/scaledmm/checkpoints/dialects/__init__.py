@@ -1,0 +1,35 @@
+"""The tools that write quantised checkpoints. Each reads its config into the scheme of every linear."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+from scaledmm.checkpoints.dialects import compressed_tensors, fine_grained, modelopt
+from scaledmm.checkpoints.dialects.patterns import SchemeOf
+from scaledmm.checkpoints.fields import Fields
+
+DIALECTS: dict[str, Callable[[Fields], SchemeOf]] = {
+    "compressed-tensors": compressed_tensors.read,
+    "modelopt": modelopt.read,
+    "fp8": fine_grained.read,
+}
+_OTHER_METHODS = {"gptq": "GPTQ", "awq": "AWQ", "mxfp4": "MXFP4 experts"}
+
+
+def read_quantisation(folder: Path, config: Fields) -> SchemeOf | None:
+    """None for an ordinary checkpoint."""
+    inside = config.child(
+        "quantization_config" if "quantization_config" in config.values else "compression_config", True
+    )
+    method = inside.get("quant_method", str, default=None)
+    if (beside := folder / "hf_quant_config.json").exists() and method in (None, "modelopt"):
+        modelopt.refuse_extras(inside)
+        return modelopt.read(Fields.read(beside).child("quantization"))
+    if not inside.values:
+        return None
+    method = method or ("modelopt" if "quant_algo" in inside.values else inside.get("quant_method", str))
+    if method not in DIALECTS:
+        what = _OTHER_METHODS.get(method.lower(), method)
+        raise inside.unsupported("quant_method", f"{what} checkpoints", f"it reads {', '.join(DIALECTS)}")
+    return DIALECTS[method](inside)

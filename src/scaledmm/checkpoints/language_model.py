@@ -1,0 +1,116 @@
+"""A compiled checkpoint: its logits, and generation over a KV cache that stays in the runtime."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from scaledmm.checkpoints import sampling
+from scaledmm.checkpoints.sampling import Sampling
+from scaledmm.checkpoints.settings import Settings
+from scaledmm.errors import InputError
+from scaledmm.runtime import Model, host
+from scaledmm.weights import Array
+
+_CHUNK = 512  # tokens in one call, which bounds the memory that a long prompt takes
+
+
+class LanguageModel:
+    """What `from_pretrained` returns. Calls from several threads take turns, because they share the KV cache."""
+
+    def __init__(self, step: Model, settings: Settings) -> None:
+        self._step, self._settings = step, settings
+        self._turn = threading.Lock()
+
+    def __call__(self, input_ids: Any) -> Any:
+        """The float32 logits [batch, tokens, vocabulary] of `input_ids` [batch, tokens], each row from an empty cache."""
+        rows = self._checked(input_ids)
+        logits = np.empty((*rows.shape, self._settings.vocabulary), np.float32)
+        with self._turn:
+            for row, result in zip(rows, logits, strict=True):
+                for start in range(0, len(row), _CHUNK):
+                    tokens = row[start : start + _CHUNK]
+                    result[start : start + _CHUNK] = self._step(tokens, np.array([start]), np.arange(len(tokens)))
+        return _like(input_ids, logits)
+
+    def generate(
+        self,
+        input_ids: Any,
+        max_new_tokens: int = 32,
+        *,
+        do_sample: bool | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        eos_token_id: int | Sequence[int] | None = None,
+    ) -> Any:
+        """Each row of `input_ids` [batch, tokens], and then its continuation. Rows that stop early are padded.
+
+        Args:
+            max_new_tokens: Generation also ends after a stop token, and when the context is full.
+            do_sample: By default, tokens are sampled if `temperature`, `top_k` or `top_p` is given, else greedy.
+            seed: Makes sampling repeatable.
+            eos_token_id: The stop tokens, in place of the checkpoint's. An empty list never stops.
+        """
+        rows = self._checked(input_ids)
+        stops = self._settings.stop_tokens if eos_token_id is None else np.ravel(eos_token_id).tolist()
+        chooser, random = Sampling.of(do_sample, temperature, top_k, top_p), sampling.generator(seed)
+        continuations = [list(self._continue(row, max_new_tokens, chooser, random, stops)) for row in rows]
+        longest = max(map(len, continuations))
+        pad = next(iter(stops), 0) if self._settings.pad_token is None else self._settings.pad_token
+        padded = np.array([tokens + [pad] * (longest - len(tokens)) for tokens in continuations], np.int64)
+        return _like(input_ids, np.concatenate([rows, padded], 1))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a folder, tokenizer included, for `scaledmm.load` and `scaledmm generate`."""
+        self._step.save(path)
+
+    def __repr__(self) -> str:
+        return f"<scaledmm language model: vocabulary {self._settings.vocabulary}, context {self._settings.context}>"
+
+    def _continue(
+        self, prompt: Array, limit: int, chooser: Sampling, random: np.random.Generator, stops: Collection[int]
+    ) -> Iterator[int]:
+        """The tokens after `prompt`, as they come. The model is busy until they end or the iterator is closed."""
+        sampling.check_count("max_new_tokens", limit)
+        context = self._settings.context
+        if limit and len(prompt) == context:
+            raise InputError(f"the prompt fills the model's context of {context} tokens; shorten it")
+        position, pending = 0, prompt
+        with self._turn:
+            for _ in range(min(limit, context - len(prompt))):
+                for start in range(0, len(pending), _CHUNK):
+                    tokens = pending[start : start + _CHUNK]
+                    logits = self._step(tokens, np.array([position + start]), np.array([len(tokens) - 1]))
+                token = chooser.choose(logits[0], random)
+                yield token
+                if token in stops:
+                    return
+                position, pending = position + len(pending), np.array([token])
+
+    def _checked(self, input_ids: Any) -> Array:
+        try:
+            rows = np.asarray(input_ids.cpu() if host.is_torch(input_ids) else input_ids)
+        except (ValueError, TypeError, RuntimeError):
+            raise InputError("input_ids must be integers of shape [batch, tokens], with rows of one length") from None
+        if rows.ndim != 2 or not rows.size or rows.dtype.kind not in "iu":
+            found = f"{rows.dtype} {list(rows.shape)}"
+            raise InputError(f"input_ids must be integers of shape [batch, tokens], and not empty; it is {found}")
+        context, vocabulary = self._settings.context, self._settings.vocabulary
+        if rows.shape[1] > context:
+            raise InputError(
+                f"the prompt has {rows.shape[1]} tokens, past the model's context of {context}; shorten it"
+            )
+        if (outside := rows[(rows < 0) | (rows >= vocabulary)]).size:
+            raise InputError(f"input_ids holds {outside[0]}, outside the vocabulary of {vocabulary} tokens")
+        return rows.astype(np.int64)
+
+
+def _like(given: Any, result: Array) -> Any:
+    return sys.modules["torch"].from_numpy(result).to(given.device) if host.is_torch(given) else result

@@ -1,0 +1,89 @@
+"""The modules that take the place of a model's linears. Each maps [tokens, K] to [tokens, N]."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from scaledmm.checkpoints import ops
+from scaledmm.checkpoints.schemes import FP8_BLOCK, FP8_ROW, FP8_TENSOR, MXFP4, MXFP8, NVFP4, Format
+from scaledmm.description import Scale
+from scaledmm.importer.custom_ops import quantise
+from scaledmm.quantisers import RULES
+
+NV_RANGE = 6.0 * 448.0  # the largest FP4 value times the largest block scale
+
+_Type = F.ScalingType
+_RECIPES: dict[Format, tuple[list[F.ScalingType], list[F.ScalingType]]] = {
+    FP8_TENSOR: ([_Type.TensorWise], [_Type.TensorWise]),
+    FP8_ROW: ([_Type.RowWise], [_Type.RowWise]),
+    FP8_BLOCK: ([_Type.BlockWise1x128], [_Type.BlockWise128x128]),
+    MXFP8: ([_Type.BlockWise1x32], [_Type.BlockWise1x32]),
+    MXFP4: ([_Type.BlockWise1x32], [_Type.BlockWise1x32]),
+    NVFP4: ([_Type.BlockWise1x16, _Type.TensorWise], [_Type.BlockWise1x16, _Type.TensorWise]),
+}
+
+
+class Linear(torch.nn.Module):
+    """Its tensors become buffers once it is part of a model. Those that it does not have stay None."""
+
+    weight: Tensor
+    scales: Tensor
+    global_scale: Tensor
+    calibration: Tensor
+    input_global_scale: Tensor
+    bias: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in Linear.__annotations__:
+            self.register_buffer(name, None)
+
+
+class WideLinear(Linear):
+    """Keeps its activations wide. Without a scale, the weight is wide too."""
+
+    def __init__(self, scale: Scale | None = None) -> None:
+        super().__init__()
+        self.block = (scale.block_rows, scale.block_k) if scale else (None, None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.linear(x, self.weight, self.scales, self.global_scale, self.bias, *self.block)
+
+
+class ScaledLinear(Linear):
+    """Quantises its activations by a tool's rule, and calls `F.scaled_mm`."""
+
+    def __init__(self, format: Format, rule: str) -> None:
+        super().__init__()
+        self.format, self.rule = format, rule
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.product(x, self.bias)
+
+    def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        elements, scales = quantise(x, self.rule, self.calibration)
+        if self.format == FP8_ROW and RULES[self.rule].scale.block_rows is None:
+            scales = scales.expand(x.shape[0], 1)
+        levels = len(_RECIPES[self.format][0])
+        scale_a, scale_b = [scales, self.input_global_scale][:levels], [self.scales, self.global_scale][:levels]
+        (recipe_a, recipe_b), plain = _RECIPES[self.format], [F.SwizzleType.NO_SWIZZLE] * levels
+        return F.scaled_mm(elements, self.weight.t(), scale_a, recipe_a, scale_b, recipe_b, plain, plain, bias, x.dtype)
+
+
+class UncalibratedLinear(ScaledLinear):
+    """NVFP4 with no calibrated global scale for its activations. Each token is brought into range by itself."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x.float()
+        step = wide.abs().amax(1, keepdim=True).clamp(min=2.0**-100) / NV_RANGE
+        result = self.product(wide / step, None) * step
+        return (result if self.bias is None else result + self.bias).to(x.dtype)
+
+
+def scales_for_call(format: Format, scales: Tensor) -> Tensor:
+    """A weight's plain scale matrix, as `F.scaled_mm` wants it."""
+    if format == FP8_BLOCK:
+        return F.pad(scales, (0, -scales.shape[1] % 4)).t().contiguous()
+    return scales.reshape(1, -1) if format == FP8_ROW else scales

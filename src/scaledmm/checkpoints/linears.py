@@ -1,0 +1,114 @@
+"""From a checkpoint's tensors to the layer that runs them, quantising an ordinary weight on the way if asked."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from scaledmm.checkpoints import layers
+from scaledmm.checkpoints.schemes import FP8_ROW, FP8_TENSOR, Format, Recipe, Scheme
+from scaledmm.checkpoints.stored import Lazy, Tensors, torch_dtype
+from scaledmm.dtypes import E2M1, E8M0, F32, U8, WIDE, DType
+from scaledmm.errors import InputError, UnsupportedProgramError
+from scaledmm.importer.custom_ops import quantise
+from scaledmm.quantisers import RULES
+
+_STORED_AS = {E2M1: (U8, E2M1), E8M0: (U8, E8M0), F32: WIDE}
+_VALUES_AT_ONCE = 1 << 20  # while a weight is quantised
+
+
+@dataclass(frozen=True)
+class Layer:
+    module: layers.Linear
+    tensors: dict[str, Lazy]  # by the names of the module's buffers
+
+
+def wide(weight: Lazy, dtype: torch.dtype) -> Layer:
+    """float32 holds every narrower type exactly, so there the weight stays as it is stored."""
+    return Layer(layers.WideLinear(), {"weight": weight if dtype == torch.float32 else weight.to(dtype)})
+
+
+def stored(tensors: Tensors, name: str, n: int, k: int, scheme: Scheme) -> Layer:
+    """A linear that its tool has quantised."""
+    format = scheme.format
+    grid = format.scale.grid(n, k)
+    shapes = {FP8_TENSOR: [(1,), ()], FP8_ROW: [(n,)]}.get(format, [])
+    scales = _take(tensors, f"{name}.{scheme.scales}", format.scale.dtype, grid, *shapes)
+    found = {
+        "weight": _take(tensors, f"{name}.{scheme.elements}", format.element, (n, _stored_k(name, k, format))),
+        "scales": scales.map(lambda tensor: tensor.reshape(grid)),
+    }
+    if scheme.calibration:
+        found["calibration"] = Lazy.of(tensors.take_scale(f"{name}.{scheme.calibration}", WIDE))
+    if scheme.global_scale:
+        given = {"global_scale": Lazy.of(tensors.take_scale(f"{name}.{scheme.global_scale}", WIDE))}
+        given |= {"input_global_scale": found["calibration"]} if scheme.calibration else {}
+        found |= {key: scale.map(torch.reciprocal) if scheme.globals_divide else scale for key, scale in given.items()}
+    if format == FP8_TENSOR and scheme.rule and RULES[scheme.rule].scale.block_rows:
+        format, found["scales"] = FP8_ROW, scales.map(lambda tensor: tensor.reshape(1, 1).repeat(n, 1))
+    return _quantised_layer(format, scheme.rule, found, layers.ScaledLinear)
+
+
+def quantised(weight: Lazy, name: str, recipe: Recipe) -> Layer:
+    """An ordinary linear, whose weight is quantised when it is written out."""
+    (n, k), format = weight.shape, recipe.format
+    found = {
+        "weight": Lazy(
+            torch_dtype(format.element), (n, _stored_k(name, k, format)), lambda: _quantise(weight, name, recipe)[0]
+        ),
+        "scales": Lazy(
+            torch_dtype(format.scale.dtype), format.scale.grid(n, k), lambda: _quantise(weight, name, recipe)[1]
+        ),
+    }
+    if not format.global_scale:
+        return _quantised_layer(format, recipe.rule, found, layers.ScaledLinear)
+    found["global_scale"] = Lazy(torch.float32, (1,), lambda: _global_scale(weight.load()))
+    if recipe.rule:
+        found["calibration"] = found["input_global_scale"] = _ONE
+    return _quantised_layer(format, recipe.rule, found, layers.UncalibratedLinear)
+
+
+_ONE = Lazy.of(torch.ones(1))
+
+
+def _quantised_layer(
+    format: Format, rule: str | None, found: dict[str, Lazy], kind: type[layers.ScaledLinear]
+) -> Layer:
+    if rule is None:
+        return Layer(layers.WideLinear(format.scale), found)
+    scales = found["scales"].map(functools.partial(layers.scales_for_call, format))
+    return Layer(kind(format, rule), found | {"scales": scales})
+
+
+def _take(tensors: Tensors, name: str, dtype: DType, *shapes: tuple[int, ...]) -> Lazy:
+    """Tools store FP4 and E8M0 as bytes, and float32 scales in the model's own type."""
+    tensor = tensors.take(name, _STORED_AS.get(dtype, (dtype,)), *shapes)
+    return tensor.map(lambda found: found.view(torch_dtype(dtype))) if dtype.narrow else tensor.to(torch_dtype(dtype))
+
+
+def _stored_k(name: str, k: int, format: Format) -> int:
+    if k % format.element.per_byte:
+        raise UnsupportedProgramError(f"{name} has {k} inputs, but 4-bit weights are packed in pairs")
+    return k // format.element.per_byte
+
+
+@functools.lru_cache(maxsize=1)  # elements and scales are asked for one after the other
+def _quantise(weight: Lazy, name: str, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:
+    values = weight.load()
+    if not values.abs().amax().isfinite():
+        raise InputError(f"the weight of {name} holds an infinity or a NaN, so it cannot be quantised")
+    calibration = _global_scale(values) if recipe.format.global_scale else None
+    pieces = values.split(max(1, _VALUES_AT_ONCE // values.shape[1]))
+    elements, scales = zip(*(quantise(rows, recipe.weight_rule, calibration) for rows in pieces), strict=True)
+    return _joined(elements), _joined(scales)
+
+
+def _joined(pieces: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    """PyTorch concatenates FP4 only as bytes."""
+    return torch.cat([piece.view(torch.uint8) for piece in pieces]).view(pieces[0].dtype)
+
+
+def _global_scale(values: torch.Tensor) -> torch.Tensor:
+    return values.abs().amax().float().clamp(min=2.0**-100).reshape(1) / layers.NV_RANGE

@@ -1,0 +1,36 @@
+"""A progress bar for a compile, shown only on a terminal."""
+
+from __future__ import annotations
+
+import threading
+
+import tqdm
+
+_FORMAT = "{desc:16} {percentage:3.0f}% |{bar:30}| {elapsed}"
+
+
+class Progress:
+    def __enter__(self) -> Progress:
+        self._bar = tqdm.tqdm(total=100, bar_format=_FORMAT, leave=False, disable=None)
+        self._done = threading.Event()
+        self._clock = threading.Thread(target=self._tick, daemon=True)
+        self._clock.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._clock.join()
+        self._bar.close()
+
+    def stage(self, name: str, percent: float) -> None:
+        if self._bar.n <= percent:
+            self._bar.n = percent
+            self._bar.set_description_str(name)
+
+    def advance(self, percent: float) -> None:
+        self._bar.update(min(percent, 100 - self._bar.n))
+
+    def _tick(self) -> None:
+        """Tracing and IREE report nothing as they go, so the clock shows that they are alive."""
+        while not self._done.wait(1):
+            self._bar.refresh()

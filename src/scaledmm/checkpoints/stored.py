@@ -1,0 +1,108 @@
+"""A checkpoint's tensors, in one file or in shards. Each is read only when it is needed, and must be used."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import mmap
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from scaledmm.checkpoints.sources import weight_files
+from scaledmm.dtypes import DType
+from scaledmm.errors import InputError
+from scaledmm.runtime import safetensors
+from scaledmm.weights import Weight
+
+_NAMED_IN_A_MESSAGE = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Lazy:
+    """A tensor that has not been read or computed yet."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    load: Callable[[], torch.Tensor]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Lazy:
+        return cls(tensor.dtype, tuple(tensor.shape), lambda: tensor)
+
+    def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Lazy:
+        example = function(torch.empty(self.shape, dtype=self.dtype, device="meta"))
+        return Lazy(example.dtype, tuple(example.shape), lambda: function(self.load()))
+
+    def to(self, dtype: torch.dtype) -> Lazy:
+        return self if dtype == self.dtype else self.map(lambda tensor: tensor.to(dtype))
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
+class Tensors:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._tensors: dict[str, Lazy] = {}
+        for path in weight_files(folder):
+            contents = safetensors.map_file(path)
+            for name, weight in safetensors.parse(contents, str(path)).tensors.items():
+                if name in self._tensors:
+                    raise InputError(f"{folder} has the tensor {name} in two files")
+                read = functools.partial(_read, weight, contents)
+                self._tensors[name] = Lazy(torch_dtype(weight.dtype), weight.shape, read)
+        self._unused = set(self._tensors)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def take(self, name: str, types: Collection[DType], *shapes: tuple[int, ...]) -> Lazy:
+        """The tensor, which must have one of these types and shapes."""
+        if name not in self._tensors:
+            layer = name.rpartition(".")[0] + "."
+            others = [other.removeprefix(layer) for other in self._tensors if other.startswith(layer)]
+            found = f"; that layer has {_listed(others)}" if others else ""
+            raise InputError(f"{self._folder} is missing the tensor {name}, which its config calls for{found}")
+        tensor = self._tensors[name]
+        if tensor.dtype not in map(torch_dtype, types) or tensor.shape not in shapes:
+            found = f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+            needed = f"{' or '.join(type.name for type in types)} {list(shapes[0])}"
+            raise InputError(f"{self._folder}: the tensor {name} is {found}, but the config calls for {needed}")
+        self._unused.discard(name)
+        return tensor
+
+    def take_scale(self, name: str, types: Collection[DType]) -> torch.Tensor:
+        """One positive float32, of shape [1]."""
+        scale = self.take(name, types, (1,), (), (1, 1)).load().float().reshape(1)
+        if not 0 < scale.item() < torch.inf:
+            raise InputError(f"{self._folder}: the scale {name} is {scale.item()}; was that layer calibrated?")
+        return scale
+
+    def check_all_used(self) -> None:
+        if self._unused:
+            raise InputError(
+                f"{self._folder} has unused tensors, which its config does not account for: {_listed(self._unused)}"
+            )
+
+
+def _read(weight: Weight, contents: safetensors.Contents) -> torch.Tensor:
+    """A copy, after which the file's pages no longer count as this process's memory."""
+    tensor = torch.from_numpy(np.array(weight.load())).view(torch_dtype(weight.dtype))
+    if isinstance(contents, mmap.mmap):
+        with contextlib.suppress(OSError):
+            contents.madvise(mmap.MADV_DONTNEED)
+    return tensor
+
+
+def _listed(names: Collection[str]) -> str:
+    rest = len(names) - _NAMED_IN_A_MESSAGE
+    return ", ".join(sorted(names)[:_NAMED_IN_A_MESSAGE]) + (f" and {rest} more" if rest > 0 else "")

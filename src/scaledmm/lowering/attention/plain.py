@@ -1,0 +1,98 @@
+"""Attention in whole-tensor operations, for any target. It reads only the filled part of the cache."""
+
+from __future__ import annotations
+
+import math
+
+from scaledmm.ir import tensors
+from scaledmm.ir.types import F32, Type
+from scaledmm.ir.values import Value, as_value, emit, segments, select
+from scaledmm.lowering import codecs
+from scaledmm.lowering.attention.call import Arguments, Attention, Form
+
+
+def plain_form(attention: Attention) -> Form:
+    shape = attention.context, attention.kv_heads, attention.width
+    return Form(shape, lambda _, arguments: _attend(attention, arguments))
+
+
+def _attend(attention: Attention, given: Arguments) -> list[Value]:
+    dtype, storage = attention.dtype, Type(attention.dtype.storage)
+    tokens = tensors.dim(given.query, 0)
+    new = [tokens, attention.kv_heads, attention.width]
+    key = tensors.generate(
+        new, storage, lambda t, h, d: codecs.encode(_rotated(attention, given, given.key, t, h, d), dtype)
+    )
+    query = tensors.generate(
+        [tokens, attention.kv_heads, attention.group, attention.width],
+        F32,
+        lambda t, h, g, d: _rotated(attention, given, given.query, t, h * attention.group + g, d) * attention.scaling,
+    )
+    keys = _updated(given.keys, key, given.position)
+    values = _updated(given.values, tensors.reshape(given.value, new), given.position)
+    filled = given.position + tokens
+    weights = _weights(attention, query, _first(keys, filled), given.position)
+    result = _weighted_mean(attention, weights, _first(values, filled))
+    return [tensors.reshape(result, tensors.sizes(given.query)), keys, values]
+
+
+def _rotated(attention: Attention, given: Arguments, source: Value, token: Value, head: Value, index: Value) -> Value:
+    def read(tensor: Value, column: Value) -> Value:
+        return codecs.decode(tensors.extract(tensor, token, column), attention.dtype)
+
+    start, half = head * attention.width, attention.width // 2
+    partner = read(source, start + (index + half) % attention.width)
+    partner = select(index < half, 0.0 - partner, partner)
+    return read(source, start + index) * read(given.cos, index) + partner * read(given.sin, index)
+
+
+def _weights(attention: Attention, query: Value, keys: Value, position: Value) -> Value:
+    """The softmax's numerators, as [tokens, kv_heads, group, filled]."""
+    rows = tensors.sizes(query)[:3]
+    shape = [*rows, tensors.dim(keys, 0)]
+    scores = tensors.generic(
+        [(query, "thgd"), (keys, "shd")],
+        (tensors.full(shape, 0.0, F32), "thgs"),
+        lambda q, k, total: total + q * codecs.decode(k, attention.dtype),
+    )
+
+    def masked(score: Value) -> Value:
+        age = position + tensors.loop_index(0) - tensors.loop_index(3)
+        return select((age >= 0) & (age < attention.window), score, -math.inf)
+
+    scores = tensors.elementwise([scores], F32, masked)
+    largest = tensors.generic([(scores, "thgs")], (tensors.full(rows, -math.inf, F32), "thg"), Value.max)
+    return tensors.generic(
+        [(scores, "thgs"), (largest, "thg")],
+        (tensors.empty(shape, F32), "thgs"),
+        lambda score, top, _: emit("math.exp", [score - top], F32),
+    )
+
+
+def _weighted_mean(attention: Attention, weights: Value, values: Value) -> Value:
+    rows = tensors.sizes(weights)[:3]
+    shape = [*rows, attention.width]
+    totals = tensors.generic([(weights, "thgs")], (tensors.full(rows, 0.0, F32), "thg"), Value.__add__)
+    sums = tensors.generic(
+        [(weights, "thgs"), (values, "shd")],
+        (tensors.full(shape, 0.0, F32), "thgd"),
+        lambda weight, value, total: total + weight * codecs.decode(value, attention.dtype),
+    )
+    return tensors.generic(
+        [(sums, "thgd"), (totals, "thg")],
+        (tensors.empty(shape, values.type.element), "thgd"),
+        lambda sum, total, _: codecs.encode(sum / total, attention.dtype),
+    )
+
+
+def _updated(cache: Value, rows: Value, position: Value) -> Value:
+    start, sizes = [position, as_value(0), as_value(0)], tensors.dynamic(tensors.sizes(rows))
+    counts = segments(1, 0, len(start), 1, len(sizes))
+    return emit("flow.tensor.update", [cache, *start, rows, *sizes], cache.type, operandSegmentSizes=counts)
+
+
+def _first(cache: Value, count: Value) -> Value:
+    shape = [count, *tensors.sizes(cache)[1:]]
+    operands = [cache, *(as_value(0) for _ in shape), *map(as_value, shape), count]
+    counts = segments(1, 0, len(shape), len(shape), 1)
+    return emit("flow.tensor.slice", operands, tensors.shaped(shape, cache.type.element), operandSegmentSizes=counts)
