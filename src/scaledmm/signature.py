@@ -62,6 +62,7 @@ class Signature:
     result: Tree
     ranges: dict[str, Range] = field(default_factory=dict)  # by symbol
     guards: tuple[str, ...] = ()  # conditions on the symbols that the program was traced under
+    example: dict[str, int] = field(default_factory=dict)  # the symbols' values in the exported call
     stateful: bool = False  # whether a call changes buffers that later calls read
 
     @classmethod
@@ -118,6 +119,16 @@ class Signature:
             s: f"{self.inputs[i].name}.shape[{axis}]" for s, (i, axis) in places if self.inputs[i].shape[axis] == s
         }
         return expressions.renamed(expression, direct)
+
+    def conditions(self) -> list[str]:
+        """What a call's sizes must meet, beyond the shapes of the inputs."""
+        ranges = [f"{symbol} is {allowed}" for symbol, allowed in self.ranges.items() if allowed != Range()]
+        return [*ranges, *self.guards]
+
+    def example_shapes(self) -> list[tuple[int, ...]]:
+        """The inputs' shapes in the exported call. A size that nothing is known of is 1."""
+        values = {s: self.example.get(s, max(1, self.ranges.get(s, Range()).lower)) for s in self.sources()}
+        return [tuple(1 if s is None else expressions.evaluate(s, values) for s in spec.shape) for spec in self.inputs]
 
     def _check(self, shapes: Sequence[Sequence[int]], values: dict[str, int]) -> None:
         for spec, shape in zip(self.inputs, shapes, strict=True):

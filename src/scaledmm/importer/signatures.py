@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import dataclasses
 import math
 from collections import OrderedDict, defaultdict, namedtuple
@@ -51,7 +52,8 @@ def from_exported(exported: ExportedProgram, original: ExportedProgram | None = 
         result=_tree(exported.call_spec.out_spec, iter([_output_leaf(argument, nodes) for argument in given])),
         stateful=bool({OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION} & effects.keys()),
     )
-    return _constrained(signature, [exported, original or exported])
+    examples = [nodes[spec.name].meta["val"].shape for spec in signature.inputs]
+    return _with_example(_constrained(signature, [exported, original or exported]), examples)
 
 
 def tensor_spec(name: str, value: torch.Tensor) -> TensorSpec:
@@ -177,6 +179,14 @@ def _constrained(signature: Signature, programs: list[ExportedProgram]) -> Signa
     return dataclasses.replace(
         signature, ranges=ranges, guards=tuple(filter(expressions.symbols, dict.fromkeys(guards)))
     )
+
+
+def _with_example(signature: Signature, shapes: list[torch.Size]) -> Signature:
+    hints = [[size.node.hint if isinstance(size, torch.SymInt) else size for size in shape] for shape in shapes]
+    if all(isinstance(hint, int) for shape in hints for hint in shape):
+        with contextlib.suppress(InputError):
+            return dataclasses.replace(signature, example=signature.bind(hints))
+    return signature
 
 
 def _range(bounds: Any) -> Range:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+from collections.abc import Iterable
 
 import iree.runtime as iree
 import numpy as np
@@ -13,10 +14,12 @@ from scaledmm.errors import DeviceError, Error, InputError
 from scaledmm.runtime import devices, manifest
 from scaledmm.runtime.folder import PARAMETER_SCOPE, Folder
 
+_USUAL_INPUTS = 8
+
 
 @functools.cache
 def _instance() -> iree.VmInstance:
-    return iree.VmInstance()
+    return devices.immortal(iree.VmInstance())
 
 
 class Contexts:
@@ -42,20 +45,22 @@ class Contexts:
             raise InputError(f"{folder.path / manifest.MODULE} has no function main; {manifest.CURE}")
         self._idle = [self._new_context()]
 
-    def invoke(self, arguments: iree.VmVariantList, count: int) -> iree.VmVariantList:
-        """Call with `turn` held."""
+    def invoke(self, inputs: Iterable[iree.HalBufferView], count: int) -> list[iree.HalBufferView]:
+        """Returns the `count` results. Call it with `turn` held."""
         try:
             context = self._idle.pop()
         except IndexError:
             context = self._new_context()
-        results = iree.VmVariantList(count)
+        arguments, results = iree.VmVariantList(_USUAL_INPUTS), iree.VmVariantList(count)
         try:
+            for view in inputs:
+                arguments.push_ref(view)
             context.invoke(self._main, arguments, results)
+            return [results.get_as_object(index, iree.HalBufferView) for index in range(count)]
         except devices.IREE_ERRORS as error:
             raise self._failed(error) from None
         finally:
             self._idle.append(context)
-        return results
 
     def restart(self) -> None:
         """Sets the module's mutable globals back to their first values."""

@@ -7,7 +7,7 @@ import os
 import re
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import iree.runtime as iree
 import numpy as np
@@ -18,6 +18,7 @@ from scaledmm.runtime.manifest import Needs
 from scaledmm.targets import cpu, gpu
 from scaledmm.weights import Array
 
+_T = TypeVar("_T")
 IREE_ERRORS = (RuntimeError, ValueError, IndexError)
 _DRIVERS = {"cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
 _BYTES = np.dtype(np.uint8)
@@ -26,8 +27,8 @@ _HOST_LOCAL = int(iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE)
 _DEFAULT = int(iree.BufferUsage.DEFAULT)
 _MAPPING = int(iree.BufferUsage.MAPPING)
 _SHARED = int(iree.BufferUsage.SHARING_IMMUTABLE)  # IREE marks constants with it, and `take` marks inputs
+_EVERY_ADDRESS = memoryview((ctypes.c_char * 2**57).from_address(0)).cast("B")  # slicing it is the fastest view
 
-# Devices are never closed, so that a result outlives its model.
 _open: dict[tuple[int, str, int], Device] = {}
 _opening = threading.Lock()
 
@@ -55,9 +56,11 @@ class Device:
             return np.empty(0, np.uint8)
         staging = self.allocator.allocate_buffer(_HOST_LOCAL, _DEFAULT | _MAPPING, size)
         self.copy(view.get_buffer(), staging, size)
-        return _copied(staging.map().asarray((size,), _BYTES))
+        return host.aligned_copy(staging.map().asarray((size,), _BYTES))
 
     def copy(self, source: iree.HalBuffer, target: iree.HalBuffer, size: int) -> None:
+        if not size:
+            return
         commands = iree.HalCommandBuffer(self.handle)
         commands.copy(source, target, length=size, end=True)
         done = self.handle.create_semaphore(0)
@@ -80,16 +83,13 @@ class Cpu(Device):
             return np.empty(0, np.uint8)
         buffer = view.get_buffer()
         data = buffer.map().asarray((size,), _BYTES)  # flat, because only then do its views keep the buffer alive
-        return _copied(data) if copy or buffer.allowed_usage() & _SHARED else data
+        return host.aligned_copy(data) if copy or buffer.allowed_usage() & _SHARED else data
 
 
-_EVERY_ADDRESS = memoryview((ctypes.c_char * 2**57).from_address(0)).cast("B")
-
-
-def _copied(data: Array) -> Array:
-    copy = host.aligned_bytes(len(data))
-    copy[:] = data
-    return copy
+def immortal(value: _T) -> _T:
+    """Never frees `value`. IREE crashes if a buffer outlives its device, and Python exits in no set order."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
 
 
 def driver_name(needs: Needs, threads: int = 0) -> str:
@@ -113,7 +113,7 @@ def open_device(needs: Needs, threads: int) -> Device:
                     f"the model needs {needs.name}, but no such device was found ({reason(error)}); "
                     "install its driver, or compile for another target"
                 ) from None
-            _open[key] = (Cpu if needs.backend == "cpu" else Device)(handle)
+            _open[key] = immortal((Cpu if needs.backend == "cpu" else Device)(handle))
         return _open[key]
 
 
@@ -131,7 +131,7 @@ def _some(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def status(error: Any) -> tuple[str, str]:
+def status(error: Exception) -> tuple[str, str]:
     """The code and the words of an IREE error, without its places in IREE's source and its backtrace."""
     text = str(error)
     match = re.search(r"\b([A-Z]{3,}(?:_[A-Z]+)*); (.*?)(?:; (?:while invoking|\n)|\n|$)", text)

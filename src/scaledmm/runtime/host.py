@@ -3,88 +3,109 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
+import iree.runtime as iree
 import ml_dtypes
 import numpy as np
 
-from scaledmm.dtypes import BY_NAME, E2M1, TORCH_DTYPES, DType
+from scaledmm.dtypes import E2M1, TORCH_DTYPES
 from scaledmm.errors import InputError
 from scaledmm.runtime.safetensors import ALIGNMENT
 from scaledmm.signature import TensorSpec
 from scaledmm.weights import Array
 
-# The object that owns dense, aligned memory; its address; its shape.
-Memory = tuple[Any, int, tuple[int, ...]]
+
+class Port:
+    """One tensor of a signature, with its type as each library names it. Nothing here imports torch."""
+
+    def __init__(self, spec: TensorSpec) -> None:
+        self.spec = spec
+        self.dtype = spec.dtype
+        self.numpy_dtype = np.dtype(getattr(ml_dtypes, spec.dtype.name, spec.dtype.numpy))
+        # IREE lets an opaque element stand for any type of its width.
+        self.element = int(getattr(iree.HalElementType, f"OPAQUE_{8 * self.numpy_dtype.itemsize}"))
+
+    @functools.cached_property
+    def torch_dtype(self) -> Any:
+        """Types that torch lacks travel as their bits."""
+        return getattr(sys.modules["torch"], self.dtype.name if self.dtype in TORCH_DTYPES else self.dtype.numpy)
+
+    def byte_count(self, shape: Sequence[int]) -> int:
+        return math.prod(shape) * self.numpy_dtype.itemsize
+
+    def as_numpy(self, data: Array, shape: Sequence[int]) -> Array:
+        return data.view(self.numpy_dtype).reshape(shape)
+
+    def as_torch(self, data: Array, shape: Sequence[int]) -> Any:
+        return as_torch(data, self.torch_dtype, shape)
+
+
+def as_torch(data: Array, dtype: Any, shape: Sequence[int]) -> Any:
+    """A tensor of torch's `dtype` that shares the flat bytes `data`."""
+    torch = sys.modules["torch"]
+    if not len(data):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.frombuffer(data, dtype=dtype).view(shape)
 
 
 def is_torch(value: Any) -> bool:
-    """Never imports torch: whoever has a tensor has done so."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def torch_dtype(dtype: DType) -> Any:
-    """Types that torch lacks travel as their bits."""
-    return getattr(sys.modules["torch"], dtype.name if dtype in TORCH_DTYPES else dtype.numpy)
+def address(array: Array) -> int:
+    return array.ctypes.data
 
 
-@functools.cache
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    """ml_dtypes' type of this DType's name if it has one, or else the type of its bits."""
-    return np.dtype(getattr(ml_dtypes, name, BY_NAME[name].numpy))
+def aligned_copy(array: Array) -> Array:
+    block = np.empty(array.nbytes + ALIGNMENT, np.uint8)
+    copy: Array = np.ndarray(array.shape, array.dtype, block, -address(block) % ALIGNMENT)
+    copy[...] = array
+    return copy
 
 
-def aligned_bytes(count: int) -> Array:
-    block = np.empty(count + ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % ALIGNMENT
-    return block[start : start + count]
-
-
-def memory(value: Any, spec: TensorSpec) -> Memory:
-    """Checks the dtype. Copies only what is strided, unaligned, or on another device."""
-    if is_torch(value):
-        tensor = dense_tensor(value, spec).cpu()
-        return tensor, tensor.data_ptr(), tuple(tensor.shape)
-    if not isinstance(value, np.ndarray | np.generic) or isinstance(value, np.ma.MaskedArray):
-        raise InputError(
-            f"input {spec.name!r} is a {type(value).__name__}; pass a torch tensor or a NumPy array: {spec}"
-        )
+def dense_array(value: Any, port: Port) -> Array:
+    """The values of a NumPy array, contiguous and aligned."""
+    if not isinstance(value, np.ndarray | np.generic) or (hasattr(value, "mask") and np.ma.is_masked(value)):
+        wanted = f"a torch tensor or a NumPy array, {port.spec}"
+        raise InputError(f"input {port.spec.name!r} is a {type(value).__name__}; pass {wanted}")
     array = np.asarray(value)
-    if array.dtype != numpy_dtype(spec.dtype.name):
-        array = _converted(array, spec)
-    address = array.ctypes.data
-    if address % ALIGNMENT or not array.flags.c_contiguous:
-        copy = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
-        copy[...] = array
-        return copy, copy.ctypes.data, array.shape
-    return array, address, array.shape
+    if array.dtype != port.numpy_dtype:
+        array = _converted(array, port.spec)
+    return array if array.flags.c_contiguous and not address(array) % ALIGNMENT else aligned_copy(array)
 
 
-def dense_tensor(tensor: Any, spec: TensorSpec) -> Any:
+def dense_tensor(tensor: Any, port: Port) -> Any:
     """The values of a torch tensor, contiguous and aligned, on the device where they are."""
     torch = sys.modules["torch"]
-    if tensor.dtype is not torch_dtype(spec.dtype):
-        raise _wrong_dtype(str(tensor.dtype).removeprefix("torch."), spec)
+    if tensor.dtype is not port.torch_dtype:
+        raise _wrong_dtype(str(tensor.dtype).removeprefix("torch."), port.spec)
     wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if wrapper or tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
-        raise InputError(f"input {spec.name!r} is not a plain dense tensor with data; convert it to one")
+    if wrapper or tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or not _has_memory(tensor):
+        raise InputError(f"input {port.spec.name!r} is not a dense tensor with data of its own; convert it to one")
     tensor = tensor.detach().resolve_neg()
-    if spec.dtype.narrow:
+    if port.dtype.narrow:
         tensor = tensor.view(torch.uint8)  # torch cannot copy every narrow type
-    try:
-        usable = tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0
-    except RuntimeError:
-        raise InputError(f"input {spec.name!r} has no memory of its own, as under torch.vmap or torch.func") from None
+    usable = tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT
     return tensor if usable else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _has_memory(tensor: Any) -> bool:
+    """False under torch.vmap, and for a tensor whose storage was freed."""
+    try:
+        return bool(tensor.data_ptr()) or not tensor.numel()
+    except RuntimeError:
+        return False
 
 
 def _converted(array: Array, spec: TensorSpec) -> Array:
     """Another spelling of the right type: its bits, the other byte order, or FP4 with a value to a byte."""
-    native = array.dtype.newbyteorder("=")
-    if native == spec.dtype.numpy:
-        return array.astype(native, copy=False)
+    if array.dtype.kind in "biuf" and array.dtype.newbyteorder("=") == spec.dtype.numpy:
+        return array.astype(spec.dtype.numpy, copy=False)
     if spec.dtype is E2M1 and array.dtype == ml_dtypes.float4_e2m1fn and array.ndim and array.shape[-1] % 2 == 0:
         codes = array.view(np.uint8) & 15
         return codes[..., 0::2] | codes[..., 1::2] << 4
@@ -93,15 +114,3 @@ def _converted(array: Array, spec: TensorSpec) -> Array:
 
 def _wrong_dtype(given: str, spec: TensorSpec) -> InputError:
     return InputError(f"input {spec.name!r} is {given}, but the model takes {spec.dtype.name}; convert it first")
-
-
-def as_numpy(data: Array, dtype: DType, shape: tuple[int, ...]) -> Array:
-    return data.view(numpy_dtype(dtype.name)).reshape(shape)
-
-
-def as_torch(data: Array, dtype: Any, shape: tuple[int, ...]) -> Any:
-    """`dtype` is torch's."""
-    torch = sys.modules["torch"]
-    if not len(data):
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.frombuffer(data, dtype=dtype).view(shape)

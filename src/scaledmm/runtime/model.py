@@ -9,7 +9,9 @@ from typing import Any
 from scaledmm.dtypes import BY_NAME
 from scaledmm.errors import InputError
 from scaledmm.runtime import folder, trees
+from scaledmm.runtime.boundary import NUMPY, TORCH
 from scaledmm.runtime.executable import Executable
+from scaledmm.runtime.host import Port
 from scaledmm.runtime.resident import DeviceTensor
 from scaledmm.signature import TENSOR, TensorSpec
 
@@ -21,16 +23,14 @@ class Model:
         self._executable = executable
         self._owner = owner  # of the folder
         self._signature = signature = executable.signature
-        self._flat_count = signature.positional if set(signature.arguments.children) <= {TENSOR} else None
-        if signature.positional != len(signature.arguments.children):
-            self._flat_count = None
+        only_tensors = signature.arguments.children == (TENSOR,) * signature.positional
+        self._flat_count = signature.positional if only_tensors else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes the original's arguments. Torch tensors give torch tensors, and NumPy arrays give NumPy arrays."""
+        place = TORCH if "torch" in sys.modules else NUMPY
         flat = len(args) == self._flat_count and not kwargs
-        results, symbols = self._executable.call(
-            args if flat else trees.flatten(self._signature, args, kwargs), "torch" in sys.modules
-        )
+        results, symbols = self._executable.call(args if flat else trees.flatten(self._signature, args, kwargs), place)
         return trees.unflatten(self._signature.result, iter(results), symbols)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -42,7 +42,8 @@ class Model:
         name = str(getattr(tensor, "dtype", type(tensor).__name__)).removeprefix("torch.")
         if name not in BY_NAME:
             raise InputError(f"to_device takes a torch tensor or a NumPy array of a type that models use, not {name}")
-        return self._executable.to_device(tensor, TensorSpec("tensor", BY_NAME[name], ()))
+        self._executable.open()
+        return self._executable.boundary.to_device(tensor, Port(TensorSpec("tensor", BY_NAME[name], ())))
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{spec.name}: {spec}" for spec in self._signature.inputs)

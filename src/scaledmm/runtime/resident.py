@@ -2,51 +2,49 @@
 
 from __future__ import annotations
 
-import math
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import iree.runtime as iree
 
-from scaledmm.dtypes import DType
-from scaledmm.runtime import devices, host
+from scaledmm.runtime import devices
+from scaledmm.runtime.host import Port
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class DeviceTensor:
     """A tensor in the memory of a model's device. A model that is given one returns its results as such."""
 
-    _dtype: DType
     shape: tuple[int, ...]
-    _view: iree.HalBufferView = field(repr=False)
-    _device: devices.Device = field(repr=False)
-    _from_torch: bool = field(repr=False)
+    _port: Port
+    _view: iree.HalBufferView
+    _device: devices.Device
+    _from_torch: bool
 
     def to_host(self) -> Any:
         """A copy: a torch tensor if the inputs were, and otherwise a NumPy array."""
-        data = self._device.fetch(self._view, byte_count(self._dtype, self.shape), copy=True)
-        if self._from_torch:
-            return host.as_torch(data, host.torch_dtype(self._dtype), self.shape)
-        return host.as_numpy(data, self._dtype, self.shape)
+        data = self._device.fetch(self._view, self._port.byte_count(self.shape), copy=True)
+        return (self._port.as_torch if self._from_torch else self._port.as_numpy)(data, self.shape)
+
+    def __repr__(self) -> str:
+        return f"<{self._port.dtype.name}{list(self.shape)} on the device>"
 
 
-def byte_count(dtype: DType, shape: tuple[int, ...]) -> int:
-    return math.prod(shape) * host.numpy_dtype(dtype.name).itemsize
+def copy_of(device: devices.Device, view: iree.HalBufferView, port: Port, from_torch: bool) -> DeviceTensor:
+    """A copy, because `view` may be the caller's memory or the model's state."""
+    buffer = device.allocate(view.byte_length)
+    device.copy(view.get_buffer(), buffer, view.byte_length)
+    return DeviceTensor(
+        tuple(view.shape), port, iree.HalBufferView(buffer, view.shape, port.element), device, from_torch
+    )
 
 
-def duplicate(device: devices.Device, source: iree.HalBuffer, size: int) -> iree.HalBuffer:
-    copy = device.allocate(size)
-    if size:
-        device.copy(source, copy, size)
-    return copy
-
-
-def shares_memory(tensor: Any, backend: str) -> bool:
-    """Whether a torch tensor is on the GPU that IREE opens, the first. torch calls ROCm's GPUs `cuda` too."""
-    if not tensor.is_cuda or tensor.device.index != 0:
-        return False
-    return backend == ("rocm" if sys.modules["torch"].version.hip else "cuda")
+def shares_memory(place: Any, backend: str) -> bool:
+    """Whether torch's device `place` is the GPU that IREE opens, the first. torch calls ROCm's GPUs `cuda` too."""
+    return (place.type, place.index) == ("cuda", 0) and backend == (
+        "rocm" if sys.modules["torch"].version.hip else "cuda"
+    )
 
 
 def borrow(device: devices.Device, tensor: Any) -> iree.HalBuffer | None:
@@ -63,13 +61,10 @@ def borrow(device: devices.Device, tensor: Any) -> iree.HalBuffer | None:
         return None
 
 
-def to_torch(device: devices.Device, view: iree.HalBufferView, dtype: DType, place: Any) -> Any:
-    """A result as a tensor that torch owns on its device `place`, which IREE's device is."""
-    shape = tuple(view.shape)
-    size = byte_count(dtype, shape)
-    tensor = sys.modules["torch"].empty(shape, dtype=host.torch_dtype(dtype), device=place)
+def to_torch(device: devices.Device, view: iree.HalBufferView, port: Port, place: Any) -> Any:
+    """A result as a tensor that torch owns, copied within the device. None if IREE's driver cannot do that."""
+    tensor = sys.modules["torch"].empty(view.shape, dtype=port.torch_dtype, device=place)
     if (target := borrow(device, tensor)) is None:
-        return host.as_torch(device.fetch(view, size), tensor.dtype, shape).to(place)
-    if size:
-        device.copy(view.get_buffer(), target, size)
+        return None
+    device.copy(view.get_buffer(), target, view.byte_length)
     return tensor
