@@ -1,0 +1,232 @@
+"""Reads the arguments of a scaled matmul in the Torch dialect into plain data. None is what the IR does not say."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from scaledmm import dtypes
+from scaledmm.ir.bindings import mlir
+from scaledmm.ir.program import Program, operands, producer
+from scaledmm.ir.torch_types import TorchTensor
+from scaledmm.ir.values import Value
+from scaledmm.scale_shapes import Shape
+
+V1, V2 = "torch.aten._scaled_mm", "torch.aten._scaled_mm_v2"
+ARGUMENTS = {
+    V1: ("self", "mat2", "scale_a", "scale_b", "bias", "scale_result", "out_dtype", "use_fast_accum"),
+    V2: (
+        *("self", "mat2", "scale_a", "recipe_a", "swizzle_a", "scale_b", "recipe_b", "swizzle_b"),
+        *("bias", "out_dtype", "contraction_dim", "use_fast_accum"),
+    ),
+}
+EXAMPLE_SHAPES = "scaledmm.example_shapes"
+V1_SWIZZLE = "scaledmm.v1_swizzle"  # marks a call that was written as the older op, with the layout that the user chose
+DEFAULT_V1_SWIZZLE = 1
+
+# The numbers of c10::ScalarType, and the element types that stand for them.
+SCALAR_TYPES = {
+    **dict(enumerate((dtypes.U8, dtypes.I8, dtypes.I16, dtypes.I32, dtypes.I64, dtypes.F16, dtypes.F32, dtypes.F64))),
+    **{11: dtypes.BOOL, 15: dtypes.BF16, 23: dtypes.E5M2, 24: dtypes.E4M3, 25: dtypes.E5M2FNUZ},
+    **{26: dtypes.E4M3FNUZ, 44: dtypes.E8M0, 45: dtypes.E2M1},
+}
+_LIST_MUTATORS = tuple(f"torch.aten.{name}" for name in ("append", "insert", "_set_item", "Delete", "extend", "sort"))
+
+Ints = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    value: Value
+    shape: Shape | None
+    element: str | None
+    mutable: bool = False
+
+    @property
+    def dtype(self) -> dtypes.DType | None:
+        return dtypes.BY_MLIR.get(self.element or "")
+
+    @property
+    def dtype_name(self) -> str:
+        return self.dtype.name if self.dtype else str(self.element)
+
+    def size(self, axis: int) -> int | None:
+        """None unless the tensor is a matrix."""
+        return self.shape[axis] if self.shape is not None and len(self.shape) == 2 else None
+
+
+@dataclass(frozen=True)
+class Side:
+    """An operand with the arguments that scale it."""
+
+    name: str  # a or b
+    operand: Tensor
+    scales: tuple[Tensor, ...] | None
+    recipe: Ints | None = None
+    swizzle: Ints | None = None
+
+    @property
+    def rows_name(self) -> str:
+        return "M" if self.name == "a" else "N"
+
+    @property
+    def rows(self) -> int | None:
+        return self.operand.size(0 if self.name == "a" else 1)
+
+    @property
+    def first_swizzle(self) -> int | None:
+        return None if self.swizzle is None else (*self.swizzle, 0)[0]
+
+
+@dataclass(frozen=True)
+class Site:
+    """One call. The older op has no recipes and swizzles until `legacy_recipes` has worked them out."""
+
+    a: Side
+    b: Side
+    bias: Tensor | None
+    out_element: str | None
+    contraction_dim: Ints | None
+    fast_accum: bool
+    result: Tensor
+    not_literal: tuple[str, ...]  # the arguments that only a run would tell
+    v1_swizzle: int | None = None
+    scale_result: Tensor | None = None
+    examples: tuple[Shape, ...] | None = None  # of a, b, scale_a and scale_b
+
+    @property
+    def sides(self) -> tuple[Side, Side]:
+        return self.a, self.b
+
+    @property
+    def is_v1(self) -> bool:
+        return self.v1_swizzle is not None
+
+    @property
+    def usual_contraction(self) -> bool:
+        return self.contraction_dim in ((), (1, 0), (-1, 0), (1, -2), (-1, -2))
+
+    @property
+    def stored_k(self) -> int | None:
+        """None also where the operands disagree, so that one fault is not reported twice."""
+        of_a, of_b = self.a.operand.size(1), self.b.operand.size(0)
+        if not self.usual_contraction or of_b is None:
+            return of_a
+        return of_b if of_a in (None, of_b) else None
+
+    @property
+    def k(self) -> int | None:
+        elements = {side.operand.dtype for side in self.sides}
+        if self.stored_k is None or not (elements <= {*dtypes.FP8, dtypes.E2M1} or elements & {*dtypes.FP8}):
+            return None
+        return self.stored_k * 2 if elements == {dtypes.E2M1} else self.stored_k
+
+
+def read_sites(program: Program, *names: str) -> Iterator[tuple[mlir.Operation, Site]]:
+    reader = _Reader()
+    for operation in program.operations(*names):
+        yield operation, reader.site(operation)
+
+
+class _Reader:
+    """Reads each type and list once, however many calls share it."""
+
+    def __init__(self) -> None:
+        self._type = functools.cache(lambda type: (TorchTensor.of(type), str(type).startswith("!torch.tensor")))
+        self._items = functools.cache(_literal_items)
+
+    def site(self, operation: mlir.Operation) -> Site:
+        given = dict(zip(ARGUMENTS[operation.name], map(_refined, operands(operation)), strict=True))
+        a, b = self._side("a", given["self"], given), self._side("b", given["mat2"], given)
+        contraction_dim = self._ints(given["contraction_dim"]) if "contraction_dim" in given else ()
+        out_element = a.operand.element if _is_none(given["out_dtype"]) else _element(_constant(given["out_dtype"]))
+        lists: dict[str, Any] = {f"scale_{side.name}": side.scales for side in (a, b)}
+        if operation.name == V2:
+            lists |= {f"{part}_{side.name}": getattr(side, part) for side in (a, b) for part in ("recipe", "swizzle")}
+        unread = [name for name, items in (lists | {"contraction_dim": contraction_dim}).items() if _has_gaps(items)]
+        if not _is_none(given["out_dtype"]) and out_element is None:
+            unread.append("out_dtype")
+        unread += [name for name in ("bias", "scale_result") if name in given and self._undecided(given[name])]
+        attributes = operation.attributes
+        v1_swizzle = DEFAULT_V1_SWIZZLE if operation.name == V1 else None
+        return Site(
+            a,
+            b,
+            self._optional(given["bias"]),
+            out_element,
+            contraction_dim,
+            bool(_constant(given["use_fast_accum"])),
+            self._tensor(Value(operation.result)),
+            tuple(unread),
+            attributes[V1_SWIZZLE].value if V1_SWIZZLE in attributes else v1_swizzle,
+            self._optional(given["scale_result"]) if "scale_result" in given else None,
+            _examples(attributes[EXAMPLE_SHAPES]) if EXAMPLE_SHAPES in attributes else None,
+        )
+
+    def _side(self, name: str, operand: Value, given: dict[str, Value]) -> Side:
+        scale = given[f"scale_{name}"]
+        if f"recipe_{name}" not in given:
+            return Side(name, self._tensor(operand), (self._tensor(scale),))
+        items = self._items(scale.raw)
+        scales = None if items is None else tuple(self._tensor(_refined(item)) for item in items)
+        recipe, swizzle = self._ints(given[f"recipe_{name}"]), self._ints(given[f"swizzle_{name}"])
+        return Side(name, self._tensor(operand), scales, recipe, swizzle)
+
+    def _tensor(self, value: Value) -> Tensor:
+        type, mutable = self._type(value.raw.type)
+        if type is None:
+            return Tensor(value, None, None)
+        return Tensor(value, type.shape, None if type.element == "unk" else type.element, mutable)
+
+    def _optional(self, value: Value) -> Tensor | None:
+        return self._tensor(value) if self._type(value.raw.type)[0] else None
+
+    def _undecided(self, value: Value) -> bool:
+        return not _is_none(value) and self._optional(value) is None
+
+    def _ints(self, value: Value) -> Ints | None:
+        items = self._items(value.raw)
+        return None if items is None else tuple(map(_constant, items))
+
+
+def _literal_items(value: mlir.Value) -> list[Value] | None:
+    """None unless the list is built in place and nothing may change it afterwards."""
+    operation = producer(Value(value), "torch.prim.ListConstruct")
+    if operation is None:
+        return None
+    users = {use.owner.operation.name for use in value.uses}
+    if any(not name.startswith("torch.aten.") or name.startswith(_LIST_MUTATORS) for name in users):
+        return None
+    return operands(operation)
+
+
+def _refined(value: Value) -> Value:
+    """The value before it was widened to an optional."""
+    while (operation := producer(value, "torch.derefine")) is not None:
+        value = Value(operation.operands[0])
+    return value
+
+
+def _constant(value: Value) -> int | None:
+    operation = producer(value, "torch.constant.int", "torch.constant.bool")
+    return None if operation is None else int(operation.attributes["value"].value)
+
+
+def _is_none(value: Value) -> bool:
+    return str(value.raw.type) == "!torch.none"
+
+
+def _has_gaps(items: tuple[Any, ...] | None) -> bool:
+    return items is None or any(item is None for item in items)
+
+
+def _element(number: int | None) -> str | None:
+    if number is None:
+        return None
+    return SCALAR_TYPES[number].mlir if number in SCALAR_TYPES else f"ScalarType {number}"
+
+
+def _examples(attribute: mlir.Attribute) -> tuple[Shape, ...]:
+    return tuple(tuple(size.value for size in shape) for shape in attribute)

@@ -1,0 +1,96 @@
+"""Rewrites `aten._scaled_mm` into `aten._scaled_mm_v2`, so that no later stage knows two ops."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from scaledmm import recipes
+from scaledmm.importer.call_sites import ARGUMENTS, DEFAULT_V1_SWIZZLE, V1, V1_SWIZZLE, V2, Side, Site, read_sites
+from scaledmm.importer.legacy_recipes import LegacyRecipe, has_fp4_operand, possible_recipes
+from scaledmm.ir.bindings import mlir
+from scaledmm.ir.constants import derived, transposed
+from scaledmm.ir.program import Program, before, erase_dead, operands, replace
+from scaledmm.ir.torch_types import TorchTensor, torch_int
+from scaledmm.ir.values import Value, attribute, emit
+from scaledmm.layouts import K_FIRST, ceil_div, round_up
+from scaledmm.options import Options
+
+
+def upgrade_legacy_calls(program: Program, options: Options) -> None:
+    """A call that the newer op cannot express stays, for the verifier to report.
+
+    Either op remembers that the user wrote the older one: it words some faults otherwise, and keeps a bias at K = 0.
+    """
+    calls = program.operations(V1)
+    if not calls:
+        return
+    for operation in calls:
+        operation.attributes[V1_SWIZZLE] = attribute(DEFAULT_V1_SWIZZLE if options.v1_scales == "swizzled" else 0)
+    for operation, site in read_sites(program, V1):
+        possible = possible_recipes(site)
+        if len(possible) == 1 and _can_upgrade(site, possible[0]):
+            with before(operation):
+                replace(operation, [_upgraded(program, operation, possible[0].applied(site), possible[0])])
+    erase_dead(program)
+
+
+def _can_upgrade(site: Site, recipe: LegacyRecipe) -> bool:
+    scales = [scale for side in site.sides for scale in side.scales or ()]
+    if site.k is None or any(scale.shape is None or scale.element is None or scale.mutable for scale in scales):
+        return False
+    if "scale_result" in site.not_literal or (has_fp4_operand(site) and not recipe.a.swizzles):
+        return False
+    return site.scale_result is None or _is_ignored(site)
+
+
+def _is_ignored(site: Site) -> bool:
+    """Whether `scale_result` is well formed and has no effect."""
+    scale = site.scale_result
+    assert scale is not None
+    is_one_float = scale.element == "f32" and scale.shape is not None and set(scale.shape) <= {1}
+    return is_one_float and site.out_element in ("f32", "bf16", "f16")
+
+
+def _upgraded(program: Program, operation: mlir.Operation, site: Site, recipe: LegacyRecipe) -> Value:
+    given = dict(zip(ARGUMENTS[V1], operands(operation), strict=True))
+    for side, scaling in zip(site.sides, (recipe.a, recipe.b), strict=True):
+        assert site.k is not None and side.first_swizzle is not None
+        given[f"scale_{side.name}"] = _list("vtensor", [_reoriented(program, side, scaling, site.k)])
+        given[f"recipe_{side.name}"] = _int_list(scaling.number)
+        given[f"swizzle_{side.name}"] = _int_list(side.first_swizzle)
+    given["contraction_dim"] = _int_list()
+    return emit(V2, [given[name] for name in ARGUMENTS[V2]], operation.result.type, **{V1_SWIZZLE: site.v1_swizzle})
+
+
+def _reoriented(program: Program, side: Side, scaling: recipes.Scaling, k: int) -> Value:
+    """The older op lays scales out like their operand. The newer wants K second for 1x128, and first for 128x128."""
+    assert side.scales is not None
+    scale = side.scales[0].value
+    if (scaling, side.name) in ((recipes.BLOCK_1X128, "b"), (recipes.BLOCK_128X128, "a")):
+        scale = transposed(program, scale)
+    if scaling is not recipes.BLOCK_128X128:
+        return scale
+    blocks = ceil_div(k, scaling.scale.block_k or k)
+    return _with_more_rows(program, scale, round_up(blocks, K_FIRST.column_multiple) - blocks)
+
+
+def _with_more_rows(program: Program, matrix: Value, extra: int) -> Value:
+    if extra == 0:
+        return matrix
+    type = TorchTensor.of(matrix.raw.type)
+    assert type is not None and type.shape is not None
+    rows, columns = type.shape
+    if rows is not None and columns is not None:
+        weight = derived(program, matrix, "padded", (rows + extra, columns), lambda x: np.pad(x, ((0, extra), (0, 0))))
+        if weight is not None:
+            return weight
+    padded = TorchTensor((None if rows is None else rows + extra, columns), type.element)
+    return emit("torch.aten.constant_pad_nd", [matrix, _int_list(0, 0, 0, extra), torch_int(0)], padded.build())
+
+
+def _int_list(*numbers: int) -> Value:
+    return _list("int", [torch_int(number) for number in numbers])
+
+
+def _list(element: str, items: list[Value]) -> Value:
+    return emit("torch.prim.ListConstruct", items, mlir.Type.parse(f"!torch.list<{element}>"))

@@ -1,0 +1,79 @@
+"""The verdict on one call, as users see it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from scaledmm.description import Matmul, Operand
+from scaledmm.errors import Origin
+from scaledmm.importer.call_sites import Site
+from scaledmm.recipes import SWIZZLE_LAYOUTS, pair_name, recipe_name
+from scaledmm.verifiers import legacy
+from scaledmm.verifiers.limits import LIMITS
+from scaledmm.verifiers.rules import OPERAND_TYPES, RULES, Faults, pair_of
+
+Verdict = Literal["valid", "unsupported", "invalid"]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One matmul of a program. A size is None if it is dynamic; text is empty if the call does not tell."""
+
+    layer: str
+    file: str
+    line: int
+    recipe: str
+    m: int | None
+    n: int | None
+    k: int | None  # in values: twice the stored size for FP4
+    layout: str  # of the block scales
+    verdict: Verdict
+    reason: str  # why it is not valid: one line for each fault
+
+
+def valid_call(origin: Origin, matmul: Matmul) -> Call:
+    sizes = matmul.m, matmul.n, matmul.k
+    layout = _layout_name(matmul.a, matmul.b)
+    return Call(origin.layer, origin.file, origin.line, recipe_name(matmul), *sizes, layout, "valid", "")
+
+
+def judge(origin: Origin, site: Site) -> Call:
+    """Takes a call of either op."""
+    is_upgraded = site.a.recipe is not None or not site.is_v1
+    spelled = site if is_upgraded else legacy.with_recipe(site)
+    verdict: Verdict = "invalid"
+    faults = _faults(RULES, spelled) + ([] if is_upgraded else list(legacy.invalid(site)))
+    if not faults:
+        faults = _faults(LIMITS, spelled)
+        faults = faults or ([] if is_upgraded else list(legacy.unsupported(site)))
+        verdict = "unsupported" if faults else "valid"
+    recipe, layout = _names(spelled)
+    sizes = site.a.rows, site.b.rows, site.k
+    return Call(origin.layer, origin.file, origin.line, recipe, *sizes, layout, verdict, "\n".join(faults))
+
+
+def _faults(checks: Mapping[str, Callable[[Site], Faults]], site: Site) -> list[str]:
+    return [f"{name}: {fault}" for name, check in checks.items() for fault in check(site)]
+
+
+def operands_of(site: Site) -> tuple[Operand, Operand] | None:
+    pair, a, b = pair_of(site), site.a.operand.dtype, site.b.operand.dtype
+    if pair is None or a not in OPERAND_TYPES or b not in OPERAND_TYPES:
+        return None
+    return pair.operands(a, b, SWIZZLE_LAYOUTS.get(site.a.first_swizzle or 0))
+
+
+def _names(site: Site) -> tuple[str, str]:
+    operands = operands_of(site)
+    if operands is None:
+        return "", ""
+    swizzles = {side.first_swizzle for side in site.sides}
+    return pair_name(*operands), _layout_name(*operands) if len(swizzles & {*SWIZZLE_LAYOUTS}) == len(
+        swizzles
+    ) == 1 else ""
+
+
+def _layout_name(a: Operand, b: Operand) -> str:
+    return "/".join(dict.fromkeys(operand.scale.layout.name for operand in (a, b) if operand.scale))
