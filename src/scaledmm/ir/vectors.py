@@ -1,0 +1,73 @@
+"""Operations that move values between the lanes of one-dimensional vectors, and machine instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from scaledmm.ir.bindings import mlir
+from scaledmm.ir.types import Type, vector
+from scaledmm.ir.values import Value, constant, emit, segments
+
+
+def lanes_of(value: Value) -> int:
+    (lanes,) = value.type.shape
+    assert lanes is not None
+    return lanes
+
+
+def splat(scalar: Value, lanes: int) -> Value:
+    return emit("vector.broadcast", [scalar], vector(lanes, scalar.type))
+
+
+def lane(value: Value, index: int) -> Value:
+    return emit("vector.extract", [value], value.type.element, static_position=mlir.DenseI64ArrayAttr.get([index]))
+
+
+def from_lanes(scalars: Sequence[Value]) -> Value:
+    return emit("vector.from_elements", scalars, vector(len(scalars), scalars[0].type))
+
+
+def shuffle(first: Value, order: Iterable[int], second: Value | None = None) -> Value:
+    """The lanes that `order` names, counting through `first` and then `second`."""
+    mask = list(order)
+    operands = [first, first if second is None else second]
+    return emit("vector.shuffle", operands, vector(len(mask), first.type), mask=mlir.DenseI64ArrayAttr.get(mask))
+
+
+def split(value: Value, lanes: int) -> list[Value]:
+    return [shuffle(value, range(start, start + lanes)) for start in range(0, lanes_of(value), lanes)]
+
+
+def zero_padded(value: Value, lanes: int) -> Value:
+    return shuffle(value, (min(index, lanes_of(value)) for index in range(lanes)), constant(0, value.type))
+
+
+def interleave(even: Value, odd: Value) -> Value:
+    lanes = lanes_of(even)
+    return shuffle(even, (index // 2 + index % 2 * lanes for index in range(2 * lanes)), odd)
+
+
+def transpose(rows: Sequence[Value]) -> list[Value]:
+    """A square matrix, whose size is a power of two."""
+    size = len(rows)
+    for _ in range(size.bit_length() - 1):
+        pairs = zip(rows[: size // 2], rows[size // 2 :], strict=True)
+        rows = [half for upper, lower in pairs for half in split(interleave(upper, lower), size)]
+    return list(rows)
+
+
+def reduce(kind: str, value: Value) -> Value:
+    """The lanes combined by one of the vector dialect's kinds, such as `add`, `maxsi` or `maximumf`."""
+    return emit("vector.reduction", [value], value.type.element, kind=mlir.Attribute.parse(f"#vector.kind<{kind}>"))
+
+
+def intrinsic(name: str, operands: Sequence[Value], result: Type) -> Value:
+    """Calls `llvm.<name>`. One that the target lacks aborts the compiler."""
+    counts = {"operandSegmentSizes": segments(len(operands), 0), "op_bundle_sizes": segments()}
+    return emit("llvm.call_intrinsic", operands, result, intrin=f"llvm.{name}", **counts)
+
+
+def assembly(text: str, constraints: str, operands: Sequence[Value], result: Type) -> Value:
+    """Inline assembly. LLVM keeps such statements in their order."""
+    ordered = mlir.UnitAttr.get()
+    return emit("llvm.inline_asm", operands, result, asm_string=text, constraints=constraints, has_side_effects=ordered)
