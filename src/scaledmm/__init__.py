@@ -17,11 +17,10 @@ from scaledmm.errors import (
 if TYPE_CHECKING:
     from scaledmm import reference
     from scaledmm.api import check, compile
-    from scaledmm.checkpoints import from_pretrained
+    from scaledmm.checkpoints import from_pretrained, load
     from scaledmm.comparison import verify
     from scaledmm.importer.files import load_program, save_program
     from scaledmm.reference.emulation import emulate
-    from scaledmm.runtime import load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -48,7 +47,7 @@ _HOMES = {
     "compile": "api",
     "emulate": "reference.emulation",
     "from_pretrained": "checkpoints",
-    "load": "runtime",
+    "load": "checkpoints",
     "load_program": "importer.files",
     "save_program": "importer.files",
     "verify": "comparison",

@@ -16,6 +16,7 @@ from scaledmm.errors import InputError
 from scaledmm.importer import export
 from scaledmm.importer.trace import Trace
 from scaledmm.options import Options
+from scaledmm.runtime import workers
 
 Compilable = ExportedProgram | torch.nn.Module | str | os.PathLike[str]
 
@@ -68,6 +69,7 @@ def check(
 
 
 def compile_trace(source: ExportedProgram | Trace | Path, options: Options, threads: int | None) -> runtime.Model:
+    workers.count(threads)  # refuses a bad count before the work, not after
     folder = tempfile.TemporaryDirectory(prefix="scaledmm-")
     try:
         pipeline.build(pipeline.read(source, options), options, Path(folder.name))

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 
 from scaledmm import backend, verifiers
 from scaledmm.dumps import Dumps
+from scaledmm.errors import InputError
 from scaledmm.importer import legacy, literals, mlir_text, signatures
 from scaledmm.ir.program import Program
-from scaledmm.lowering import calls, gpu, parameters, portable, selection, surroundings
+from scaledmm.lowering import attention, calls, gpu, parameters, portable, selection, surroundings
 from scaledmm.options import Options
-from scaledmm.runtime import folder
+from scaledmm.runtime import folder, staging
 from scaledmm.verifiers import linears, quantised, tosa
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 def read(source: Source, options: Options) -> Program:
     """Any source, as Torch dialect or TOSA with its weights beside it."""
     if isinstance(source, Path) and source.suffix == ".mlir":
-        program = mlir_text.parse(source.read_text(encoding="utf-8-sig"), str(source))
+        program = mlir_text.parse(_text_of(source), str(source))
         with program.editing():
             literals.hoist_literals(program)
     else:
@@ -62,6 +63,7 @@ def describe(program: Program) -> None:
 
 def build(program: Program, options: Options, output: Path, extra_files: Mapping[str, Path] = {}) -> None:
     """Compiles what `read` returned into the folder `output`."""
+    staging.check_destination(output)
     dump = Dumps(program, options.dump_dir)
     with program.editing(), tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
         dump("torch")
@@ -71,6 +73,7 @@ def build(program: Program, options: Options, output: Path, extra_files: Mapping
         describe(program)
         dump("described")
         rows = selection.summary(program, options)
+        attention.lower_attention(program, options)
         surroundings.legalise(program, options)
         dump("bytes")
         calls.bind_kernels(program, options)
@@ -82,3 +85,12 @@ def build(program: Program, options: Options, output: Path, extra_files: Mapping
         dump("iree")
         module = backend.compile_module(program, options, Path(scratch))
         folder.write(output, module, program.weights, program.signature, options.target, extra_files, rows)
+
+
+def _text_of(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{file} is not UTF-8 text; if it is MLIR bytecode, print it as text first") from error

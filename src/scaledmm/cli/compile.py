@@ -48,6 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _emit(arguments: argparse.Namespace) -> None:
     from scaledmm import pipeline, verifiers
     from scaledmm.lowering.tosa.standalone import emit_tosa
+    from scaledmm.runtime.staging import replacing_file
 
     source, output = common.source(arguments), arguments.output
     if output.is_dir() or (isinstance(source, Path) and output.exists() and output.samefile(source)):
@@ -60,4 +61,5 @@ def _emit(arguments: argparse.Namespace) -> None:
         else:
             verifiers.describe_calls(program)
             text = emit_tosa(program, arguments.matmuls_only, successor=arguments.tosa_op == "matmul_t")
-    output.write_text(text, encoding="utf-8")
+    with replacing_file(output) as file:
+        file.write_text(text, encoding="utf-8")

@@ -29,10 +29,10 @@ def export(
         return torch.export.export(module, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
 
 
-def trace(exported: ExportedProgram) -> Trace:
+def trace(original: ExportedProgram) -> Trace:
     with _tracing():
         # This also makes the graph functional, and opens tensor subclasses: torchao's matmuls hide inside them.
-        exported = exported.run_decompositions(workarounds.DECOMPOSITIONS)
+        exported = original.run_decompositions(workarounds.DECOMPOSITIONS)
     graph, _ = copy_graph(exported.graph)
     results: Any = graph.output_node().args[0]
     constants = _constants(exported, graph)
@@ -51,11 +51,11 @@ def trace(exported: ExportedProgram) -> Trace:
             raise UnsupportedProgramError(
                 f"the program has an output of kind {spec.kind.name}; export it for inference"
             )
-        elif isinstance(result, Node):
+        elif isinstance(result, Node) and isinstance(result.meta["val"], torch.Tensor):
             outputs.append(result)
     graph.output_node().args = (tuple(outputs),)
     _share_tied(constants, state)
-    return Trace(exported, graph, constants, state, signatures.from_exported(exported))
+    return Trace(exported, graph, constants, state, signatures.from_exported(exported, original))
 
 
 def _constants(exported: ExportedProgram, graph: Graph) -> dict[Node, Constant]:

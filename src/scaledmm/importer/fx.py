@@ -47,7 +47,7 @@ def to_program(trace: Trace) -> Program:
 
 def _is_argument(node: Node) -> bool:
     """Export bakes plain Python inputs into the graph, and leaves their placeholders unused."""
-    return isinstance(node.meta.get("val"), (torch.Tensor, torch.SymInt))
+    return isinstance(node.meta.get("val"), torch.Tensor)
 
 
 def _return_state(trace: Trace) -> None:

@@ -7,7 +7,7 @@ import math
 
 from scaledmm import dtypes
 from scaledmm.description import Matmul, Role
-from scaledmm.errors import Origin
+from scaledmm.errors import Diagnostic, Origin, UnsupportedProgramError
 from scaledmm.ir import control, dialect, tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, erase_dead, origin, replace
@@ -54,6 +54,7 @@ def _checked(matmul: Matmul, given: Arguments, where: Origin) -> Arguments:
     """The arguments in the kernel's shapes. A size that the verifier could not know is checked on each call."""
     m = tensors.dim(given[Role.A], 0) if matmul.m is None else matmul.m
     n = tensors.dim(given[Role.B], 0) if matmul.n is None else matmul.n
+    _require_addressable(m, n, matmul.k, where)
     arguments = {}
     for role, argument in matmul.arguments.items():
         value, type = given[role], tensor(argument.shape, argument.dtype)
@@ -61,7 +62,7 @@ def _checked(matmul: Matmul, given: Arguments, where: Origin) -> Arguments:
         if role in (Role.A, Role.B):
             for axis, size in enumerate(argument.shape):
                 if size is not None:
-                    _require_size(tensors.dim(value, axis), size, where, f"{role} must be {list(argument.shape)}")
+                    _require_size(tensors.dim(value, axis), size, where, f"axis {axis} of {role} must be {size}")
         else:
             count = argument.shape[0]
             if count is None:
@@ -75,8 +76,17 @@ def _checked(matmul: Matmul, given: Arguments, where: Origin) -> Arguments:
 
 def _require_size(found: tensors.Size, needed: tensors.Size, where: Origin, fault: str) -> None:
     if isinstance(found, Value) or isinstance(needed, Value):
-        message = f"{where}: {fault}" if str(where) else fault
-        control.require(as_value(found).eq(needed), message.replace("None", "?"))
+        control.require(as_value(found).eq(needed), str(Diagnostic(where, fault)))
+
+
+def _require_addressable(m: tensors.Size, n: tensors.Size, k: int, where: Origin) -> None:
+    """IREE indexes with 32 bits on some targets."""
+    for name, count in ("M x K", m * k), ("N x K", n * k), ("M x N", m * n):
+        fault = Diagnostic(where, f"{name} must be under 2^31 elements; split the matmul, or the batch")
+        if isinstance(count, Value):
+            control.require(count < 2**31, str(fault))
+        elif count >= 2**31:
+            raise UnsupportedProgramError(fault)
 
 
 def _quantised(matmul: Matmul, arguments: Arguments) -> Arguments:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from scaledmm.errors import InputError
 from scaledmm.ir import dialect, tensors
 from scaledmm.ir.bindings import mlir
@@ -35,11 +37,16 @@ def bind_weights(program: Program) -> None:
             else:
                 value = tensors.empty(program.weights[name].shape, type.element)
                 replace(operation, [from_builtin(value, operation.result.type)])
-    program.weights = {name: program.weights[name] for name in symbols}
+    program.weights = {_key(name): program.weights[name] for name in symbols}
+
+
+def _key(name: str) -> str:
+    """IREE compares the names in a safetensors header without undoing JSON's escapes, so a key needs none."""
+    return re.sub(r'["\\%\x00-\x1f\x7f]|^_(?=_metadata__$)', lambda match: f"%{ord(match[0]):02X}", name)
 
 
 def _declare(program: Program, symbol: str, name: str, type: Type, access: str) -> mlir.Attribute:
-    parameter = mlir.Attribute.parse(f"#flow.parameter.named<{attribute(_SCOPE)}::{attribute(name)}> : {type}")
+    parameter = mlir.Attribute.parse(f"#flow.parameter.named<{attribute(_SCOPE)}::{attribute(_key(name))}> : {type}")
     mutable = {} if access == dialect.WEIGHT else {"is_mutable": mlir.UnitAttr.get()}
     with mlir.InsertionPoint.at_block_begin(program.module.body):
         create("util.global", sym_name=symbol, sym_visibility="private", type=type, initial_value=parameter, **mutable)

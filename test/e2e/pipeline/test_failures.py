@@ -1,0 +1,108 @@
+"""Each way that a compile can fail gives its own exception, and says where."""
+
+import inspect
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from support.calls import Matmuls, draw
+
+import scaledmm
+from scaledmm import backend
+
+
+class Decomposes(torch.nn.Module):
+    def forward(self, x):
+        return torch.linalg.qr(x)[0]
+
+
+def stand_in_compiler(folder, script):
+    path = folder / "compiler"
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    return path
+
+
+def test_an_unsupported_op_is_named_with_its_layer_and_line():
+    with pytest.raises(scaledmm.UnsupportedProgramError) as caught:
+        scaledmm.compile(torch.nn.Sequential(torch.nn.ReLU(), Decomposes()), (torch.ones(3, 3),))
+    line = inspect.getsourcelines(Decomposes.forward)[1] + 1
+    assert f"layer '1' ({__file__}:{line})" in str(caught.value)
+    assert "linalg_qr" in str(caught.value)
+
+
+def test_a_call_that_tracing_refuses_is_invalid():
+    call = draw("rowwise", 4, 16, 32)
+    module = Matmuls([replace(call, a=call.a[:, :16])])
+    with pytest.raises(scaledmm.InvalidProgramError, match=r"calls\.py:\d+: PyTorch refuses"):
+        scaledmm.compile(module, module.inputs())
+
+
+def test_a_program_that_cannot_be_traced_is_unsupported():
+    class Branches(torch.nn.Module):
+        def forward(self, x):
+            return x if x.sum() > 0 else -x
+
+    with pytest.raises(scaledmm.UnsupportedProgramError, match=r"test_failures\.py:\d+: torch.export cannot trace"):
+        scaledmm.compile(Branches(), (torch.ones(2),))
+
+
+def test_a_crash_leaves_a_reproducer_that_the_real_compiler_reads(tmp_path, monkeypatch):
+    real = backend._compiler()
+    monkeypatch.setattr(backend, "_compiler", lambda: stand_in_compiler(tmp_path, "kill -SEGV $$"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with pytest.raises(scaledmm.CompilerError, match="crashed .Segmentation fault") as caught:
+        scaledmm.compile(torch.nn.ReLU(), (torch.ones(2),))
+    _, *flags = shlex.split((caught.value.reproducer / "command.txt").read_text())
+    subprocess.run([real, *flags], cwd=caught.value.reproducer, check=True)
+
+
+def test_an_error_of_the_compiler_is_traced_to_its_layer(tmp_path, monkeypatch):
+    script = 'echo "input.mlir:$(grep -n aten.tanh input.mlir | cut -d: -f1):3: error: too hard" >&2; exit 1'
+    monkeypatch.setattr(backend, "_compiler", lambda: stand_in_compiler(tmp_path, script))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with pytest.raises(scaledmm.CompilerError, match=r"layer '1'.*too hard"):
+        scaledmm.compile(torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Tanh(), torch.nn.ReLU()), (torch.ones(2),))
+
+
+def test_ctrl_c_ends_the_child_compiler(tmp_path):
+    started = tmp_path / "pid"
+    compiler = stand_in_compiler(tmp_path, f"echo $$ > {started}.new; mv {started}.new {started}; exec sleep 600")
+    (tmp_path / "in.mlir").write_text("func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {return %x : tensor<2xf32>}")
+    script = (
+        "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "from scaledmm import backend; from scaledmm.cli.main import main\n"
+        f"backend._compiler = lambda: {str(compiler)!r}; sys.exit(main(['compile', 'in.mlir', '-o', 'out']))"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, stderr=subprocess.PIPE, text=True) as command:
+        while not started.exists() and command.poll() is None:
+            time.sleep(0.05)
+        command.send_signal(signal.SIGINT)
+        assert (command.stderr.read(), command.wait()) == ("scaledmm: error: interrupted\n", 130)
+    status = Path(f"/proc/{int(started.read_text())}/stat")
+    assert not status.exists() or status.read_text().split()[2] == "Z"
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ((torch.nn.ReLU(),), {}, "needs example inputs"),
+        ((torch.nn.ReLU(), torch.ones(2)), {}, "must be a tuple"),
+        ((3,), {}, "not a int"),
+        (("m.pt2", (torch.ones(2),)), {}, "apply only to a module"),
+        (("missing.pt2",), {}, "missing.pt2"),
+        (("missing.mlir",), {}, "missing.mlir"),
+        (("m.pt2",), {"target": "abacus"}, "unknown target 'abacus'"),
+        (("m.pt2",), {"kernels": "fast"}, "'tuned' or 'portable'"),
+    ],
+)
+def test_bad_arguments(arguments, options, message):
+    with pytest.raises(scaledmm.InputError, match=message):
+        scaledmm.compile(*arguments, **options)

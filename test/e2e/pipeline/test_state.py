@@ -1,0 +1,41 @@
+"""A buffer that a program changes keeps its value between calls."""
+
+import pytest
+import torch
+
+import scaledmm
+
+
+class Recorder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("history", torch.ones(4, 3))
+        self.register_buffer("count", torch.zeros(1, dtype=torch.long))
+        self.register_buffer("last", torch.zeros(3))
+
+    def forward(self, x):
+        self.history.index_copy_(0, self.count % 4, x[None])
+        self.count += 1
+        self.last.copy_(x)
+        return self.history.sum(0), self.history
+
+
+def test_state_follows_eager_and_a_saved_model_starts_afresh(tmp_path):
+    inputs = torch.arange(18.0).reshape(6, 3)
+    model = scaledmm.compile(Recorder(), (inputs[0],))
+    for run in model, None:
+        if run is None:
+            model.save(tmp_path / "model")
+            run = scaledmm.load(tmp_path / "model")
+        eager = Recorder()
+        expected = [[result.clone() for result in eager(x)] for x in inputs]
+        torch.testing.assert_close([list(run(x)) for x in inputs], expected)
+
+
+def test_changing_an_input_is_refused():
+    class Changes(torch.nn.Module):
+        def forward(self, x):
+            return x.add_(1) * 2
+
+    with pytest.raises(scaledmm.UnsupportedProgramError, match="changes its input 'x' in place"):
+        scaledmm.compile(Changes(), (torch.ones(2),))
