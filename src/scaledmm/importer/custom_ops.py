@@ -26,3 +26,6 @@ def _shapes(x: torch.Tensor, rule: str, calibration: torch.Tensor | None) -> tup
         x.new_empty(rows, k // row.element.per_byte, dtype=getattr(torch, row.element.name)),
         x.new_empty(scale_rows, row.scale.grid(1, k)[1], dtype=getattr(torch, row.scale.dtype.name)),
     )
+
+
+QUANTISE = torch.ops.scaledmm.quantise.default

@@ -8,16 +8,13 @@ from scaledmm.ir.program import operands
 from scaledmm.lowering.surroundings.values import argument_index, dtype_of, literal, name_of, results, tensor_operands
 
 RESHAPES = frozenset(
-    """view _unsafe_view reshape _reshape_alias flatten unflatten squeeze unsqueeze
-    alias clone contiguous detach lift_fresh_copy""".split()
+    ["view", "_unsafe_view", "reshape", "_reshape_alias", "flatten", "unflatten", "squeeze", "unsqueeze", "alias", "clone", "contiguous", "detach", "lift_fresh_copy"]
 )
 _SELECTIONS = frozenset(
-    """t transpose permute numpy_T movedim expand expand_as broadcast_to repeat repeat_interleave tile flip roll
-    slice select narrow as_strided unfold diagonal split split_with_sizes chunk unbind
-    embedding gather index index_select""".split()
+    ["t", "transpose", "permute", "numpy_T", "movedim", "expand", "expand_as", "broadcast_to", "repeat", "repeat_interleave", "tile", "flip", "roll", "slice", "select", "narrow", "as_strided", "unfold", "diagonal", "split", "split_with_sizes", "chunk", "unbind", "embedding", "gather", "index", "index_select"]
 )
-_COMBINATIONS = frozenset("cat stack copy slice_scatter select_scatter index_copy index_put".split())
-_QUERIES = frozenset("size sym_size numel sym_numel dim _assert_tensor_metadata".split())
+_COMBINATIONS = frozenset(["cat", "stack", "copy", "slice_scatter", "select_scatter", "index_copy", "index_put"])
+_QUERIES = frozenset(["size", "sym_size", "numel", "sym_numel", "dim", "_assert_tensor_metadata"])
 
 
 def family(operation: mlir.Operation) -> str:
@@ -32,10 +29,10 @@ def only_moves(operation: mlir.Operation) -> bool:
         return True
     if name == "constant_pad_nd":
         return repr(literal(operands(operation)[2])) in ("0", "0.0")
-    if name not in _COMBINATIONS:
+    if name not in _COMBINATIONS and name_of(operation) != "aten.scatter.src":
         return False
     accumulate = argument_index(operation, "accumulate")
     if accumulate is not None and literal(operands(operation)[accumulate]) is not False:
         return False
-    indices = {BOOL, I32, I64} if name.startswith("index") else set()
+    indices = {BOOL, I32, I64} if name.startswith(("index", "scatter")) else set()
     return len({dtype_of(value) for value in (*tensor_operands(operation), *results(operation))} - indices) <= 1

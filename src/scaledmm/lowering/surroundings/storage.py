@@ -25,9 +25,7 @@ def refuse_what_is_left(program: Program) -> None:
 def _refusal(operation: mlir.Operation) -> str | None:
     name = name_of(operation)
     if operation.name == "torch.operator":
-        return (
-            f"{name} is not an operation that scaledmm compiles; write it with other ops, or keep it out of the model"
-        )
+        return f"{name} is not an op that scaledmm compiles; write it with other ops, or keep it out of the model"
     if not name.startswith(("aten.", "prims.")) or only_moves(operation):
         return None
     for value in (*results(operation), *(item for operand in operands(operation) for item in items(operand))):

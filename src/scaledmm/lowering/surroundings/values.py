@@ -97,3 +97,13 @@ def _without_broadcast_axes(value: Value, shape: Shape) -> tuple[Value, str]:
 def _size(indexed: Sequence[tuple[Value, str]], axis: str) -> tensors.Size:
     value, axes = next(pair for pair in indexed if axis in pair[1])
     return as_value(tensors.dim(value, axes.index(axis)))
+
+
+def retype(result: Value, dtype: DType, restore: Callable[[Value], Value]) -> None:
+    """Makes an operation yield `dtype`. Its users get `restore` of that."""
+    owner, uses = result.raw.owner.operation, [(use.owner, use.operand_number) for use in result.raw.uses]
+    result.raw.set_type(tensor_type(shape_of(result), dtype))
+    with mlir.InsertionPoint.after(owner), owner.location:
+        restored = restore(result)
+    for user, position in uses:
+        user.operands[position] = restored.raw

@@ -6,6 +6,8 @@ sum in 16 bits, or not round between two operations at all. It also takes uint8 
 
 from __future__ import annotations
 
+import functools
+
 from scaledmm.dtypes import BF16, BOOL, E8M0, F16, F32, FP8, I32, I64, U8, DType
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, operands, producer
@@ -20,12 +22,13 @@ from scaledmm.lowering.surroundings.values import (
     is_none,
     name_of,
     results,
+    retype,
     shape_of,
     tensor_operands,
     tensor_type,
 )
 
-_WIDER = dict.fromkeys((BF16, F16, *FP8, E8M0), F32) | {U8: I32}
+WIDER = dict.fromkeys((BF16, F16, *FP8, E8M0), F32) | {U8: I32}
 _SCALAR_TYPES = {U8: 0, I32: 3, I64: 4, F16: 5, F32: 6, BOOL: 11, BF16: 15}  # torch.ScalarType
 
 
@@ -34,7 +37,7 @@ def widen(program: Program) -> None:
         if not name_of(operation).startswith(("aten.", "prims.")) or operation.name in (*casts.CASTS, casts.VIEW):
             continue
         values = (*tensor_operands(operation), *results(operation))
-        if any(dtype_of(value) in _WIDER for value in values) and not only_moves(operation):
+        if any(dtype_of(value) in WIDER for value in values) and not only_moves(operation):
             with before(operation):
                 _widen_operands(operation)
             _narrow_results(operation)
@@ -49,7 +52,7 @@ def cast(value: Value, dtype: DType) -> Value:
 def _widen_operands(operation: mlir.Operation) -> None:
     for index, operand in enumerate(operands(operation)):
         operation.operands[index] = _widened(operand).raw
-    wider = _WIDER.get(dtype_of(results(operation)[0])) if operation.results else None
+    wider = WIDER.get(dtype_of(results(operation)[0])) if operation.results else None
     index = argument_index(operation, "dtype")
     if wider and index is not None and not is_none(operands(operation)[index]):
         operation.operands[index] = torch_int(_SCALAR_TYPES[wider]).raw
@@ -57,17 +60,14 @@ def _widen_operands(operation: mlir.Operation) -> None:
 
 def _widened(value: Value) -> Value:
     built = producer(value, LIST)
-    if built is not None and any(dtype_of(item) in _WIDER for item in operands(built)):
+    if built is not None and any(dtype_of(item) in WIDER for item in operands(built)):
         return emit(LIST, [_widened(item) for item in operands(built)], value.raw.type)
     dtype = dtype_of(value)
-    return cast(value, _WIDER[dtype]) if dtype in _WIDER else value
+    return cast(value, WIDER[dtype]) if dtype in WIDER else value
 
 
 def _narrow_results(operation: mlir.Operation) -> None:
     for result in results(operation):
         dtype = dtype_of(result)
-        if dtype in _WIDER:
-            result.raw.set_type(tensor_type(shape_of(result), _WIDER[dtype]))
-            with mlir.InsertionPoint.after(operation), operation.location:
-                narrowed = cast(result, dtype)
-            result.raw.replace_all_uses_except(narrowed.raw, narrowed.raw.owner.operation)
+        if dtype in WIDER:
+            retype(result, WIDER[dtype], functools.partial(cast, dtype=dtype))

@@ -1,0 +1,51 @@
+"""Reading and adding the nodes of a trace's graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+aten = torch.ops.aten
+_PROVENANCE = ("stack_trace", "nn_module_stack")
+
+
+def example(node: Node) -> torch.Tensor:
+    """The fake tensor that stands for a node's value."""
+    return node.meta["val"]
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    """Every argument of an op's schema, in order, with the defaults filled in."""
+    assert isinstance(node.target, torch._ops.OpOverload)
+    schema = node.target._schema.arguments
+    given = dict(zip((argument.name for argument in schema), node.args, strict=False)) | node.kwargs
+    return {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
+
+
+def hint(size: int | torch.SymInt) -> int | None:
+    """A size in the example inputs. Unlike `int(size)`, this adds no guard."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+class Inserter:
+    """Adds nodes just before `anchor`, with its layer and source line."""
+
+    def __init__(self, anchor: Node) -> None:
+        self._anchor = anchor
+
+    def __call__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        graph = self._anchor.graph
+        with graph.inserting_before(self._anchor):
+            node = graph.call_function(target, args, kwargs)
+        node.meta.update({key: self._anchor.meta[key] for key in _PROVENANCE if key in self._anchor.meta})
+        values, named = map_arg((args, kwargs), lambda source: source.meta["val"])
+        node.meta["val"] = target(*values, **named)
+        return node
+
+    def size(self, tensor: Node, axis: int) -> Node | int:
+        size = example(tensor).shape[axis]
+        return size if isinstance(size, int) else self(aten.sym_size.int, tensor, axis)

@@ -1,0 +1,80 @@
+"""torchao's activation quantisation, recognised in the FX graph and replaced by one `quantise` op."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from torch.fx import Node
+
+from scaledmm.importer import custom_ops, workarounds
+from scaledmm.importer.editing import Inserter, aten, example, named_arguments
+from scaledmm.importer.fusion import guards, swizzle
+from scaledmm.importer.fusion.matmuls import V1, V2, Quantised, first_scale, recognise
+from scaledmm.importer.trace import Trace
+from scaledmm.recipes import SCALINGS
+
+
+def fuse_quantisers(trace: Trace) -> None:
+    """A graph that differs from torchao's in any op, type or constant is left alone."""
+    workarounds.rewrite(trace)
+    fused = []
+    for node in list(trace.graph.nodes):
+        if node.target in (V1, V2) and (found := recognise(trace, node)):
+            _fuse(node, found)
+            fused.append(found)
+    if fused:
+        _erase_unused(trace)
+    if any(found.swizzled for found in fused):
+        guards.lift_row_guards(trace)
+
+
+def _fuse(matmul: Node, found: Quantised) -> None:
+    insert, arguments = Inserter(matmul), named_arguments(matmul)
+    x = found.x
+    if [str(size) for size in example(x).shape[1:]] != [str(found.k)]:
+        x = insert(aten.reshape.default, x, [-1, found.k])
+    both = insert(custom_ops.QUANTISE, x, found.rule.name, found.calibration)
+    arguments["self"], scales = insert(operator.getitem, both, 0), insert(operator.getitem, both, 1)
+    if found.swizzled:
+        arguments = _with_plain_scales(insert, matmul, arguments, found)
+        matmul.target = V2
+    _set_first_scale(arguments, "a", scales)
+    matmul.args, matmul.kwargs = tuple(arguments.values()), {}
+
+
+def _with_plain_scales(insert: Inserter, matmul: Node, arguments: dict[str, Any], found: Quantised) -> dict[str, Any]:
+    """The arguments of the newer op, which can name a layout. A constant B's scales are unswizzled at compile time."""
+    if matmul.target is V1:
+        recipe = [number for number, scaling in SCALINGS.items() if scaling.scale == found.rule.scale]
+        arguments = {
+            "self": arguments["self"],
+            "mat2": arguments["mat2"],
+            "scale_a": [arguments["scale_a"]],
+            "recipe_a": recipe,
+            "swizzle_a": [1],
+            "scale_b": [arguments["scale_b"]],
+            "recipe_b": recipe,
+            "swizzle_b": [1],
+            "bias": arguments["bias"],
+            "out_dtype": arguments["out_dtype"],
+            "contraction_dim": [],
+            "use_fast_accum": arguments["use_fast_accum"],
+        }
+    grid = found.rule.scale.grid(example(arguments["mat2"]).shape[1], found.k)
+    _set_first_scale(arguments, "b", swizzle.unswizzled(insert, first_scale(arguments, "b"), *grid))
+    return arguments | {name: [0, *arguments[name][1:]] for name in ("swizzle_a", "swizzle_b")}
+
+
+def _set_first_scale(arguments: dict[str, Any], side: str, scale: Node) -> None:
+    scales = arguments[f"scale_{side}"]
+    arguments[f"scale_{side}"] = [scale, *scales[1:]] if isinstance(scales, list) else scale
+
+
+def _erase_unused(trace: Trace) -> None:
+    """Export's notes on a tensor's type keep nothing alive."""
+    kept = set(trace.state.values())
+    for node in reversed(list(trace.graph.nodes)):
+        is_note = node.target is aten._assert_tensor_metadata.default
+        if node.op == "call_function" and not node.users and node not in kept and (is_note or not node.is_impure()):
+            trace.graph.erase_node(node)
