@@ -52,6 +52,22 @@ def parse(text: str, filename: str) -> Program:
     return program
 
 
+def decoded(data: bytes, filename: str) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{filename} is not UTF-8 text; if it is MLIR bytecode, print it as text first") from error
+
+
+def printed(program: Program, generic: bool = False, locations: bool = False) -> str:
+    """As `Program.text`, which falls back to the generic form once the stock verifier dislikes a scaled matmul."""
+    has_calls = bool(program.operations(*ARGUMENTS))
+    asm = program.module.operation.get_asm(
+        print_generic_op_form=generic, enable_debug_info=locations, assume_verified=has_calls
+    )
+    return str(asm).rstrip("\n") + "\n"
+
+
 def _with_opaque_calls(text: str) -> str:
     """Spells each scaled matmul as a `torch.operator`, on the lines where it stood.
 

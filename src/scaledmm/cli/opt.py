@@ -1,0 +1,127 @@
+"""Runs scaledmm's passes on an MLIR file, in the order given, and prints the result. It works like mlir-opt.
+
+Example:
+  scaledmm-opt calls.mlir --upgrade-legacy-calls --describe-calls --split-input-file
+"""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import pkgutil
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from scaledmm.cli import common, expectations
+from scaledmm.cli.main import guarded
+from scaledmm.errors import Diagnostic, InputError, InvalidProgramError, Origin, UnsupportedProgramError
+from scaledmm.options import Options
+
+_SEPARATOR = "// -----"
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    function: str  # imported only when the pass runs
+    summary: str
+
+
+PASSES = (
+    Pass("hoist-literals", "importer.literals:hoist_literals", "make large literals weights, outside the IR"),
+    Pass("name-entry-point", "importer.literals:name_entry_point", "rename the one public function @main"),
+    Pass("upgrade-legacy-calls", "importer.legacy:upgrade_legacy_calls", "rewrite _scaled_mm as _scaled_mm_v2"),
+    Pass("verify-calls", "verifiers:verify", "report every invalid scaled matmul, and change nothing"),
+    Pass("describe-calls", "verifiers:describe_calls", "verify, then make each call a scaledmm.matmul"),
+    Pass("describe-tosa-calls", "verifiers.tosa:describe_tosa_calls", "the same for TOSA's block-scaled matmuls"),
+    Pass("describe-linears", "verifiers.linears:describe_linears", "the same for weight-only and unquantised linears"),
+    Pass("absorb-quantisers", "verifiers.quantised:absorb_quantisers", "move the quantiser of A into its matmul"),
+    Pass("lower-attention", "lowering.attention:lower_attention", "give cached attention its kernel"),
+    Pass("legalise", "lowering.surroundings:legalise", "make narrow floats bytes, and the ops around matmuls exact"),
+    Pass("bind-kernels", "lowering.calls:bind_kernels", "call a tuned kernel or a TOSA function for each matmul"),
+    Pass("lower-tosa", "lowering.portable:lower_tosa", "lower TOSA to linalg and arith"),
+    Pass("bind-weights", "lowering.parameters:bind_weights", "make weights IREE's named parameters"),
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    return guarded(parser.prog, lambda: _run(arguments))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="scaledmm-opt", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("file", metavar="FILE", nargs="?", default="-", help="MLIR text (default: standard input)")
+    parser.add_argument("-o", "--output", metavar="OUT", type=Path, help="where to write (default: standard output)")
+    parser.add_argument("--split-input-file", action="store_true", help=f"treat the parts between `{_SEPARATOR}` apart")
+    parser.add_argument(
+        "--verify-diagnostics", action="store_true", help="succeed if the errors are the file's `expected-error`s"
+    )
+    parser.add_argument("--mlir-print-op-generic", action="store_true", help="print the generic form")
+    parser.add_argument("--mlir-print-debuginfo", action="store_true", help="print locations")
+    common.add_options(parser)
+    group = parser.add_argument_group("passes, in the order of a compile")
+    for entry in PASSES:
+        group.add_argument(f"--{entry.name}", dest="passes", action="append_const", const=entry, help=entry.summary)
+    return parser
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from scaledmm.importer.mlir_text import decoded
+    from scaledmm.runtime.staging import replacing_file
+
+    options, name = common.options(arguments), "<stdin>" if arguments.file == "-" else arguments.file
+    text = decoded(sys.stdin.buffer.read() if arguments.file == "-" else Path(name).read_bytes(), name)
+    outputs, status = [], 0
+    for part in _parts(text) if arguments.split_input_file else [text]:
+        output, faults, failure = "", [], 0
+        try:
+            output = _transformed(part, name, arguments, options)
+        except (InputError, InvalidProgramError, UnsupportedProgramError) as error:
+            faults, failure = _diagnostics(error, name), error._exit_status
+        if arguments.verify_diagnostics:
+            faults = expectations.mismatches(part, name, faults)
+            failure = 1 if faults else 0
+        for fault in faults:
+            print(f"{str(fault.origin) or name}: error: {fault.message}", file=sys.stderr)
+        outputs.append(output)
+        status = status or failure
+    printed = f"{_SEPARATOR}\n".join(outputs)
+    if arguments.output is None or str(arguments.output) == "-":
+        sys.stdout.write(printed)
+    elif status == 0:
+        with replacing_file(arguments.output) as file:
+            file.write_text(printed, encoding="utf-8")
+    return status
+
+
+def _parts(text: str) -> Iterator[str]:
+    """Each part starts with as many empty lines as came before it, so that it keeps its line numbers."""
+    lines = 0
+    for part in re.split(rf"(?m)^[ \t]*{_SEPARATOR}[ \t\r]*$", text):
+        yield "\n" * lines + part
+        lines += part.count("\n")
+
+
+def _transformed(text: str, name: str, arguments: argparse.Namespace, options: Options) -> str:
+    from scaledmm.importer import mlir_text
+
+    program = mlir_text.parse(text, name)
+    with program.editing():
+        for entry in arguments.passes or ():
+            function = pkgutil.resolve_name(f"scaledmm.{entry.function}")
+            function(program, *([options] if "options" in inspect.signature(function).parameters else []))
+        return mlir_text.printed(program, arguments.mlir_print_op_generic, arguments.mlir_print_debuginfo)
+
+
+def _diagnostics(error: InputError | InvalidProgramError | UnsupportedProgramError, name: str) -> list[Diagnostic]:
+    if not isinstance(error, InputError):
+        return list(error._diagnostics)
+    lines = re.finditer(rf"(?m)^(?:{re.escape(name)}(?::(\d+))?: )?(.+)$", str(error))
+    return [Diagnostic(Origin("", name, int(line[1])) if line[1] else Origin(), line[2]) for line in lines]
