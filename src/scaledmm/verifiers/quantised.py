@@ -10,7 +10,7 @@ from scaledmm.dtypes import WIDE
 from scaledmm.errors import Diagnostic, InvalidProgramError
 from scaledmm.ir import dialect
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, before, operands, origin, producer, replace
+from scaledmm.ir.program import Program, before, erase_dead, operands, origin, producer, replace
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.values import Value
 from scaledmm.quantisers import RULES
@@ -45,7 +45,7 @@ def absorb_quantisers(program: Program) -> None:
         call = None if source is None else read_quantise(source)
         if source is not None and call is not None and _takes_both_results(operation, source, call):
             _absorb(operation, call)
-            _erase_if_unused(source)
+    erase_dead(program)
 
 
 def _takes_both_results(matmul: mlir.Operation, source: mlir.Operation, call: QuantiseCall) -> bool:
@@ -64,12 +64,3 @@ def _absorb(matmul: mlir.Operation, call: QuantiseCall) -> None:
         arguments[Role.A_CALIBRATION] = call.calibration
     with before(matmul):
         replace(matmul, [dialect.matmul(description, arguments, matmul.result.type)])
-
-
-def _erase_if_unused(operation: mlir.Operation) -> None:
-    """Lists left over from the matmul's call, and notes on shapes, are no uses."""
-    users = {use.owner.operation for result in operation.results for use in result.uses}
-    idle = ("torch.prim.ListConstruct", "torch.bind_symbolic_shape")
-    if all(user.name in idle and not any(list(result.uses) for result in user.results) for user in users):
-        for unused in (*users, operation):
-            unused.erase()

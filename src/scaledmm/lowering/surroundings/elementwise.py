@@ -29,7 +29,8 @@ def formula_of(operation: mlir.Operation) -> Formula | None:
 
 def lower_elementwise(program: Program, quantising: Collection[mlir.Operation]) -> None:
     """The operations in `quantising` keep subnormals."""
-    for operation in program.operations():
+    # Asked before any edit: an erased operation cannot be compared, and a new one may take its address.
+    for operation, quantises in [(operation, operation in quantising) for operation in program.operations()]:
         formula = formula_of(operation)
         if formula is None or len(operation.results) != 1:
             continue
@@ -39,7 +40,7 @@ def lower_elementwise(program: Program, quantising: Collection[mlir.Operation]) 
             continue
         common = _promoted(arguments) if formula.compares else _type_of(result)
         assert common is not None
-        careful = operation in quantising and _computing(common) == F32
+        careful = quantises and _computing(common) == F32
         needed = formula.always or careful or not types.isdisjoint(WIDER)
         if needed and (_computing(common) == F32 or not formula.float32_only):
             with before(operation):

@@ -7,13 +7,23 @@ from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import operands
 from scaledmm.lowering.surroundings.values import argument_index, dtype_of, literal, name_of, results, tensor_operands
 
-RESHAPES = frozenset(
-    ["view", "_unsafe_view", "reshape", "_reshape_alias", "flatten", "unflatten", "squeeze", "unsqueeze", "alias", "clone", "contiguous", "detach", "lift_fresh_copy"]
+
+def _names(*lines: str) -> frozenset[str]:
+    return frozenset(" ".join(lines).split())
+
+
+RESHAPES = _names(
+    "view _unsafe_view reshape _reshape_alias flatten unflatten squeeze unsqueeze alias clone contiguous",
+    "detach lift_fresh_copy",
 )
-_SELECTIONS = frozenset(
-    ["t", "transpose", "permute", "numpy_T", "movedim", "expand", "expand_as", "broadcast_to", "repeat", "repeat_interleave", "tile", "flip", "roll", "slice", "select", "narrow", "as_strided", "unfold", "diagonal", "split", "split_with_sizes", "chunk", "unbind", "embedding", "gather", "index", "index_select"]
+_SELECTIONS = _names(
+    "t transpose permute numpy_T movedim expand expand_as broadcast_to repeat repeat_interleave tile flip roll",
+    "slice select narrow as_strided unfold diagonal split split_with_sizes chunk unbind embedding gather index",
+    "index_select",
 )
-_COMBINATIONS = frozenset(["cat", "stack", "copy", "slice_scatter", "select_scatter", "index_copy", "index_put"])
+_COMBINATIONS = _names(
+    "cat stack copy slice_scatter select_scatter index_copy index_put",
+)
 _QUERIES = frozenset(["size", "sym_size", "numel", "sym_numel", "dim", "_assert_tensor_metadata"])
 
 
