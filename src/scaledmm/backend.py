@@ -22,9 +22,13 @@ _FLAGS = (
     "--iree-input-demote-f64-to-f32=false",
     "--iree-opt-const-eval=false",  # it would fold with the compiler's arithmetic, not with eager's
     "--mlir-print-op-on-diagnostic=false",
+    # IREE may blame a constant for an op that it left unconverted. Only the IR at that point shows the op.
+    "--mlir-print-ir-after-failure",
+    "--mlir-print-debuginfo",
+    "--mlir-print-local-scope",
 )
 _ERROR = re.compile(rf"^(?:{_INPUT}:(?P<line>\d+):\d+: |.*?: )?error: (?P<message>.*)", re.MULTILINE | re.IGNORECASE)
-_UNKNOWN_OP = re.compile(r"failed to legalize operation '(?P<name>torch\.[\w.]+)'")
+_UNCONVERTED = re.compile(rf'= "?torch\.(?:aten|prims)\..* loc\(.*?"{_INPUT}":(?P<line>\d+)')
 
 
 def compile_module(program: Program, options: Options, scratch: Path) -> Path:
@@ -52,9 +56,11 @@ def _failure(program: Program, scratch: Path, flags: list[str], status: int, log
     if "No space left on device" in log:
         return InputError(f"no space is left in {scratch.parent} to compile in; free some, or set TMPDIR")
     error = _ERROR.search(log)
-    operation = _operation_at(program, scratch / _INPUT, int(error["line"])) if error and error["line"] else None
+    unsupported = error is not None and "failed to legalize operation 'torch." in error["message"]
+    blamed = _UNCONVERTED.search(log) if error and unsupported and "'torch.constant" in error["message"] else error
+    operation = _operation_at(program, scratch / _INPUT, int(blamed["line"])) if blamed and blamed["line"] else None
     where = Origin() if operation is None else origin(operation)
-    if error and _UNKNOWN_OP.search(error["message"]) and operation is not None:
+    if unsupported and operation is not None:
         name = operation.name.removeprefix("torch.")
         cure = "rewrite it with other ops, or use torch.compile, which leaves such ops to PyTorch"
         return UnsupportedProgramError(Diagnostic(where, f"IREE cannot compile {name} with these arguments; {cure}"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -61,7 +61,13 @@ def describe(program: Program) -> None:
         quantised.absorb_quantisers(program)
 
 
-def build(program: Program, options: Options, output: Path, extra_files: Mapping[str, Path] = {}) -> None:
+def build(
+    program: Program,
+    options: Options,
+    output: Path,
+    extra_files: Mapping[str, Path] = {},
+    compile_module: Callable[[Program, Options, Path], Path] = backend.compile_module,
+) -> None:
     """Compiles what `read` returned into the folder `output`."""
     staging.check_destination(output)
     dump = Dumps(program, options.dump_dir)
@@ -69,6 +75,7 @@ def build(program: Program, options: Options, output: Path, extra_files: Mapping
         dump("torch")
         if program.signature is None:
             literals.name_entry_point(program)
+            verifiers.describe_calls(program)  # infers result types; describing TOSA would turn FP4 into bytes
             program.signature = signatures.from_function(program)
         describe(program)
         dump("described")
@@ -83,7 +90,7 @@ def build(program: Program, options: Options, output: Path, extra_files: Mapping
         if options.target.backend != "cpu":
             gpu.configure(program, options.target)
         dump("iree")
-        module = backend.compile_module(program, options, Path(scratch))
+        module = compile_module(program, options, Path(scratch))
         folder.write(output, module, program.weights, program.signature, options.target, extra_files, rows)
 
 

@@ -14,7 +14,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 
 from scaledmm.errors import Diagnostic, Error, InvalidProgramError, Origin, UnsupportedProgramError
-from scaledmm.importer import signatures, workarounds
+from scaledmm.importer import signatures
+from scaledmm.importer.decompositions import decompositions
 from scaledmm.importer.origins import is_library
 from scaledmm.importer.trace import Constant, Trace, copy_graph
 
@@ -32,7 +33,7 @@ def export(
 def trace(original: ExportedProgram) -> Trace:
     with _tracing():
         # This also makes the graph functional, and opens tensor subclasses: torchao's matmuls hide inside them.
-        exported = original.run_decompositions(workarounds.DECOMPOSITIONS)
+        exported = original.run_decompositions(decompositions(original))
     graph, _ = copy_graph(exported.graph)
     results: Any = graph.output_node().args[0]
     constants = _constants(exported, graph)

@@ -21,7 +21,7 @@ class Constant:
 class Trace:
     """Every node of `graph` has `meta["val"]`. The graph returns a flat tuple of the signature's outputs."""
 
-    exported: ExportedProgram  # functional, with tensor subclasses opened up; never edited, so eager can run it
+    exported: ExportedProgram | None  # functional, and never edited, so eager can run it; None under torch.compile
     graph: torch.fx.Graph  # a copy of its graph, with the same node names
     constants: dict[torch.fx.Node, Constant]  # the placeholders that are not inputs
     state: dict[torch.fx.Node, torch.fx.Node]  # for each constant that a call changes, its value after the call

@@ -57,7 +57,7 @@ def test_a_crash_leaves_a_reproducer_that_the_real_compiler_reads(tmp_path, monk
     real = backend._compiler()
     monkeypatch.setattr(backend, "_compiler", lambda: stand_in_compiler(tmp_path, "kill -SEGV $$"))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    with pytest.raises(scaledmm.CompilerError, match="crashed .Segmentation fault") as caught:
+    with pytest.raises(scaledmm.CompilerError, match=r"crashed \(Segmentation fault") as caught:
         scaledmm.compile(torch.nn.ReLU(), (torch.ones(2),))
     _, *flags = shlex.split((caught.value.reproducer / "command.txt").read_text())
     subprocess.run([real, *flags], cwd=caught.value.reproducer, check=True)

@@ -1,0 +1,41 @@
+"""The ops that models have around their matmuls compile with a dynamic batch, and give eager's results."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import scaledmm
+
+
+class Activations(nn.Module):
+    def forward(self, x):
+        return F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), F.mish(x), F.glu(x), F.logsigmoid(x), x.expm1()
+
+
+class Norms(nn.Module):
+    def forward(self, x):
+        return F.layer_norm(x, (16,)), F.rms_norm(x, (16,)), F.normalize(x, dim=-1), x.softmax(-1), x.logsumexp(-1)
+
+
+class Moves(nn.Module):
+    def forward(self, x):
+        rows = torch.tensor([2, 0])
+        return *x.chunk(2, -1), x.roll(1, 2), F.pad(x, (1, 2)), x[:, rows], x.index_copy(1, rows, x[:, :2]), x.tril()
+
+
+MODULES = {
+    "activations": Activations,
+    "norms": Norms,
+    "moves": Moves,
+    "encoder": lambda: nn.TransformerEncoderLayer(16, 2, 32, batch_first=True),
+    "convolution": lambda: nn.Sequential(nn.Conv1d(4, 4, 3), nn.BatchNorm1d(4), nn.MaxPool1d(2), nn.Flatten()),
+}
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_matches_eager(name):
+    torch.manual_seed(0)
+    module, x = MODULES[name]().eval(), torch.randn(5, 4, 16)
+    model = scaledmm.compile(module, (x[:3],), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    torch.testing.assert_close(model(x), module(x))
