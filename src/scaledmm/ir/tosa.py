@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from scaledmm import dtypes
-from scaledmm.description import Matmul
 from scaledmm.dtypes import DType
-from scaledmm.ir import dialect
+from scaledmm.errors import Diagnostic
+from scaledmm.ir import control, tensors
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import operands, producer
+from scaledmm.ir.program import Program, is_used, operands, origin, producer
 from scaledmm.ir.types import I8, I32, INDEX, Type, tensor
-from scaledmm.ir.values import Value, attribute, create, emit, scalar_attribute
+from scaledmm.ir.values import Value, as_value, create, emit, scalar_attribute
 from scaledmm.weights import Array
 
 BLOCK = 32
@@ -26,7 +25,6 @@ Size = int | tuple[Value, int]  # a number, or an axis of a tensor
 
 _MXINT8 = "!tosa.mxint8"
 _BLOCK_SCALED = re.compile(r"!tosa\.block_scaled<BLOCK_SHAPE_32:f8E8M0FNU:(?P<element>[^,>]+).*>", re.DOTALL)
-_CHECKSUM = "scaledmm.checksum"
 _HAS_UNIT_SCALE = 2.0**8  # the largest power of two of E4M3
 
 
@@ -210,20 +208,23 @@ def is_full_of(value: Value, number: float) -> bool:
     return literal is not None and literal.attributes["values"] == _literal(number, value.type)
 
 
-def seal(function: mlir.Operation, description: Matmul) -> None:
-    """Tags a function that leaves the compiler, with a checksum that any edit of its body or its tag breaks."""
-    function.attributes[dialect.DESCRIPTION] = dialect.tag(description)[dialect.DESCRIPTION]
-    function.attributes[_CHECKSUM] = attribute(_checksum(function))
+def require_equal(found: tensors.Size, needed: tensors.Size, operation: mlir.Operation) -> None:
+    """TOSA's verifier compares static sizes only, so the others are checked on each call."""
+    if isinstance(found, Value) or isinstance(needed, Value):
+        fault = Diagnostic(origin(operation), f"the sizes of the operands of {operation.name} do not agree")
+        control.require(as_value(found).eq(needed), str(fault))
 
 
-def is_sealed(function: mlir.Operation) -> bool:
-    if _CHECKSUM not in function.attributes or dialect.DESCRIPTION not in function.attributes:
-        return False
-    return bool(function.attributes[_CHECKSUM] == attribute(_checksum(function)))
+def operations(program: Program) -> list[mlir.Operation]:
+    return [operation for operation in program.operations() if operation.name.startswith("tosa.")]
 
 
-def _checksum(function: mlir.Operation) -> str:
-    # The first and last lines hold the function's name and attributes.
-    body = function.get_asm(print_generic_op_form=True, use_local_scope=True).strip().splitlines()[1:-1]
-    text = "\n".join([str(function.attributes[dialect.DESCRIPTION]), *body])
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+def is_dead(operation: mlir.Operation) -> bool:
+    has_no_effect = len(operation.results) > 0 and not len(operation.regions)
+    return has_no_effect and not any(map(is_used, operation.results))
+
+
+def erase_dead(program: Program) -> None:
+    for operation in reversed(program.operations()):
+        if operation.name.startswith(("tosa.", RETYPE)) and is_dead(operation):
+            operation.erase()

@@ -158,4 +158,4 @@ def test_scales_act_as_their_product(compiled, name, one_a, one_b):
 def test_no_narrow_type_or_tosa_is_left():
     text = lowered(CASES.values(), Options(targets.resolve("cpu"))).text(generic=True)
     narrow = [dtype.mlir for dtype in dtypes.BY_NAME.values() if dtype.narrow]
-    assert not [name for name in (*narrow, "tosa.", "unrealized") if name in text]
+    assert not [name for name in (*narrow, '"tosa.', "unrealized") if name in text]

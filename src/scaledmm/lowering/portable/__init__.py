@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
+from scaledmm.ir import tosa
 from scaledmm.ir.bindings import mlir, run_passes
-from scaledmm.ir.program import Program, before, is_used, origin, replace
+from scaledmm.ir.program import Program, before, origin, replace
 from scaledmm.ir.values import Value
 from scaledmm.lowering.portable import block_casts, elementwise, matmuls, shapes, storage
 from scaledmm.options import Options
@@ -28,24 +29,16 @@ _STOCK_PASSES = (
 def lower_tosa(program: Program, options: Options) -> None:
     elementwise.compute_in_float32(program)
     # Users come first, so that a rule still sees the TOSA that makes its operands.
-    for operation in reversed(_tosa_operations(program)):
-        if _is_dead(operation):
+    for operation in reversed(tosa.operations(program)):
+        if tosa.is_dead(operation):
             operation.erase()
         elif operation.name in _RULES:
             with before(operation):
                 if (values := _RULES[operation.name](operation, options.target)) is not None:
                     replace(operation, values)
     storage.use_stored_types(program)
-    if _tosa_operations(program):
+    if tosa.operations(program):
         _run_stock_passes(program)
-
-
-def _tosa_operations(program: Program) -> list[mlir.Operation]:
-    return [operation for operation in program.operations() if operation.name.startswith("tosa.")]
-
-
-def _is_dead(operation: mlir.Operation) -> bool:
-    return len(operation.results) > 0 and not len(operation.regions) and not any(map(is_used, operation.results))
 
 
 def _run_stock_passes(program: Program) -> None:
@@ -54,14 +47,9 @@ def _run_stock_passes(program: Program) -> None:
             run_passes(program.module, name)
         except mlir.MLIRError as error:
             raise UnsupportedProgramError(*map(_refusal, error.error_diagnostics)) from None
-    left = []
-    for operation in reversed(_tosa_operations(program)):
-        if _is_dead(operation):
-            operation.erase()
-        else:
-            left.insert(0, Diagnostic(origin(operation), f"{operation.name} has no lowering to linalg"))
-    if left:
-        raise UnsupportedProgramError(*left)
+    tosa.erase_dead(program)
+    if left := tosa.operations(program):
+        raise UnsupportedProgramError(*(Diagnostic(origin(op), f"{op.name} has no lowering to linalg") for op in left))
 
 
 def _refusal(diagnostic: mlir.DiagnosticInfo) -> Diagnostic:

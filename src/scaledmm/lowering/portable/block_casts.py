@@ -12,7 +12,7 @@ from scaledmm.ir.program import operands
 from scaledmm.ir.types import F32, I8, I32, Type
 from scaledmm.ir.values import Value, emit, select
 from scaledmm.lowering import codecs
-from scaledmm.lowering.portable.shapes import as_result, require_equal
+from scaledmm.lowering.portable.shapes import as_result
 from scaledmm.targets import Target
 
 BIAS, NAN_SCALE = 127, 255
@@ -44,7 +44,7 @@ def decoded(
     if scales is not None:
         found = tensors.sizes(raw_scales := tosa.stored(scales))
         for size, needed in zip([*found[:-1], found[-1] * tosa.BLOCK], [*rows, k], strict=True):
-            require_equal(size, needed, operation)
+            tosa.require_equal(size, needed, operation)
         inputs.append((tensors.reshape(raw_scales, [count]), "r"))
 
     def body(code: Value, *rest: Value) -> Value:
@@ -81,7 +81,7 @@ def _cast_to_block_scaled(operation: mlir.Operation, target: Target) -> list[Val
     source, dtype = tosa.dtype_of(value.type), tosa.dtype_of(Type.of(operation.results[0].type))
     assert source is not None and dtype is not None
     *rows, k = tensors.sizes(value)
-    require_equal(k % tosa.BLOCK, 0, operation)
+    tosa.require_equal(k % tosa.BLOCK, 0, operation)
     count = math.prod(rows) * (k // tosa.BLOCK)
     blocks = tensors.reshape(value, [count, tosa.BLOCK])
 

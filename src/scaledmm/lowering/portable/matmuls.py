@@ -18,7 +18,7 @@ from scaledmm.ir.values import Value
 from scaledmm.lowering import codecs
 from scaledmm.lowering.portable.block_casts import decoded, halves, scaled, varying
 from scaledmm.lowering.portable.elementwise import is_ours
-from scaledmm.lowering.portable.shapes import as_result, require_equal
+from scaledmm.lowering.portable.shapes import as_result
 from scaledmm.targets import Target
 
 
@@ -105,10 +105,10 @@ def _summed_by_halves(a: _Factor, b: _Factor, operation: mlir.Operation) -> Valu
 def _summed(given: list[Value], accumulator: Type, operation: mlir.Operation) -> Value:
     """Sums the products of pairs of tensors of A and B, [batch, rows, ...], over their other axes."""
     (count, m, k, *_), (b_count, n, b_k, *_) = map(tensors.sizes, given[:2])
-    require_equal(k, b_k, operation)
+    tosa.require_equal(k, b_k, operation)
     shares_b = given[1].type.shape[0] == 1
     if not shares_b:
-        require_equal(count, b_count, operation)
+        tosa.require_equal(count, b_count, operation)
     inputs = []
     for value, rows in zip(given, "mnmn", strict=False):
         sizes = tensors.sizes(value)

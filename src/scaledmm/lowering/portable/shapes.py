@@ -16,13 +16,6 @@ from scaledmm.ir.values import Value, as_value, emit
 from scaledmm.targets import Target
 
 
-def require_equal(found: tensors.Size, needed: tensors.Size, operation: mlir.Operation) -> None:
-    """TOSA's verifier compares static sizes only."""
-    if isinstance(found, Value) or isinstance(needed, Value):
-        fault = Diagnostic(origin(operation), f"the sizes of the operands of {operation.name} do not agree")
-        control.require(as_value(found).eq(needed), str(fault))
-
-
 def as_result(value: Value, result: mlir.Value) -> Value:
     type = Type.of(result.type)
     return tosa.retyped(tensors.cast(value, tosa.stored_type(type)), type)
@@ -56,7 +49,7 @@ def _reshaped(value: Value, sizes: list[tensors.Size], result: mlir.Value, opera
     total = math.prod(tensors.sizes(value))
     known = math.prod(size for size in sizes if isinstance(size, Value) or size >= 0)
     sizes = [size if isinstance(size, Value) or size >= 0 else _quotient(total, known) for size in sizes]
-    require_equal(math.prod(sizes), total, operation)
+    tosa.require_equal(math.prod(sizes), total, operation)
     return as_result(tensors.reshape(value, sizes), result)
 
 

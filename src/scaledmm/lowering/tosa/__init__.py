@@ -13,9 +13,14 @@ from scaledmm.lowering.tosa import body, boundary, interface
 
 def portable_kernel(matmul: Matmul) -> Kernel:
     """The kernel that calls the TOSA function. It serves every description that has no quantiser or empty size."""
+    inner = interface.expressible(matmul)
+    parameters = interface.parameters(inner)
+
+    def compute(*values: Value) -> list[Value]:
+        return [body.build(inner, dict(zip(parameters, values, strict=True)))]
 
     def build(symbol: str, arguments: Mapping[Role, Value]) -> Value:
-        function = body.define(f"{symbol}_tosa", interface.expressible(matmul), **dialect.tag(matmul))
+        function = control.function(f"{symbol}_tosa", list(parameters.values()), compute, **dialect.tag(matmul))
         (result,) = control.call(function, boundary.enter(matmul, arguments))
         return boundary.leave(matmul, result)
 

@@ -1,16 +1,15 @@
-"""The TOSA function of a matmul. No tensor in it is larger than an operand or the result."""
+"""The TOSA operations of a matmul. No tensor among them is larger than an operand or the result."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from scaledmm import dtypes
 from scaledmm.description import Matmul, Operand, Role
 from scaledmm.dtypes import DType
-from scaledmm.ir import control, tosa
-from scaledmm.ir.bindings import mlir
+from scaledmm.ir import tosa
 from scaledmm.ir.values import Value
 from scaledmm.lowering.tosa import interface
 from scaledmm.lowering.tosa.interface import MX_SCALE, is_mx, needs_block_cast, scales_along_k
@@ -24,25 +23,24 @@ class _Side:
     global_scale: Value | None
 
 
-def define(symbol: str, matmul: Matmul, successor: bool = False, **attributes: Any) -> mlir.Operation:
-    """Defines the function of an expressible matmul. `successor` builds it on `tosa.matmul_t`."""
-    parameters = interface.parameters(matmul, successor)
+def build(matmul: Matmul, given: Mapping[Role, Value], successor: bool = False) -> Value:
+    """The result of an expressible matmul on its `interface.parameters`. `successor` uses `tosa.matmul_t`."""
+    a, b = (
+        _Side(operand, given[elements], given.get(scales), given.get(outer))
+        for operand, (elements, scales, outer) in zip((matmul.a, matmul.b), interface.SIDES, strict=True)
+    )
+    total = _successor_product(a, b) if successor else _product(a, b)
+    if factors := _outer_factors(a, b):
+        # The factors meet first, so that a huge one on one side and a tiny one on the other cancel.
+        total = tosa.mul(total, functools.reduce(tosa.mul, factors))
+    if Role.BIAS in given:
+        total = tosa.add(total, tosa.cast(given[Role.BIAS], dtypes.F32))
+    return tosa.cast(saturated(total, matmul.result), matmul.result)
 
-    def body(*values: Value) -> list[Value]:
-        given = dict(zip(parameters, values, strict=True))
-        a, b = (
-            _Side(operand, given[elements], given.get(scales), given.get(outer))
-            for operand, (elements, scales, outer) in zip((matmul.a, matmul.b), interface.SIDES, strict=True)
-        )
-        total = _successor_product(a, b) if successor else _product(a, b)
-        if factors := _outer_factors(a, b):
-            # The factors meet first, so that a huge one on one side and a tiny one on the other cancel.
-            total = tosa.mul(total, functools.reduce(tosa.mul, factors))
-        if Role.BIAS in given:
-            total = tosa.add(total, tosa.cast(given[Role.BIAS], dtypes.F32))
-        return [_rounded(total, matmul.result)]
 
-    return control.function(symbol, list(parameters.values()), body, **attributes)
+def saturated(value: Value, dtype: DType) -> Value:
+    """What to cast to `dtype` for PyTorch's result: its E4M3 saturates, where TOSA's overflows to NaN."""
+    return tosa.clamp(value, dtype.encoding.largest) if dtype == dtypes.E4M3 and dtype.encoding else value
 
 
 def _product(a: _Side, b: _Side) -> Value:
@@ -86,10 +84,3 @@ def _outer_factors(a: _Side, b: _Side) -> list[Value]:
             scales = tosa.cast(side.scales, dtypes.F32)
             factors.append(scales if side is a else tosa.reshape(scales, [1, 1, tosa.size(scales, 1)]))
     return factors
-
-
-def _rounded(total: Value, result: DType) -> Value:
-    if result == dtypes.E4M3:  # PyTorch saturates, where TOSA's cast gives NaN
-        assert result.encoding is not None
-        total = tosa.clamp(total, result.encoding.largest)
-    return tosa.cast(total, result)

@@ -1,0 +1,95 @@
+"""Where each argument of a matmul comes from. TOSA cannot unpack, unswizzle or reinterpret what ops compute."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from scaledmm import dtypes
+from scaledmm.description import Matmul, Role
+from scaledmm.ir import dialect, tosa
+from scaledmm.ir.bindings import mlir
+from scaledmm.ir.program import Program, operands, producer
+from scaledmm.ir.types import Type
+from scaledmm.ir.values import Value
+from scaledmm.lowering.tosa import interface
+from scaledmm.lowering.tosa.standalone import constants
+from scaledmm.weights import Array
+
+_REINTERPRETS = "torch.aten.view.dtype"
+_VIEWS = (
+    *("view", "reshape", "_unsafe_view", "flatten.using_ints", "contiguous", "clone", "alias", "detach"),
+    *("t", "transpose.int", "permute", "squeeze.dim", "unsqueeze"),
+)
+_KEEPS_ELEMENTS = (_REINTERPRETS, "torch.tensor_static_info_cast", *(f"torch.aten.{name}" for name in _VIEWS))
+_PARTNERS = {Role.A: Role.A_SCALE, Role.B: Role.B_SCALE}
+
+
+@dataclass(frozen=True)
+class Constant:
+    key: tuple[object, ...]  # equal for constants that are the same after conversion
+    codes: Array
+    scales: Array | None
+
+
+@dataclass(frozen=True)
+class Input:
+    """Made by the caller, from these inputs of the original program."""
+
+    indices: tuple[int, ...]
+    key: tuple[object, ...]
+
+
+@dataclass(frozen=True)
+class Computed:
+    """Reshaped and padded in TOSA."""
+
+
+class Inexpressible(Exception):
+    pass
+
+
+Source = Constant | Input | Computed
+
+
+def find(program: Program, operation: mlir.Operation, role: Role, type: Type) -> Source:
+    """Raises Inexpressible with the reason."""
+    matmul, given = dialect.description_of(operation), dialect.matmul_arguments(operation)
+    inner = interface.expressible(matmul)
+    side, wanted = (matmul.a, inner.a) if role[0] == "a" else (matmul.b, inner.b)
+    roles = [role, _PARTNERS[role]] if tosa.block_element(type) and interface.is_mx(wanted) else [role]
+    reading = (type, side.scale) if roles[-1] in _PARTNERS.values() else (type,)
+    names = [dialect.weight_name(given[each]) for each in roles]
+    if all(name in program.weights for name in names) and None not in type.shape:
+        codes, *scales = (
+            constants.converted(matmul, r, program.weights[str(n)].load()) for r, n in zip(roles, names, strict=True)
+        )
+        if scales and (scales[0] == 255).any():
+            raise Inexpressible(f"a scale of {role} is NaN, which MLIR cannot read in a block-scaled constant")
+        return Constant((*names, *reading), codes, scales[0] if scales else None)
+    paths = [_views(given[each]) for each in roles]
+    if _is_plain(matmul, role, type) and _REINTERPRETS not in [view.name for view in paths[0][1]]:
+        return Computed()
+    if all(isinstance(root.raw, mlir.BlockArgument) for root, _ in paths):
+        views = tuple(_signature(view) for _, path in paths for view in path)
+        return Input(tuple(root.raw.arg_number for root, _ in paths), (*views, *reading))
+    made = "is part constant" if any(names) else "is computed"
+    raise Inexpressible(f"{role} {made}, and TOSA has no ops that would make it a {type} from its stored form")
+
+
+def _is_plain(matmul: Matmul, role: Role, type: Type) -> bool:
+    dtype, inner = matmul.arguments[role].dtype, interface.expressible(matmul)
+    same_scales = {Role.A_SCALE: matmul.a.scale == inner.a.scale, Role.B_SCALE: matmul.b.scale == inner.b.scale}
+    return dtype in (*dtypes.WIDE, *tosa.ORDINARY_FP8) and tosa.dtype_of(type) == dtype and same_scales.get(role, True)
+
+
+def _views(value: Value) -> tuple[Value, list[mlir.Operation]]:
+    """The tensor that `value` is a view of, and the views between them."""
+    path = []
+    while (view := producer(value, *_KEEPS_ELEMENTS)) is not None:
+        path.append(view)
+        value = operands(view)[0]
+    return value, path
+
+
+def _signature(view: mlir.Operation) -> object:
+    return (view.name, str(view.result.type)) if view.name in (_REINTERPRETS, "torch.aten.t") else view.result

@@ -1,0 +1,174 @@
+"""The whole program as one function of TOSA, which is what TOSA's serialiser and reference model take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from scaledmm.description import Matmul, Role
+from scaledmm.errors import Diagnostic
+from scaledmm.importer.literals import name_entry_point
+from scaledmm.ir import dialect, tosa
+from scaledmm.ir.bindings import mlir
+from scaledmm.ir.program import Program, before, erase_dead, is_used, operands, origin, replace
+from scaledmm.ir.torch_types import TorchTensor
+from scaledmm.ir.types import Type, tensor
+from scaledmm.ir.values import Value, attribute, emit
+from scaledmm.lowering.tosa import interface
+from scaledmm.lowering.tosa.standalone import constants, sources, surroundings
+from scaledmm.lowering.tosa.standalone.functions import sealed_body
+from scaledmm.lowering.tosa.standalone.notes import argument_note
+from scaledmm.lowering.tosa.standalone.validation import refusal
+
+_PLACE = "scaledmm.place"  # of a matmul, while the ops around it are converted; it takes the computed arguments
+_CHECKS = ("cf.assert", "torch.runtime.assert", "torch.aten._assert_scalar", "torch.bind_symbolic_shape")
+
+
+@dataclass(frozen=True)
+class _Call:
+    matmul: Matmul
+    arguments: dict[Role, tuple[sources.Source, Type]]
+
+
+@dataclass
+class _Made:
+    """The constants and the changed inputs so far."""
+
+    block: mlir.Block
+    values: dict[object, Value] = field(default_factory=dict)
+    changed: list[tuple[tuple[int, ...], Value, str]] = field(default_factory=list)
+
+
+def convert(program: Program, successor: bool) -> tuple[Program, list[str]]:
+    """The module, and the notes on its inputs."""
+    name_entry_point(program)
+    if not any(operation.name.startswith(("torch.", "scaledmm.")) for operation in program.operations()):
+        if tosa.operations(program):
+            return program, ["The source was TOSA already."]
+    calls = _set_matmuls_aside(program, successor)
+    _isolate_weights(program)
+    surroundings.convert(program)
+    surroundings.saturate_casts(program)
+    made = _Made(_main(program).regions[0].blocks[0])
+    originals = [Value(argument) for argument in made.block.arguments]
+    for operation in program.operations(_PLACE, dialect.WEIGHT):
+        with before(operation):
+            if operation.name == _PLACE:
+                value = _matmul(operation, calls[operation.attributes["index"].value], made, successor)
+            else:
+                weight = program.weights[operation.attributes["name"].value]
+                value = constants.const(weight.load(), Type.of(operation.result.type))
+            replace(operation, [value])
+    tosa.erase_dead(program)
+    return program, _order_inputs(program, originals, made)
+
+
+def _main(program: Program) -> mlir.Operation:
+    return next(
+        function for function in program.operations("func.func") if function.attributes["sym_name"].value == "main"
+    )
+
+
+def _set_matmuls_aside(program: Program, successor: bool) -> list[_Call]:
+    calls, faults = [], []
+    operations = program.operations(dialect.MATMUL)
+    for operation in operations:
+        try:
+            calls.append(_read(program, operation, successor))
+        except sources.Inexpressible as reason:
+            faults.append(Diagnostic(origin(operation), str(reason)))
+    for operation in program.operations(dialect.STATE_STORE):
+        faults.append(Diagnostic(origin(operation), f"the program changes its buffer {operation.attributes['name']}"))
+    if faults:
+        raise refusal(*faults)
+    for index, (operation, call) in enumerate(zip(operations, calls, strict=True)):
+        given = dialect.matmul_arguments(operation)
+        with before(operation):
+            computed = [given[role] for role, (source, _) in call.arguments.items() if source == sources.Computed()]
+            builtin = [emit("torch_c.to_builtin_tensor", [value], _builtin(value.raw.type)) for value in computed]
+            place = emit(_PLACE, builtin, _builtin(operation.result.type), index=index)
+            replace(operation, [emit("torch_c.from_builtin_tensor", [place], operation.result.type)])
+    for check in program.operations(*_CHECKS):
+        check.erase()
+    erase_dead(program)
+    return calls
+
+
+def _read(program: Program, operation: mlir.Operation, successor: bool) -> _Call:
+    matmul = dialect.description_of(operation)
+    inner = interface.expressible(matmul)
+    if operation.parent != _main(program):
+        raise sources.Inexpressible("this call is not directly in @main")
+    if 0 in (matmul.m, matmul.n, matmul.k):
+        raise sources.Inexpressible("this call is empty, and TOSA has no empty tensors")
+    if inner.result != matmul.result:
+        raise sources.Inexpressible(f"this call gives {matmul.result}, which TOSA lacks")
+    parameters = interface.parameters(inner, successor).items()
+    return _Call(matmul, {role: (sources.find(program, operation, role, type), type) for role, type in parameters})
+
+
+def _builtin(type: mlir.Type) -> Type:
+    found = TorchTensor.of(type)
+    if found is None or found.shape is None or found.dtype is None:
+        raise refusal(Diagnostic(origin(mlir.InsertionPoint.current.ref_operation), f"{type} lacks a rank or a dtype"))
+    return tensor(found.shape, Type(found.element.removeprefix("s")))
+
+
+def _isolate_weights(program: Program) -> None:
+    """Gives the weights builtin types, so that the conversion lets them be, and never has to print them."""
+    for operation in program.operations(dialect.WEIGHT):
+        with before(operation):
+            weight = dialect.weight(operation.attributes["name"].value, _builtin(operation.result.type))
+            replace(operation, [emit("torch_c.from_builtin_tensor", [weight], operation.result.type)])
+
+
+def _matmul(place: mlir.Operation, call: _Call, made: _Made, successor: bool) -> Value:
+    computed, given = iter(operands(place)), {}
+    for role, (source, type) in call.arguments.items():
+        if isinstance(source, sources.Computed):
+            given[role] = _shaped(next(computed), call.matmul, role, type, given)
+            continue
+        key = source.key if isinstance(source, sources.Constant) else source
+        if key not in made.values and isinstance(source, sources.Constant):
+            made.values[key] = constants.const(source.codes, type, source.scales)
+        elif key not in made.values and isinstance(source, sources.Input):
+            made.values[key] = Value(made.block.add_argument(type.build(), place.location))
+            made.changed.append((source.indices, made.values[key], argument_note(call.matmul, role, type)))
+        given[role] = made.values[key]
+    result = sealed_body(call.matmul, given, successor, origin(place).layer)
+    return tosa.reshape(result, [tosa.size(result, 1), tosa.size(result, 2)])
+
+
+def _shaped(value: Value, matmul: Matmul, role: Role, type: Type, given: dict[Role, Value]) -> Value:
+    """Reshapes and pads a computed argument to `type`."""
+    if role in (Role.A, Role.B):
+        sizes = [1, type.shape[1] or tosa.size(value, 0), matmul.k]
+    else:
+        rows = tosa.size(given[Role.A if role[0] == "a" else Role.B], 1)
+        sizes = [rows if size is None else size for size in type.shape]
+        if scale := {Role.A_SCALE: matmul.a.scale, Role.B_SCALE: matmul.b.scale}.get(role):
+            sizes[2] = scale.grid(1, matmul.k)[1]
+    return tosa.pad_last_axis(tosa.reshape(value, sizes), type.shape[2] or 0)
+
+
+def _order_inputs(program: Program, originals: list[Value], made: _Made) -> list[str]:
+    """Puts each changed input in the place of its original, which goes unless something else still reads it."""
+    names = [spec.name for spec in program.signature.inputs] if program.signature else []
+    names = names or [f"input_{index}" for index in range(len(originals))]
+    replaced = {index for indices, _, _ in made.changed for index in indices}
+    inputs = []
+    for index, original in enumerate(originals):
+        if index not in replaced or is_used(original.raw):
+            inputs.append((original, f"{names[index]}, unchanged"))
+        for indices, value, note in made.changed:
+            if indices[0] == index:
+                inputs.append((value, f"{' and '.join(names[i] for i in indices)}, CHANGED: {note}"))
+    count = len(made.block.arguments)
+    notes = [f"Argument {index}, {value.type}, is {note}." for index, (value, note) in enumerate(inputs)]
+    for value, _ in inputs:
+        value.raw.replace_all_uses_with(made.block.add_argument(value.raw.type, value.raw.location))
+    for _ in range(count):
+        made.block.erase_argument(0)
+    main = _main(program)
+    results = main.attributes["function_type"].value.results
+    main.attributes["function_type"] = attribute(mlir.FunctionType.get([a.type for a in made.block.arguments], results))
+    return notes
