@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from pathlib import Path
 from types import ModuleType
@@ -93,8 +94,14 @@ def _choices(quantize: object, dtype: object) -> tuple[str | None, str | None]:
 
 
 def _compiler() -> ModuleType:
+    # transformers imports torchao if it is installed, and torch then warns of torchao's internals.
+    logging.getLogger("torch.utils._pytree").addFilter(_is_not_about_enums)
     try:
         from scaledmm.checkpoints import compiling
     except ModuleNotFoundError as error:
         raise InputError(f"compiling a checkpoint needs {error.name}; install scaledmm[checkpoints]") from error
     return compiling
+
+
+def _is_not_about_enums(record: logging.LogRecord) -> bool:
+    return "is an Enum subclass" not in record.getMessage()

@@ -22,6 +22,7 @@ from scaledmm.errors import InputError
 
 _HEAD, _EMBEDDING = "lm_head", "model.embed_tokens"
 _LARGEST_CACHE = 4 << 30  # in bytes; it shortens the longest contexts
+_LONGEST_CONTEXT = 1 << 17
 
 
 class Step(torch.nn.Module):
@@ -37,16 +38,16 @@ class Step(torch.nn.Module):
         )
         layers = [layer.self_attn for layer in self.model.layers]
         token_bytes = 2 * dtype.itemsize * model.config.num_key_value_heads * sum(layer.head_dim for layer in layers)
-        self.context = min(model.config.max_position_embeddings, max(2, _LARGEST_CACHE // token_bytes))
+        self.context = min(model.config.max_position_embeddings, _LARGEST_CACHE // token_bytes, _LONGEST_CONTEXT)
+        self.model.rotary_emb = attention.Angles(self.model.rotary_emb, self.context, dtype)
 
     def forward(self, input_ids: Tensor, position: Tensor, wanted: Tensor) -> Tensor:
         with attention.rotation_deferred(self.model):
             hidden = self.model(
                 inputs_embeds=self.model.embed_tokens(input_ids).to(self.dtype),
-                position_ids=position + torch.arange(input_ids.shape[0]),
+                position_ids=position,  # only our attention reads it
                 use_cache=False,
                 return_dict=True,
-                scaledmm_cache=attention.Cache(position, self.context),
             ).last_hidden_state
         return self.lm_head(hidden.index_select(0, wanted)).float()
 

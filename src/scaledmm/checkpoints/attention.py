@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
+import torch
 import transformers
 from torch import Tensor
 
@@ -16,11 +17,16 @@ from scaledmm.checkpoints import ops
 NAME = "scaledmm"
 
 
-class Cache(NamedTuple):
-    """Passed down through the model as a keyword."""
+class Angles(torch.nn.Module):
+    """Takes the place of a model's rotary embedding, and holds its results for every position of the context."""
 
-    position: Tensor
-    context: int
+    def __init__(self, rotary: torch.nn.Module, context: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        tables = rotary(torch.empty(0, dtype=dtype), torch.arange(context)[None])
+        self.cos, self.sin = (torch.nn.Buffer(table[0]) for table in tables)
+
+    def forward(self, *_: object, **__: object) -> tuple[Tensor, Tensor]:
+        return self.cos, self.sin
 
 
 class _Unrotated(NamedTuple):
@@ -47,15 +53,15 @@ def _attend(
     mask: None,
     *,
     scaling: float,
-    scaledmm_cache: Cache,
+    position_ids: Tensor,
     sliding_window: int | None = None,
     **_: object,
 ) -> tuple[Tensor, None]:
     query, cos, sin = unrotated
-    position, context = scaledmm_cache
+    window = min(sliding_window or len(cos), len(cos))
     # The model runs without a batch axis. Undoing its transpose gives [tokens, heads, width].
     rows = (heads.transpose(1, 2).flatten(1) for heads in (query, key, value))
-    return ops.attend(*rows, cos, sin, position, context, min(sliding_window or context, context), scaling), None
+    return ops.attend(*rows, cos, sin, position_ids, window, scaling), None
 
 
 transformers.AttentionInterface.register(NAME, _attend)

@@ -49,7 +49,7 @@ def compile(folder: Path, output: Path, options: Options, quantize: str | None, 
 
 
 def _trace(step: Step) -> Trace:
-    tokens = max(2, min(_EXAMPLE_TOKENS, step.context))
+    tokens = min(_EXAMPLE_TOKENS, step.context)
     ids = torch.randint(step.vocabulary, (tokens,), generator=torch.Generator().manual_seed(0))
     sizes = {0: Dim("tokens", min=1)}, None, {0: Dim("rows", min=1)}
     traced = export.trace(export.export(step, (ids, torch.tensor([0]), torch.arange(tokens)), None, sizes))

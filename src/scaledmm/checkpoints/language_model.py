@@ -28,7 +28,7 @@ class LanguageModel:
         self._turn = threading.Lock()
 
     def __call__(self, input_ids: Any) -> Any:
-        """The float32 logits [batch, tokens, vocabulary] of `input_ids` [batch, tokens], each row from an empty cache."""
+        """The float32 logits [batch, tokens, vocabulary] of `input_ids` [batch, tokens]."""
         rows = self._checked(input_ids)
         logits = np.empty((*rows.shape, self._settings.vocabulary), np.float32)
         with self._turn:

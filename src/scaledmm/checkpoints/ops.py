@@ -43,14 +43,13 @@ def attend(
     cos: Tensor,
     sin: Tensor,
     position: Tensor,
-    context: int,
     window: int,
     scaling: float,
 ) -> Tensor:
     """Rotates the query and the key, stores the key and the value from `position` on, and attends causally.
 
-    Tensors are [tokens, heads * width], and `cos` and `sin` are [tokens, width]. In a compiled program each call
-    owns a cache of `context` positions. Eager has none, so it can only start at position 0.
+    Tensors are [tokens, heads * width], and `cos` and `sin` are [context, width]. In a compiled program each call
+    owns a cache of that many positions. Eager has none, so it can only start at position 0.
     """
     if position.item():
         raise InputError("position must be 0 to run a checkpoint in eager, which keeps no KV cache")
@@ -68,4 +67,4 @@ def _attend_shape(query: Tensor, *_: object) -> Tensor:
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = x.chunk(2, -1)
-    return x * cos + torch.cat([-second, first], -1) * sin
+    return x * cos[: x.shape[1]] + torch.cat([-second, first], -1) * sin[: x.shape[1]]

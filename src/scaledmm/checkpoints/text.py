@@ -41,16 +41,17 @@ class Tokenizer:
 
     @property
     def stop_tokens(self) -> set[int]:
-        token = self._tokenizer.token_to_id(self._special.get("eos_token", ""))
+        name = self._special.get("eos_token", "")
+        token = self._tokenizer.token_to_id(name) if _is_unicode(name) else None
         return set() if token is None else {token}
 
     def encode(self, prompt: str, chat: bool = True) -> list[int]:
         """The prompt as a user's turn if there is a chat template and `chat` is set, and otherwise as it is."""
-        if not prompt.isprintable() and prompt.encode(errors="replace").decode() != prompt:
-            raise InputError("the prompt is not valid UTF-8")
-        if chat and self._template:
-            return self._tokenizer.encode(self._render(self._template, prompt), add_special_tokens=False).ids
-        return self._tokenizer.encode(prompt).ids
+        template = self._template if chat else None
+        text = self._render(template, prompt) if template else prompt
+        if not _is_unicode(text):
+            raise InputError("the prompt or the chat template is not valid UTF-8")
+        return self._tokenizer.encode(text, add_special_tokens=not template).ids
 
     def stream(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
         """The text of `tokens` as they come. A character that spans tokens is held back until it is whole."""
@@ -66,6 +67,10 @@ class Tokenizer:
             return compiled.render(messages=messages, add_generation_prompt=True, tools=None, **self._special)
         except Exception as error:  # a template can raise whatever a Python expression can
             raise InputError(f"the chat template failed: {error}; --raw sends the prompt without it") from None
+
+
+def _is_unicode(text: str) -> bool:
+    return text.encode(errors="replace").decode() == text
 
 
 def _special_tokens(config: Fields) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Lowers `scaledmm.attend`, the attention of a checkpoint, and gives each layer a KV cache that stays in the runtime."""
+"""Lowers `scaledmm.attend`, the attention of a checkpoint, with a KV cache that stays in the runtime."""
 
 from __future__ import annotations
 
@@ -43,16 +43,11 @@ def lower_attention(program: Program, options: Options) -> None:
 
 
 def _read(call: mlir.Operation) -> Attention:
-    query, key, _, cos, _ = (TorchTensor.of(value.raw.type) for value in operands(call)[:_TENSORS])
-    assert query and query.dtype
-    query_width, key_width, width = map(_columns, (query, key, cos))
-    context, window, scaling = map(_literal, operands(call)[_TENSORS + 1 :])
-    return Attention(query.dtype, query_width // width, key_width // width, width, context, window, scaling)
-
-
-def _columns(type: TorchTensor | None) -> int:
-    assert type and type.shape and type.shape[1]
-    return type.shape[1]
+    types: list[Any] = [TorchTensor.of(value.raw.type) for value in operands(call)[:_TENSORS]]
+    query, key, _, cos, _ = types
+    context, width = cos.shape
+    window, scaling = map(_literal, operands(call)[_TENSORS + 1 :])
+    return Attention(query.dtype, query.shape[1] // width, key.shape[1] // width, width, context, window, scaling)
 
 
 def _literal(value: Value) -> Any:

@@ -34,7 +34,7 @@ class Arguments(NamedTuple):
     query: Value  # [tokens, heads * width]
     key: Value  # [tokens, kv_heads * width]
     value: Value
-    cos: Value  # [tokens, width]
+    cos: Value  # [context, width], with two equal halves
     sin: Value
     position: Value
     keys: Value  # the cache, whose positions past the last token hold anything

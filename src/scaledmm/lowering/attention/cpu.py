@@ -1,5 +1,207 @@
-from scaledmm.lowering.attention.plain import plain_form
+"""Attention as two CPU dispatches. One rotates and fills the cache in place, and one attends with a running softmax.
+
+For each head, the cache holds the values by position, and the keys in blocks of positions, transposed: then a
+block's scores are whole vectors, and need no sums across lanes.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from scaledmm.ir import tensors, vectors
+from scaledmm.ir.control import loop
+from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup
+from scaledmm.ir.program import operands, producer
+from scaledmm.ir.tensors import Size
+from scaledmm.ir.types import F32, I32, INDEX, vector
+from scaledmm.ir.values import Value, constant, create, emit, fma, scalar_attribute, select
+from scaledmm.layouts import ceil_div, round_up
+from scaledmm.lowering import codecs
+from scaledmm.lowering.attention.call import Arguments, Attention, Form
+from scaledmm.targets import Target
+
+_ROWS = 4  # of queries in a tile; they share each key and value that is loaded
+_TOKENS_STORED = 32  # by one workgroup
+_NO_SCORE = -3.0e38  # finite, so that a block which a row cannot see gives zeros and no NaN
+# By CPU feature: the lanes of a vector, and how many vectors a row of a tile has in registers.
+_REGISTERS = {"avx512f": (16, 4), "avx2": (8, 2), "neon": (4, 4)}
 
 
-def cpu_form(attention, target):
-    return plain_form(attention)
+def cpu_form(attention: Attention, target: Target) -> Form:
+    lanes, count = next((shape for feature, shape in _REGISTERS.items() if feature in target.features), (4, 2))
+    kernel = _Kernel(attention, lanes, count)
+    return Form((attention.kv_heads * kernel.head_size,), kernel.build)
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    attention: Attention
+    lanes: int
+    vectors: int
+
+    @property
+    def block(self) -> int:
+        return self.lanes * self.vectors
+
+    @property
+    def head_size(self) -> int:
+        return round_up(self.attention.context, self.block) * self.attention.width
+
+    def build(self, symbol: str, given: Arguments) -> list[Value]:
+        shape = tensors.sizes(given.query)
+        sizes = tokens, _ = shape[0], given.position
+        inputs = [given.keys, given.values, given.query, given.key, given.value, given.cos, given.sin]
+        grid = [ceil_div(tokens, _TOKENS_STORED)]
+        (query,) = dispatch(f"{symbol}_store", grid, sizes, inputs, [(shape, F32)], self._store)
+        query, keys, values = _also_writing(query, [given.keys, given.values])
+        grid = [ceil_div(tokens * self.attention.group, _ROWS), self.attention.kv_heads]
+        outputs = [(shape, given.query.type.element)]
+        return [*dispatch(f"{symbol}_attend", grid, sizes, [query, keys, values], outputs, self._attend), keys, values]
+
+    def _store(self, tokens: Value, start: Value, keys: Buffer, values: Buffer, *buffers: Buffer) -> None:
+        query, key, value, cos, sin, rotated = buffers
+        attention, width = self.attention, self.attention.width
+        lanes = math.gcd(width // 2, self.lanes)
+
+        def store_token(token: Value) -> None:
+            position = start + token
+
+            def rotate(source: Buffer, at: Value, index: Value) -> dict[int, Value]:
+                """A vector from each half of a head, by its offset."""
+                x, y = (self._load(source, at + index + half, lanes) for half in (0, width // 2))
+                c, s = (self._load(table, position * width + index, lanes) for table in (cos, sin))
+                return {0: x * c - y * s, width // 2: y * c + x * s}
+
+            def store_query(head: Value, index: Value) -> None:
+                at = (token * attention.heads + head) * width
+                for half, turned in rotate(query, at, index).items():
+                    rotated.store(at + index + half, turned * attention.scaling)
+
+            def store_key_and_value(head: Value, index: Value) -> None:
+                at, cache = (token * attention.kv_heads + head) * width, head * self.head_size
+                column = cache + position // self.block * (self.block * width) + position % self.block
+                for half, turned in rotate(key, at, index).items():
+                    values.store(cache + position * width + index + half, value.load(at + index + half, lanes))
+                    stored = codecs.encode(turned, attention.dtype).bitcast(keys.element)
+                    for lane in range(lanes):
+                        keys.store(column + (index + (half + lane)) * self.block, vectors.lane(stored, lane))
+
+            _each(attention.heads, width // 2, lanes, store_query)
+            _each(attention.kv_heads, width // 2, lanes, store_key_and_value)
+
+        first = workgroup() * _TOKENS_STORED
+        loop(first, tokens.min(first + _TOKENS_STORED), 1, store_token)
+
+    def _attend(self, tokens: Value, start: Value, query: Buffer, keys: Buffer, values: Buffer, result: Buffer) -> None:
+        """A tile's rows count through the heads of a group, and then the tokens. Spare rows repeat the last."""
+        attention, width, group = self.attention, self.attention.width, self.attention.group
+        weights, sums = scratch(_ROWS * self.block, F32), scratch(_ROWS * width, F32)
+        rows = [(workgroup(0) * _ROWS + row).min(tokens * group - 1) for row in range(_ROWS)]
+        places = [(row // group * attention.heads + workgroup(1) * group + row % group) * width for row in rows]
+        positions = [start + row // group for row in rows]
+        end = positions[-1] + 1
+
+        def add_block(first: Value, *running: Value) -> list[Value]:
+            at = workgroup(1) * self.head_size + first * width
+            scores = self._scores(query, places, keys, at)
+            tops, totals, shrinks = [], [], []
+            for row in range(_ROWS):
+                seen = self._masked(scores[row], positions[row] - first)
+                top, shrink, terms = _softmax_step(seen, running[row])
+                for index, term in enumerate(terms):
+                    weights.store(row * self.block + index * self.lanes, term)
+                tops.append(top)
+                shrinks.append(vectors.lane(shrink, 0))
+                totals.append(sum(terms, running[_ROWS + row] * shrink))
+            self._accumulate(sums, shrinks, weights, values, at, (end - first).min(self.block))
+            return [*tops, *totals]
+
+        lanes = math.gcd(width, self.lanes)
+        loop(0, _ROWS * width, lanes, lambda at: sums.store(at, constant(0.0, vector(lanes, F32))))
+        oldest = (positions[0] + 1 - attention.window).max(0) // self.block * self.block
+        initial = [constant(number, vector(self.lanes, F32)) for number in (_NO_SCORE, 0.0) for _ in rows]
+        totals = loop(oldest, end, self.block, add_block, initial)[_ROWS:]
+        for row, (place, total) in enumerate(zip(places, totals, strict=True)):
+            factor = vectors.splat(1.0 / vectors.reduce("add", total), lanes)
+            for index in range(0, width, lanes):
+                result.store(
+                    place + index, codecs.encode(sums.load(row * width + index, lanes) * factor, attention.dtype)
+                )
+
+    def _scores(self, query: Buffer, places: Sequence[Value], keys: Buffer, at: Value) -> list[list[Value]]:
+        def step(index: Value, *totals: Value) -> list[Value]:
+            row = at + index * self.block
+            loaded = [self._load(keys, row + offset, self.lanes) for offset in range(0, self.block, self.lanes)]
+            return _outer_product([query.item(place + index) for place in places], loaded, totals)
+
+        zeros = [constant(0.0, vector(self.lanes, F32))] * (_ROWS * self.vectors)
+        flat = loop(0, self.attention.width, 1, step, zeros)
+        return [flat[row * self.vectors : (row + 1) * self.vectors] for row in range(_ROWS)]
+
+    def _masked(self, scores: Sequence[Value], age_of_first: Value) -> list[Value]:
+        """Hides later positions, whose keys may be any bits, and those that have left the window."""
+        first, masked = vectors.splat(age_of_first.to(I32, signed=True), self.lanes), []
+        for index, score in enumerate(scores):
+            age = first - constant(range(index * self.lanes, (index + 1) * self.lanes), first.type)
+            masked.append(select((age >= 0) & (age < self.attention.window), score, -math.inf))
+        return masked
+
+    def _accumulate(
+        self, sums: Buffer, shrinks: Sequence[Value], weights: Buffer, values: Buffer, at: Value, count: Value
+    ) -> None:
+        """`sums = sums * shrinks + weights @ values`, over the first `count` positions of a block."""
+        width = self.attention.width
+        lanes = math.gcd(width, self.lanes)
+
+        def add_columns(columns: range) -> None:
+            def step(position: Value, *totals: Value) -> list[Value]:
+                loaded = [self._load(values, at + position * width + column, lanes) for column in columns]
+                factors = [weights.item(position + row * self.block) for row in range(_ROWS)]
+                return _outer_product(factors, loaded, totals)
+
+            cells = [(row * width + column, shrinks[row]) for row in range(_ROWS) for column in columns]
+            shrunk = [sums.load(cell, lanes) * vectors.splat(shrink, lanes) for cell, shrink in cells]
+            for (cell, _), total in zip(cells, loop(0, count, 1, step, shrunk), strict=True):
+                sums.store(cell, total)
+
+        for first in range(0, width, lanes * self.vectors):
+            add_columns(range(first, min(width, first + lanes * self.vectors), lanes))
+
+    def _load(self, buffer: Buffer, at: Size, lanes: int) -> Value:
+        return codecs.decode(buffer.load(at, lanes), self.attention.dtype)
+
+
+def _softmax_step(scores: Sequence[Value], top: Value) -> tuple[Value, Value, list[Value]]:
+    """The largest score so far, the factor by which that shrinks the earlier terms, and the terms of these scores."""
+    largest = top
+    for score in scores:
+        largest = select(score > largest, score, largest)
+    largest = vectors.splat(vectors.reduce("maxnumf", largest), vectors.lanes_of(top))
+    shrink, *terms = (emit("math.exp", [score - largest], top.type) for score in (top, *scores))
+    return largest, shrink, terms
+
+
+def _outer_product(column: Sequence[Value], row: Sequence[Value], totals: Sequence[Value]) -> list[Value]:
+    splats = [vectors.splat(scalar, vectors.lanes_of(row[0])) for scalar in column]
+    return [fma(x, y, total) for (x, y), total in zip(itertools.product(splats, row), totals, strict=True)]
+
+
+def _each(heads: int, size: int, step: int, body: Callable[[Value, Value], None]) -> None:
+    loop(0, heads, 1, lambda head: loop(0, size, step, lambda index: body(head, index)))
+
+
+def _also_writing(result: Value, updated: Sequence[Value]) -> list[Value]:
+    """Declares that the dispatch of `result` writes these inputs in place. Returns `result` and their new values."""
+    call = producer(result)
+    assert call is not None
+    arguments = list(call.operands)[next(iter(call.attributes["operandSegmentSizes"])) :]
+    tied = [-1, *(arguments.index(value.raw) for value in updated)]
+    attributes = {name: call.attributes[name] for name in ("entry_points", "operandSegmentSizes")}
+    types = [value.type for value in (result, *updated)]
+    indices = [scalar_attribute(index, INDEX) for index in tied]
+    writing = create(call.name, operands(call), types, tied_operands=indices, **attributes)
+    call.erase()
+    return [Value(value) for value in writing.results]

@@ -37,13 +37,14 @@ def _attend(attention: Attention, given: Arguments) -> list[Value]:
 
 
 def _rotated(attention: Attention, given: Arguments, source: Value, token: Value, head: Value, index: Value) -> Value:
-    def read(tensor: Value, column: Value) -> Value:
-        return codecs.decode(tensors.extract(tensor, token, column), attention.dtype)
+    def read(tensor: Value, row: Value, column: Value) -> Value:
+        return codecs.decode(tensors.extract(tensor, row, column), attention.dtype)
 
     start, half = head * attention.width, attention.width // 2
-    partner = read(source, start + (index + half) % attention.width)
+    partner = read(source, token, start + (index + half) % attention.width)
     partner = select(index < half, 0.0 - partner, partner)
-    return read(source, start + index) * read(given.cos, index) + partner * read(given.sin, index)
+    cos, sin = (read(table, given.position + token, index) for table in (given.cos, given.sin))
+    return read(source, token, start + index) * cos + partner * sin
 
 
 def _weights(attention: Attention, query: Value, keys: Value, position: Value) -> Value:

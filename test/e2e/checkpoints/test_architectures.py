@@ -1,0 +1,71 @@
+"""Each architecture, compiled, against transformers running the same checkpoint."""
+
+import pytest
+import torch
+import transformers
+from support.checkpoints import eager_logits, error, random_model
+
+import scaledmm
+from scaledmm import checkpoints, targets
+from scaledmm.options import Options
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"rope_theta": 5e5, "original_max_position_embeddings": 64}
+WINDOW_IN_ONE_LAYER = {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1}
+
+
+def tokens(*shape):
+    return torch.randint(100, shape, generator=torch.Generator().manual_seed(0))
+
+
+def compiled(folder, kernels="tuned", target="cpu", **choices):
+    checkpoints.compile_to(folder, folder / "compiled", Options(targets.resolve(target), kernels), **choices)
+    return scaledmm.load(folder / "compiled", threads=2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "kernels"),
+    [
+        ("llama", {"tie_word_embeddings": True, "rope_parameters": LLAMA3, "head_dim": 64, "mlp_bias": True}, "tuned"),
+        ("qwen2", WINDOW_IN_ONE_LAYER | {"hidden_size": 120, "num_key_value_heads": 1}, "tuned"),
+        ("qwen3", {"head_dim": 128, "num_key_value_heads": 6}, "tuned"),
+        ("mistral", {"sliding_window": 5, "head_dim": 80}, "tuned"),
+        ("mistral", {"sliding_window": 37}, "portable"),
+    ],
+)
+def test_logits_and_greedy_tokens(kind, settings, kernels, tmp_path):
+    model = random_model(kind, **settings)
+    model.save_pretrained(tmp_path)
+    llm = compiled(tmp_path, kernels)
+    for ids in (tokens(1, 531), tokens(2, 1), tokens(2, 67)):  # the first takes two calls
+        assert error(llm(ids), model(ids).logits) < 2e-5
+    prompt = tokens(2, 60)
+    assert torch.equal(llm.generate(prompt, max_new_tokens=24), model.generate(prompt, max_new_tokens=24))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_checkpoint_is_as_close_to_float32_as_transformers_is(dtype, tmp_path):
+    model, ids = random_model("llama", dtype, head_dim=32), tokens(1, 90)
+    model.save_pretrained(tmp_path)
+    exact = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)(ids).logits
+    assert error(compiled(tmp_path)(ids), exact) < 1.2 * error(model(ids).logits, exact)
+
+
+@pytest.mark.parametrize("recipe", ["fp8", "nvfp4", "mxfp4a16"])
+def test_quantize_gives_eager_s_logits(recipe, tmp_path):
+    random_model("qwen2", hidden_size=120, num_hidden_layers=1).save_pretrained(tmp_path)
+    ids = tokens(9, 3)
+    got, wanted = compiled(tmp_path, quantize=recipe, dtype=torch.float32)(ids), eager_logits(tmp_path, ids, recipe)
+    # An activation on a rounding boundary may fall either way, and changes its whole row.
+    assert sum(error(*pair) < 1e-5 for pair in zip(got, wanted, strict=True)) >= 8
+
+
+def test_an_encoder_through_compile():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model = transformers.AutoModel.from_pretrained(name).eval().requires_grad_(False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = dict(tokenizer(["A short one.", "And one that is longer, so that the first is padded."], padding=True))
+    inputs = {key: torch.tensor(value) for key, value in inputs.items()}
+    encoder = scaledmm.compile(model, (), inputs, threads=1)
+    assert error(encoder(**inputs)["last_hidden_state"], model(**inputs).last_hidden_state) < 1e-5
+    assert len(encoder._executable.folder.manifest.calls) >= 6 * 6

@@ -1,0 +1,146 @@
+"""Generating from one compiled checkpoint, through the library and the commands."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from support.checkpoints import FIXTURES, edit_json, random_model, save_tokenizer
+
+import scaledmm
+from scaledmm.checkpoints import sources
+from scaledmm.cli.main import main
+
+PROMPT = torch.tensor([[1, 10, 5, 6, 11]])  # "w5 w6" in the chat template
+CONTEXT = 40
+
+
+@pytest.fixture(scope="module")
+def model():
+    return random_model("llama", max_position_embeddings=CONTEXT, num_hidden_layers=1, pad_token_id=0)
+
+
+@pytest.fixture(scope="module")
+def folder(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoint")
+    model.save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    return scaledmm.from_pretrained(folder, threads=1)
+
+
+def words(ids):
+    return [f"w{token}" for token in ids[0, PROMPT.shape[1] :].tolist()]
+
+
+def test_rows_end_at_a_stop_token_and_are_padded(llm, model):
+    prompts = torch.cat([PROMPT, PROMPT + 20])
+    stop = model.generate(PROMPT, max_new_tokens=3)[0, -1].item()
+    wanted = model.generate(prompts, max_new_tokens=9, eos_token_id=stop)
+    assert wanted[0, -1] == 0 and wanted.shape[1] > 8
+    assert torch.equal(llm.generate(prompts, 9, eos_token_id=stop), wanted)
+
+
+def test_sampling_follows_the_seed(llm):
+    first, again, other = (llm.generate(PROMPT, 12, temperature=1.5, seed=seed) for seed in (0, 0, 1))
+    assert torch.equal(first, again) and not torch.equal(first, other)
+    assert torch.equal(llm.generate(PROMPT, 12, top_k=1), llm.generate(PROMPT, 12))
+
+
+def test_generation_ends_with_the_context(llm):
+    assert llm.generate(PROMPT.numpy(), 1000).shape == (1, CONTEXT)
+    assert llm.generate(PROMPT.tolist(), 0).tolist() == PROMPT.tolist()
+
+
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [
+        ([[1] * 41], "41 tokens, past the model's context of 40"),
+        ([[1] * 40], "fills the model's context"),
+        ([[1, 100]], "100, outside the vocabulary"),
+        ([[-1]], "-1, outside the vocabulary"),
+        ([1, 2], r"\[batch, tokens\]"),
+        ([[]], "not empty"),
+        ([[1], [1, 2]], "one length"),
+        (torch.ones(1, 2), "integers"),
+    ],
+)
+def test_bad_prompts(llm, ids, message):
+    with pytest.raises(scaledmm.InputError, match=message):
+        llm.generate(ids)
+
+
+def test_the_module_guards_its_cache(llm):
+    llm(PROMPT)
+    for position, count, message in ((6, 1, "position must be"), (-1, 1, "position must be"), (5, 36, "context of 40")):
+        with pytest.raises(scaledmm.InputError, match=message):
+            llm._step(np.ones(count, np.int64), np.array([position]), np.array([0]))
+
+
+def test_threads_do_not_share_a_conversation(llm, model):
+    prompts = [PROMPT + shift for shift in range(6)]
+    with ThreadPoolExecutor(3) as pool:
+        for prompt, got in zip(prompts, pool.map(llm.generate, prompts), strict=True):
+            assert torch.equal(got, model.generate(prompt, max_new_tokens=32))
+
+
+def test_the_command_streams_text_and_reports_speed(llm, folder, model, capsys):
+    assert main(["generate", str(folder), "--prompt", "w5 w6", "--max-new-tokens", "7"]) == 0
+    out, err = capsys.readouterr()
+    assert out.split() == words(model.generate(PROMPT, max_new_tokens=7))
+    assert "prompt: 5 tokens at" in err and "generated: 7 tokens at" in err and "tokens/s" in err
+    assert main(["generate", str(folder), "--prompt", "w5 " * 50]) == 2
+    assert "past the model's context" in capsys.readouterr().err
+
+
+def test_a_second_run_imports_neither_torch_nor_a_compiler(llm, folder):
+    script = """
+import sys
+from scaledmm.cli.main import main
+assert main(sys.argv[1:]) == 0
+assert not {"torch", "transformers", "torch_mlir"} & sys.modules.keys()"""
+    subprocess.run([sys.executable, "-c", script, "generate", folder, "--prompt", "w5"], check=True)
+
+
+def test_a_saved_folder_needs_no_checkpoint(llm, model, tmp_path, capsys):
+    llm.save(tmp_path)
+    wanted = model.generate(PROMPT, max_new_tokens=5)
+    assert torch.equal(scaledmm.load(tmp_path).generate(PROMPT, 5), wanted)
+    assert main(["generate", str(tmp_path), "--raw", "--prompt", "w1 w10 w5 w6 w11", "--max-new-tokens", "5"]) == 0
+    assert capsys.readouterr().out.split() == words(wanted)
+    assert main(["generate", str(tmp_path), "--prompt", "w5", "--quantize", "fp8"]) == 2
+
+
+def test_any_change_to_a_checkpoint_changes_its_key(model, tmp_path):
+    model.save_pretrained(tmp_path)
+    weights, seen = tmp_path / "model.safetensors", {sources.fingerprint(tmp_path)}
+    assert sources.fingerprint(tmp_path) in seen
+    times = weights.stat()
+    weights.write_bytes(weights.read_bytes()[:-1] + b"\1")
+    os.utime(weights, ns=(times.st_atime_ns, times.st_mtime_ns))
+    seen.add(sources.fingerprint(tmp_path))
+    edit_json(tmp_path / "config.json", lambda config: config.update(rms_norm_eps=0.1))
+    seen.add(sources.fingerprint(tmp_path))
+    save_tokenizer(tmp_path)
+    assert len(seen | {sources.fingerprint(tmp_path)}) == 4
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx950", "cpu:aarch64"])
+def test_compile_saves_it_for_another_machine(folder, target, tmp_path):
+    assert main(["compile", str(folder), "-o", str(tmp_path), "--target", target, "--quantize", "mxfp8"]) == 0
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    assert manifest["target"]["name"] == target and "tokenizer.json" in manifest["files"]
+
+
+@pytest.mark.parametrize("command", ["inspect", "verify"])
+def test_inspect_and_verify_take_a_checkpoint(command, capsys):
+    assert main([command, str(FIXTURES / "modelopt-nvfp4")]) == 0
+    assert "q_proj" in capsys.readouterr().out

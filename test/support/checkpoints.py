@@ -1,0 +1,70 @@
+"""Checkpoints for tests: the ones that the quantising tools wrote, edited copies of them, and tiny random models."""
+
+import json
+import shutil
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import scaledmm
+from scaledmm.checkpoints.assembly import assemble
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "checkpoints"
+NAMES = sorted(path.name for path in FIXTURES.iterdir() if path.is_dir())
+TEMPLATE = "{% for m in messages %}{{ bos_token }} w10 {{ m.content }}{% endfor %}{{ ' w11' * add_generation_prompt }}"
+
+
+def expected(name):
+    return load_file(FIXTURES / name / "expected.safetensors")
+
+
+def error(got, wanted):
+    return ((got.double() - wanted).norm() / wanted.double().norm()).item()
+
+
+def edited(name, folder, config=None, tensors=None):
+    """A copy of a fixture. `config` and `tensors` change their dict in place."""
+    shutil.copytree(FIXTURES / name, folder, dirs_exist_ok=True)
+    if config:
+        edit_json(folder / "config.json", config)
+    if tensors:
+        found = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
+        tensors(found)
+        save_file(found, folder / "model.safetensors")
+    return folder
+
+
+def edit_json(path, change):
+    document = json.loads(path.read_text())
+    change(document)
+    path.write_text(json.dumps(document))
+
+
+def eager_logits(folder, input_ids, quantize=None):
+    """The float32 logits of the module that a compile would export."""
+    step = assemble(folder, quantize, "float32").filled(lambda tensor: tensor.load())
+    with scaledmm.emulate():
+        return torch.stack([step(row, torch.tensor([0]), torch.arange(len(row))) for row in input_ids])
+
+
+def random_model(kind, dtype=torch.float32, **settings):
+    """Its biases and norms are random too, and its attention is sharp enough for a wrong position to show."""
+    sizes = {"hidden_size": 96, "intermediate_size": 160, "num_attention_heads": 6, "num_key_value_heads": 2}
+    sizes |= {"num_hidden_layers": 2, "vocab_size": 100, "max_position_embeddings": 600, "eos_token_id": None}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **sizes | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
+    for name, tensor in model.named_parameters():
+        tensor.normal_(1.0 if "norm" in name else 0.0, 0.12)
+    return model
+
+
+def save_tokenizer(folder, size=100):
+    """Token i is the word `wi`."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(size)}, "w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "w1", "chat_template": TEMPLATE}))
