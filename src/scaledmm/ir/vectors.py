@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.types import Type, vector
-from scaledmm.ir.values import Value, constant, emit, segments
+from scaledmm.ir.values import Value, as_value, constant, emit, segments
 
 
 def lanes_of(value: Value) -> int:
@@ -19,8 +20,9 @@ def splat(scalar: Value, lanes: int) -> Value:
     return emit("vector.broadcast", [scalar], vector(lanes, scalar.type))
 
 
-def lane(value: Value, index: int) -> Value:
-    return emit("vector.extract", [value], value.type.element, static_position=mlir.DenseI64ArrayAttr.get([index]))
+def lane(value: Value, index: Value | int) -> Value:
+    position = mlir.DenseI64ArrayAttr.get([mlir.ShapedType.get_dynamic_size()])
+    return emit("vector.extract", [value, as_value(index)], value.type.element, static_position=position)
 
 
 def from_lanes(scalars: Sequence[Value]) -> Value:
@@ -36,6 +38,10 @@ def shuffle(first: Value, order: Iterable[int], second: Value | None = None) -> 
 
 def split(value: Value, lanes: int) -> list[Value]:
     return [shuffle(value, range(start, start + lanes)) for start in range(0, lanes_of(value), lanes)]
+
+
+def concatenate(parts: Sequence[Value]) -> Value:
+    return functools.reduce(lambda x, y: shuffle(x, range(lanes_of(x) + lanes_of(y)), y), parts)
 
 
 def zero_padded(value: Value, lanes: int) -> Value:

@@ -1,0 +1,150 @@
+"""How a strip of packed B becomes an engine's words.
+
+A strip is `unit` bytes of each column of a panel, one column after another. A decoder may give a column's values
+in any order, and all scaled by a power of two: A is prepared to match.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from scaledmm import dtypes
+from scaledmm.dtypes import DType
+from scaledmm.ir.types import F16, F32, I8, I16, I32, Type
+from scaledmm.ir.values import Value, select
+from scaledmm.lowering import codecs
+from scaledmm.lowering.cpu.engines import Bytes, Engine, Pairs
+from scaledmm.lowering.cpu.isa import Isa
+from scaledmm.weights import Array
+
+
+@dataclass(frozen=True)
+class NanCodes:
+    """The codes for which `code | ignored == pattern`."""
+
+    ignored: int
+    pattern: int
+
+
+@dataclass(frozen=True)
+class Decoder:
+    unit: int
+    order: tuple[int, ...]  # where along K the values of the words lie, counted from the strip's start
+    decode: Callable[[Value], list[Value]]  # from the strip's bytes
+    gain: float = 1.0  # a decoded value over the true one
+    missed: NanCodes | None = None  # NaNs that it reads as numbers; packing makes their column's factor NaN
+
+
+_E4M3_NANS, _FNUZ_NANS = NanCodes(0x80, 0xFF), NanCodes(0, 0x80)
+_NANS = {dtypes.E4M3: _E4M3_NANS, dtypes.E4M3FNUZ: _FNUZ_NANS, dtypes.E5M2FNUZ: _FNUZ_NANS}
+_EVEN_THEN_ODD = (0, 2, 4, 6, 1, 3, 5, 7)
+_HALF_BIAS = 15
+
+
+def decoder_for(element: DType, engine: Engine) -> Decoder:
+    if isinstance(engine, Bytes):
+        return Decoder(4, _EVEN_THEN_ODD, lambda raw: _doubled_nibbles(engine.isa, raw, engine.offset), gain=2.0)
+    if isinstance(engine, Pairs):
+        return _to_pairs(element, engine.isa)
+    return _to_floats(element, engine.isa)
+
+
+def e4m3_scales(isa: Isa, codes: Value) -> Value:
+    """What `codecs.decode` gives, in a third of the instructions."""
+    if not isa.halves:
+        return codecs.decode(codes, dtypes.E4M3)
+    is_nan = (codes.to(I16, signed=True) & 0x7F).eq(0x7F)
+    halves = select(is_nan, -1, _as_half_bits(codes, dtypes.E4M3))
+    return halves.bitcast(F16).to(F32) * (1 / _half_gain(dtypes.E4M3))
+
+
+def number_type(dtype: DType) -> np.dtype[np.generic]:
+    """The NumPy type that reads these bits as numbers. It knows the narrow floats once ml_dtypes is imported."""
+    return np.dtype(dtype.name.removesuffix("_x2"))
+
+
+def _to_pairs(element: DType, isa: Isa) -> Decoder:
+    if element == dtypes.BF16:
+        return Decoder(4, (0, 1), lambda raw: [raw.bitcast(I32)])
+    bits = _values(element).astype(ml_dtypes.bfloat16).view(np.uint16)
+    if element == dtypes.E2M1:
+
+        def nibbles(raw: Value) -> list[Value]:
+            return [isa.lookup(bits.tolist() * 2, raw.bitcast(I16) >> shift).bitcast(I32) for shift in (0, 4, 8, 12)]
+
+        return Decoder(4, (0, 4, 1, 5, 2, 6, 3, 7), nibbles)
+
+    def magnitudes_and_signs(raw: Value) -> list[Value]:
+        low, high = (isa.lookup(half.tolist(), raw).bitcast(I32) for half in (bits[:128] & 255, bits[:128] >> 8))
+        high = high | raw.bitcast(I32) & 0x80808080
+        return [low & 0x00FF00FF | high << 8 & 0xFF00FF00, low >> 8 & 0x00FF00FF | high & 0xFF00FF00]
+
+    return Decoder(
+        4, (0, 2, 1, 3), magnitudes_and_signs, missed=_FNUZ_NANS if math.isnan(_values(element)[128]) else None
+    )
+
+
+def _to_floats(element: DType, isa: Isa) -> Decoder:
+    if element == dtypes.E2M1:
+        return _nibbles_to_floats(isa)
+    if element == dtypes.BF16:
+        return Decoder(4, (0, 1), lambda raw: [raw.bitcast(I32) << 16, raw.bitcast(I32) & ~0xFFFF])
+    if isa.halves and element in (dtypes.E4M3, dtypes.E4M3FNUZ, dtypes.E5M2):
+        return Decoder(
+            1,
+            (0,),
+            lambda raw: [_as_half_bits(raw, element).bitcast(F16).to(F32)],
+            _half_gain(element),
+            _NANS.get(element),
+        )
+    storage = Type(element.storage)
+    return Decoder(storage.bits // 8, (0,), lambda raw: [codecs.decode(raw.bitcast(storage), element)])
+
+
+def _nibbles_to_floats(isa: Isa) -> Decoder:
+    def by_lookup(raw: Value) -> list[Value]:
+        bits = _values(dtypes.E2M1).view(np.uint32).tolist()
+        return [isa.lookup(bits, raw.bitcast(I32) >> shift) for shift in range(0, 32, 4)]
+
+    def through_bytes(raw: Value) -> list[Value]:
+        words = _doubled_nibbles(isa, raw, 0)
+        return [
+            (word << shift).shift_right_signed(24).to(F32, signed=True) for word in words for shift in (24, 16, 8, 0)
+        ]
+
+    def by_arithmetic(raw: Value) -> list[Value]:
+        return [codecs.decode(raw.bitcast(I32) >> shift, dtypes.E2M1) for shift in range(0, 32, 4)]
+
+    if (32, 16) in isa.lookups:
+        return Decoder(4, tuple(range(8)), by_lookup)
+    if (8, 16) in isa.lookups:
+        return Decoder(4, _EVEN_THEN_ODD, through_bytes, gain=2.0)
+    return Decoder(4, tuple(range(8)), by_arithmetic)
+
+
+def _doubled_nibbles(isa: Isa, raw: Value, offset: int) -> list[Value]:
+    table = (2 * _values(dtypes.E2M1) + offset).astype(int).tolist()
+    return [isa.lookup(table, codes).bitcast(I32) for codes in (raw, (raw.bitcast(I16) >> 4).bitcast(I8))]
+
+
+def _as_half_bits(codes: Value, element: DType) -> Value:
+    """An FP8 code with its fields in a float16's is its value times `_half_gain`, subnormals included."""
+    assert element.encoding is not None
+    bits = codes.to(I16, signed=True) << 10 - element.encoding.mantissa_bits
+    return bits & ~0x4000 if element.encoding.exponent_bits == 4 else bits
+
+
+def _half_gain(element: DType) -> float:
+    assert element.encoding is not None
+    return 2.0 ** (element.encoding.bias - _HALF_BIAS)
+
+
+def _values(element: DType) -> Array:
+    """The float32 that each code means."""
+    codes = np.arange(16 if element == dtypes.E2M1 else 256, dtype=np.uint8)
+    return codes.view(number_type(element)).astype(np.float32)

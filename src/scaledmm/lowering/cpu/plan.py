@@ -1,0 +1,171 @@
+"""One kernel's choices, and the layout in memory of its packed B and its prepared A.
+
+B is cut into panels of columns, two registers wide, and K into chunks.
+
+Packed B, in bytes:    elements [panel][strip][column][unit], block scales [panel][block][column], factors [column]
+Prepared A, in words:  records [chunk][row], factors [row]
+A record:              elements, the scales' parts [part][block], the words that sums start from [block]
+
+A factor is a float32 that multiplies a whole row or column of the result.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from scaledmm.description import Matmul, Operand, Scale
+from scaledmm.ir.tensors import Size
+from scaledmm.ir.values import select
+from scaledmm.layouts import ceil_div, round_up
+from scaledmm.lowering.cpu.decoders import Decoder, decoder_for
+from scaledmm.lowering.cpu.engines import Bytes, Engine, engine_for
+from scaledmm.lowering.cpu.isa import Isa
+from scaledmm.lowering.cpu.scalings import Scaling, scaling_for
+
+CHUNK = 256  # values along K: a decoded chunk of a panel stays in L1, and short sums keep the error small
+SHORT = 2  # rows of the tile that takes what the tall ones leave
+LINE = 64  # bytes of a cache line
+
+
+def block_scale(operand: Operand) -> Scale | None:
+    """The operand's scale, if it changes along K."""
+    return operand.scale if operand.scale and operand.scale.block_k else None
+
+
+def outer_scale(operand: Operand) -> Scale | None:
+    """The operand's scale, if it can wait until the sum is complete."""
+    return None if block_scale(operand) else operand.scale
+
+
+@dataclass(frozen=True)
+class Plan:
+    matmul: Matmul
+    n: int
+    isa: Isa
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        return engine_for(self.matmul, self.isa)
+
+    @functools.cached_property
+    def decoder(self) -> Decoder:
+        return decoder_for(self.matmul.b.element, self.engine)
+
+    @functools.cached_property
+    def block_scales(self) -> list[Scale]:
+        return [scale for scale in map(block_scale, (self.matmul.a, self.matmul.b)) if scale]
+
+    @functools.cached_property
+    def scaling(self) -> Scaling | None:
+        scales = self.block_scales
+        return scaling_for(scales[0].dtype, len(scales), self.isa) if scales else None
+
+    def parts(self, operand: Operand) -> int:
+        return self.scaling.parts if self.scaling and block_scale(operand) else 0
+
+    @property
+    def block(self) -> int:
+        """How many values along K are summed before a scale is applied."""
+        return next((scale.block_k for scale in self.block_scales), None) or CHUNK
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.matmul.k, self.block)
+
+    @property
+    def grain(self) -> int:
+        """K is padded with zeros to a multiple of this."""
+        return min(self.block, 32)
+
+    @property
+    def k(self) -> int:
+        return round_up(self.matmul.k, self.grain)
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.k, CHUNK)
+
+    @property
+    def panel(self) -> int:
+        return 2 * self.isa.lanes
+
+    @property
+    def panels(self) -> int:
+        return ceil_div(self.n, self.panel)
+
+    @property
+    def tall(self) -> int:
+        """The rows of a tile whose sums fill the registers. With block scales, each sum has a total beside it."""
+        return {32: (12, 6), 16: (6, 4)}[self.isa.registers][self.scaling is not None]
+
+    # Packed B.
+
+    @property
+    def strip_depth(self) -> int:
+        return len(self.decoder.order)
+
+    @property
+    def strip_bytes(self) -> int:
+        return self.panel * self.decoder.unit
+
+    @property
+    def strips(self) -> int:
+        return self.k // self.strip_depth
+
+    @property
+    def scale_bytes(self) -> int:
+        """Of one block of a panel."""
+        scale = block_scale(self.matmul.b)
+        return self.panel * np.dtype(scale.dtype.numpy).itemsize if scale else 0
+
+    @property
+    def has_column_factors(self) -> bool:
+        return bool(outer_scale(self.matmul.b) or self.decoder.missed)
+
+    def strip_at(self, panel: Size, strip: Size) -> Size:
+        return (panel * self.strips + strip) * self.strip_bytes
+
+    def scales_at(self, panel: Size, block: Size) -> Size:
+        return self.strip_at(self.panels, 0) + (panel * self.blocks + block) * self.scale_bytes
+
+    def column_factors_at(self, panel: Size) -> Size:
+        return self.scales_at(self.panels, 0) + panel * (self.panel * 4)
+
+    @property
+    def packed_bytes(self) -> int:
+        size = self.column_factors_at(self.panels * self.has_column_factors)
+        assert isinstance(size, int)
+        return size
+
+    # Prepared A.
+
+    @property
+    def has_starts(self) -> bool:
+        return isinstance(self.engine, Bytes) and self.engine.offset != 0
+
+    def part_at(self, part: int) -> int:
+        """Within a record. The words that sums start from follow the last part."""
+        return CHUNK // self.engine.depth + part * (CHUNK // self.block)
+
+    @property
+    def starts_at(self) -> int:
+        return self.part_at(self.parts(self.matmul.a))
+
+    @property
+    def record(self) -> int:
+        return self.part_at(self.parts(self.matmul.a) + self.has_starts)
+
+    def record_at(self, chunk: Size, row: Size, m: Size) -> Size:
+        return (chunk * prepared_rows(m) + row) * self.record
+
+    def row_factor_at(self, row: Size, m: Size) -> Size:
+        return self.record_at(self.chunks, 0, m) + row
+
+
+def prepared_rows(m: Size) -> Size:
+    """The last row is repeated to fill a short tile. A lone row has a tile of its own."""
+    padded = round_up(m, SHORT)
+    return (1 if m == 1 else padded) if isinstance(m, int) else select(m.eq(1), m, padded)
