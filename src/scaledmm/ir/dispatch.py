@@ -68,11 +68,13 @@ def dispatch(
     inputs: Sequence[Value],
     outputs: Sequence[tuple[Sequence[Size], Type]],
     body: Callable[..., None],
+    in_place: Sequence[int] = (),
 ) -> list[Value]:
     """Runs `body(*sizes, *input buffers, *output buffers)` in each workgroup of a grid of up to three axes.
 
     `body` may use no value from outside: it gets index values through `sizes`, where an int stays an int.
-    Returns new tensors of the shapes and elements in `outputs`.
+    Returns new tensors of the shapes and elements in `outputs`, and then the new values of the inputs at the indices
+    `in_place`, which `body` may write too. Those must have static shapes.
     """
     shapes = [*map(tensors.sizes, inputs), *(shape for shape, _ in outputs)]
     elements = [*(value.type.element for value in inputs), *(element for _, element in outputs)]
@@ -90,13 +92,14 @@ def dispatch(
         for part in (shapes[: len(inputs)], shapes[len(inputs) :])
     ]
     groups = [[as_value(count) for count in grid], [*scalars, *inputs], *dims]
+    tied = [-1] * len(outputs) + [len(scalars) + index for index in in_place]
     operation = create(
         "flow.dispatch",
         [value for group in groups for value in group],
-        [tensors.shaped(shape, element) for shape, element in outputs],
+        [*(tensors.shaped(shape, element) for shape, element in outputs), *(inputs[index].type for index in in_place)],
         entry_points=[mlir.SymbolRefAttr.get([name, name])],
         operandSegmentSizes=segments(*map(len, groups)),
-        tied_operands=[scalar_attribute(-1, INDEX)] * len(outputs),
+        tied_operands=[scalar_attribute(index, INDEX) for index in tied],
     )
     return [Value(result) for result in operation.results]
 
