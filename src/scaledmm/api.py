@@ -15,8 +15,12 @@ from scaledmm import pipeline, runtime, targets, verifiers
 from scaledmm.errors import InputError
 from scaledmm.importer import export
 from scaledmm.importer.trace import Trace
+from scaledmm.ir import dialect
+from scaledmm.ir.program import origin
 from scaledmm.options import Options
 from scaledmm.runtime import workers
+from scaledmm.verifiers.tosa import describe_tosa_calls
+from scaledmm.verifiers.verdicts import valid_call
 
 Compilable = ExportedProgram | torch.nn.Module | str | os.PathLike[str]
 
@@ -65,7 +69,11 @@ def check(
     options = Options(targets.resolve("cpu"), "portable", v1_scales)
     imported = pipeline.read(as_source(program, args, kwargs, dynamic_shapes), options)
     with imported.editing():
-        return verifiers.verify(imported)
+        calls = verifiers.verify(imported)
+        describe_tosa_calls(imported)
+        return calls + [
+            valid_call(origin(op), dialect.description_of(op)) for op in imported.operations(dialect.MATMUL)
+        ]
 
 
 def compile_trace(source: ExportedProgram | Trace | Path, options: Options, threads: int | None) -> runtime.Model:

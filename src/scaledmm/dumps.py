@@ -6,6 +6,7 @@ import itertools
 from pathlib import Path
 
 from scaledmm.errors import InputError
+from scaledmm.importer.mlir_text import printed
 from scaledmm.ir.program import Program
 
 
@@ -18,6 +19,6 @@ class Dumps:
             return
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            (self._folder / f"{next(self._numbers)}-{stage}.mlir").write_text(self._program.text(), encoding="utf-8")
+            (self._folder / f"{next(self._numbers)}-{stage}.mlir").write_text(printed(self._program), encoding="utf-8")
         except OSError as error:
             raise InputError(f"cannot write the dumps to {self._folder}: {error.strerror}") from error

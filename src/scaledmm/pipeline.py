@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 def read(source: Source, options: Options) -> Program:
     """Any source, as Torch dialect or TOSA with its weights beside it."""
     if isinstance(source, Path) and source.suffix == ".mlir":
-        program = mlir_text.parse(_text_of(source), str(source))
+        program = mlir_text.parse(mlir_text.decoded(_bytes_of(source), str(source)), str(source))
         with program.editing():
             literals.hoist_literals(program)
     else:
@@ -94,10 +94,8 @@ def build(
         folder.write(output, module, program.weights, program.signature, options.target, extra_files, rows)
 
 
-def _text_of(file: Path) -> str:
+def _bytes_of(file: Path) -> bytes:
     try:
-        return file.read_text(encoding="utf-8-sig")
+        return file.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{file} is not UTF-8 text; if it is MLIR bytecode, print it as text first") from error

@@ -47,6 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _emit(arguments: argparse.Namespace) -> None:
     from scaledmm import pipeline, verifiers
+    from scaledmm.importer.mlir_text import printed
     from scaledmm.lowering.tosa.standalone import emit_tosa
     from scaledmm.runtime.staging import replacing_file
 
@@ -57,7 +58,7 @@ def _emit(arguments: argparse.Namespace) -> None:
     with program.editing():
         if arguments.emit == "torch":
             verifiers.verify(program)
-            text = program.text()
+            text = printed(program)
         else:
             verifiers.describe_calls(program)
             text = emit_tosa(program, arguments.matmuls_only, successor=arguments.tosa_op == "matmul_t")
