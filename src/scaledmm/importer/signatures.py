@@ -221,7 +221,7 @@ def _tensor_places(signature: Signature) -> Iterator[tuple[str, TensorSpec]]:
         roots = [f"L[{name!r}]"]
         variadic, _, number = name.rpartition("_")
         if index >= signature.positional:
-            roots.append(f"L['**'][{name!r}]")
+            roots.append(f"L['kwargs'][{name!r}]")
         elif number.isdigit() and variadic not in names:
             roots.append(f"L[{variadic!r}][{number}]")
         found += leaves(tree, roots)
@@ -237,9 +237,7 @@ def _translated(guard: str, places: dict[str, TensorSpec]) -> str:
         def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
             match node:
                 case ast.Subscript(ast.Call(ast.Attribute(tensor, "size")), ast.Constant(int() as axis)):
-                    path = ast.unparse(tensor)
-                    keyword = "L['**']" + path.partition("]")[2]  # whatever the function calls its **kwargs
-                    if spec := places.get(path) or places.get(keyword):
+                    if spec := places.get(ast.unparse(tensor)):
                         return ast.parse(str(spec.shape[axis]), mode="eval").body
             return node
 

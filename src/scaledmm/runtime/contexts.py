@@ -76,7 +76,7 @@ class Contexts:
     def _unloadable(self, error: Exception) -> Error:
         record, reason = self._folder.manifest, devices.reason(error)
         built, running = (versions.get("iree-base-runtime") for versions in (record.versions, manifest.tool_versions()))
-        if built != running and "version" in reason:
+        if built != running:
             return InputError(
                 f"{self._folder.path} was compiled for IREE {built}, and the installed runtime, {running}, refuses it "
                 f"({reason}); install iree-base-runtime=={built}, or compile the model again"

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 import iree.runtime as iree
@@ -33,6 +34,14 @@ _open: dict[tuple[int, str, int], Device] = {}
 _opening = threading.Lock()
 
 
+@contextlib.contextmanager
+def _moving(size: int) -> Iterator[None]:
+    try:
+        yield
+    except IREE_ERRORS as error:
+        raise DeviceError(f"the device cannot hold or copy {size:,} bytes: {reason(error)}") from None
+
+
 class Device:
     """A device with memory of its own."""
 
@@ -41,31 +50,35 @@ class Device:
         self.allocator = handle.allocator
 
     def allocate(self, size: int) -> iree.HalBuffer:
-        return self.allocator.allocate_buffer(_DEVICE_LOCAL, _DEFAULT, max(size, 4))  # some drivers refuse 0
+        with _moving(size):
+            return self.allocator.allocate_buffer(_DEVICE_LOCAL, _DEFAULT, max(size, 4))  # some drivers refuse 0
 
     def take(self, address: int, size: int) -> iree.HalBuffer:
         """A buffer of the host memory at `address`, which must outlive it."""
         if not size:
             return self.allocate(0)
-        memory = (ctypes.c_char * size).from_address(address)
-        return self.allocator.allocate_buffer_copy(_DEVICE_LOCAL, _DEFAULT, self.handle, memory)
+        memory = _EVERY_ADDRESS[address : address + size]
+        with _moving(size):
+            return self.allocator.allocate_buffer_copy(_DEVICE_LOCAL, _DEFAULT, self.handle, memory)
 
     def fetch(self, view: iree.HalBufferView, size: int, copy: bool = False) -> Array:
         """The bytes of a result, which belong to the caller. With `copy`, the module may still write to `view`."""
         if not size:
             return np.empty(0, np.uint8)
-        staging = self.allocator.allocate_buffer(_HOST_LOCAL, _DEFAULT | _MAPPING, size)
+        with _moving(size):
+            staging = self.allocator.allocate_buffer(_HOST_LOCAL, _DEFAULT | _MAPPING, size)
         self.copy(view.get_buffer(), staging, size)
         return host.aligned_copy(staging.map().asarray((size,), _BYTES))
 
     def copy(self, source: iree.HalBuffer, target: iree.HalBuffer, size: int) -> None:
         if not size:
             return
-        commands = iree.HalCommandBuffer(self.handle)
-        commands.copy(source, target, length=size, end=True)
-        done = self.handle.create_semaphore(0)
-        self.handle.queue_execute(commands, [], [(done, 1)])
-        done.wait(1)
+        with _moving(size):
+            commands = iree.HalCommandBuffer(self.handle)
+            commands.copy(source, target, length=size, end=True)
+            done = self.handle.create_semaphore(0)
+            self.handle.queue_execute(commands, [], [(done, 1)])
+            done.wait(1)
 
 
 class Cpu(Device):
@@ -105,9 +118,8 @@ def open_device(needs: Needs, threads: int) -> Device:
         if key not in _open:
             iree._binding.disable_leak_checker()
             try:
-                if driver == "local-task":
-                    iree.flags.parse_flags(*workers.flags(threads))
-                handle = iree._binding.create_hal_driver(driver).create_default_device()
+                with workers.configured(threads):
+                    handle = iree._binding.create_hal_driver(driver).create_default_device()
             except IREE_ERRORS as error:
                 raise DeviceError(
                     f"the model needs {needs.name}, but no such device was found ({reason(error)}); "

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
 import threading
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import iree.runtime as iree
@@ -21,7 +21,6 @@ from scaledmm.runtime.folder import Folder
 from scaledmm.runtime.host import Port
 from scaledmm.signature import Signature, TensorSpec
 
-MAX_ELEMENTS = 2**31 - 1  # some of IREE's back ends index with 32 bits
 _REMEMBERED_SHAPES = 1024
 Shape = Sequence[int]
 
@@ -33,6 +32,7 @@ class Plan:
     symbols: dict[str, int]
     input_bytes: list[int]
     empty_results: list[Shape] | None  # their shapes, if the call has nothing to compute
+    race: workers.Race = field(default_factory=workers.Race)
 
 
 class Executable:
@@ -42,7 +42,8 @@ class Executable:
         self.threads = workers.count(threads)
         self._inputs = [Port(spec) for spec in self.signature.inputs]
         self._outputs = [Port(spec) for spec in self.signature.outputs]
-        self._plan = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(_plan, self.signature, self._inputs))
+        plan = functools.partial(_plan, self.signature, self._inputs + self._outputs)
+        self._plan = functools.lru_cache(_REMEMBERED_SHAPES)(plan)
         self._process = 0  # that opened the device: a forked child opens its own
         self._opening = threading.Lock()
 
@@ -53,10 +54,15 @@ class Executable:
                 needs, stateful = self.folder.manifest.target, self.signature.stateful
                 self._device = devices.open_device(needs, self.threads)
                 self.boundary = Boundary(self._device, needs.backend, stateful)
-                # With workers, one call already has every thread that the model was given.
-                parallel = needs.backend == "cpu" and self.threads == 1 and not stateful
-                self._contexts = Contexts(self.folder, self._device, parallel)
+                # State, and a GPU's weights, live in one context. With workers, one call has every thread anyway.
+                movable = needs.backend == "cpu" and not stateful
+                self._contexts = Contexts(self.folder, self._device, parallel=movable and self.threads == 1)
+                self._races = movable and self.threads > 1
                 self._process = os.getpid()
+
+    @functools.cached_property
+    def _inline_contexts(self) -> Contexts:
+        return Contexts(self.folder, devices.open_device(self.folder.manifest.target, threads=1), parallel=True)
 
     def reset(self) -> None:
         """Gives the buffers that calls change their first values again."""
@@ -74,17 +80,23 @@ class Executable:
         taken = [boundary.take(tensor, port) for tensor, port in zip(tensors, self._inputs, strict=True)]
         places, _, _, shapes = zip(*taken, strict=True) if taken else ((default_place,), (), (), ())
         plan = self._plan(shapes)
-        with self._contexts.turn:
-            views = self._invoke(taken, plan) if plan.empty_results is None else self._nothing(plan.empty_results)
+        contexts = self._inline_contexts if plan.race.inline else self._contexts
+        with contexts.turn:
+            empty = plan.empty_results
+            views = self._invoke(contexts, taken, plan) if empty is None else self._nothing(empty)
             return boundary.deliver(views, self._outputs, max(places), tensors), plan.symbols
 
-    def _invoke(self, taken: list[Taken], plan: Plan) -> list[iree.HalBufferView]:
+    def _invoke(self, contexts: Contexts, taken: list[Taken], plan: Plan) -> list[iree.HalBufferView]:
         views = map(self.boundary.view, taken, self._inputs, plan.input_bytes)
+        start = time.perf_counter()
         try:
-            return self._contexts.invoke(views, len(self._outputs))
+            results = contexts.invoke(views, len(self._outputs))
         except BaseException:
             self._failed_inputs = taken  # work that was queued before the failure may still read them
             raise
+        if self._races:
+            plan.race.record(contexts is not self._contexts, time.perf_counter() - start)
+        return results
 
     def _nothing(self, shapes: list[Shape]) -> list[iree.HalBufferView]:
         ports = zip(shapes, self._outputs, strict=True)
@@ -94,14 +106,11 @@ class Executable:
 def _plan(signature: Signature, ports: list[Port], shapes: Sequence[Shape]) -> Plan:
     symbols = signature.bind(shapes)
     results = [_known_sizes(spec, symbols) for spec in signature.outputs]
-    for spec, shape in zip(signature.inputs + signature.outputs, [*shapes, *results], strict=True):
-        if (count := math.prod(shape) * spec.dtype.per_byte) > MAX_ELEMENTS:
-            raise InputError(
-                f"{spec.name} would have {count:,} elements; the limit is {MAX_ELEMENTS:,}, so split the call"
-            )
+    for port, shape in zip(ports, [*shapes, *results], strict=True):
+        port.check_size(shape)
     # GPU drivers refuse to launch work on an empty buffer.
     empty = all(0 in shape and len(shape) == len(s.shape) for shape, s in zip(results, signature.outputs, strict=True))
-    sizes = [port.byte_count(shape) for port, shape in zip(ports, shapes, strict=True)]
+    sizes = [port.byte_count(shape) for port, shape in zip(ports, shapes, strict=False)]
     return Plan(symbols, sizes, results if empty and not signature.stateful else None)
 
 

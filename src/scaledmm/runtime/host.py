@@ -18,6 +18,8 @@ from scaledmm.runtime.safetensors import ALIGNMENT
 from scaledmm.signature import TensorSpec
 from scaledmm.weights import Array
 
+MAX_ELEMENTS = 2**31 - 1  # some of IREE's back ends index with 32 bits
+
 
 class Port:
     """One tensor of a signature, with its type as each library names it. Nothing here imports torch."""
@@ -36,6 +38,11 @@ class Port:
 
     def byte_count(self, shape: Sequence[int]) -> int:
         return math.prod(shape) * self.numpy_dtype.itemsize
+
+    def check_size(self, shape: Sequence[int]) -> None:
+        if (count := math.prod(shape) * self.dtype.per_byte) > MAX_ELEMENTS:
+            limit = f"the limit is {MAX_ELEMENTS:,}, so split the call"
+            raise InputError(f"{self.spec.name} would have {count:,} elements; {limit}")
 
     def as_numpy(self, data: Array, shape: Sequence[int]) -> Array:
         return data.view(self.numpy_dtype).reshape(shape)
@@ -74,6 +81,7 @@ def dense_array(value: Any, port: Port) -> Array:
         wanted = f"a torch tensor or a NumPy array, {port.spec}"
         raise InputError(f"input {port.spec.name!r} is a {type(value).__name__}; pass {wanted}")
     array = np.asarray(value)
+    port.check_size(array.shape)
     if array.dtype != port.numpy_dtype:
         array = _converted(array, port.spec)
     return array if array.flags.c_contiguous and not address(array) % ALIGNMENT else aligned_copy(array)
@@ -87,6 +95,7 @@ def dense_tensor(tensor: Any, port: Port) -> Any:
     wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if wrapper or tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or not _has_memory(tensor):
         raise InputError(f"input {port.spec.name!r} is not a dense tensor with data of its own; convert it to one")
+    port.check_size(tensor.shape)
     tensor = tensor.detach().resolve_neg()
     if port.dtype.narrow:
         tensor = tensor.view(torch.uint8)  # torch cannot copy every narrow type

@@ -56,7 +56,7 @@ def borrow(device: devices.Device, tensor: Any) -> iree.HalBuffer | None:
         torch.cuda.current_stream(tensor.device).synchronize()  # IREE works on a stream of its own
     try:
         capsule = torch.utils.dlpack.to_dlpack(tensor.reshape(-1).view(torch.uint8))
-        return device.handle.from_dlpack_capsule(capsule).get_buffer()
+        return device.handle.from_dlpack_capsule(capsule, memory_access=int(iree.MemoryAccess.ALL)).get_buffer()
     except devices.IREE_ERRORS:
         return None
 

@@ -61,9 +61,7 @@ def parse(contents: Contents, what: str) -> Archive:
         raise InputError(f"{what} is a Git LFS pointer, not the file itself; run `git lfs pull`")
     start = _LENGTH_BYTES + int.from_bytes(contents[:_LENGTH_BYTES], "little")
     if start > min(len(contents), documents.MAX_BYTES):
-        raise InputError(
-            f"{what} is cut short, or is not a safetensors file: it does not hold the header that it announces"
-        )
+        raise InputError(f"{what} is cut short in its header, or is not a safetensors file; copy it again")
     header = documents.parse_json(contents[_LENGTH_BYTES:start], f"the header of {what}")
     metadata = documents.decode(dict[str, str], header.pop(_METADATA, None) or {}, f"the metadata of {what}")
     entries = documents.decode(dict[str, _Entry], header, f"the header of {what}")

@@ -44,7 +44,7 @@ def replacing_file(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         with stage(path.parent) as staged:
             yield staged / path.name
-            _flush(staged / path.name)
+            _flush(staged / path.name, path)
             (staged / path.name).replace(path)
 
 
@@ -59,7 +59,7 @@ def replacing_model(folder: Path, names: Collection[str]) -> Iterator[Path]:
             with stage(folder) as staged:
                 yield staged
                 for name in names:
-                    _flush(staged / name)
+                    _flush(staged / name, folder / name)
                 with locked(folder, exclusive=True):
                     _move_in(staged, folder, names)
         except BaseException:
@@ -141,10 +141,11 @@ def stage(parent: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _flush(path: Path) -> None:
-    """Some file systems report a full disk only here."""
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
+def _flush(new: Path, old: Path) -> None:
+    """Some file systems report a full disk only here. It is slow, so it is done when there is something to lose."""
+    if old.exists():
+        with new.open("rb") as file:
+            os.fsync(file.fileno())
 
 
 @contextlib.contextmanager

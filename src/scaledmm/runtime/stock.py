@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 
+from scaledmm.dtypes import BOOL, DType
 from scaledmm.runtime import devices
 from scaledmm.runtime.folder import PARAMETER_SCOPE, Folder
 from scaledmm.runtime.manifest import MODULE, WEIGHTS
@@ -20,6 +21,11 @@ def command(folder: Folder) -> str:
             f"--module={folder.path / MODULE}",
             f"--parameters={PARAMETER_SCOPE}={folder.path / WEIGHTS}",
             "--function=main",
-            *(f"--input={'x'.join([*map(str, shape), spec.dtype.storage])}=0" for spec, shape in inputs),
+            *(_zeros(spec.dtype, shape) for spec, shape in inputs),
         ]
     )
+
+
+def _zeros(dtype: DType, shape: tuple[int, ...]) -> str:
+    zero = "00" if dtype is BOOL else "0"  # the tool reads booleans as hexadecimal bytes
+    return f"--input={'x'.join([*map(str, shape), dtype.storage])}={zero}"

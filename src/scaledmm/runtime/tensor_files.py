@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from scaledmm.dtypes import BY_NAME, E2M1, TORCH_DTYPES, U8, DType
+from scaledmm.dtypes import BF16, E2M1, F32, TORCH_DTYPES, U8, DType
 from scaledmm.errors import InputError
 from scaledmm.runtime import safetensors, staging
 from scaledmm.signature import TensorSpec
@@ -24,7 +24,8 @@ MAX_NPZ_BYTES = 2**34  # an .npz is unpacked in memory
 _NPY_HEADERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
 _NPY_HEADER_BYTES = 2**14
 # NumPy's files cannot name bfloat16 or a narrow float. They hold its bits as these types.
-_BITS = {"|u1": U8, "|V1": U8, "<u2": BY_NAME["bfloat16"], "|V2": BY_NAME["bfloat16"]}
+_UNNAMED = DType("a narrow float of ml_dtypes", "ui8", "uint8", "")
+_BITS = {"|V1": _UNNAMED, "<u2": BF16, "|V2": BF16}
 _NATIVE = {np.dtype(dtype.numpy).str: dtype for dtype in TORCH_DTYPES if dtype.name == dtype.numpy}
 
 
@@ -88,15 +89,17 @@ def in_memory(dtype: DType, array: Array) -> Weight:
 def _for_numpy(tensor: Weight) -> Array:
     """bfloat16 is widened, exactly, so that nobody takes its bits for numbers. Narrow floats stay bytes."""
     array = tensor.load()
-    return (array.astype(np.uint32) << 16).view(np.float32) if tensor.dtype.name == "bfloat16" else array
+    return (array.astype(np.uint32) << 16).view(np.float32) if tensor.dtype is BF16 else array
 
 
 def _as_input(path: Path, tensor: Weight, spec: TensorSpec) -> Array:
     untyped = path.suffix.lower() != ".safetensors"
     bytes_allowed = spec.dtype.narrow and (untyped or spec.dtype is E2M1)
-    if tensor.dtype.safetensors == spec.dtype.safetensors or (tensor.dtype is U8 and bytes_allowed):
+    if tensor.dtype is _UNNAMED and spec.dtype is E2M1:
+        raise InputError(f"{path}: input {spec.name!r} has a value to a byte; save FP4 packed in pairs, as uint8")
+    if tensor.dtype.safetensors == spec.dtype.safetensors or (tensor.dtype in (U8, _UNNAMED) and bytes_allowed):
         return tensor.load()
-    if untyped and (tensor.dtype.name, spec.dtype.name) == ("float32", "bfloat16"):
+    if untyped and (tensor.dtype, spec.dtype) == (F32, BF16):
         bits = tensor.load().view(np.uint32)
         if not np.any(bits & 0xFFFF):
             return np.asarray(bits >> 16).astype(np.uint16)
