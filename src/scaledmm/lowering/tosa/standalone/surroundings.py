@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 import re
 import subprocess
 from pathlib import Path
@@ -10,25 +11,51 @@ from pathlib import Path
 from scaledmm.errors import Diagnostic, Origin
 from scaledmm.ir import tosa
 from scaledmm.ir.bindings import mlir, run_passes
-from scaledmm.ir.program import Program, before, operands, origin
-from scaledmm.ir.types import Type
+from scaledmm.ir.program import Program, before, erase_dead, operands, origin, producer, replace
+from scaledmm.ir.torch_types import TorchTensor
+from scaledmm.ir.types import Type, tensor
+from scaledmm.ir.values import Value, emit
 from scaledmm.lowering.tosa.body import saturated
 from scaledmm.lowering.tosa.standalone.validation import refusal
 
 _CONVERT = "convert-torch-to-tosa{require-full-tosa-conversion=false}"
 # An op is decomposed only if it has no conversion of its own.
-_PIPELINE = f"builtin.module(func.func(canonicalize,{_CONVERT},torch-decompose-complex-ops,canonicalize,{_CONVERT},canonicalize,cse))"
+_PASSES = ("canonicalize", _CONVERT, "torch-decompose-complex-ops", "canonicalize", _CONVERT, "canonicalize", "cse")
+_PIPELINE = f"builtin.module(func.func({','.join(_PASSES)}))"
+_RESHAPES = ("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze.dim", "flatten.using_ints", "unflatten.int")
 _FINISH = ("torch-func-backend-type-conversion", "func.func(canonicalize,torch-finalizing-backend-type-conversion)")
 _PLUMBING = ("torch.constant.", "torch.prim.", "torch_c.", "tosa.", "func.", "builtin.module", "scaledmm.")
-_ERROR = re.compile(r"^(?:(?P<file>[^:\n]+):(?P<line>\d+):\d+: )?error: (?P<message>.*)", re.MULTILINE)
+_NO_TOSA = "torch-mlir has no TOSA for {} here"
+_ERROR = re.compile(r"^(?P<place>.*?)error: (?P<message>.*)", re.MULTILINE)
+_PLACE = re.compile(r'(?:loc\("(?P<layer>[^"]*)"(?!:)\(?)?(?:(?:loc\()?"?(?P<file>[^":]+)"?:(?P<line>\d+):)?')
+_ILLEGAL = re.compile(r"failed to legalize operation 'torch\.(?P<name>[\w.]+)'")
+
+
+def builtin_type(value: mlir.Value, operation: mlir.Operation) -> Type:
+    """The type that a Torch tensor has after the conversion."""
+    found = TorchTensor.of(value.type)
+    if found is None or found.shape is None or found.dtype is None:
+        raise refusal(Diagnostic(origin(operation), f"{value.type} lacks a rank or a dtype"))
+    return tensor(found.shape, Type(found.element.removeprefix("s")))
+
+
+def to_tosa(value: Value, operation: mlir.Operation) -> Value:
+    return emit("torch_c.to_builtin_tensor", [value], builtin_type(value.raw, operation))
+
+
+def replace_by_tosa(operation: mlir.Operation, value: Value) -> None:
+    replace(operation, [emit("torch_c.from_builtin_tensor", [value], operation.result.type)])
 
 
 def convert(program: Program) -> None:
     """Afterwards the module holds TOSA, and the operations of scaledmm that it had on builtin tensors."""
+    _convert_copies(program)
+    _convert_dynamic_reshapes(program)
+    erase_dead(program)
     program.module = _converted(program)
     left = [operation for operation in program.operations() if not operation.name.startswith(_PLUMBING)]
     if left:
-        raise refusal(*(Diagnostic(origin(op), f"torch-mlir has no TOSA for {_name(op)} here") for op in left))
+        raise refusal(*(Diagnostic(origin(op), _NO_TOSA.format(_name(op))) for op in left))
     try:
         run_passes(program.module, *_FINISH)
     except mlir.MLIRError as error:
@@ -43,6 +70,29 @@ def saturate_casts(program: Program) -> None:
         if dtype is not None and source.type.is_float and source.type.bits > 8:
             with before(operation):
                 operation.operands[0] = saturated(source, dtype).raw
+
+
+def _convert_copies(program: Program) -> None:
+    """torch-mlir would decompose a change of dtype into a broadcast, which it cannot convert at a dynamic size."""
+    for operation in program.operations("torch.aten._to_copy"):
+        source, dtype, *_, non_blocking, memory_format = operands(operation)
+        if producer(dtype, "torch.constant.int") is not None:
+            with before(operation):
+                given = [source, dtype, non_blocking, non_blocking, memory_format]
+                replace(operation, [emit("torch.aten.to.dtype", given, operation.result.type)])
+
+
+def _convert_dynamic_reshapes(program: Program) -> None:
+    """Those that keep their one dynamic size. torch-mlir fails on them, or writes a -1, which TOSA forbids."""
+    for operation in program.operations(*(f"torch.aten.{name}" for name in _RESHAPES)):
+        source = operands(operation)[0]
+        shapes = [builtin_type(value, operation).shape for value in (source.raw, operation.result)]
+        statics = {math.prod(filter(None, shape)) for shape in shapes}
+        if len(statics) == 1 and all(shape.count(None) == 1 for shape in shapes):
+            with before(operation):
+                value = to_tosa(source, operation)
+                varying = tosa.size(value, shapes[0].index(None))
+                replace_by_tosa(operation, tosa.reshape(value, [size or varying for size in shapes[1]]))
 
 
 def _name(operation: mlir.Operation) -> str:
@@ -60,7 +110,14 @@ def _converted(program: Program) -> mlir.Module:
     done = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", errors="replace", check=False)
     if done.returncode == 0:
         return mlir.Module.parse(done.stdout)
-    error = _ERROR.search(done.stderr)
-    where = Origin(file=error["file"], line=int(error["line"])) if error and error["file"] else Origin()
-    outcome = f"failed: {error['message'][:200]}" if error else "crashed"
-    raise refusal(Diagnostic(where, f"torch-mlir's conversion to TOSA {outcome}"))
+    raise refusal(_failure(done.stderr))
+
+
+def _failure(log: str) -> Diagnostic:
+    error = _ERROR.search(log)
+    if error is None or (place := _PLACE.match(error["place"])) is None:
+        return Diagnostic(Origin(), "torch-mlir's conversion to TOSA crashed")
+    where = Origin(place["layer"] or "", place["file"] or "", int(place["line"] or 0))
+    if illegal := _ILLEGAL.search(error["message"]):
+        return Diagnostic(where, _NO_TOSA.format(illegal["name"]))
+    return Diagnostic(where, f"torch-mlir's conversion to TOSA failed: {error['message'][:200]}")

@@ -10,8 +10,7 @@ from scaledmm.importer.literals import name_entry_point
 from scaledmm.ir import dialect, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, erase_dead, is_used, operands, origin, replace
-from scaledmm.ir.torch_types import TorchTensor
-from scaledmm.ir.types import Type, tensor
+from scaledmm.ir.types import Type
 from scaledmm.ir.values import Value, attribute, emit
 from scaledmm.lowering.tosa import interface
 from scaledmm.lowering.tosa.standalone import constants, sources, surroundings
@@ -41,9 +40,8 @@ class _Made:
 def convert(program: Program, successor: bool) -> tuple[Program, list[str]]:
     """The module, and the notes on its inputs."""
     name_entry_point(program)
-    if not any(operation.name.startswith(("torch.", "scaledmm.")) for operation in program.operations()):
-        if tosa.operations(program):
-            return program, ["The source was TOSA already."]
+    if all(operation.name.startswith(("tosa.", "func.", "builtin.module")) for operation in program.operations()):
+        return program, ["The source was TOSA already."]
     calls = _set_matmuls_aside(program, successor)
     _isolate_weights(program)
     surroundings.convert(program)
@@ -84,9 +82,9 @@ def _set_matmuls_aside(program: Program, successor: bool) -> list[_Call]:
         given = dialect.matmul_arguments(operation)
         with before(operation):
             computed = [given[role] for role, (source, _) in call.arguments.items() if source == sources.Computed()]
-            builtin = [emit("torch_c.to_builtin_tensor", [value], _builtin(value.raw.type)) for value in computed]
-            place = emit(_PLACE, builtin, _builtin(operation.result.type), index=index)
-            replace(operation, [emit("torch_c.from_builtin_tensor", [place], operation.result.type)])
+            builtin = [surroundings.to_tosa(value, operation) for value in computed]
+            place = emit(_PLACE, builtin, surroundings.builtin_type(operation.result, operation), index=index)
+            surroundings.replace_by_tosa(operation, place)
     for check in program.operations(*_CHECKS):
         check.erase()
     erase_dead(program)
@@ -106,19 +104,14 @@ def _read(program: Program, operation: mlir.Operation, successor: bool) -> _Call
     return _Call(matmul, {role: (sources.find(program, operation, role, type), type) for role, type in parameters})
 
 
-def _builtin(type: mlir.Type) -> Type:
-    found = TorchTensor.of(type)
-    if found is None or found.shape is None or found.dtype is None:
-        raise refusal(Diagnostic(origin(mlir.InsertionPoint.current.ref_operation), f"{type} lacks a rank or a dtype"))
-    return tensor(found.shape, Type(found.element.removeprefix("s")))
-
-
 def _isolate_weights(program: Program) -> None:
     """Gives the weights builtin types, so that the conversion lets them be, and never has to print them."""
     for operation in program.operations(dialect.WEIGHT):
         with before(operation):
-            weight = dialect.weight(operation.attributes["name"].value, _builtin(operation.result.type))
-            replace(operation, [emit("torch_c.from_builtin_tensor", [weight], operation.result.type)])
+            weight = dialect.weight(
+                operation.attributes["name"].value, surroundings.builtin_type(operation.result, operation)
+            )
+            surroundings.replace_by_tosa(operation, weight)
 
 
 def _matmul(place: mlir.Operation, call: _Call, made: _Made, successor: bool) -> Value:
