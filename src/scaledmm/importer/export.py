@@ -30,10 +30,11 @@ def export(
         return torch.export.export(module, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
 
 
-def trace(original: ExportedProgram) -> Trace:
+def trace(original: ExportedProgram, functional: bool = False) -> Trace:
+    """`functional` vouches that nothing is mutated and no tensor is a subclass, which saves a second, slow trace."""
     with _tracing():
         # This also makes the graph functional, and opens tensor subclasses: torchao's matmuls hide inside them.
-        exported = original.run_decompositions(decompositions(original))
+        exported = original if functional else original.run_decompositions(decompositions(original))
     graph, _ = copy_graph(exported.graph)
     results: Any = graph.output_node().args[0]
     constants = _constants(exported, graph)
