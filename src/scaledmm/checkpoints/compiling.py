@@ -52,7 +52,9 @@ def _trace(step: Step) -> Trace:
     tokens = min(_EXAMPLE_TOKENS, step.context)
     ids = torch.randint(step.vocabulary, (tokens,), generator=torch.Generator().manual_seed(0))
     sizes = {0: Dim("tokens", min=1)}, None, {0: Dim("rows", min=1)}
-    traced = export.trace(export.export(step, (ids, torch.tensor([0]), torch.arange(tokens)), None, sizes))
+    traced = export.trace(
+        export.export(step, (ids, torch.tensor([0]), torch.arange(tokens)), None, sizes), functional=True
+    )
     skip_views(traced.graph)
     traced.signature = dataclasses.replace(traced.signature, stateful=True)  # the KV cache
     return traced

@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from scaledmm.errors import InputError
-from scaledmm.reference import floats
-from scaledmm.reference.product import Factor, Product
+from scaledmm.reference.linears import read_weight_only
 
 
 @torch.library.custom_op("scaledmm::linear", mutates_args=())
@@ -22,12 +21,7 @@ def linear(
     block_k: int | None,
 ) -> Tensor:
     """`x @ (weight * scales * global_scale).T + bias` for a wide `x`. The scales are a plain matrix, one a block."""
-    factors = None
-    if scales is not None:
-        rows = len(weight)
-        factors = floats.widen(scales).repeat_interleave(block_rows or rows, 0)[:rows]
-        factors = factors if global_scale is None else factors * global_scale.double()
-    return Product(Factor(x), Factor(weight, factors, block_k), bias, x.dtype).result()
+    return read_weight_only(x, weight, scales, global_scale, bias, block_rows, block_k).result()
 
 
 @linear.register_fake

@@ -14,10 +14,9 @@ from dataclasses import dataclass
 from scaledmm.ir import tensors, vectors
 from scaledmm.ir.control import loop
 from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup
-from scaledmm.ir.program import operands, producer
 from scaledmm.ir.tensors import Size
-from scaledmm.ir.types import F32, I32, INDEX, vector
-from scaledmm.ir.values import Value, constant, create, emit, fma, scalar_attribute, select
+from scaledmm.ir.types import F32, I32, vector
+from scaledmm.ir.values import Value, constant, emit, fma, select
 from scaledmm.layouts import ceil_div, round_up
 from scaledmm.lowering import codecs
 from scaledmm.lowering.attention.call import Arguments, Attention, Form
@@ -55,8 +54,7 @@ class _Kernel:
         sizes = tokens, _ = shape[0], given.position
         inputs = [given.keys, given.values, given.query, given.key, given.value, given.cos, given.sin]
         grid = [ceil_div(tokens, _TOKENS_STORED)]
-        (query,) = dispatch(f"{symbol}_store", grid, sizes, inputs, [(shape, F32)], self._store)
-        query, keys, values = _also_writing(query, [given.keys, given.values])
+        query, keys, values = dispatch(f"{symbol}_store", grid, sizes, inputs, [(shape, F32)], self._store, (0, 1))
         grid = [ceil_div(tokens * self.attention.group, _ROWS), self.attention.kv_heads]
         outputs = [(shape, given.query.type.element)]
         return [*dispatch(f"{symbol}_attend", grid, sizes, [query, keys, values], outputs, self._attend), keys, values]
@@ -191,17 +189,3 @@ def _outer_product(column: Sequence[Value], row: Sequence[Value], totals: Sequen
 
 def _each(heads: int, size: int, step: int, body: Callable[[Value, Value], None]) -> None:
     loop(0, heads, 1, lambda head: loop(0, size, step, lambda index: body(head, index)))
-
-
-def _also_writing(result: Value, updated: Sequence[Value]) -> list[Value]:
-    """Declares that the dispatch of `result` writes these inputs in place. Returns `result` and their new values."""
-    call = producer(result)
-    assert call is not None
-    arguments = list(call.operands)[next(iter(call.attributes["operandSegmentSizes"])) :]
-    tied = [-1, *(arguments.index(value.raw) for value in updated)]
-    attributes = {name: call.attributes[name] for name in ("entry_points", "operandSegmentSizes")}
-    types = [value.type for value in (result, *updated)]
-    indices = [scalar_attribute(index, INDEX) for index in tied]
-    writing = create(call.name, operands(call), types, tied_operands=indices, **attributes)
-    call.erase()
-    return [Value(value) for value in writing.results]

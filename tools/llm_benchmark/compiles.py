@@ -1,0 +1,53 @@
+"""The time and the peak memory of a first `from_pretrained`, which compiles, and of a second, which does not."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import models
+
+from scaledmm.checkpoints.sources import weight_files
+
+_SCRIPT = """
+import sys, scaledmm
+llm = scaledmm.from_pretrained(sys.argv[1], quantize=sys.argv[2] or None, threads=int(sys.argv[3]))
+llm.generate([list(range(16))], 1)
+"""
+
+
+def table(arguments):
+    """The random models are stored in MXFP4, unless --recipes asks to quantise their bfloat16 form."""
+    stored = arguments.model != "smollm2" and not arguments.recipes
+    folder = models.checkpoint(arguments.model, arguments.work, mxfp4=stored)
+    size = sum(path.stat().st_size for path in weight_files(folder)) / 1e9
+    yield ["Model", "Checkpoint, GB", "First start, s", "Its peak, GB", "Second start, s", "Its peak, GB"]
+    for recipe in arguments.recipes or ["" if stored else "mxfp4"]:
+        with tempfile.TemporaryDirectory(dir=arguments.work) as cache:
+            command = [sys.executable, "-c", _SCRIPT, str(folder), recipe, str(arguments.threads)]
+            figures = [figure for _ in range(2) for figure in _watch(command, cache)]
+        name = f"{arguments.model}, {f'quantize={recipe}' if recipe else 'stored in MXFP4'}"
+        yield [name, f"{size:.2f}", *(f"{figure:.1f}" for figure in figures)]
+
+
+def _watch(command, cache):
+    """Seconds, and the most memory that the process and IREE's compiler held together, mapped files included."""
+    start, peak = time.perf_counter(), 0
+    process = subprocess.Popen(command, env=os.environ | {"SCALEDMM_CACHE_DIR": cache})
+    while process.poll() is None:
+        peak = max(peak, _resident(process.pid))
+        time.sleep(0.02)
+    if process.returncode:
+        raise SystemExit(f"{command} failed")
+    return time.perf_counter() - start, peak / 1e9
+
+
+def _resident(pid):
+    try:
+        pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    except OSError:  # it has just ended
+        return 0
+    return pages * os.sysconf("SC_PAGESIZE") + sum(map(_resident, children))
