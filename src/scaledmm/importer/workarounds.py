@@ -12,24 +12,40 @@ from torch.fx import Node
 from scaledmm.importer.editing import Inserter, aten, example, named_arguments
 from scaledmm.importer.trace import Trace
 
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+# PyTorch would decompose these into ops that torch-mlir lacks too. lowering.surroundings has them as they are.
+_KEPT = (aten.bitwise_left_shift, aten.bitwise_right_shift)
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    getattr(op, overload): lambda *args, **kwargs: NotImplemented
+    for op in _KEPT
+    for overload in ("Tensor_Scalar", "Scalar_Tensor")
+}
+
+
+_FLOAT32, _E4M3 = 6, 24  # a schema gives its default dtypes by number
 
 
 def rewrite(trace: Trace) -> None:
-    """Opens torchao's own op, which picks an FP8 scale. It goes by name, since torchao may not be installed."""
     for node in list(trace.graph.nodes):
-        if str(node.target) == "torchao.choose_scale_float8.default":
-            arguments = named_arguments(node)
-            if arguments["scale_dtype"] in (torch.float32, _FLOAT32):
-                node.replace_all_uses_with(_float8_scale(Inserter(node), arguments))
-                trace.graph.erase_node(node)
+        rule = _REWRITES.get(str(node.target))
+        if rule and (replacement := rule(Inserter(node), named_arguments(node))):
+            node.replace_all_uses_with(replacement)
+            trace.graph.erase_node(node)
+            trace.state = {buffer: replacement if value is node else value for buffer, value in trace.state.items()}
 
 
-# A schema gives its default dtypes by number.
-_FLOAT32, _E4M3 = 6, 24
+def _masked_assignment(insert: Inserter, arguments: dict[str, Any]) -> Node | None:
+    """`x[mask] = number`. IREE looks for the mask's true elements, and reads out of bounds if there are none."""
+    x, (mask, *others), value = arguments["self"], arguments["indices"], arguments["values"]
+    if others or arguments["accumulate"] or example(mask).dtype != torch.bool or example(value).dim():
+        return None
+    for _ in range(example(x).dim() - example(mask).dim()):
+        mask = insert(aten.unsqueeze.default, mask, -1)
+    return insert(aten.where.self, mask, value, x)
 
 
-def _float8_scale(insert: Inserter, arguments: dict[str, Any]) -> Node:
+def _float8_scale(insert: Inserter, arguments: dict[str, Any]) -> Node | None:
+    if arguments["scale_dtype"] not in (torch.float32, _FLOAT32):
+        return None
     dtype, bounds = arguments["float8_dtype"], (arguments["hp_value_lb"], arguments["hp_value_ub"])
     largest = _block_maxima(insert, insert(aten.abs.default, arguments["tensor"]), arguments["block_size"])
     if bounds != (None, None):
@@ -56,3 +72,7 @@ def _block_maxima(insert: Inserter, x: Node, blocks: list[Node | int]) -> Node:
             )
             x = insert(aten.amax.default, insert(aten.reshape.default, x, sizes), [axis + 1])
     return x
+
+
+# By name, since torchao may not be installed.
+_REWRITES = {"aten.index_put.default": _masked_assignment, "torchao.choose_scale_float8.default": _float8_scale}

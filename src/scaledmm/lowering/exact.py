@@ -23,6 +23,11 @@ def is_nan(x: Value) -> Value:
     return magnitude(x) > INFINITY
 
 
+def is_zero(x: Value) -> Value:
+    """LLVM would turn a test of the bits into a float comparison, which takes a subnormal for zero."""
+    return lift(x).eq(0.0)
+
+
 def is_tiny(x: Value) -> Value:
     """Whether `lift(x)` is below 1."""
     return magnitude(x) < BIAS - LIFT << MANTISSA_BITS
@@ -88,7 +93,8 @@ def round_off(bits: Value, count: Value | int) -> Value:
 
 
 def _is_special(size: Value) -> Value:
-    return size.eq(0) | (size >= INFINITY)
+    """Zero, infinite or NaN, as one range so that it stays an integer test."""
+    return (size - 1 & MAGNITUDE) >= INFINITY - 1
 
 
 def _with_sign(size: Value, x: Value) -> Value:

@@ -58,7 +58,7 @@ def _mx_by_exponent(rule: Rule, x: Pattern, largest: Pattern, g: Pattern) -> tup
     if rule.method is Method.MX_EVEN:
         rounded = (largest.view(int32) + (1 << 22 - rule.element.encoding.mantissa_bits)) & 0xFF800000
         nan = Pattern("bits", float32, (0x7FC00000,))
-        largest = rounded.view(float32).apply("index_put", [_test("isnan", largest)], nan, False)
+        largest = _where(_test("isnan", largest), nan, rounded.view(float32))
     exponent = (largest.view(int32) >> 23 & 255) - 127
     if rule.method is Method.MX_CEIL:
         exponent += largest.view(int32) & 0x7FFFFF > 0

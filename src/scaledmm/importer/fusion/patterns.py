@@ -125,8 +125,6 @@ class Matcher:
     def _argument(self, expected: Any, given: Any) -> bool:
         if isinstance(expected, Pattern):
             return isinstance(given, Node) and _dtype(given) == expected.dtype and self.matches(expected, given)
-        if isinstance(expected, list):
-            return isinstance(given, list) and len(given) == len(expected) and all(map(self._argument, expected, given))
         return expected is ... or (not isinstance(given, Node) and given == expected)
 
     def _bits(self, node: Node) -> tuple[int] | None:

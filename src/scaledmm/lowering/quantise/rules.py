@@ -81,7 +81,7 @@ def _static(block: _Block) -> tuple[Value, Value]:
 
 def _ratio(block: _Block) -> tuple[Value, Value]:
     ratio = block.ratio()
-    scale = select(magnitude(ratio).eq(0), block.rule.zero_scale, ratio)
+    scale = select(exact.is_zero(ratio), block.rule.zero_scale, ratio)
     return scale, scale
 
 
@@ -148,7 +148,7 @@ def _nv_divided(block: _Block) -> tuple[Value, Value]:
 
 def _nv_multiplied(block: _Block) -> tuple[Value, Value]:
     wanted = _divided(block.largest, exact.multiply(block.g, block.rule.top)).max(2.0**-9)
-    code, scale = _e4m3(select(magnitude(block.largest).eq(0), 1.0, wanted))
+    code, scale = _e4m3(select(exact.is_zero(block.largest), 1.0, wanted))
     return code, exact.multiply(scale, block.g)
 
 

@@ -7,7 +7,7 @@ from scaledmm.lowering.surroundings.casts import lower_casts
 from scaledmm.lowering.surroundings.elementwise import lower_elementwise
 from scaledmm.lowering.surroundings.quantisers import lower_quantisers
 from scaledmm.lowering.surroundings.storage import refuse_what_is_left, store_as_bytes
-from scaledmm.lowering.surroundings.subnormals import lower_extremes, quantising_operations
+from scaledmm.lowering.surroundings.subnormals import lower_extremes, mark_quantisation
 from scaledmm.lowering.surroundings.widening import widen
 from scaledmm.options import Options
 
@@ -15,9 +15,9 @@ from scaledmm.options import Options
 def legalise(program: Program, options: Options) -> None:
     """Afterwards no Torch tensor holds a narrow float, and no operation is opaque."""
     lower_quantisers(program)
-    quantising = quantising_operations(program)
-    lower_extremes(quantising)
-    lower_elementwise(program, quantising)
+    mark_quantisation(program)
+    lower_extremes(program)
+    lower_elementwise(program)
     widen(program)
     lower_casts(program)
     refuse_what_is_left(program)

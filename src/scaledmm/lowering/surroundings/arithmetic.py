@@ -129,6 +129,7 @@ FORMULAS: dict[str, Formula] = {
     "le": _comparison(operator.le),
     "gt": _comparison(operator.gt),
     "ge": _comparison(operator.ge),
+    "isfinite": Formula(lambda unit, x: (x - x).eq(0), always=True, compares=True),
     "clamp": Formula(_clamp, always=True),
     "clamp_min": Formula(_clamp, always=True),
     "clamp_max": Formula(lambda unit, x, high: _clamp(unit, x, None, high), always=True),

@@ -52,7 +52,7 @@ def convert(element: Value, old: DType, new: DType) -> Value:
         return codecs.encode(element.to(F32, signed), new)
     number = element if old == dtypes.F64 else codecs.decode(element, old)
     if new == dtypes.BOOL:
-        return number.ne(0.0) if old == dtypes.F64 else exact.magnitude(number).ne(0)
+        return number.ne(0.0) if old == dtypes.F64 else ~exact.is_zero(number)
     if new.encoding is None:
         return number.to(I64 if new == dtypes.I64 else I32, signed=True).to(storage)
     return number.to(storage) if new == dtypes.F64 else codecs.encode(number.to(F32), new)

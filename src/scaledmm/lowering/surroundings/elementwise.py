@@ -5,7 +5,7 @@ Eager converts the operands to one type, computes in at least 32 bits, and round
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from scaledmm import dtypes
 from scaledmm.dtypes import BOOL, E2M1, F32, F64, I8, I16, I32, I64, U8, DType
@@ -19,6 +19,7 @@ from scaledmm.lowering.surroundings.moves import family
 from scaledmm.lowering.surroundings.values import dtype_of, is_none, literal, name_of, pointwise, shape_of
 from scaledmm.lowering.surroundings.widening import WIDER
 
+KEEPS_SUBNORMALS = "scaledmm.keeps_subnormals"  # an attribute
 _SCALARS = {"!torch.bool": BOOL, "!torch.int": I64, "!torch.float": F64}
 _WITH_ALPHA = ("add", "sub", "rsub")
 
@@ -27,10 +28,8 @@ def formula_of(operation: mlir.Operation) -> Formula | None:
     return FORMULAS.get(name_of(operation)) or FORMULAS.get(family(operation))
 
 
-def lower_elementwise(program: Program, quantising: Collection[mlir.Operation]) -> None:
-    """The operations in `quantising` keep subnormals."""
-    # Asked before any edit: an erased operation cannot be compared, and a new one may take its address.
-    for operation, quantises in [(operation, operation in quantising) for operation in program.operations()]:
+def lower_elementwise(program: Program) -> None:
+    for operation in program.operations():
         formula = formula_of(operation)
         if formula is None or len(operation.results) != 1:
             continue
@@ -40,7 +39,7 @@ def lower_elementwise(program: Program, quantising: Collection[mlir.Operation]) 
             continue
         common = _promoted(arguments) if formula.compares else _type_of(result)
         assert common is not None
-        careful = quantises and _computing(common) == F32
+        careful = KEEPS_SUBNORMALS in operation.attributes and _computing(common) == F32
         needed = formula.always or careful or not types.isdisjoint(WIDER)
         if needed and (_computing(common) == F32 or not formula.float32_only):
             with before(operation):

@@ -6,8 +6,6 @@ so the rest of a model does without it.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from scaledmm import dtypes
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, operands, producer
@@ -15,7 +13,7 @@ from scaledmm.ir.types import F32, I32
 from scaledmm.ir.values import Value, select
 from scaledmm.lowering import codecs, exact
 from scaledmm.lowering.surroundings import casts
-from scaledmm.lowering.surroundings.elementwise import formula_of
+from scaledmm.lowering.surroundings.elementwise import KEEPS_SUBNORMALS, formula_of
 from scaledmm.lowering.surroundings.moves import RESHAPES, family, only_moves
 from scaledmm.lowering.surroundings.values import dtype_of, pointwise, results, retype, shape_of, tensor_operands
 
@@ -23,18 +21,16 @@ _EXTREMES = {"amax": exact.MAGNITUDE, "max": exact.MAGNITUDE, "amin": exact.SIGN
 _UNAFFECTED = frozenset(("abs", "neg", "round", "trunc", "isnan", "isinf", "logical_not", "logical_and", "logical_or"))
 
 
-def quantising_operations(program: Program) -> dict[mlir.Operation, None]:
-    """What leads to a byte or to a float's bits, back to the tensor whose largest magnitudes are taken."""
+def mark_quantisation(program: Program) -> None:
+    """Marks what leads to a byte or to a float's bits, back to the tensor whose largest magnitudes are taken."""
     measured = {_origin(operands(op)[0]).raw for op in program.operations("torch.aten.abs") if _is_reduced(op)}
     pending = [operation for operation in program.operations(*casts.CASTS, casts.VIEW) if _takes_bits(operation)]
-    found: dict[mlir.Operation, None] = {}
     while pending:
         operation = pending.pop()
-        if operation not in found:
-            found[operation] = None
+        if KEEPS_SUBNORMALS not in operation.attributes:
+            operation.attributes[KEEPS_SUBNORMALS] = mlir.UnitAttr.get()
             sources = (producer(value) for value in tensor_operands(operation) if value.raw not in measured)
             pending += [source for source in sources if source is not None and _is_simple(source)]
-    return found
 
 
 def _takes_bits(cast: mlir.Operation) -> bool:
@@ -58,12 +54,14 @@ def _origin(value: Value) -> Value:
     return value
 
 
-def lower_extremes(operations: Iterable[mlir.Operation]) -> None:
+def lower_extremes(program: Program) -> None:
     """Maxima and minima of floats are taken over integers that are ordered like them."""
-    for operation in operations:
-        if family(operation) in _EXTREMES and [dtype_of(x) in dtypes.WIDE for x in tensor_operands(operation)] == [
-            True
-        ]:
+    for operation in program.operations():
+        if (
+            KEEPS_SUBNORMALS in operation.attributes
+            and family(operation) in _EXTREMES
+            and [dtype_of(x) in dtypes.WIDE for x in tensor_operands(operation)] == [True]
+        ):
             _reduce_keys(operation, _EXTREMES[family(operation)])
 
 
