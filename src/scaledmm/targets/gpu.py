@@ -33,7 +33,7 @@ class Gpu:
     units: tuple[Unit, ...]  # the first that fits is used
     evidence: str  # compiled, simulated or run: the furthest that tests have taken its modules
     shared_kib: int = 0  # shared memory for one block of a Triton kernel
-    described: bool = False  # whether the module must describe the device, because IREE has no entry for it
+    described: bool = False  # whether the module must describe the device, because IREE has no right entry for it
 
     @property
     def target(self) -> Target:
@@ -43,7 +43,7 @@ class Gpu:
 _FLAGS = {
     "cuda": ("--iree-hal-target-device=cuda", "--iree-cuda-target={}"),
     "rocm": ("--iree-hal-target-device=hip", "--iree-rocm-target={}"),
-    "vulkan": ("--iree-hal-target-device=vulkan", "--iree-vulkan-target=valhall4"),
+    "vulkan": ("--iree-hal-target-device=vulkan",),
 }
 _OCP, _FNUZ, _MX, _NV = (E4M3, E5M2), (E4M3FNUZ, E5M2FNUZ), (E8M0, 32), (E4M3, 16)
 
@@ -94,7 +94,7 @@ GPUS = (
     Gpu("rocm", "gfx1100", ("rx7900xtx", "w7900"), _WMMA, "compiled"),
     Gpu("rocm", "gfx1200", ("rx9060xt",), _RDNA4, "compiled"),
     Gpu("rocm", "gfx1201", ("rx9070", "rx9070xt", "r9700"), _RDNA4, "compiled"),
-    Gpu("vulkan", "", (), (), "simulated"),
+    Gpu("vulkan", "", (), (), "simulated", described=True),
 )
 BY_NAME = {name: gpu for gpu in GPUS for name in (gpu.target.name, *gpu.products)}
 

@@ -1,0 +1,63 @@
+"""Runs a launch of the Triton kernel in Triton's interpreter, on the parameters that the driver was given."""
+
+import json
+import os
+
+import ml_dtypes
+import numpy as np
+
+os.environ["TRITON_INTERPRET"] = "1"
+
+import triton.language as tl
+from triton.runtime import interpreter
+
+from scaledmm.lowering.gpu import triton_kernel
+
+_NUMPY = {
+    tl.float32: np.float32,
+    tl.float16: np.float16,
+    tl.bfloat16: ml_dtypes.bfloat16,
+    tl.float8e4nv: ml_dtypes.float8_e4m3fn,
+    tl.float8e5: ml_dtypes.float8_e5m2,
+}
+
+
+def _convert_float(values, source, target, rounding):
+    """In place of the interpreter's own, which truncates to bfloat16 and loses FP8's NaNs."""
+    converted = values.view(_NUMPY[source]).astype(np.float32).astype(_NUMPY[target])
+    return converted.view(f"u{converted.itemsize}")
+
+
+interpreter._convert_float = _convert_float
+
+
+def run(ptx, grid, values, memory):
+    """The first line of the PTX says what Triton compiled it from."""
+    spec = json.loads(ptx.partition("\n")[0].removeprefix("//"))
+    names = [name for name in triton_kernel.matmul.arg_names if name in spec["parameters"]]
+    arguments = dict.fromkeys(triton_kernel.matmul.arg_names) | spec["constants"]
+    for name, value in zip(names, values, strict=True):
+        assert name not in spec["multiples_of_16"] or value % 16 == 0, f"{name} is {value}, no multiple of 16"
+        type = tl.str_to_ty(spec["parameters"][name], None)
+        arguments[name] = _pointer(value, type) if type.is_ptr() else value
+    _check_accesses(memory)
+    with np.errstate(all="ignore"):
+        triton_kernel.matmul[grid](**arguments)
+
+
+def _pointer(address, type):
+    return tl.tensor(interpreter.TensorHandle(np.array([address], np.uint64), type), type)
+
+
+def _check_accesses(memory):
+    def checked(access, mask_at):
+        def call(pointers, *rest):
+            size = pointers.get_element_ty().primitive_bitwidth // 8
+            memory.places(pointers.data[np.broadcast_to(rest[mask_at].data, pointers.data.shape)], size)
+            return access(builder, pointers, *rest)
+
+        return call
+
+    builder = interpreter.interpreter_builder
+    builder.create_masked_load = checked(interpreter.InterpreterBuilder.create_masked_load, 0)
+    builder.create_masked_store = checked(interpreter.InterpreterBuilder.create_masked_store, 1)
