@@ -215,7 +215,7 @@ def _tensor_places(signature: Signature) -> Iterator[tuple[str, TensorSpec]]:
             steps = [f"[{key!r}]", *([f".{key}", f"[{index}]"] if tree.kind == "record" else [])]
             yield from leaves(child, [path + step for path in paths for step in steps])
 
-    found = []
+    found: list[tuple[Tree, list[str]]] = []
     names = list(map(str, signature.arguments.keys))
     for index, (name, tree) in enumerate(zip(names, signature.arguments.children, strict=True)):
         roots = [f"L[{name!r}]"]

@@ -118,6 +118,8 @@ def _check_signature(signature: Signature) -> None:
             expressions.parse(text)
             if not expressions.symbols(text) <= signature.sources().keys():
                 raise ValueError(f"no input gives the symbols of {text}")
+    if any(type(size) is not int or size < 0 for shape in signature.example_shapes() for size in shape):
+        raise ValueError("the shapes of its inputs are impossible")
 
 
 def _is_well_formed(node: Tree) -> bool:

@@ -80,7 +80,10 @@ def unflatten(tree: Tree, tensors: Iterator[Any], symbols: Mapping[str, int]) ->
     if tree.kind == "constant":
         return tree.value
     if tree.kind == "size":
-        return expressions.evaluate(str(tree.value), symbols)
+        try:
+            return expressions.evaluate(str(tree.value), symbols)
+        except ValueError as error:
+            raise InputError(f"inputs of these shapes give no result: {error}") from None
     items = [unflatten(child, tensors, symbols) for child in tree.children]
     if tree.kind in ("tuple", "list"):
         return tuple(items) if tree.kind == "tuple" else items
