@@ -9,7 +9,6 @@ import io
 import logging
 import os
 import threading
-import uuid
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -22,6 +21,8 @@ from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import load_pt2
 
 from scaledmm.errors import InputError, UnsupportedProgramError
+from scaledmm.runtime import staging
+from scaledmm.runtime.folder import as_path
 
 _FP4_CODE: Any = 1004  # in place of a number of PyTorch's own, and far from any that it will assign
 _TABLES_LOCK = threading.RLock()
@@ -36,12 +37,10 @@ def save_program(program: ExportedProgram, path: str | os.PathLike[str]) -> None
     if not isinstance(program, ExportedProgram):
         raise InputError(f"expected an ExportedProgram, not a {type(program).__name__}; {_EXPORT_IT}")
     try:
-        with _replacing(_as_path(path)) as file, _knowing_fp4():
+        with _replacing(as_path(path)) as file, _knowing_fp4():
             torch.export.save(_without_mixed_aliases(program), file)
     except (InputError, MemoryError):
         raise
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
     except Exception as error:
         raise UnsupportedProgramError(f"PyTorch cannot save this program: {_first_line(error)}") from error
 
@@ -49,18 +48,12 @@ def save_program(program: ExportedProgram, path: str | os.PathLike[str]) -> None
 def load_program(path: str | os.PathLike[str]) -> ExportedProgram:
     """Reads what `save_program` or `torch.export.save` wrote. Load only files that you trust: they can run code."""
     try:
-        with _as_path(path).open("rb") as file:
+        with as_path(path).open("rb") as file:
             graphs = _checked_graphs(file, path)
             file.seek(0)
             return _load(file, path, graphs)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
-
-
-def _as_path(path: object) -> Path:
-    if not isinstance(path, (str, os.PathLike)):
-        raise InputError(f"expected the path of a .pt2 file, not a {type(path).__name__}")
-    return Path(path)
 
 
 def _checked_graphs(file: BinaryIO, path: object) -> bytes:
@@ -161,18 +154,10 @@ class _LateFailingFile(io.BufferedWriter):
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
-    path = path.resolve()
-    if path.exists() and not path.is_file():
-        raise InputError(f"{path} is a folder or a device; name a file, such as model.pt2")
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with _LateFailingFile(io.FileIO(partial, "x")) as file:
-            yield file
-            if file.error:
-                raise file.error
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with staging.replacing_file(path) as staged, _LateFailingFile(io.FileIO(staged, "w")) as file:
+        yield file
+        if file.error:
+            raise file.error
 
 
 def _first_line(error: BaseException) -> str:

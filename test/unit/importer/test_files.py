@@ -122,5 +122,3 @@ def test_bad_arguments_to_save_are_refused(module, program, tmp_path):
         save_program(module, tmp_path / "m.pt2")
     with pytest.raises(InputError, match="is a folder"):
         save_program(program, tmp_path)
-    with pytest.raises(InputError, match="No such file"):
-        save_program(program, tmp_path / "missing" / "m.pt2")

@@ -1,0 +1,36 @@
+"""Compile a program or a checkpoint, run it, and compare it with eager PyTorch.
+
+Each matmul is compared on identical operands, and then each output. The exit status is 1 if any error is past its
+bound. Without --input, it runs on the inputs that the program was exported with.
+
+Example:
+  scaledmm verify mlp.pt2 --input x.safetensors
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from scaledmm.cli import common
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_source(parser, "a .pt2 file or a checkpoint")
+    common.add_options(parser)
+    parser.add_argument("--input", metavar="IN", type=Path, action="append", help="inputs in a file, as for run")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options, source = common.options(arguments), common.source(arguments)
+
+    from scaledmm.comparison import inputs
+    from scaledmm.comparison.compare import compare, traced
+    from scaledmm.comparison.report import as_json
+
+    trace = traced(source, options)
+    tensors = inputs.from_files(trace, arguments.input) if arguments.input else inputs.from_call(trace, None, None)
+    report = compare(trace, tensors, options)
+    print(as_json(report) if arguments.json else report)
+    return 0 if report.ok else 1

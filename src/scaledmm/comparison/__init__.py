@@ -1,0 +1,43 @@
+"""`scaledmm.verify`: a compiled program against eager PyTorch, one operation at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from scaledmm import api, targets
+from scaledmm.comparison import inputs
+from scaledmm.comparison.compare import compare, traced
+from scaledmm.comparison.report import Report
+from scaledmm.options import Options
+
+__all__ = ["Report", "verify"]
+
+
+def verify(
+    program: api.Compilable,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    target: str = "cpu",
+    kernels: str = "tuned",
+    *,
+    v1_scales: str = "swizzled",
+) -> Report:
+    """Compiles a program, runs it once, and compares each matmul and then each output with eager.
+
+    Args:
+        program: An `ExportedProgram`, the path of a `.pt2` file, or a module to export.
+        args, kwargs: The inputs to run on. By default, those that the program was exported with.
+        dynamic_shapes, target, kernels, v1_scales: As for `compile`. This machine must have the target's device.
+
+    Returns:
+        A report that prints as a table. Its `ok` says whether every error is within its bound.
+    """
+    options = Options(targets.resolve(target), kernels, v1_scales)
+    inputs.check_containers(args, kwargs)
+    exporting = (args, kwargs) if isinstance(program, torch.nn.Module) else (None, None)
+    trace = traced(api.as_source(program, *exporting, dynamic_shapes), options)
+    return compare(trace, inputs.from_call(trace, args, kwargs), options)

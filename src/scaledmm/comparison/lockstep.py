@@ -1,0 +1,90 @@
+"""Runs a program in eager PyTorch, and at each tap compares with the compiled value and continues from it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
+from torch.fx import Node
+
+from scaledmm.comparison import matmuls, tolerances
+from scaledmm.errors import Diagnostic, Error, InputError
+from scaledmm.importer.origins import origin_of
+from scaledmm.importer.trace import Trace
+from scaledmm.reference.emulation import emulate
+
+
+@dataclass(frozen=True)
+class Finding:
+    node: Node
+    error: float  # the worst element's, as a share of its bound
+    sizes: tuple[int, int, int] | None = None  # M, N and K of a matmul
+    by_pytorch: bool = True  # whether PyTorch has a kernel for it
+
+
+class Lockstep(torch.fx.Interpreter):
+    """With no compiled values, this is a plain eager run."""
+
+    def __init__(
+        self, trace: Trace, v1_scales: str, compiled: Mapping[str, Tensor] = {}, matmuls: Set[str] = frozenset()
+    ) -> None:
+        assert trace.exported is not None
+        super().__init__(trace.exported.graph_module)
+        self.extra_traceback = False
+        self.findings: list[Finding] = []
+        self._exported, self._v1_scales = trace.exported, v1_scales
+        self._constants = {node.name: constant for node, constant in trace.constants.items()}
+        self._compiled, self._matmuls = compiled, matmuls
+
+    def outputs(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        with torch.no_grad(), emulate(v1_scales=self._v1_scales):
+            results = self.run(*self._arguments(inputs), enable_io_processing=False)
+        pairs = zip(self._exported.graph_signature.output_specs, results, strict=True)
+        return [y for spec, y in pairs if spec.kind is OutputKind.USER_OUTPUT and isinstance(spec.arg, TensorArgument)]
+
+    def run_node(self, n: Node) -> Any:
+        try:
+            if n.name not in self._compiled:
+                return super().run_node(n)
+            got = self._compiled[n.name]
+            return self._matmul(n, got) if n.name in self._matmuls else self._other(n, got)
+        except Error:
+            raise
+        except (RuntimeError, IndexError, ValueError) as error:
+            message = f"eager PyTorch fails in {n.target} on these inputs: {str(error).partition(chr(10))[0]}"
+            raise InputError(str(Diagnostic(origin_of(n), message))) from error
+
+    def _matmul(self, node: Node, got: Tensor) -> Tensor:
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        product = matmuls.read(node, args, kwargs, self._v1_scales)
+        pytorch = matmuls.pytorch_result(node, args, kwargs, product)
+        sizes = len(product.a.elements), len(product.b.elements), product.a.k
+        self.findings.append(Finding(node, worst(matmuls.errors(got, product, pytorch)), sizes, pytorch is not None))
+        return got
+
+    def _other(self, node: Node, got: Tensor) -> Tensor:
+        eager = super().run_node(node)
+        self.findings.append(Finding(node, worst(tolerances.elementwise(got, eager))))
+        if got.shape != eager.shape:
+            return eager
+        # Later views need eager's strides.
+        return got if eager.is_contiguous() else torch.empty_like(eager).copy_(got)
+
+    def _arguments(self, inputs: Sequence[Tensor]) -> list[Any]:
+        stored: dict[Any, Any] = {**self._exported.state_dict, **self._exported.constants}
+        given, arguments = iter(inputs), list[Any]()
+        for spec in self._exported.graph_signature.input_specs:
+            if spec.kind is InputKind.USER_INPUT:
+                arguments.append(spec.arg.value if isinstance(spec.arg, ConstantArgument) else next(given))
+            else:
+                constant = self._constants.get(spec.arg.name)
+                arguments.append((constant.load() if constant else stored[spec.target]).cpu())
+        return arguments
+
+
+def worst(errors: Tensor) -> float:
+    return float(errors.max()) if errors.numel() else 0.0

@@ -1,0 +1,67 @@
+"""Which nodes of a graph are matmuls, and how far a result of one is from eager's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from scaledmm.reference import eager, floats
+from scaledmm.reference.linears import read_linear, read_weight_only
+from scaledmm.reference.product import Product
+
+_WEIGHT_ONLY = "scaledmm.linear.default"
+# For each unquantised product: the position of its weight, and how to read it.
+_LINEARS: dict[str, tuple[int, Callable[..., Product]]] = {
+    "aten.linear.default": (1, read_linear),
+    "aten.mm.default": (1, lambda x, weight: read_linear(x, weight.T)),
+    "aten.matmul.default": (1, lambda x, weight: read_linear(x, weight.T)),
+    "aten.addmm.default": (2, lambda bias, x, weight: read_linear(x, weight.T, bias)),
+}
+
+
+def is_matmul(node: Node, constant: Set[Node]) -> bool:
+    """A scaled matmul, or a linear with a constant weight. Other products count as ordinary operations."""
+    if node.target in eager.OPS or str(node.target) == _WEIGHT_ONLY:
+        return True
+    if str(node.target) not in _LINEARS or node.kwargs or node in constant:
+        return False
+    position, _ = _LINEARS[str(node.target)]
+    arguments: list[Any] = [argument for argument in node.args if argument is not None]
+    weight, result = arguments[position], node.meta["val"]
+    biases = [bias.meta["val"].shape for bias in arguments[: position - 1] + arguments[position + 1 :]]
+    one_row = all(len(shape) in (1, 2) and str(list(shape)) in _rows(result) for shape in biases)
+    return weight in constant and weight.meta["val"].dim() == 2 and result.dtype in floats.WIDE and one_row
+
+
+def _rows(result: Tensor) -> tuple[str, str]:
+    """As text, because comparing a symbolic size would guard on it."""
+    return str([result.shape[-1]]), str([1, result.shape[-1]])
+
+
+def read(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any], v1_scales: str) -> Product:
+    if node.target in eager.OPS:
+        return eager.read(node.target, args, kwargs, v1_scales)
+    reader = read_weight_only if str(node.target) == _WEIGHT_ONLY else _LINEARS[str(node.target)][1]
+    return reader(*args, **kwargs)
+
+
+def pytorch_result(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any], product: Product) -> Tensor | None:
+    if node.target in eager.OPS:
+        return eager.pytorch_result(node.target, args, kwargs, product)
+    target: Any = node.target
+    return None if str(target) == _WEIGHT_ONLY else target(*args, **kwargs)
+
+
+def errors(got: Tensor, product: Product, pytorch: Tensor | None) -> Tensor:
+    """As shares of the bound. PyTorch's result has an error of its own, so it may be two bounds away."""
+    exact = product.exact()
+    got = got.reshape(exact.value.shape)
+    found = exact.errors(got)
+    if pytorch is None:
+        return found
+    distance = (got.double() - pytorch.double().reshape(got.shape)).abs() / (2 * exact.bound)
+    return torch.maximum(found, distance.nan_to_num(0, 0))

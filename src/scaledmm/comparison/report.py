@@ -1,0 +1,66 @@
+"""What `verify` found, as a table and as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Row:
+    """One comparison. `error` is the worst element's error as a share of its bound, so above 1 is wrong."""
+
+    kind: Literal["matmul", "operation", "output", "end to end"]
+    layer: str  # or the name of an output
+    recipe: str  # for a row that is no matmul, what was compared
+    shape: tuple[int, ...]  # M, N and K of a matmul
+    kernel: str
+    eager: Literal["PyTorch", "reference"]
+    error: float
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= 1
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    target: str
+    rows: tuple[Row, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether every error is within its bound."""
+        return all(row.ok for row in self.rows)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        lines = [("layer", "recipe", "shape", "kernel", "eager", "error/bound", ""), *map(_cells, self.rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+        wrong = sum(not row.ok for row in self.rows)
+        verdict = (
+            f"differs from eager in {wrong} of {len(self.rows)} rows" if wrong else "equals eager within the bounds"
+        )
+        return "\n".join([*table, "", f"On {self.target}, the compiled program {verdict}."])
+
+
+def as_json(report: Report) -> str:
+    """JSON has no infinity, so an unbounded error is null."""
+    rows = [
+        dataclasses.asdict(row) | {"error": row.error if math.isfinite(row.error) else None, "ok": row.ok}
+        for row in report.rows
+    ]
+    return json.dumps({"ok": report.ok, "target": report.target, "rows": rows}, indent=2)
+
+
+def _cells(row: Row) -> tuple[str, ...]:
+    layer = row.layer if row.layer.isprintable() else repr(row.layer)
+    error = f"{row.error:.2f}" if row.error < 1000 else f"{row.error:.1e}"
+    shape = "x".join(map(str, row.shape))
+    return layer or "-", row.recipe, shape, row.kernel, row.eager, error, "" if row.ok else "DIFFERS"
