@@ -228,3 +228,22 @@ def test_torchs_device_memory_is_used_in_place(model):
     assert bytes(borrowed.map().asarray([x.nbytes], np.dtype("u1"))) == x.numpy().tobytes()
     half = model.to_device(inputs()[1])
     assert_same([resident.to_torch(executable._device, half._view, half._port, "cpu")], inputs()[1:2])
+
+
+class Counter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.full((4096,), 10.0))
+
+    def forward(self, x):
+        self.total += x
+        return self.total
+
+
+def test_calls_of_a_model_with_state_take_turns_and_it_can_start_afresh():
+    model, one = scaledmm.compile(Counter(), (torch.ones(4096),), threads=1), torch.ones(4096)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        totals = list(pool.map(model, [one] * 400))
+    assert sorted(total.unique().item() for total in totals) == list(range(11, 411))
+    model._executable.reset()
+    assert torch.equal(model(one), one * 11)
