@@ -11,11 +11,11 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from scaledmm.cli import common
+from scaledmm.cli.tables import aligned
 from scaledmm.errors import InputError, InvalidProgramError, Origin, UnsupportedProgramError
 
 Report = dict[str, Any]
@@ -95,7 +95,7 @@ def _model_lines(report: Report) -> list[str]:
         "made by": [", ".join(f"{name} {version}" for name, version in report["versions"].items())],
     }
     rows = [("" if i else label, text) for label, texts in facts.items() for i, text in enumerate(texts) if text]
-    return [*_aligned(rows), "", *_call_lines(report["calls"]), "", "To run it with IREE alone:", report["command"]]
+    return [*aligned(rows), "", *_call_lines(report["calls"]), "", "To run it with IREE alone:", report["command"]]
 
 
 def _call_lines(calls: list[Report]) -> list[str]:
@@ -103,7 +103,7 @@ def _call_lines(calls: list[Report]) -> list[str]:
         return ["There is no matmul for scaledmm's kernels."]
     columns = [column for column in _COLUMNS if column in calls[0]]
     header = [column.upper() if len(column) == 1 else column for column in columns]
-    return _aligned([header, *([_cell(call, column) for column in columns] for call in calls)])
+    return aligned([header, *([_cell(call, column) for column in columns] for call in calls)])
 
 
 def _cell(call: Report, column: str) -> str:
@@ -111,8 +111,3 @@ def _cell(call: Report, column: str) -> str:
         return f"{Path(call['file']).name}:{call['line']}"
     value = call.get(column)
     return "?" if value is None else str(value) or "-"
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from scaledmm import dtypes
@@ -79,6 +79,10 @@ class Side:
     def first_swizzle(self) -> int | None:
         return None if self.swizzle is None else (*self.swizzle, 0)[0]
 
+    def with_shapes(self, operand: Shape, first_scale: Shape) -> Side:
+        scales = self.scales and (replace(self.scales[0], shape=first_scale), *self.scales[1:])
+        return replace(self, operand=replace(self.operand, shape=operand), scales=scales)
+
 
 @dataclass(frozen=True)
 class Site:
@@ -122,6 +126,12 @@ class Site:
         if self.stored_k is None or not (elements <= {*dtypes.FP8, dtypes.E2M1} or elements & {*dtypes.FP8}):
             return None
         return self.stored_k * 2 if elements == {dtypes.E2M1} else self.stored_k
+
+    def with_example_shapes(self) -> Site:
+        if self.examples is None:
+            return self
+        a, b, scale_a, scale_b = self.examples
+        return replace(self, a=self.a.with_shapes(a, scale_a), b=self.b.with_shapes(b, scale_b))
 
 
 def read_sites(program: Program, *names: str) -> Iterator[tuple[mlir.Operation, Site]]:
@@ -228,5 +238,6 @@ def _element(number: int | None) -> str | None:
     return SCALAR_TYPES[number].mlir if number in SCALAR_TYPES else f"ScalarType {number}"
 
 
-def _examples(attribute: mlir.Attribute) -> tuple[Shape, ...]:
-    return tuple(tuple(size.value for size in shape) for shape in attribute)
+def _examples(attribute: mlir.Attribute) -> tuple[Shape, ...] | None:
+    shapes = tuple(tuple(size.value for size in shape) for shape in attribute)
+    return shapes if len(shapes) == 4 else None

@@ -5,7 +5,17 @@ from __future__ import annotations
 import numpy as np
 
 from scaledmm import recipes
-from scaledmm.importer.call_sites import ARGUMENTS, DEFAULT_V1_SWIZZLE, V1, V1_SWIZZLE, V2, Side, Site, read_sites
+from scaledmm.importer.call_sites import (
+    ARGUMENTS,
+    DEFAULT_V1_SWIZZLE,
+    EXAMPLE_SHAPES,
+    V1,
+    V1_SWIZZLE,
+    V2,
+    Side,
+    Site,
+    read_sites,
+)
 from scaledmm.importer.legacy_recipes import LegacyRecipe, has_fp4_operand, possible_recipes
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.constants import derived, transposed
@@ -59,7 +69,10 @@ def _upgraded(program: Program, operation: mlir.Operation, site: Site, recipe: L
         given[f"recipe_{side.name}"] = _int_list(scaling.number)
         given[f"swizzle_{side.name}"] = _int_list(side.first_swizzle)
     given["contraction_dim"] = _int_list()
-    return emit(V2, [given[name] for name in ARGUMENTS[V2]], operation.result.type, **{V1_SWIZZLE: site.v1_swizzle})
+    attributes: dict[str, object] = {V1_SWIZZLE: site.v1_swizzle}
+    if site.examples is not None and recipe.a.swizzles:  # the other recipes were chosen by fitting the examples
+        attributes[EXAMPLE_SHAPES] = site.examples
+    return emit(V2, [given[name] for name in ARGUMENTS[V2]], operation.result.type, **attributes)
 
 
 def _reoriented(program: Program, side: Side, scaling: recipes.Scaling, k: int) -> Value:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from scaledmm import recipes
 from scaledmm.dtypes import E2M1
-from scaledmm.importer.call_sites import Side, Site
+from scaledmm.importer.call_sites import Site
 from scaledmm.layouts import PLAIN
 from scaledmm.recipes import Scaling
 from scaledmm.scale_shapes import Need, needed, scale_matrix
@@ -60,7 +60,7 @@ def possible_recipes(site: Site) -> list[LegacyRecipe]:
         return candidates
     possible: dict[tuple[str, ...], LegacyRecipe] = {}
     for recipe in candidates:
-        if recipe.a.swizzles or (_fits(recipe, site) and _fits(recipe, with_example_shapes(site))):
+        if recipe.a.swizzles or (_fits(recipe, site) and _fits(recipe, site.with_example_shapes())):
             # A later recipe that asks for the very same shapes is never reached.
             possible.setdefault(tuple(str(axis) for need in recipe.needs(site) for axis in need.axes), recipe)
             if _is_certain(recipe, site):
@@ -70,18 +70,6 @@ def possible_recipes(site: Site) -> list[LegacyRecipe]:
 
 def has_fp4_operand(site: Site) -> bool:
     return any(side.operand.dtype is E2M1 for side in site.sides)
-
-
-def with_example_shapes(site: Site) -> Site:
-    if site.examples is None:
-        return site
-
-    def sized(side: Side, index: int) -> Side:
-        assert site.examples is not None and side.scales is not None
-        scale = replace(side.scales[0], shape=site.examples[index + 2])
-        return replace(side, operand=replace(side.operand, shape=site.examples[index]), scales=(scale,))
-
-    return replace(site, a=sized(site.a, 0), b=sized(site.b, 1))
 
 
 def _fits(recipe: LegacyRecipe, site: Site) -> bool:

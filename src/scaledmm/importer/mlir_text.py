@@ -16,12 +16,13 @@ from scaledmm.ir.values import emit
 _OPAQUE = "torch.operator"
 _UNNAMED = "-"  # the file that the parser's locations are in
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
+_DICTIONARY = rf'\{{(?:{_STRING}|[^{{}}"]|\{{(?:{_STRING}|[^{{}}"])*+\}})*+\}}'  # nested up to once
 _COMMENTS = re.compile(rf"({_STRING})|//[^\n]*")
 _CALLS = re.compile(
     rf"""torch\.operator\s*{_STRING}
     | (?P<generic>"torch\.aten\._scaled_mm(?:_v2)?")(?=\s*\()
     | {_STRING}
-    | (?P<name>torch\.aten\._scaled_mm(?:_v2)?)(?P<operands>\s+%[^:{{]*)(?P<attributes>\{{[^{{}}]*\}}\s*)?
+    | (?P<name>torch\.aten\._scaled_mm(?:_v2)?)(?P<operands>\s+%[^:{{]*)(?P<attributes>{_DICTIONARY}\s*)?
       :(?P<types>[^%]*?)->""",
     re.VERBOSE,
 )
@@ -128,7 +129,6 @@ def _parse_as_iree(text: str) -> mlir.Module | None:
 def _explain(error: mlir.MLIRError, filename: str) -> str:
     lines = []
     for diagnostic in error.error_diagnostics:
-        place = diagnostic.location
-        in_text = isinstance(place, mlir.FileLineColLoc) and place.filename == _UNNAMED
-        lines.append(f"{filename}{f':{place.start_line}' if in_text else ''}: {diagnostic.message}")
+        line = re.fullmatch(rf'loc\("{_UNNAMED}"(:\d+):\d+\)', str(diagnostic.location))
+        lines.append(f"{filename}{line[1] if line else ''}: {diagnostic.message}")
     return "\n".join(lines) or f"{filename}: this is not MLIR"

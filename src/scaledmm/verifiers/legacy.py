@@ -6,13 +6,7 @@ from dataclasses import replace
 
 from scaledmm.dtypes import F32
 from scaledmm.importer.call_sites import Site
-from scaledmm.importer.legacy_recipes import (
-    LegacyRecipe,
-    has_fp4_operand,
-    possible_recipes,
-    recipes_of_dtype,
-    with_example_shapes,
-)
+from scaledmm.importer.legacy_recipes import LegacyRecipe, has_fp4_operand, possible_recipes, recipes_of_dtype
 from scaledmm.scale_shapes import Extent, may_hold, shape_text
 from scaledmm.verifiers.rules import Faults
 from scaledmm.verifiers.slips import sizes_text
@@ -43,7 +37,7 @@ def invalid(site: Site) -> Faults:
             f"(NVFP4), but scale_a is {scales[0].dtype_name} and scale_b is {scales[1].dtype_name}"
         )
     elif not possible_recipes(site) and not has_fp4_operand(site):
-        yield _no_recipe_fits(with_example_shapes(site))
+        yield _no_recipe_fits(site.with_example_shapes())
     result = site.scale_result
     if result is not None and result.element not in (None, F32.mlir):
         yield f"R7: scale_result must be float32, but it is {result.dtype_name}"
@@ -72,5 +66,7 @@ def unsupported(site: Site) -> Faults:
             f"U11: _scaled_mm tells its recipe by its scales, and these may be {names}; "
             "make their sizes static, or call _scaled_mm_v2"
         )
+    elif site.scale_result is not None and None in (site.scale_result.shape or ()):
+        yield f"U10: scale_result is {shape_text(site.scale_result.shape)}; make its shape static, or leave it out"
     else:
-        yield "U11: _scaled_mm could not be rewritten as _scaled_mm_v2, which needs a static shape of scale_result"
+        yield "U11: _scaled_mm has to be rewritten as _scaled_mm_v2 first, by --upgrade-legacy-calls"

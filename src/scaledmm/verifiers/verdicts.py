@@ -45,6 +45,8 @@ def judge(origin: Origin, site: Site) -> Call:
     spelled = site if is_upgraded else legacy.with_recipe(site)
     verdict: Verdict = "invalid"
     faults = _faults(RULES, spelled) + ([] if is_upgraded else list(legacy.invalid(site)))
+    if not faults and site.examples is not None:
+        faults = [f"R9: in the example inputs, {fault}" for fault in RULES["R9"](spelled.with_example_shapes())]
     if not faults:
         faults = _faults(LIMITS, spelled)
         faults = faults or ([] if is_upgraded else list(legacy.unsupported(site)))
