@@ -234,16 +234,38 @@ class Counter(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.register_buffer("total", torch.full((4096,), 10.0))
+        self.register_buffer("last", torch.zeros(4096))
 
     def forward(self, x):
+        earlier = self.last * 2
+        self.last.copy_(x)
         self.total += x
-        return self.total
+        return self.total, earlier
 
 
-def test_calls_of_a_model_with_state_take_turns_and_it_can_start_afresh():
-    model, one = scaledmm.compile(Counter(), (torch.ones(4096),), threads=1), torch.ones(4096)
+@pytest.fixture(scope="module")
+def counter():
+    return scaledmm.compile(Counter(), (torch.ones(4096),), threads=1)
+
+
+def test_calls_of_a_model_with_state_take_turns_and_it_can_start_afresh(counter):
+    one = torch.ones(4096)
+    counter(one)
+    counter._executable.reset()
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        totals = list(pool.map(model, [one] * 400))
-    assert sorted(total.unique().item() for total in totals) == list(range(11, 411))
-    model._executable.reset()
-    assert torch.equal(model(one), one * 11)
+        results = list(pool.map(counter, [one] * 400))
+    assert sorted(total.unique().item() for total, _ in results) == list(range(11, 411))
+
+
+def test_state_does_not_keep_the_callers_memory(counter):
+    x = torch.ones(4096)
+    counter(x)
+    x.fill_(5)
+    assert counter(x)[1].unique().item() == 2
+
+
+def test_workers_and_the_callers_thread_give_the_same_bits_for_subnormals(saved):
+    x, *rest = inputs()
+    inline, on_workers = (scaledmm.load(saved, threads)(x * 1e-41, *rest)[0] for threads in (1, 2))
+    assert torch.equal(inline.view(torch.int32), on_workers.view(torch.int32))
+    assert (x * 1e-41)[0, 1] != 0  # and the caller's own arithmetic is left as it was
