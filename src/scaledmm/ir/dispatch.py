@@ -33,7 +33,7 @@ class Buffer:
 
     def load_as(self, at: Size, lanes: int, element: Type) -> Value:
         """The bytes at a position as `lanes` values of another type."""
-        return self.load(at, lanes * element.bits // self.element.bits).bitcast(element)
+        return vectors.reinterpret(self.load(at, lanes * element.bits // self.element.bits), element)
 
     def store(self, at: Size, value: Value) -> None:
         """Stores a scalar or a vector. One of another element type is stored as its bytes."""

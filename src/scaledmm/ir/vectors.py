@@ -29,6 +29,12 @@ def from_lanes(scalars: Sequence[Value]) -> Value:
     return emit("vector.from_elements", scalars, vector(len(scalars), scalars[0].type))
 
 
+def reinterpret(value: Value, element: Type) -> Value:
+    """`Value.bitcast` for a CPU. IREE miscompiles an integer extension of a `vector.bitcast` between widths."""
+    type = vector(lanes_of(value) * value.type.bits // element.bits, element)
+    return value if type == value.type else emit("llvm.bitcast", [value], type)
+
+
 def shuffle(first: Value, order: Iterable[int], second: Value | None = None) -> Value:
     """The lanes that `order` names, counting through `first` and then `second`."""
     mask = list(order)

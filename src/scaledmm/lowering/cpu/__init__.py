@@ -8,11 +8,8 @@ from collections.abc import Mapping
 from scaledmm.description import Matmul, Role
 from scaledmm.ir import tensors
 from scaledmm.ir.values import Value
-from scaledmm.lowering.cpu import isa
-from scaledmm.lowering.cpu.multiply import multiply
-from scaledmm.lowering.cpu.packing import pack_on_device, packing
+from scaledmm.lowering.cpu import isa, multiply, packing, prepare
 from scaledmm.lowering.cpu.plan import Plan
-from scaledmm.lowering.cpu.prepare import prepare
 from scaledmm.lowering.kernel import Kernel, NoKernel
 from scaledmm.targets import Target
 
@@ -29,12 +26,12 @@ def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
         return NoKernel(f"its blocks have {plan.block} values along K, not a power of two from 16 to 256")
     remarks = ", fused quantiser" * bool(matmul.a.quantiser) + ", B packed on each call" * (not matmul.b.constant)
     name = f"{plan.isa.name} {plan.engine.name}{remarks}"
-    return Kernel(name, functools.partial(_build, plan), packing(plan) if matmul.b.constant else None)
+    return Kernel(name, functools.partial(_build, plan), packing.ahead_of_time(plan) if matmul.b.constant else None)
 
 
 def _build(plan: Plan, symbol: str, arguments: Mapping[Role, Value]) -> Value:
     m, packed = tensors.dim(arguments[Role.A], 0), arguments[Role.B]
     if not plan.matmul.b.constant:
-        packed = pack_on_device(plan, f"{symbol}_pack", packed, arguments.get(Role.B_SCALE))
-    prepared = prepare(plan, f"{symbol}_prepare", arguments, m)
-    return multiply(plan, f"{symbol}_multiply", prepared, packed, arguments, m)
+        packed = packing.on_each_call(plan, f"{symbol}_pack", packed, arguments.get(Role.B_SCALE))
+    prepared = prepare.activation(plan, f"{symbol}_prepare", arguments, m)
+    return multiply.product(plan, f"{symbol}_multiply", prepared, packed, arguments, m)

@@ -70,7 +70,7 @@ class Isa:
         """Adds the four products of bytes in each 32-bit lane. `byte_sums` gives the total."""
         dot = self.byte_dot
         assert dot is not None
-        x, y = x.bitcast(I8), y.bitcast(I8)
+        x, y = vectors.reinterpret(x, I8), vectors.reinterpret(y, I8)
         sums = sums.bitcast(I16) if dot.widen else sums
         if not self.native:
             products = x.to(sums.type.element, signed=not dot.unsigned) * y.to(sums.type.element, signed=True)
@@ -90,7 +90,7 @@ class Isa:
         if not widen:
             return sums
         if not self.native:
-            return _sum_neighbours(sums.bitcast(I16).to(I32, signed=True), 2)
+            return _sum_neighbours(vectors.reinterpret(sums, I16).to(I32, signed=True), 2)
         ones = constant(1, vector(2 * self.lanes, I16))
         return self._by_register(lambda part: vectors.intrinsic(widen, [part.bitcast(I16), ones], part.type), sums)
 

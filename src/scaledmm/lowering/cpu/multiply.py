@@ -17,7 +17,7 @@ from scaledmm.ir.values import Value, as_value, constant
 from scaledmm.layouts import ceil_div
 from scaledmm.lowering import codecs
 from scaledmm.lowering.cpu.access import load_padded, store_clipped
-from scaledmm.lowering.cpu.plan import CHUNK, SHORT, Plan, outer_scale, prepared_rows
+from scaledmm.lowering.cpu.plan import CHUNK, SHORT, Plan, outer_scale
 from scaledmm.lowering.cpu.tiles import Packed, Source, Staged, Tile
 from scaledmm.targets.cpu import STACK_BYTES
 
@@ -27,9 +27,7 @@ _GROUP_BYTES = 1 << 17  # of packed B for one workgroup, so that its prefetches 
 _LEAST_GROUPS = 32
 
 
-def multiply(
-    plan: Plan, symbol: str, prepared: Value, packed: Value, arguments: Mapping[Role, Value], m: Size
-) -> Value:
+def product(plan: Plan, symbol: str, prepared: Value, packed: Value, arguments: Mapping[Role, Value], m: Size) -> Value:
     extras = {role: arguments[role] for role in (Role.A_GLOBAL, Role.B_GLOBAL, Role.BIAS) if role in arguments}
     group = max(1, min(_GROUP_BYTES * plan.panels // plan.packed_bytes, plan.panels // _LEAST_GROUPS))
     band = min(_BAND, ((STACK_BYTES - _SPILLS) // 4 - Staged.size(plan)) // plan.panel // plan.tall * plan.tall)
@@ -38,7 +36,7 @@ def multiply(
         buffers = prepared, packed, dict(zip(extras, rest, strict=False)), rest[-1]
         stack = scratch(band * plan.panel, F32), scratch(Staged.size(plan), I32)
         first_row, first = workgroup(1) * band, workgroup(0) * group
-        rows = _Band(plan, m, first_row, (as_value(prepared_rows(m)) - first_row).min(band), *buffers, *stack)
+        rows = _Band(plan, m, first_row, (as_value(plan.prepared_rows(m)) - first_row).min(band), *buffers, *stack)
         with plan.isa.with_subnormals():
             loop(first, (first + group).min(plan.panels), 1, rows.multiply)
 
@@ -47,12 +45,20 @@ def multiply(
     return dispatch(symbol, grid, [m], [prepared, packed, *extras.values()], [output], body)[0]
 
 
+def _either(condition: Value | bool, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+    """A branch that is taken now, if M is static."""
+    if isinstance(condition, Value):
+        when(condition, then, otherwise)
+    else:
+        (then if condition else otherwise)()
+
+
 @dataclass(frozen=True)
 class _Band:
     plan: Plan
     m: Size
     first: Value
-    rows: Value  # as prepared, so perhaps one more than the result has
+    rows: Value  # as prepared, so perhaps more than the result has
     prepared: Buffer
     packed: Buffer
     extras: Mapping[Role, Buffer]
@@ -63,13 +69,9 @@ class _Band:
     def multiply(self, panel: Value) -> None:
         width = self.plan.panel
         loop(0, self.rows, 1, lambda row: self.sums.store(row * width, constant(0.0, vector(width, F32))))
-        one_row, many_rows = (
-            functools.partial(self._each_chunk, panel, way) for way in (self._one_row, self._many_rows)
-        )
-        if isinstance(self.m, int):
-            one_row() if self.m == 1 else many_rows()
-        else:
-            when(self.m.eq(1), one_row, many_rows)
+        one, few = (functools.partial(self._each_chunk, panel, self._streamed(rows)) for rows in (1, self.plan.few))
+        many = functools.partial(self._each_chunk, panel, self._staged)
+        _either(self.m <= 1, one, lambda: _either(self.m <= self.plan.few, few, many))
         self._finish(panel)
 
     def _each_chunk(self, panel: Value, way: Callable[[Packed, Value], None]) -> None:
@@ -78,10 +80,11 @@ class _Band:
 
         loop(0, self.plan.chunks, 1, step)
 
-    def _one_row(self, b: Packed, length: Value) -> None:
-        self._tile(b, b.chunk, length, 1, as_value(0))
+    def _streamed(self, height: int) -> Callable[[Packed, Value], None]:
+        """All rows in one tile, which decodes B in its registers as fast as memory delivers it."""
+        return lambda b, length: self._tile(b, b.chunk, length, height, as_value(0))
 
-    def _many_rows(self, packed: Packed, length: Value) -> None:
+    def _staged(self, packed: Packed, length: Value) -> None:
         b, tall = Staged(packed, self.staged), self.plan.tall
         b.fill(length)
         whole = self.rows // tall * tall

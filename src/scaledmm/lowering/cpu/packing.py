@@ -23,7 +23,7 @@ from scaledmm.weights import Array
 _BYTES_AT_ONCE = 1 << 19  # of the source, so that temporaries stay in the cache
 
 
-def packing(plan: Plan) -> Packing:
+def ahead_of_time(plan: Plan) -> Packing:
     name = f"panel{plan.panel}.unit{plan.decoder.unit}.k{plan.k}" + ".factors" * plan.has_column_factors
     return Packing(name + ".nans" * bool(plan.decoder.missed), plan.packed_bytes, functools.partial(_pack, plan))
 
@@ -68,7 +68,7 @@ def _factors_of(plan: Plan, rows: Array, scales: Array | None, columns: Array) -
     return factors
 
 
-def pack_on_device(plan: Plan, symbol: str, elements: Value, scales: Value | None) -> Value:
+def on_each_call(plan: Plan, symbol: str, elements: Value, scales: Value | None) -> Value:
     def body(elements: Buffer, *rest: Buffer) -> None:
         *scales, packed = rest
         nans = scratch(plan.panel, I32)

@@ -101,6 +101,11 @@ class Plan:
         """The rows of a tile whose sums fill the registers. With block scales, each sum has a total beside it."""
         return {32: (12, 6), 16: (6, 4)}[self.isa.registers][self.scaling is not None]
 
+    @property
+    def few(self) -> int:
+        """The rows of a tile that leaves registers for decoding B."""
+        return self.isa.registers // 8
+
     # Packed B.
 
     @property
@@ -158,14 +163,14 @@ class Plan:
     def record(self) -> int:
         return self.part_at(self.parts(self.matmul.a) + self.has_starts)
 
+    def prepared_rows(self, m: Size) -> Size:
+        """The last row is repeated to fill a tile. A lone row has a tile of its own."""
+        if isinstance(m, int):
+            return m if m <= 1 else max(round_up(m, SHORT), self.few)
+        return select(m <= 1, m, round_up(m, SHORT).max(self.few))
+
     def record_at(self, chunk: Size, row: Size, m: Size) -> Size:
-        return (chunk * prepared_rows(m) + row) * self.record
+        return (chunk * self.prepared_rows(m) + row) * self.record
 
     def row_factor_at(self, row: Size, m: Size) -> Size:
         return self.record_at(self.chunks, 0, m) + row
-
-
-def prepared_rows(m: Size) -> Size:
-    """The last row is repeated to fill a short tile. A lone row has a tile of its own."""
-    padded = round_up(m, SHORT)
-    return (1 if m == 1 else padded) if isinstance(m, int) else select(m.eq(1), m, padded)

@@ -16,14 +16,14 @@ from scaledmm.layouts import ceil_div
 from scaledmm.lowering import codecs
 from scaledmm.lowering.cpu.access import load_padded, widen
 from scaledmm.lowering.cpu.engines import Bytes
-from scaledmm.lowering.cpu.plan import CHUNK, Plan, block_scale, outer_scale, prepared_rows
+from scaledmm.lowering.cpu.plan import CHUNK, Plan, block_scale, outer_scale
 from scaledmm.lowering.quantise import rules
 from scaledmm.quantisers import RULES, Method
 
 _ROWS = 8  # of one workgroup
 
 
-def prepare(plan: Plan, symbol: str, arguments: Mapping[Role, Value], m: Size) -> Value:
+def activation(plan: Plan, symbol: str, arguments: Mapping[Role, Value], m: Size) -> Value:
     given = {role: arguments[role] for role in (Role.A, Role.A_SCALE, Role.A_CALIBRATION) if role in arguments}
     if _needs_largest_of_all(plan):
         given[Role.A_SCALE] = _largest_of_all(plan, f"{symbol}_largest", arguments[Role.A], m)
@@ -35,9 +35,9 @@ def prepare(plan: Plan, symbol: str, arguments: Mapping[Role, Value], m: Size) -
         )
         first = workgroup() * _ROWS
         with plan.isa.with_subnormals():
-            loop(first, (first + _ROWS).min(prepared_rows(m)), 1, rows.prepare)
+            loop(first, (first + _ROWS).min(plan.prepared_rows(m)), 1, rows.prepare)
 
-    rows = prepared_rows(m)
+    rows = plan.prepared_rows(m)
     outputs = [([plan.row_factor_at(rows, m)], I32)]
     return dispatch(symbol, [ceil_div(rows, _ROWS)], [m], list(given.values()), outputs, body)[0]
 

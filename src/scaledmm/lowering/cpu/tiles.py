@@ -187,7 +187,7 @@ class Tile:
         return sums
 
     def _prefetch_next_tile(self, at: Value) -> None:
-        if self.height == 1:
+        if isinstance(self.b, Packed):  # then this is the only tile
             return
         words = self.height * self.plan.record
         share = ceil_div(words, CHUNK // self._run)

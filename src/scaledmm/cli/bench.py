@@ -1,0 +1,101 @@
+"""Time a program or a checkpoint, whole and layer by layer, beside eager PyTorch; or time a compiled model.
+
+A layer is its matmul and its activation's quantiser, compiled alone, so its weight may stay in the cache. It is set
+beside the same product in eager, unquantised. Without --input, a program runs on the inputs that it was exported
+with, and a compiled model or an .mlir file on zeros.
+
+Example:
+  scaledmm bench mlp.pt2 --threads 1
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from scaledmm.cli import common, tables
+from scaledmm.errors import InputError
+from scaledmm.options import KERNELS, V1_SCALES
+
+if TYPE_CHECKING:
+    from scaledmm.comparison.timing import LayerTime
+    from scaledmm.runtime.executable import Executable
+
+_UNSET = ("cpu", KERNELS[0], V1_SCALES[0], None)
+_HEADER = ("layer", "recipe", "MxNxK", "kernel", "ms", "eager unquantised ms", "speed-up")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_source(parser, "a .pt2 file, an .mlir file, a checkpoint, or a compiled folder")
+    common.add_options(parser)
+    parser.add_argument("--input", metavar="IN", type=Path, action="append", help="inputs in a file, as for run")
+    parser.add_argument("--threads", metavar="N", type=int, help="how many CPU threads to use (default: all cores)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from scaledmm import runtime
+    from scaledmm.runtime import folder, workers
+
+    threads = workers.count(arguments.threads)
+    if not folder.is_model(Path(arguments.source)):
+        _bench_source(arguments, threads)
+        return 0
+    if (arguments.target, arguments.kernels, arguments.v1_scales, arguments.quantize) != _UNSET:
+        raise InputError(f"{arguments.source} is compiled already; only --input and --threads apply to it")
+    executable = runtime.load(arguments.source, threads)._executable
+    print(_whole(executable, _on_files_or_zeros(executable, arguments.input)))
+    print("For each layer, and for eager, give the source that it was compiled from.")
+    return 0
+
+
+def _bench_source(arguments: argparse.Namespace, threads: int) -> None:
+    options, source = common.options(arguments), common.source(arguments)
+
+    import torch
+
+    from scaledmm import api, pipeline
+    from scaledmm.comparison import inputs, timing
+    from scaledmm.runtime.stopwatch import median_seconds
+    from scaledmm.targets import gpu
+
+    gpu.check_device(options.target.name)
+    torch.set_num_threads(threads)
+    if isinstance(source, Path) and source.suffix == ".mlir":
+        executable = api.compile_trace(source, options, threads)._executable
+        seconds = _on_files_or_zeros(executable, arguments.input)
+        print(*_table(timing.layer_times(source, {}, options, threads)), _whole(executable, seconds), sep="\n")
+        return
+    trace = pipeline.trace(source, options)
+    tensors = inputs.from_files(trace, arguments.input) if arguments.input else inputs.from_call(trace, None, None)
+    executable = api.compile_trace(trace, options, threads)._executable
+    seconds = median_seconds(lambda: executable.run(tensors))
+    eager, rows = timing.eager_run(trace, tensors, options)
+    print(*_table(timing.layer_times(trace, rows, options, threads)), _whole(executable, seconds), sep="\n")
+    slower = median_seconds(eager)
+    print(f"Eager takes {slower * 1e3:.3f} ms, {slower / seconds:.1f} times as long, with scaledmm.emulate() in place.")
+
+
+def _on_files_or_zeros(executable: Executable, files: list[Path] | None) -> float:
+    import numpy as np
+
+    from scaledmm.runtime import host, tensor_files
+    from scaledmm.runtime.stopwatch import median_seconds
+
+    specs = executable.signature.inputs
+    zeros = map(np.zeros, executable.signature.example_shapes(), (spec.dtype.numpy for spec in specs))
+    arrays = [host.aligned_copy(array) for array in (tensor_files.read_inputs(files, specs) if files else zeros)]
+    return median_seconds(lambda: executable.run(arrays))
+
+
+def _whole(executable: Executable, seconds: float) -> str:
+    threads = f"{executable.threads} thread{'s' * (executable.threads > 1)}"
+    return f"The whole model takes {seconds * 1e3:.3f} ms on {executable.folder.manifest.target.name}, with {threads}."
+
+
+def _table(layers: list[LayerTime]) -> list[str]:
+    def cells(row: LayerTime) -> tuple[str, ...]:
+        times = f"{row.seconds * 1e3:.3f}", f"{row.wide_seconds * 1e3:.3f}", f"{row.wide_seconds / row.seconds:.2f}"
+        return row.layer or "-", row.recipe, "x".join(map(str, row.sizes)), row.kernel, *times
+
+    return [*tables.aligned([_HEADER, *map(cells, layers)]), ""] if layers else []

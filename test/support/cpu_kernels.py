@@ -1,0 +1,38 @@
+"""Compiling for one instruction set of the tuned CPU kernels, on this host."""
+
+import contextlib
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+
+import scaledmm
+from scaledmm.lowering.cpu import isa
+from scaledmm.targets import cpu
+
+ISAS = {row.name: row for row in isa.ISAS}
+
+
+def instruction_set(name):
+    """A row by name; `NAME twin` is its logic in plain vector operations. Skips what the host cannot run."""
+    row, host = ISAS[name.removesuffix(" twin")], isa.best_for(cpu.find("cpu"))
+    if name.endswith(" twin"):
+        return replace(row, native=False, control=host.control)
+    if not cpu.host_features().issuperset(row.needs.split()):
+        pytest.skip(f"this CPU lacks some of: {row.needs}")
+    return row
+
+
+def compile_for(name, program):
+    """Natively, for the least target that has this instruction set, so that no other instruction slips in."""
+    row = instruction_set(name)
+    least = (key for key, target in cpu.TARGETS.items() if isa.best_for(target) == row)
+    forced = contextlib.nullcontext() if row.native else mock.patch.object(isa, "best_for", lambda target: row)
+    with forced:
+        model = scaledmm.compile(program, target=next(least, "cpu"), threads=1)
+    assert all(kernel.startswith(f"{row.name} ") for kernel in kernels_of(model)), kernels_of(model)
+    return model
+
+
+def kernels_of(model):
+    return [call["kernel"] for call in model._executable.folder.manifest.calls]
