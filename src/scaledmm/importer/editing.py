@@ -35,13 +35,13 @@ class Inserter:
     """Adds nodes just before `anchor`, with its layer and source line."""
 
     def __init__(self, anchor: Node) -> None:
-        self._anchor = anchor
+        self.anchor = anchor
 
     def __call__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-        graph = self._anchor.graph
-        with graph.inserting_before(self._anchor):
+        graph = self.anchor.graph
+        with graph.inserting_before(self.anchor):
             node = graph.call_function(target, args, kwargs)
-        node.meta.update({key: self._anchor.meta[key] for key in _PROVENANCE if key in self._anchor.meta})
+        node.meta.update({key: self.anchor.meta[key] for key in _PROVENANCE if key in self.anchor.meta})
         values, named = map_arg((args, kwargs), lambda source: source.meta["val"])
         node.meta["val"] = target(*values, **named)
         return node

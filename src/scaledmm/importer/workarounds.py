@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from scaledmm.errors import Diagnostic, UnsupportedProgramError
 from scaledmm.importer.editing import Inserter, aten, example, named_arguments
+from scaledmm.importer.origins import origin_of
 from scaledmm.importer.trace import Trace
 
 # PyTorch would decompose these into ops that torch-mlir lacks too. lowering.surroundings has them as they are.
@@ -34,13 +36,19 @@ def rewrite(trace: Trace) -> None:
 
 
 def _masked_assignment(insert: Inserter, arguments: dict[str, Any]) -> Node | None:
-    """`x[mask] = number`. IREE looks for the mask's true elements, and reads out of bounds if there are none."""
-    x, (mask, *others), value = arguments["self"], arguments["indices"], arguments["values"]
-    if others or arguments["accumulate"] or example(mask).dtype != torch.bool or example(value).dim():
+    """`x[..., mask] = value` as `where`. IREE's own code for a mask can crash the process that runs it."""
+    x, indices, value = arguments["self"], arguments["indices"], arguments["values"]
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if not any(example(index).dtype in (torch.bool, torch.uint8) for _, index in given):
         return None
-    for _ in range(example(x).dim() - example(mask).dim()):
+    axis, mask = given[0]
+    trailing = example(x).dim() - axis - example(mask).dim()
+    if len(given) > 1 or example(value).dim() > trailing:
+        cause = "only one mask, with one value for all that it selects, can be assigned to; use torch.where"
+        raise UnsupportedProgramError(Diagnostic(origin_of(insert.anchor), cause))
+    for _ in range(trailing):
         mask = insert(aten.unsqueeze.default, mask, -1)
-    return insert(aten.where.self, mask, value, x)
+    return insert(aten.where.self, mask, insert(aten.add.Tensor, x, value) if arguments["accumulate"] else value, x)
 
 
 def _float8_scale(insert: Inserter, arguments: dict[str, Any]) -> Node | None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from scaledmm.ir.program import Program
 from scaledmm.lowering.surroundings.casts import lower_casts
 from scaledmm.lowering.surroundings.elementwise import lower_elementwise
+from scaledmm.lowering.surroundings.extremes import lower_extremes
 from scaledmm.lowering.surroundings.quantisers import lower_quantisers
 from scaledmm.lowering.surroundings.storage import refuse_what_is_left, store_as_bytes
-from scaledmm.lowering.surroundings.subnormals import lower_extremes, mark_quantisation
+from scaledmm.lowering.surroundings.subnormals import mark_quantisation
 from scaledmm.lowering.surroundings.widening import widen
 from scaledmm.options import Options
 

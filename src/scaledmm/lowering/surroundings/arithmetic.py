@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from scaledmm.ir.types import F32, I32
+from scaledmm.ir.types import F32, I32, Type
 from scaledmm.ir.values import Value, as_value, emit, select
 from scaledmm.lowering import exact
 
@@ -108,14 +108,33 @@ def _log2(unit: Unit, x: Value) -> Value:
 
 
 def _power(unit: Unit, base: Value, exponent: Value) -> Value:
-    return select(base.eq(2.0), _exp2(unit, exponent), _math("powf", base, exponent))
+    """IREE takes exp(exponent * log(base)), which is right only for a finite, positive base."""
+    size = _math("absf", base)
+    power = select(size.eq(2.0), _exp2(unit, exponent), _math("powf", size, exponent))
+    power = select(exponent.eq(0.0) | size.eq(1.0), 1.0, power)
+    whole = _math("floor", exponent).eq(exponent)
+    odd = whole & (_math("floor", exponent * 0.5) * 2.0).ne(exponent)
+    undefined = (base < 0.0) & (base > -math.inf) & ~whole
+    return select(undefined, math.nan, select(odd, _math("copysign", power, base), power))
+
+
+# Eager computes these powers without `pow`, and so more exactly.
+CONSTANT_POWERS: dict[float, Formula] = {
+    1: Formula(lambda unit, x, _: x),
+    2: Formula(lambda unit, x, _: unit.multiply(x, x)),
+    3: Formula(lambda unit, x, _: unit.multiply(unit.multiply(x, x), x)),
+    -1: Formula(lambda unit, x, _: unit.divide(as_value(1, x.type), x)),
+    -2: Formula(lambda unit, x, _: unit.divide(as_value(1, x.type), unit.multiply(x, x))),
+    0.5: Formula(lambda unit, x, _: _math("sqrt", x), always=True),
+    -0.5: Formula(lambda unit, x, _: 1.0 / _math("sqrt", x), always=True),
+}
 
 
 def _bitwise(name: str, compute: Callable[[Unit, Value, Value], Value], dunder: str) -> dict[str, Formula]:
     return dict.fromkeys((f"bitwise_{name}", f"__{dunder}__"), Formula(compute, always=True))
 
 
-# By an operation's family, or by its whole name.
+# By an operation's family.
 FORMULAS: dict[str, Formula] = {
     "add": Formula(_add),
     "sub": Formula(_subtract),
@@ -134,6 +153,7 @@ FORMULAS: dict[str, Formula] = {
     "clamp_min": Formula(_clamp, always=True),
     "clamp_max": Formula(lambda unit, x, high: _clamp(unit, x, None, high), always=True),
     "hardtanh": Formula(_clamp, always=True),
+    "relu6": Formula(lambda unit, x: _clamp(unit, x, as_value(0, x.type), as_value(6, x.type)), always=True),
     "maximum": Formula(_clamp, always=True),
     "minimum": Formula(lambda unit, x, high: _clamp(unit, x, None, high), always=True),
     "where": Formula(lambda unit, condition, x, y: select(condition, x, y), condition=0),
@@ -141,10 +161,11 @@ FORMULAS: dict[str, Formula] = {
     "ceil": _whole("ceil"),
     "floor": _whole("floor"),
     "sign": Formula(_sign, always=True, float32_only=True),
+    "copysign": Formula(lambda unit, x, y: _math("copysign", x, y), always=True),
+    "signbit": Formula(lambda unit, x: x.bitcast(Type(f"i{x.type.bits}")) < 0, always=True, compares=True),
     "exp2": Formula(_exp2, always=True, float32_only=True),
     "log2": Formula(_log2, always=True, float32_only=True),
-    "aten.pow.Scalar": Formula(_power, always=True, float32_only=True),
-    "aten.pow.Tensor_Tensor": Formula(_power, always=True, float32_only=True),
+    "pow": Formula(_power, always=True, float32_only=True),
     "ldexp": Formula(lambda unit, x, y: unit.multiply(x, _exp2(unit, y)), always=True, float32_only=True),
     **_bitwise("and", lambda unit, x, y: x & y, "and"),
     **_bitwise("or", lambda unit, x, y: x | y, "or"),

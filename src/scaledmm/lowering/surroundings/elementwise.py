@@ -13,7 +13,7 @@ from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, operands, replace
 from scaledmm.ir.types import Type
 from scaledmm.ir.values import Value, constant, emit
-from scaledmm.lowering.surroundings.arithmetic import FORMULAS, HARDWARE, SUBNORMAL_SAFE, Formula, Unit
+from scaledmm.lowering.surroundings.arithmetic import CONSTANT_POWERS, FORMULAS, HARDWARE, SUBNORMAL_SAFE, Formula, Unit
 from scaledmm.lowering.surroundings.casts import convert
 from scaledmm.lowering.surroundings.moves import family
 from scaledmm.lowering.surroundings.values import dtype_of, is_none, literal, name_of, pointwise, shape_of
@@ -25,7 +25,8 @@ _WITH_ALPHA = ("add", "sub", "rsub")
 
 
 def formula_of(operation: mlir.Operation) -> Formula | None:
-    return FORMULAS.get(name_of(operation)) or FORMULAS.get(family(operation))
+    exponent = literal(operands(operation)[1]) if name_of(operation) == "aten.pow.Tensor_Scalar" else None
+    return CONSTANT_POWERS.get(exponent or 0) or FORMULAS.get(family(operation))
 
 
 def lower_elementwise(program: Program) -> None:

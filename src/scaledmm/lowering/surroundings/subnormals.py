@@ -8,16 +8,14 @@ from __future__ import annotations
 
 from scaledmm import dtypes
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, before, operands, producer
-from scaledmm.ir.types import F32, I32
-from scaledmm.ir.values import Value, select
-from scaledmm.lowering import codecs, exact
+from scaledmm.ir.program import Program, operands, producer
+from scaledmm.ir.values import Value
 from scaledmm.lowering.surroundings import casts
 from scaledmm.lowering.surroundings.elementwise import KEEPS_SUBNORMALS, formula_of
+from scaledmm.lowering.surroundings.extremes import EXTREMES
 from scaledmm.lowering.surroundings.moves import RESHAPES, family, only_moves
-from scaledmm.lowering.surroundings.values import dtype_of, pointwise, results, retype, shape_of, tensor_operands
+from scaledmm.lowering.surroundings.values import dtype_of, tensor_operands
 
-_EXTREMES = {"amax": exact.MAGNITUDE, "max": exact.MAGNITUDE, "amin": exact.SIGN, "min": exact.SIGN}  # NaN's key
 _UNAFFECTED = frozenset(("abs", "neg", "round", "trunc", "isnan", "isinf", "logical_not", "logical_and", "logical_or"))
 
 
@@ -39,12 +37,12 @@ def _takes_bits(cast: mlir.Operation) -> bool:
 
 
 def _is_simple(operation: mlir.Operation) -> bool:
-    known = family(operation) in _UNAFFECTED or family(operation) in _EXTREMES or operation.name in casts.CASTS
+    known = family(operation) in _UNAFFECTED or family(operation) in EXTREMES or operation.name in casts.CASTS
     return known or only_moves(operation) or formula_of(operation) is not None
 
 
 def _is_reduced(operation: mlir.Operation) -> bool:
-    return any(family(use.owner.operation) in _EXTREMES for use in operation.result.uses)
+    return any(family(use.owner.operation) in EXTREMES for use in operation.result.uses)
 
 
 def _origin(value: Value) -> Value:
@@ -52,35 +50,3 @@ def _origin(value: Value) -> Value:
     if source is not None and (source.name in casts.CASTS or family(source) in RESHAPES):
         return _origin(operands(source)[0])
     return value
-
-
-def lower_extremes(program: Program) -> None:
-    """Maxima and minima of floats are taken over integers that are ordered like them."""
-    for operation in program.operations():
-        if (
-            KEEPS_SUBNORMALS in operation.attributes
-            and family(operation) in _EXTREMES
-            and [dtype_of(x) in dtypes.WIDE for x in tensor_operands(operation)] == [True]
-        ):
-            _reduce_keys(operation, _EXTREMES[family(operation)])
-
-
-def _reduce_keys(operation: mlir.Operation, nan_key: int) -> None:
-    source, dtype = operands(operation)[0], dtype_of(operands(operation)[0])
-    assert dtype is not None
-
-    def key(element: Value) -> Value:
-        number = codecs.decode(element, dtype)
-        return select(exact.is_nan(number), nan_key, _flipped(number.bitcast(I32)))
-
-    def number(keys: Value) -> Value:
-        return pointwise([keys], shape_of(keys), dtype, lambda key: codecs.encode(_flipped(key).bitcast(F32), dtype))
-
-    with before(operation):
-        operation.operands[0] = pointwise([source], shape_of(source), dtypes.I32, key).raw
-    retype(results(operation)[0], dtypes.I32, number)
-
-
-def _flipped(bits: Value) -> Value:
-    """Reverses the order of the negative numbers. It is its own inverse."""
-    return select(bits < 0, bits ^ exact.MAGNITUDE, bits)
