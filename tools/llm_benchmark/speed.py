@@ -1,4 +1,4 @@
-"""Tokens a second, beside llama.cpp and eager transformers. The engines take turns, and each one's best round counts."""
+"""Tokens a second, beside llama.cpp and eager transformers. The engines take turns, and the best round counts."""
 
 import time
 

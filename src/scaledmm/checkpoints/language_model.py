@@ -43,6 +43,7 @@ class LanguageModel:
         input_ids: Any,
         max_new_tokens: int = 32,
         *,
+        attention_mask: Any = None,
         do_sample: bool | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
@@ -54,6 +55,7 @@ class LanguageModel:
 
         Args:
             max_new_tokens: Generation also ends after a stop token, and when the context is full.
+            attention_mask: Zero for the padding of shorter prompts, which is then left out.
             do_sample: By default, tokens are sampled if `temperature`, `top_k` or `top_p` is given, else greedy.
             seed: Makes sampling repeatable.
             eos_token_id: The stop tokens, in place of the checkpoint's. An empty list never stops.
@@ -61,7 +63,8 @@ class LanguageModel:
         rows = self._checked(input_ids)
         stops = self._settings.stop_tokens if eos_token_id is None else np.ravel(eos_token_id).tolist()
         chooser, random = Sampling.of(do_sample, temperature, top_k, top_p), sampling.generator(seed)
-        continuations = [list(self._continue(row, max_new_tokens, chooser, random, stops)) for row in rows]
+        prompts = rows if attention_mask is None else _unpadded(rows, attention_mask)
+        continuations = [list(self._continue(prompt, max_new_tokens, chooser, random, stops)) for prompt in prompts]
         longest = max(map(len, continuations))
         pad = next(iter(stops), 0) if self._settings.pad_token is None else self._settings.pad_token
         padded = np.array([tokens + [pad] * (longest - len(tokens)) for tokens in continuations], np.int64)
@@ -95,10 +98,7 @@ class LanguageModel:
                 position, pending = position + len(pending), np.array([token])
 
     def _checked(self, input_ids: Any) -> Array:
-        try:
-            rows = np.asarray(input_ids.cpu() if host.is_torch(input_ids) else input_ids)
-        except (ValueError, TypeError, RuntimeError):
-            raise InputError("input_ids must be integers of shape [batch, tokens], with rows of one length") from None
+        rows = _array("input_ids", input_ids)
         if rows.ndim != 2 or not rows.size or rows.dtype.kind not in "iu":
             found = f"{rows.dtype} {list(rows.shape)}"
             raise InputError(f"input_ids must be integers of shape [batch, tokens], and not empty; it is {found}")
@@ -110,6 +110,20 @@ class LanguageModel:
         if (outside := rows[(rows < 0) | (rows >= vocabulary)]).size:
             raise InputError(f"input_ids holds {outside[0]}, outside the vocabulary of {vocabulary} tokens")
         return rows.astype(np.int64)
+
+
+def _array(name: str, given: Any) -> Array:
+    try:
+        return np.asarray(given.cpu() if host.is_torch(given) else given)
+    except (ValueError, TypeError, RuntimeError):
+        raise InputError(f"{name} must be integers of shape [batch, tokens], with rows of one length") from None
+
+
+def _unpadded(rows: Array, attention_mask: Any) -> list[Array]:
+    mask = _array("attention_mask", attention_mask) != 0
+    if mask.shape != rows.shape or not mask.any(1).all():
+        raise InputError("attention_mask must have the shape of input_ids, and keep a token in each row")
+    return [row[kept] for row, kept in zip(rows, mask, strict=True)]
 
 
 def _like(given: Any, result: Array) -> Any:

@@ -11,6 +11,8 @@ from scaledmm.options import Options
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"rope_theta": 5e5, "original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 150}
+OLDER_CPU = "cpu:x86-64-v3" if "avx2" in targets.resolve("cpu").features else "cpu"
 WINDOW_IN_ONE_LAYER = {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1}
 
 
@@ -24,19 +26,19 @@ def compiled(folder, kernels="tuned", target="cpu", **choices):
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings", "kernels"),
+    ("kind", "settings", "options"),
     [
-        ("llama", {"tie_word_embeddings": True, "rope_parameters": LLAMA3, "head_dim": 64, "mlp_bias": True}, "tuned"),
-        ("qwen2", WINDOW_IN_ONE_LAYER | {"hidden_size": 120, "num_key_value_heads": 1}, "tuned"),
-        ("qwen3", {"head_dim": 128, "num_key_value_heads": 6}, "tuned"),
-        ("mistral", {"sliding_window": 5, "head_dim": 80}, "tuned"),
-        ("mistral", {"sliding_window": 37}, "portable"),
+        ("llama", {"tie_word_embeddings": True, "rope_parameters": LLAMA3, "head_dim": 64, "mlp_bias": True}, {}),
+        ("qwen2", WINDOW_IN_ONE_LAYER | {"hidden_size": 120, "num_key_value_heads": 1}, {}),
+        ("qwen3", {"head_dim": 128, "num_key_value_heads": 6, "rope_parameters": YARN}, {}),
+        ("mistral", {"sliding_window": 5, "head_dim": 80}, {"target": OLDER_CPU}),
+        ("mistral", {"sliding_window": 37}, {"kernels": "portable"}),
     ],
 )
-def test_logits_and_greedy_tokens(kind, settings, kernels, tmp_path):
+def test_logits_and_greedy_tokens(kind, settings, options, tmp_path):
     model = random_model(kind, **settings)
     model.save_pretrained(tmp_path)
-    llm = compiled(tmp_path, kernels)
+    llm = compiled(tmp_path, **options)
     for ids in (tokens(1, 531), tokens(2, 1), tokens(2, 67)):  # the first takes two calls
         assert error(llm(ids), model(ids).logits) < 2e-5
     prompt = tokens(2, 60)

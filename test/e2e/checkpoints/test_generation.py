@@ -49,6 +49,12 @@ def test_rows_end_at_a_stop_token_and_are_padded(llm, model):
     assert torch.equal(llm.generate(prompts, 9, eos_token_id=stop), wanted)
 
 
+def test_padding_is_left_out_of_a_prompt(llm, model):
+    prompts = torch.cat([PROMPT, PROMPT + 20])
+    inputs = {"input_ids": prompts, "attention_mask": torch.tensor([[0, 0, 1, 1, 1], [1] * 5]), "max_new_tokens": 6}
+    assert torch.equal(llm.generate(**inputs), model.generate(**inputs))
+
+
 def test_sampling_follows_the_seed(llm):
     first, again, other = (llm.generate(PROMPT, 12, temperature=1.5, seed=seed) for seed in (0, 0, 1))
     assert torch.equal(first, again) and not torch.equal(first, other)
@@ -133,7 +139,7 @@ def test_any_change_to_a_checkpoint_changes_its_key(model, tmp_path):
     assert len(seen | {sources.fingerprint(tmp_path)}) == 4
 
 
-@pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx950", "cpu:aarch64"])
+@pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx950", "vulkan", "cpu:aarch64"])
 def test_compile_saves_it_for_another_machine(folder, target, tmp_path):
     assert main(["compile", str(folder), "-o", str(tmp_path), "--target", target, "--quantize", "mxfp8"]) == 0
     manifest = json.loads((tmp_path / "manifest.json").read_text())
