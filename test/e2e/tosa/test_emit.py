@@ -57,6 +57,7 @@ def ragged_calls():
 def test_constants_are_converted(emit, flags):
     calls = ragged_calls()
     path = emit(Matmuls(calls, constant="ab").export(), *flags)
+    assert path.read_text().count('"tosa.matmul') == len(calls)
     for raw, call in zip(run_reference_model(path.read_text(), [], len(calls)), calls, strict=True):
         assert_within_bound(from_bytes(raw, call), call)
     for got, call in zip(scaledmm.compile(path, threads=1)(), calls, strict=True):
@@ -105,6 +106,15 @@ def test_a_dynamic_m(emit, flags):
         assert_within_bound(got, call)
 
 
+def test_computed_scales_are_gathered(emit):
+    """The older op's 128 x 128 scales are padded on import, so they are no longer an input."""
+    call = draw("1x128_128x128", 3, 130, 130, result=F32)
+    module = Matmuls([call], constant="a", form="legacy")
+    arrays = [bits(call.b).view(NUMPY["f8E4M3FN"]), call.scale_b[0].numpy()]
+    (raw,) = run_reference_model(emit(module.export()).read_text(), arrays, 1)
+    assert_within_bound(from_bytes(raw, call), call)
+
+
 def test_an_edit_is_honoured(emit, capsys):
     call = draw("rowwise", 4, 8, 32, bias=F32, result=F32)
     path = emit(Matmuls([call]).export())
@@ -136,15 +146,16 @@ def test_a_cast_to_e4m3_saturates(emit):
 
 
 def test_what_tosa_cannot_say_is_named(emit, capsys):
-    class Sorted(torch.nn.Module):
+    class Sums(torch.nn.Module):
         def forward(self, x):
-            return x.sort().values
+            return x.cumsum(0)
 
+    rows = torch.export.Dim("rows")
     programs = {
         "layer '0': a is computed": torchao_models.exported_mlp("mxfp4"),
         "layer 'layers.0'": Matmuls([draw("rowwise", 2, 2, 32, result=FP8[2])]).export(),
         "this call is empty": Matmuls([draw("rowwise", 2, 2, 0)]).export(),
-        "no TOSA for aten.sort": torch.export.export(Sorted(), (torch.ones(4),)),
+        "no TOSA for aten.cumsum": torch.export.export(Sums(), (torch.ones(4),), dynamic_shapes=({0: rows},)),
     }
     for words, program in programs.items():
         assert not emit(program, status=3).exists()

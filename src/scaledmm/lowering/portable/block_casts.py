@@ -101,17 +101,25 @@ def _cast_to_block_scaled(operation: mlir.Operation, target: Target) -> list[Val
 
 
 def _shared_scale(largest: Value, dtype: DType) -> Value:
-    """The scale that brings the largest magnitude, given as bits, into the top binade of `dtype`."""
-    top_exponent = math.floor(math.log2(dtype.encoding.largest)) if dtype.encoding else 0
-    exponent = largest >> _MANTISSA_BITS
-    return select(exponent.eq(NAN_SCALE), NAN_SCALE, (exponent - top_exponent).max(0)).to(I8)
+    """The smallest scale under which the largest magnitude, given as bits, rounds to a value of `dtype`.
+
+    That is the rule of Arm's reference model. The OCP's rule is one binade lower where rounding overflows.
+    """
+    encoding = dtype.encoding
+    limit, kept_bits = (encoding.largest, encoding.mantissa_bits) if encoding else (127 / 64, 6)
+    significand, exponent = math.frexp(limit)
+    dropped = _MANTISSA_BITS - kept_bits
+    rounded = largest + ((1 << dropped - 1) - 1) + (largest >> dropped & 1) >> dropped
+    room = int((1 - significand) * (2 << kept_bits)) - 1  # codes of the top binade that lie above the limit
+    scale = (rounded + room >> kept_bits) - (exponent - 1)
+    return select((largest >> _MANTISSA_BITS).eq(NAN_SCALE), NAN_SCALE, scale.max(0).min(NAN_SCALE - 1)).to(I8)
 
 
 def _quantised(value: Value, scale: Value, dtype: DType) -> Value:
     first, second = halves(scale)
     value = value / first / second
     if dtype.encoding is None:
-        steps = emit("math.roundeven", [value * 64.0], F32).max(-128.0).min(127.0)
+        steps = emit("math.roundeven", [value * 64.0], F32).max(-127.0).min(127.0)
         return select(steps.eq(steps), steps, 0.0).to(I32, signed=True).to(I8)
     return codecs.encode(value.max(-dtype.encoding.largest).min(dtype.encoding.largest), dtype)
 

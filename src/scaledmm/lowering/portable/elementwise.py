@@ -1,9 +1,10 @@
-"""Casts, which IREE would round wrongly or drop, and the broadcasts of our own functions."""
+"""The ordinary operations that the stock passes or IREE would get wrong, such as casts, or would make slow."""
 
 from __future__ import annotations
 
 import math
 import operator
+import string
 from collections.abc import Callable
 
 from scaledmm import dtypes
@@ -12,7 +13,7 @@ from scaledmm.ir import dialect, tensors, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, operands, replace
 from scaledmm.ir.types import F32, I32, Type
-from scaledmm.ir.values import Value, create, select
+from scaledmm.ir.values import Value, create, emit, select
 from scaledmm.lowering import codecs
 from scaledmm.lowering.portable.shapes import as_result
 from scaledmm.targets import Target
@@ -84,4 +85,25 @@ def _spread(value: Value) -> tuple[Value, str]:
     return tensors.reshape(value, [tensors.dim(value, axis) for axis in kept]), "".join("ijk"[axis] for axis in kept)
 
 
-RULES = {"tosa.cast": _cast, "tosa.add": _broadcasting(operator.add), "tosa.mul": _broadcasting(operator.mul)}
+def _extreme(name: str, start: float) -> Callable[[mlir.Operation, Target], list[Value] | None]:
+    """The stock lowering starts from a finite value, which is wrong for a row of infinities."""
+
+    def rule(operation: mlir.Operation, target: Target) -> list[Value] | None:
+        (value,), axis = operands(operation), operation.attributes["axis"].value
+        if value.type.element != F32 or "IGNORE" in str(operation.attributes["nan_mode"]):
+            return None
+        sizes, letters = tensors.sizes(value), string.ascii_lowercase[: len(value.type.shape)]
+        output = tensors.full(sizes[:axis] + sizes[axis + 1 :], start, F32), letters.replace(letters[axis], "")
+        reduced = tensors.generic([(value, letters)], output, lambda x, so_far: emit(name, [x, so_far], F32))
+        return [as_result(tensors.reshape(reduced, [*sizes[:axis], 1, *sizes[axis + 1 :]]), operation.result)]
+
+    return rule
+
+
+RULES = {
+    "tosa.add": _broadcasting(operator.add),
+    "tosa.cast": _cast,
+    "tosa.mul": _broadcasting(operator.mul),
+    "tosa.reduce_max": _extreme("arith.maximumf", -math.inf),
+    "tosa.reduce_min": _extreme("arith.minimumf", math.inf),
+}

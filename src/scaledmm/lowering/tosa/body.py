@@ -35,12 +35,14 @@ def build(matmul: Matmul, given: Mapping[Role, Value], successor: bool = False) 
         total = tosa.mul(total, functools.reduce(tosa.mul, factors))
     if Role.BIAS in given:
         total = tosa.add(total, tosa.cast(given[Role.BIAS], dtypes.F32))
-    return tosa.cast(saturated(total, matmul.result), matmul.result)
+    return rounded(total, matmul.result)
 
 
-def saturated(value: Value, dtype: DType) -> Value:
-    """What to cast to `dtype` for PyTorch's result: its E4M3 saturates, where TOSA's overflows to NaN."""
-    return tosa.clamp(value, dtype.encoding.largest) if dtype == dtypes.E4M3 and dtype.encoding else value
+def rounded(value: Value, dtype: DType) -> Value:
+    """PyTorch's cast of a float32. Its E4M3 saturates, where TOSA's overflows to NaN."""
+    if dtype == dtypes.E4M3 and dtype.encoding is not None:
+        value = tosa.clamp(value, dtype.encoding.largest)
+    return tosa.cast(value, dtype)
 
 
 def _product(a: _Side, b: _Side) -> Value:

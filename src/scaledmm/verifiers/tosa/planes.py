@@ -127,6 +127,7 @@ def _elements_of(text: str, type: Type) -> Value:
         raise UnsupportedProgramError(f"a constant of {type} must be written as dense<...>")
     body = re.sub(r" : \w+", "", match["body"])
     if tosa.dtype_of(type) == dtypes.MXINT8:
+        body = body.replace('"', "") if body.startswith("[") else body  # older builds write each byte as a string
         return tosa.retyped(_const(body, type.holding(I8)), type)
     return _const(body, type)
 

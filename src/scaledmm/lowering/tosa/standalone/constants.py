@@ -19,7 +19,7 @@ from scaledmm.weights import Array
 def converted(matmul: Matmul, role: Role, stored: Array) -> Array:
     """A constant argument as the TOSA takes it, with one FP4 code an element."""
     inner = interface.expressible(matmul)
-    operand, wanted, rows = (matmul.a, inner.a, matmul.m) if role[0] == "a" else (matmul.b, inner.b, matmul.n)
+    operand, wanted = (matmul.a, inner.a) if role[0] == "a" else (matmul.b, inner.b)
     if role in (Role.A, Role.B):
         if operand.element.per_byte > 1:
             stored = np.stack([stored & 15, stored >> 4], axis=-1).reshape(len(stored), -1)
@@ -28,9 +28,16 @@ def converted(matmul: Matmul, role: Role, stored: Array) -> Array:
         return stored
     scale, plain = operand.scale, wanted.scale
     assert scale is not None and plain is not None
-    row, block = np.indices(plain.grid(rows, matmul.k))
-    logical = stored.reshape(-1)[scale.offset(row, block, rows, matmul.k)]
+    logical = stored.reshape(-1)[scale_offsets(matmul, role)]
     return _padded(_as(logical, scale.dtype, plain.dtype), plain.grid(1, inner.k)[1])
+
+
+def scale_offsets(matmul: Matmul, role: Role) -> Array:
+    """For each row and block along K, where its scale is stored."""
+    scale, rows = (matmul.a.scale, matmul.m) if role is Role.A_SCALE else (matmul.b.scale, matmul.n)
+    assert scale is not None and (rows is not None or scale.block_rows is None)
+    row, block = np.indices((rows or 1 if scale.block_rows or scale.block_k else 1, scale.grid(1, matmul.k)[1]))
+    return np.asarray(scale.offset(row, block, rows, matmul.k), np.int32)
 
 
 def _as(codes: Array, dtype: DType, wanted: DType) -> Array:

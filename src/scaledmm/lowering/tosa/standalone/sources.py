@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from scaledmm import dtypes
-from scaledmm.description import Matmul, Role
+from scaledmm.description import Role
 from scaledmm.ir import dialect, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, operands, producer
@@ -43,6 +43,8 @@ class Input:
 class Computed:
     """Reshaped and padded in TOSA."""
 
+    offsets: Array | None  # to gather scales from, unless their layout is plain
+
 
 class Inexpressible(Exception):
     pass
@@ -67,19 +69,17 @@ def find(program: Program, operation: mlir.Operation, role: Role, type: Type) ->
             raise Inexpressible(f"a scale of {role} is NaN, which MLIR cannot read in a block-scaled constant")
         return Constant((*names, *reading), codes, scales[0] if scales else None)
     paths = [_views(given[each]) for each in roles]
-    if _is_plain(matmul, role, type) and _REINTERPRETS not in [view.name for view in paths[0][1]]:
-        return Computed()
-    if all(isinstance(root.raw, mlir.BlockArgument) for root, _ in paths):
+    dtype = matmul.arguments[role].dtype
+    is_movable = dtype in (*dtypes.WIDE, *tosa.ORDINARY_FP8) and tosa.dtype_of(type) == dtype
+    is_movable &= all(view.name != _REINTERPRETS for view in paths[0][1])
+    is_plain = role not in _PARTNERS.values() or side.scale == wanted.scale
+    if not (is_movable and is_plain) and all(isinstance(root.raw, mlir.BlockArgument) for root, _ in paths):
         views = tuple(_signature(view) for _, path in paths for view in path)
         return Input(tuple(root.raw.arg_number for root, _ in paths), (*views, *reading))
+    if is_movable and (is_plain or None not in type.shape):
+        return Computed(None if is_plain else constants.scale_offsets(matmul, role))
     made = "is part constant" if any(names) else "is computed"
     raise Inexpressible(f"{role} {made}, and TOSA has no ops that would make it a {type} from its stored form")
-
-
-def _is_plain(matmul: Matmul, role: Role, type: Type) -> bool:
-    dtype, inner = matmul.arguments[role].dtype, interface.expressible(matmul)
-    same_scales = {Role.A_SCALE: matmul.a.scale == inner.a.scale, Role.B_SCALE: matmul.b.scale == inner.b.scale}
-    return dtype in (*dtypes.WIDE, *tosa.ORDINARY_FP8) and tosa.dtype_of(type) == dtype and same_scales.get(role, True)
 
 
 def _views(value: Value) -> tuple[Value, list[mlir.Operation]]:

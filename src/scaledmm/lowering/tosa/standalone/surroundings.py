@@ -8,26 +8,28 @@ import re
 import subprocess
 from pathlib import Path
 
+from scaledmm import dtypes
 from scaledmm.errors import Diagnostic, Origin
 from scaledmm.ir import tosa
 from scaledmm.ir.bindings import mlir, run_passes
-from scaledmm.ir.program import Program, before, erase_dead, operands, origin, producer, replace
+from scaledmm.ir.program import Program, before, erase_dead, operands, origin, replace
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.types import Type, tensor
 from scaledmm.ir.values import Value, emit
-from scaledmm.lowering.tosa.body import saturated
+from scaledmm.lowering.tosa.body import rounded
 from scaledmm.lowering.tosa.standalone.validation import refusal
 
 _CONVERT = "convert-torch-to-tosa{require-full-tosa-conversion=false}"
 # An op is decomposed only if it has no conversion of its own.
 _PASSES = ("canonicalize", _CONVERT, "torch-decompose-complex-ops", "canonicalize", _CONVERT, "canonicalize", "cse")
 _PIPELINE = f"builtin.module(func.func({','.join(_PASSES)}))"
+_CASTS = ("torch.aten._to_copy", "torch.aten.to.dtype", "torch.prims.convert_element_type")
 _RESHAPES = ("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze.dim", "flatten.using_ints", "unflatten.int")
 _FINISH = ("torch-func-backend-type-conversion", "func.func(canonicalize,torch-finalizing-backend-type-conversion)")
 _PLUMBING = ("torch.constant.", "torch.prim.", "torch_c.", "tosa.", "func.", "builtin.module", "scaledmm.")
 _NO_TOSA = "torch-mlir has no TOSA for {} here"
 _ERROR = re.compile(r"^(?P<place>.*?)error: (?P<message>.*)", re.MULTILINE)
-_PLACE = re.compile(r'(?:loc\("(?P<layer>[^"]*)"(?!:)\(?)?(?:(?:loc\()?"?(?P<file>[^":]+)"?:(?P<line>\d+):)?')
+_PLACE = re.compile(r'(?:loc\("(?P<layer>[^"]*)"(?!:)\(?)?(?:(?:loc\()?"?(?P<file>[^":<]+)"?:(?P<line>\d+):)?')
 _ILLEGAL = re.compile(r"failed to legalize operation 'torch\.(?P<name>[\w.]+)'")
 
 
@@ -49,7 +51,7 @@ def replace_by_tosa(operation: mlir.Operation, value: Value) -> None:
 
 def convert(program: Program) -> None:
     """Afterwards the module holds TOSA, and the operations of scaledmm that it had on builtin tensors."""
-    _convert_copies(program)
+    _convert_float_casts(program)
     _convert_dynamic_reshapes(program)
     erase_dead(program)
     program.module = _converted(program)
@@ -63,23 +65,15 @@ def convert(program: Program) -> None:
         raise refusal(*faults) from None
 
 
-def saturate_casts(program: Program) -> None:
-    """torch-mlir makes PyTorch's cast to E4M3, which saturates, into TOSA's, which does not."""
-    for operation in program.operations("tosa.cast"):
-        (source,), dtype = operands(operation), tosa.dtype_of(Type.of(operation.result.type))
-        if dtype is not None and source.type.is_float and source.type.bits > 8:
+def _convert_float_casts(program: Program) -> None:
+    """torch-mlir fails on them at a dynamic size, and forgets that PyTorch's cast to E4M3 saturates."""
+    for operation in program.operations(*_CASTS):
+        source = operands(operation)[0]
+        given, wanted = (tosa.dtype_of(builtin_type(value, operation)) for value in (source.raw, operation.result))
+        if wanted is not None and given != wanted and {given, wanted} <= {*dtypes.WIDE, *tosa.ORDINARY_FP8}:
             with before(operation):
-                operation.operands[0] = saturated(source, dtype).raw
-
-
-def _convert_copies(program: Program) -> None:
-    """torch-mlir would decompose a change of dtype into a broadcast, which it cannot convert at a dynamic size."""
-    for operation in program.operations("torch.aten._to_copy"):
-        source, dtype, *_, non_blocking, memory_format = operands(operation)
-        if producer(dtype, "torch.constant.int") is not None:
-            with before(operation):
-                given = [source, dtype, non_blocking, non_blocking, memory_format]
-                replace(operation, [emit("torch.aten.to.dtype", given, operation.result.type)])
+                wide = tosa.cast(to_tosa(source, operation), dtypes.F32)
+                replace_by_tosa(operation, rounded(wide, wanted))
 
 
 def _convert_dynamic_reshapes(program: Program) -> None:

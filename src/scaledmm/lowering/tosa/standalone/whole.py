@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 from scaledmm.description import Matmul, Role
@@ -10,7 +11,7 @@ from scaledmm.importer.literals import name_entry_point
 from scaledmm.ir import dialect, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, erase_dead, is_used, operands, origin, replace
-from scaledmm.ir.types import Type
+from scaledmm.ir.types import I32, Type, tensor
 from scaledmm.ir.values import Value, attribute, emit
 from scaledmm.lowering.tosa import interface
 from scaledmm.lowering.tosa.standalone import constants, sources, surroundings
@@ -45,7 +46,6 @@ def convert(program: Program, successor: bool) -> tuple[Program, list[str]]:
     calls = _set_matmuls_aside(program, successor)
     _isolate_weights(program)
     surroundings.convert(program)
-    surroundings.saturate_casts(program)
     made = _Made(_main(program).regions[0].blocks[0])
     originals = [Value(argument) for argument in made.block.arguments]
     for operation in program.operations(_PLACE, dialect.WEIGHT):
@@ -81,7 +81,9 @@ def _set_matmuls_aside(program: Program, successor: bool) -> list[_Call]:
     for index, (operation, call) in enumerate(zip(operations, calls, strict=True)):
         given = dialect.matmul_arguments(operation)
         with before(operation):
-            computed = [given[role] for role, (source, _) in call.arguments.items() if source == sources.Computed()]
+            computed = [
+                given[role] for role, (source, _) in call.arguments.items() if isinstance(source, sources.Computed)
+            ]
             builtin = [surroundings.to_tosa(value, operation) for value in computed]
             place = emit(_PLACE, builtin, surroundings.builtin_type(operation.result, operation), index=index)
             surroundings.replace_by_tosa(operation, place)
@@ -118,7 +120,7 @@ def _matmul(place: mlir.Operation, call: _Call, made: _Made, successor: bool) ->
     computed, given = iter(operands(place)), {}
     for role, (source, type) in call.arguments.items():
         if isinstance(source, sources.Computed):
-            given[role] = _shaped(next(computed), call.matmul, role, type, given)
+            given[role] = _shaped(_gathered(next(computed), source), call.matmul, role, type, given)
             continue
         key = source.key if isinstance(source, sources.Constant) else source
         if key not in made.values and isinstance(source, sources.Constant):
@@ -129,6 +131,15 @@ def _matmul(place: mlir.Operation, call: _Call, made: _Made, successor: bool) ->
         given[role] = made.values[key]
     result = sealed_body(call.matmul, given, successor, origin(place).layer)
     return tosa.reshape(result, [tosa.size(result, 1), tosa.size(result, 2)])
+
+
+def _gathered(value: Value, source: sources.Computed) -> Value:
+    if source.offsets is None:
+        return value
+    count = source.offsets.size
+    flat = tosa.reshape(value, [1, math.prod(size or 0 for size in value.type.shape), 1])
+    indices = constants.const(source.offsets, tensor((1, count), I32))
+    return emit("tosa.gather", [flat, indices], tensor((1, count, 1), value.type.element))
 
 
 def _shaped(value: Value, matmul: Matmul, role: Role, type: Type, given: dict[Role, Value]) -> Value:
