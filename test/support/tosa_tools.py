@@ -42,7 +42,7 @@ def run_reference_model(text, inputs, outputs):
         folder = Path(name)
         _run("tosa-translate", "--serialize", "-o", folder / "graph.tosa", text=text)
         for index, array in enumerate(inputs):
-            np.save(folder / f"in{index}.npy", array)
+            np.save(folder / f"in{index}.npy", array.view(np.uint8) if array.dtype == NUMPY["f8E5M2"] else array)
         description = {
             "tosa_file": "graph.tosa",
             "ifm_name": [f"TosaInput_{index}" for index in range(len(inputs))],

@@ -108,7 +108,9 @@ def packed(array):
 
 
 def bit_packed(array):
-    """The reference model takes four FP6 values in three bytes."""
+    """The reference model takes MXINT8 as unsigned bytes, and four FP6 values in three."""
+    if array.dtype == np.int8:
+        return array.view(np.uint8)
     if not array.dtype.name.startswith("float6"):
         return array
     bits = np.unpackbits(array.view(np.uint8)[..., None], axis=-1, count=6, bitorder="little")

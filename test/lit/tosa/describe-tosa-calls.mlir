@@ -107,3 +107,11 @@ func.func @recursive(%a: tensor<2xf32>) -> tensor<2xf32> {
   %1 = call @recursive(%0) : (tensor<2xf32>) -> tensor<2xf32>
   return %1 : tensor<2xf32>
 }
+
+// -----
+
+func.func @unsigned(%a: tensor<2xui8>) -> tensor<2xf32> {
+  // expected-error @below {{TOSA's integers are signless}}
+  %0 = "tosa.cast"(%a) : (tensor<2xui8>) -> tensor<2xf32>
+  return %0 : tensor<2xf32>
+}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
-from scaledmm.ir import tosa
+from scaledmm.ir import tosa, tosa_faults
 from scaledmm.ir.bindings import mlir, run_passes
 from scaledmm.ir.program import Program, before, origin, replace
 from scaledmm.ir.values import Value
@@ -46,13 +46,7 @@ def _run_stock_passes(program: Program) -> None:
         try:
             run_passes(program.module, name)
         except mlir.MLIRError as error:
-            raise UnsupportedProgramError(*map(_refusal, error.error_diagnostics)) from None
+            raise UnsupportedProgramError(*tosa_faults.faults(error, "this TOSA has no lowering to linalg: ")) from None
     tosa.erase_dead(program)
     if left := tosa.operations(program):
         raise UnsupportedProgramError(*(Diagnostic(origin(op), f"{op.name} has no lowering to linalg") for op in left))
-
-
-def _refusal(diagnostic: mlir.DiagnosticInfo) -> Diagnostic:
-    return Diagnostic(
-        origin(diagnostic), f"this TOSA has no lowering to linalg: {diagnostic.message.splitlines()[0][:200]}"
-    )

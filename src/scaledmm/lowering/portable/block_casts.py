@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from scaledmm import dtypes
 from scaledmm.dtypes import DType
 from scaledmm.ir import tensors, tosa
 from scaledmm.ir.bindings import mlir
@@ -68,18 +69,20 @@ def scaled(value: Value, scale: Value | None = None) -> Value:
     return value * first * second
 
 
-def _cast_from_block_scaled(operation: mlir.Operation, target: Target) -> list[Value]:
+def _cast_from_block_scaled(operation: mlir.Operation, target: Target) -> list[Value] | None:
     (elements, scales), type = operands(operation), Type.of(operation.result.type)
     result = tosa.dtype_of(type)
-    assert result is not None
+    if result is None or result not in dtypes.WIDE:
+        return None
     values = decoded(elements, varying(scales), type.element, lambda *x: codecs.encode(scaled(*x), result), operation)
     return [as_result(values, operation.result)]
 
 
-def _cast_to_block_scaled(operation: mlir.Operation, target: Target) -> list[Value]:
+def _cast_to_block_scaled(operation: mlir.Operation, target: Target) -> list[Value] | None:
     (value,) = operands(operation)
     source, dtype = tosa.dtype_of(value.type), tosa.dtype_of(Type.of(operation.results[0].type))
-    assert source is not None and dtype is not None
+    if source is None or dtype is None or source not in dtypes.WIDE:
+        return None
     *rows, k = tensors.sizes(value)
     tosa.require_equal(k % tosa.BLOCK, 0, operation)
     count = math.prod(rows) * (k // tosa.BLOCK)

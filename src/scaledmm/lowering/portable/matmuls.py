@@ -37,12 +37,12 @@ def _matmul_t_block_scaled(operation: mlir.Operation, target: Target) -> list[Va
 
 def _matmul_t(operation: mlir.Operation, target: Target) -> list[Value] | None:
     a, b, *_ = operands(operation)
-    return _product(_Factor(a), _Factor(b), operation, target) if a.type.is_float else None
+    return _product(_Factor(a), _Factor(b), operation, target) if _is_narrow_or_wide(operation) else None
 
 
 def _matmul(operation: mlir.Operation, target: Target) -> list[Value] | None:
     a, b, *_ = operands(operation)
-    if not a.type.is_float:
+    if not _is_narrow_or_wide(operation):
         return None
     if is_ours(operation) and (transpose := producer(b, "tosa.transpose")) is not None:
         return _product(_undone(a), _undone(operands(transpose)[0]), operation, target)
@@ -50,6 +50,11 @@ def _matmul(operation: mlir.Operation, target: Target) -> list[Value] | None:
     count, k, n = tensors.sizes(raw)
     flipped = tensors.generic([(raw, "bkn")], (tensors.empty([count, n, k], raw.type.element), "bnk"), lambda x, _: x)
     return _product(_Factor(a), _Factor(tosa.retyped(flipped, flipped.type.holding(b.type))), operation, target)
+
+
+def _is_narrow_or_wide(operation: mlir.Operation) -> bool:
+    types = [tosa.dtype_of(Type.of(value.type)) for value in (*operation.operands, operation.result)]
+    return all(dtype in (*dtypes.WIDE, *dtypes.FP8) for dtype in types)
 
 
 def _undone(dequantised: Value) -> _Factor:

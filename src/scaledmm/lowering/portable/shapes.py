@@ -34,7 +34,7 @@ def _const(operation: mlir.Operation, target: Target) -> list[Value] | None:
 def _sizes(shape: Value) -> list[tensors.Size]:
     operation = producer(shape)
     if operation is not None and operation.name == "tosa.const_shape":
-        return [int(size) for size in operation.attributes["values"]]
+        return np.array(list(operation.attributes["values"]), np.uint64).view(np.int64).tolist()  # read as unsigned
     if operation is not None and operation.name == "tosa.dim":
         return [tensors.dim(tosa.stored(operands(operation)[0]), operation.attributes["axis"].value)]
     if operation is not None and operation.name == "tosa.concat_shape":
@@ -59,7 +59,8 @@ def _quotient(total: tensors.Size, part: tensors.Size) -> tensors.Size:
 
 def _reshape(operation: mlir.Operation, target: Target) -> list[Value] | None:
     value, shape = operands(operation)
-    if None not in value.type.shape or tosa.stored_type(value.type).shape != value.type.shape:
+    is_static = None not in value.type.shape and producer(shape, "tosa.const_shape") is not None
+    if is_static or tosa.stored_type(value.type).shape != value.type.shape:
         return None
     return [_reshaped(value, _sizes(shape), operation.result, operation)]
 

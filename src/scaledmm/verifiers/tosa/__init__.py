@@ -51,6 +51,8 @@ def _fault(type: mlir.Type) -> str | None:
     if isinstance(type, mlir.UnrankedTensorType):
         return "give every tensor a rank, for instance with --tosa-infer-shapes"
     found = Type.of(type)
+    if found.scalar.startswith(("ui", "si")):
+        return "TOSA's integers are signless; tosa-opt --tosa-convert-integer-type-to-signless makes them so"
     dtype = tosa.dtype_of(found)
     if dtype is not None and dtype.per_byte > 1 and (not found.shape or (found.shape[-1] or 0) % dtype.per_byte):
         return "FP4 is stored in pairs, so its last size must be even"

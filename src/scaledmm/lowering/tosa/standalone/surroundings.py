@@ -10,7 +10,7 @@ from pathlib import Path
 
 from scaledmm import dtypes
 from scaledmm.errors import Diagnostic, Origin
-from scaledmm.ir import tosa
+from scaledmm.ir import tosa, tosa_faults
 from scaledmm.ir.bindings import mlir, run_passes
 from scaledmm.ir.program import Program, before, erase_dead, operands, origin, replace
 from scaledmm.ir.torch_types import TorchTensor
@@ -29,7 +29,6 @@ _FINISH = ("torch-func-backend-type-conversion", "func.func(canonicalize,torch-f
 _PLUMBING = ("torch.constant.", "torch.prim.", "torch_c.", "tosa.", "func.", "builtin.module", "scaledmm.")
 _NO_TOSA = "torch-mlir has no TOSA for {} here"
 _ERROR = re.compile(r"^(?P<place>.*?)error: (?P<message>.*)", re.MULTILINE)
-_PLACE = re.compile(r'(?:loc\("(?P<layer>[^"]*)"(?!:)\(?)?(?:(?:loc\()?"?(?P<file>[^":<]+)"?:(?P<line>\d+):)?')
 _ILLEGAL = re.compile(r"failed to legalize operation 'torch\.(?P<name>[\w.]+)'")
 
 
@@ -61,8 +60,7 @@ def convert(program: Program) -> None:
     try:
         run_passes(program.module, *_FINISH)
     except mlir.MLIRError as error:
-        faults = (Diagnostic(origin(item), item.message.splitlines()[0][:200]) for item in error.error_diagnostics)
-        raise refusal(*faults) from None
+        raise refusal(*tosa_faults.faults(error)) from None
 
 
 def _convert_float_casts(program: Program) -> None:
@@ -109,9 +107,8 @@ def _converted(program: Program) -> mlir.Module:
 
 def _failure(log: str) -> Diagnostic:
     error = _ERROR.search(log)
-    if error is None or (place := _PLACE.match(error["place"])) is None:
+    if error is None:
         return Diagnostic(Origin(), "torch-mlir's conversion to TOSA crashed")
-    where = Origin(place["layer"] or "", place["file"] or "", int(place["line"] or 0))
-    if illegal := _ILLEGAL.search(error["message"]):
-        return Diagnostic(where, _NO_TOSA.format(illegal["name"]))
-    return Diagnostic(where, f"torch-mlir's conversion to TOSA failed: {error['message'][:200]}")
+    illegal = _ILLEGAL.search(error["message"])
+    cause = _NO_TOSA.format(illegal["name"]) if illegal else f"torch-mlir's conversion failed: {error['message']}"
+    return tosa_faults.fault(error["place"], cause)

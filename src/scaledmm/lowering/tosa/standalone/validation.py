@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
-from scaledmm.ir import tosa
+from scaledmm.ir import tosa, tosa_faults
 from scaledmm.ir.bindings import mlir, run_passes
-from scaledmm.ir.program import Program, origin
+from scaledmm.ir.program import Program
 
 CURE = "--matmuls-only writes just the matmuls' functions"
 
@@ -44,5 +44,4 @@ def attach_target_and_validate(program: Program) -> None:
     try:
         run_passes(program.module, f"tosa-attach-target{{{target}}}", "tosa-validate{strict-op-spec-alignment}")
     except mlir.MLIRError as error:
-        found = error.error_diagnostics
-        raise refusal(*(Diagnostic(origin(item), item.message.split(", did you mean")[0]) for item in found)) from None
+        raise refusal(*tosa_faults.faults(error)) from None
