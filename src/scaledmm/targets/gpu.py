@@ -15,14 +15,13 @@ class Unit:
     """A matrix instruction, and the operands that it takes as they are."""
 
     name: str
-    instruction: str  # as in the assembly; * stands for a tile shape or a type that the code generator picks
     elements: tuple[DType, ...]
     scale: tuple[DType, int] | None = None  # the type and the block of the scales that it applies itself
     mixed: bool = False  # whether A and B may be different ones of `elements`
     triton: bool = False  # whether only Triton reaches it
-    few_rows: bool = False  # whether it is only for a small M
+    unpacks: bool = False  # whether Triton first decodes FP4 for it, two values an operation; only for a small M
     min_rows: int = 0  # of a Triton tile's long side
-    narrow_sums: bool = False  # whether Triton must promote its partial sums to float32
+    narrow_sums: bool = False  # whether its accumulator keeps fewer bits than float32
 
 
 @dataclass(frozen=True)
@@ -48,43 +47,32 @@ _FLAGS = {
 _OCP, _FNUZ, _MX, _NV = (E4M3, E5M2), (E4M3FNUZ, E5M2FNUZ), (E8M0, 32), (E4M3, 16)
 
 
-def _decoding(family: str, instruction: str) -> tuple[Unit, ...]:
-    return tuple(Unit(f"{family} {dtype.mlir}", instruction.format(dtype.mlir), (dtype,)) for dtype in (BF16, F16))
+def _decoding(family: str) -> tuple[Unit, ...]:
+    return Unit(f"{family} bf16", (BF16,)), Unit(f"{family} f16", (F16,))
 
 
 def _block_scaled(family: str, min_rows: int = 0) -> tuple[Unit, ...]:
-    name, instruction = f"{family} block-scaled", f"{family}.*.block_scale*"
     formats = (((*_OCP, E2M1), _MX), ((E2M1,), _NV))
-    return tuple(Unit(name, instruction, *format, triton=True, min_rows=min_rows) for format in formats)
+    return tuple(Unit(f"{family} block-scaled", *format, triton=True, min_rows=min_rows) for format in formats)
 
 
-_MMA = _decoding("mma.sync", "mma.sync.*.f32.{}.*")
-_MMA_FP8 = Unit("mma.sync fp8", "mma.sync.*.f32.e?m?.*", _OCP)
+_MMA, _MFMA, _WMMA = map(_decoding, ("mma.sync", "mfma", "wmma"))
+_ADA = (Unit("mma.sync fp8", _OCP, narrow_sums=True), *_MMA)
 _HOPPER = (
-    Unit("wgmma fp8", "wgmma.*.f32.e?m?.*", _OCP, mixed=True, triton=True, narrow_sums=True),
-    # Triton decodes FP4 in registers, several values an instruction, which a kernel bound by memory needs.
-    *(Unit("wgmma bf16", "wgmma.*.f32.bf16.*", (E2M1,), scale, triton=True, few_rows=True) for scale in (_MX, _NV)),
+    Unit("wgmma fp8", _OCP, mixed=True, triton=True, narrow_sums=True),
+    *(Unit("wgmma bf16", (E2M1,), scale, triton=True, unpacks=True) for scale in (_MX, _NV)),
     *_MMA,
 )
-_BLACKWELL = (
-    *_block_scaled("tcgen05.mma", min_rows=128),
-    Unit("tcgen05.mma fp8", "tcgen05.mma.*f8f6f4", _OCP, mixed=True, triton=True),
-    *_MMA,
-)
-_BLACKWELL_RTX = (*_block_scaled("mma.sync"), _MMA_FP8, *_MMA)
-_MFMA, _WMMA = _decoding("mfma", "v_mfma_f32_*[0-9_]{}*"), _decoding("wmma", "v_wmma_f32_*_{}")
-_CDNA3 = (Unit("mfma fp8", "v_mfma_f32_*_??8_??8", _FNUZ, mixed=True), *_MFMA)
-_CDNA4 = (
-    Unit("mfma block-scaled", "v_mfma_scale_f32_*", (*_OCP, E2M1), _MX),
-    Unit("mfma fp8", "v_mfma_f32_*f8f6f4", _OCP, mixed=True),
-    *_MFMA,
-)
-_RDNA4 = (Unit("wmma fp8", "v_wmma_f32_*_??8_??8", _OCP, mixed=True), *_WMMA)
+_BLACKWELL = (*_block_scaled("tcgen05.mma", 128), Unit("tcgen05.mma fp8", _OCP, mixed=True, triton=True), *_MMA)
+_BLACKWELL_RTX = (*_block_scaled("mma.sync"), Unit("mma.sync fp8", _OCP), *_MMA)
+_CDNA3 = (Unit("mfma fp8", _FNUZ, mixed=True), *_MFMA)
+_CDNA4 = (Unit("mfma block-scaled", (*_OCP, E2M1), _MX), Unit("mfma fp8", _OCP, mixed=True), *_MFMA)
+_RDNA4 = (Unit("wmma fp8", _OCP, mixed=True), *_WMMA)
 
 GPUS = (
     Gpu("cuda", "sm_80", ("a100", "a30"), _MMA, "simulated"),
     Gpu("cuda", "sm_86", ("a10", "a40", "rtx3090"), _MMA, "simulated", described=True),
-    Gpu("cuda", "sm_89", ("l4", "l40", "l40s", "rtx4090"), (_MMA_FP8, *_MMA), "simulated"),
+    Gpu("cuda", "sm_89", ("l4", "l40", "l40s", "rtx4090"), _ADA, "simulated"),
     Gpu("cuda", "sm_90", ("h100", "h200", "gh200"), _HOPPER, "simulated", shared_kib=227, described=True),
     Gpu("cuda", "sm_100", ("b200", "gb200"), _BLACKWELL, "simulated", shared_kib=227, described=True),
     Gpu("cuda", "sm_120", ("rtx5090", "rtxpro6000"), _BLACKWELL_RTX, "simulated", shared_kib=99),

@@ -16,12 +16,17 @@ _TYPES = {
 
 
 def typed(bits, type):
-    dtype = np.dtype(_TYPES[type])
+    """A type such as f32x2 gives a pair for each thread."""
+    dtype = np.dtype(_TYPES[type.removesuffix("x2")])
+    if type.endswith("x2"):
+        return bits.astype(f"u{2 * dtype.itemsize}").view(dtype).reshape(-1, 2)
     return bits & 1 != 0 if type == "pred" else bits.astype(f"u{dtype.itemsize}").view(dtype)
 
 
 def bits_of(values):
     """Signed integers are extended with their sign, as PTX's loads and conversions do."""
+    if values.ndim == 2:
+        values = values.view(f"u{2 * values.itemsize}")[:, 0]
     return (values if values.dtype.kind == "i" else values.view(f"u{values.itemsize}")).astype(np.uint64)
 
 
@@ -111,7 +116,7 @@ def _convert(machine, opcode, result, *sources):
     for modifier in modifiers:
         values = [_ROUNDINGS[modifier](value) for value in values]
     converted = np.stack([value.astype(_TYPES[to.removesuffix("x2")]) for value in values], axis=1)
-    machine.write(result, converted.view("u4")[:, 0] if to.endswith("x2") else converted[:, 0])
+    machine.write(result, converted if to.endswith("x2") else converted[:, 0])
 
 
 def _compare(machine, opcode, result, a, b, other=None):

@@ -10,7 +10,6 @@ import re
 from dataclasses import dataclass
 
 import numpy as np
-
 from support.gpu import ptx_instructions as instructions
 from support.gpu.ptx_instructions import WARP, bits_of, typed
 

@@ -1,7 +1,6 @@
 """Runs a model that was compiled for CUDA, with no GPU: IREE's real driver on a stub, and interpreters behind it."""
 
 import functools
-import json
 import os
 import pickle
 import subprocess
@@ -19,7 +18,6 @@ _SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # from NVID
 @dataclass(frozen=True)
 class Run:
     results: list  # of each call
-    launches: list  # the name and the grid of each
     largest_allocation: int
 
 
@@ -32,8 +30,9 @@ def _stub():
     return folder
 
 
-def run(folder, calls, capability, shared_kib=None):
-    """Calls the model in `folder` with each tuple of tensors, on a GPU of that compute capability (0 for none)."""
+def run(folder, calls, gpu, shared_kib=None):
+    """Calls the model in `folder` with each tuple of tensors, on the GPU of that target's name, or on none."""
+    capability = int(gpu.removeprefix("cuda:sm_")) if gpu else 0
     stub, shared = Path(_stub().name), 1024 * (shared_kib or _SHARED_KIB.get(capability, 48))
     environment = os.environ | {"LD_LIBRARY_PATH": str(stub), "PYTHONPATH": str(_HERE.parents[1])}
     with tempfile.TemporaryDirectory() as scratch:
@@ -43,10 +42,9 @@ def run(folder, calls, capability, shared_kib=None):
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, f"exit status {done.returncode}\n{done.stderr[-4000:]}"
         results, error, largest = pickle.loads(Path(scratch, "results").read_bytes())
-        launches = json.loads(Path(scratch, "launches").read_text())
     if error:
         raise error
-    return Run(results, launches, largest)
+    return Run(results, largest)
 
 
 def as_array(tensor):

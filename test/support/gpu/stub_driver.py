@@ -4,7 +4,6 @@ python -m support.gpu.stub_driver LIBRARY CAPABILITY SHARED_BYTES MODEL SCRATCH
 """
 
 import ctypes
-import json
 import math
 import os
 import pickle
@@ -14,9 +13,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from support.gpu import ptx_machine
 
 import scaledmm
-from support.gpu import ptx_machine
 
 _SECONDS = 400
 
@@ -36,18 +35,16 @@ def call_model(library, folder, scratch):
 
 
 def serve_launches(library, connection):
-    """Runs each launch that the stub reports, until the model's process ends. Returns their grids by kernel."""
+    """Runs each launch that the stub reports, until the model's process ends."""
     size, arena, live = (_size(library, name) for name in ("stub_size", "stub_arena", "stub_live"))
     data, live = (np.frombuffer((ctypes.c_char * size).from_address(at), np.uint8) for at in (arena, live))
-    memory, launches = ptx_machine.Memory(data, live, arena), []
+    memory = ptx_machine.Memory(data, live, arena)
     for line in connection.makefile():
         name, *numbers = line.split()
         address, *numbers = map(int, numbers)
         ptx, grid, block = ctypes.string_at(address).decode(), tuple(numbers[:3]), tuple(numbers[3:6])
         _launch(ptx, name, grid, block, numbers[6], numbers[7:], memory)
-        launches.append([name, grid])
         connection.send(b".")
-    return launches
 
 
 def _launch(ptx, name, grid, block, shared_bytes, values, memory):
@@ -75,7 +72,7 @@ def main(path, capability, shared_bytes, folder, scratch):
         return 0
     theirs.close()
     try:
-        Path(scratch, "launches").write_text(json.dumps(serve_launches(library, ours)))
+        serve_launches(library, ours)
     except BaseException:
         os.kill(child, signal.SIGKILL)
         raise

@@ -28,7 +28,33 @@ def _convert_float(values, source, target, rounding):
     return converted.view(f"u{converted.itemsize}")
 
 
-interpreter._convert_float = _convert_float
+def _widened(handle):
+    return interpreter.TensorHandle(handle.data.view(_NUMPY[handle.dtype]).astype(np.float32), tl.float32)
+
+
+def _multiply(a, b):
+    """The interpreter keeps bfloat16 as its bits, and would multiply those."""
+    product = (_widened(a).data * _widened(b).data).astype(_NUMPY[a.dtype])
+    return interpreter.TensorHandle(product.view(a.data.dtype), a.dtype)
+
+
+def _dot(a, b, *rest):
+    return interpreter.InterpreterBuilder.create_dot(builder, _widened(a), _widened(b), *rest)
+
+
+def _scale_values(scales):
+    """The interpreter takes every scale for E8M0, and its NaN for an infinity. NVFP4's have been widened already."""
+    return scales.view(ml_dtypes.float8_e8m0fnu).astype(np.float32) if scales.dtype == np.uint8 else scales
+
+
+def _dot_scaled(a, a_scales, a_format, b, b_scales, *rest):
+    a_scales, b_scales = (scales if scales.dtype == tl.uint8 else _widened(scales) for scales in (a_scales, b_scales))
+    return interpreter.InterpreterBuilder.create_dot_scaled(builder, a, a_scales, a_format, b, b_scales, *rest)
+
+
+builder = interpreter.interpreter_builder
+interpreter._e8m0_to_f32, builder.create_dot_scaled = _scale_values, _dot_scaled
+interpreter._convert_float, builder.create_fmul, builder.create_dot = _convert_float, _multiply, _dot
 
 
 def run(ptx, grid, values, memory):
@@ -58,6 +84,5 @@ def _check_accesses(memory):
 
         return call
 
-    builder = interpreter.interpreter_builder
     builder.create_masked_load = checked(interpreter.InterpreterBuilder.create_masked_load, 0)
     builder.create_masked_store = checked(interpreter.InterpreterBuilder.create_masked_store, 1)

@@ -10,12 +10,13 @@ from scaledmm.ir.types import tensor
 from scaledmm.ir.values import Value
 from scaledmm.lowering.gpu import contraction, embedded, operands, ptx
 from scaledmm.lowering.gpu.device import configure
-from scaledmm.lowering.gpu.plan import FEW_ROWS, Plan, make_plans
+from scaledmm.lowering.gpu.labels import label, sum_error
+from scaledmm.lowering.gpu.plan import FEW_ROWS, make_plans
 from scaledmm.lowering.kernel import Kernel, NoKernel
 from scaledmm.targets import Target
 from scaledmm.targets.gpu import BY_NAME
 
-__all__ = ["configure", "select"]
+__all__ = ["configure", "select", "sum_error"]
 
 
 def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
@@ -41,11 +42,4 @@ def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
         result = tensor((None, matmul.n), matmul.result)
         return control.when(m <= FEW_ROWS, lambda: kernel(True), lambda: kernel(False), [result])[0]
 
-    name = f" up to M = {FEW_ROWS}, then ".join(dict.fromkeys(map(_name, plans.values())))
-    return Kernel(name + remark, build, operands.packing(next(iter(plans.values()))))
-
-
-def _name(plan: Plan) -> str:
-    if plan.unit is None:
-        return "float32 (no 16-bit type holds both operands exactly)"
-    return f"{plan.unit.name} by Triton" if plan.by_triton else plan.unit.name
+    return Kernel(label(plans.values()) + remark, build, operands.packing(next(iter(plans.values()))))

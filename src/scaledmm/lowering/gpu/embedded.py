@@ -16,11 +16,10 @@ from scaledmm.layouts import ceil_div
 from scaledmm.lowering import codecs
 from scaledmm.lowering.gpu import operands, ptx, tiles
 from scaledmm.lowering.gpu.operands import Side, storage
-from scaledmm.lowering.gpu.plan import Plan
+from scaledmm.lowering.gpu.plan import PROMOTE_EVERY, Plan
 from scaledmm.targets.gpu import Gpu
 
 Pointer = tuple[Value, dtypes.DType]
-_PROMOTE_EVERY = 128  # values along K after which Hopper's narrow partial sums are added up in float32
 _VARIANT = "ptx"
 _TRITON_TYPES = {
     dtypes.F32: "fp32",
@@ -79,10 +78,11 @@ def _pointers(name: str, side: Side, global_scale: Value | None) -> dict[str, Po
 def _constants(plan: Plan, tile: tiles.Tile, x: Side, y: Side) -> dict[str, object]:
     def scaling(side: Side) -> str:
         scale = side.operand.scale
+        if plan.unit and plan.unit.unpacks:
+            return "ELEMENTS"
         return "SINGLE" if scale and operands.is_single(scale) else plan.scaling(side.operand).name
 
     element = x.operand.element
-    promotes = plan.unit and plan.unit.narrow_sums and not plan.matmul.fast_accum
     return {
         "K": plan.padded_k,
         "BLOCK": plan.block,
@@ -90,7 +90,7 @@ def _constants(plan: Plan, tile: tiles.Tile, x: Side, y: Side) -> dict[str, obje
         "PER_BYTE": element.per_byte,
         "X_SCALING": scaling(x),
         "Y_SCALING": scaling(y),
-        "PROMOTE": _PROMOTE_EVERY if promotes else None,
+        "PROMOTE": PROMOTE_EVERY if plan.promotes else None,
         "TILE_X": tile.x,
         "TILE_Y": tile.y,
         "TILE_K": tile.k_bytes * element.per_byte,

@@ -12,6 +12,7 @@ from scaledmm.layouts import round_up
 from scaledmm.targets.gpu import Unit
 
 FEW_ROWS = 64  # up to this M, reading B takes longer than the arithmetic
+PROMOTE_EVERY = 128  # values along K after which narrow partial sums are added up in float32
 
 
 class Scaling(enum.Enum):
@@ -52,6 +53,10 @@ class Plan:
         return self.unit is not None and self.unit.triton
 
     @property
+    def promotes(self) -> bool:
+        return self.unit is not None and self.unit.narrow_sums and self.by_triton and not self.matmul.fast_accum
+
+    @property
     def padded_k(self) -> int:
         return round_up(self.matmul.k, math.lcm(self.k_multiple, self.block or 1))
 
@@ -64,7 +69,7 @@ def padded_rows(size: int) -> int:
 def make_plans(matmul: Matmul, units: tuple[Unit, ...]) -> dict[bool, Plan]:
     """The plans for few rows (True) and for many, as far as M can be either. They read B in the same form."""
     cases = (True, False) if matmul.m is None else (matmul.m <= FEW_ROWS,)
-    plans = {few: _make_plan(matmul, [unit for unit in units if few or not unit.few_rows]) for few in cases}
+    plans = {few: _make_plan(matmul, [unit for unit in units if few or not unit.unpacks]) for few in cases}
     k_multiple = max(plan.k_multiple for plan in plans.values())
     return {few: replace(plan, k_multiple=k_multiple) for few, plan in plans.items()}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scaledmm.lowering.gpu.plan import Plan
 from scaledmm.targets.gpu import Gpu
@@ -33,6 +33,8 @@ def choices(plan: Plan, gpu: Gpu, few_rows: bool) -> list[Tile]:
     if plan.sums_blocks or plan.unit.scale or not plan.matmul.fast_accum:
         # A second accumulator, or the scales, take the registers that the widest tile needs.
         tiles = [tile for tile in tiles if tile.y <= 128]
+    if plan.sums_blocks:
+        tiles = [replace(tile, y=min(tile.y, 64)) for tile in tiles]  # each thread also holds a scale for each column
     return list(dict.fromkeys(_fitted(tile, plan, gpu) for tile in tiles))
 
 
@@ -40,4 +42,4 @@ def _fitted(tile: Tile, plan: Plan, gpu: Gpu) -> Tile:
     whole = plan.block if plan.sums_blocks and plan.block else plan.padded_k
     k_bytes = math.gcd(tile.k_bytes, whole // plan.matmul.a.element.per_byte)
     room = (gpu.shared_kib - _RESERVED_KIB) * 1024 // ((tile.x + tile.y) * k_bytes)
-    return Tile(tile.x, tile.y, k_bytes, tile.warps, min(tile.stages, room + 1 if room < 3 else room))
+    return Tile(tile.x, tile.y, k_bytes, tile.warps, min(tile.stages, max(room, 2)))

@@ -32,7 +32,11 @@ def matmul(
     y_tile = y + y_row[None, :] * (K // PER_BYTE) + depth[:, None]
     total = tl.zeros((TILE_X, TILE_Y), tl.float32)
     for k in range(0, K, TILE_K):
-        left, right = tl.load(x_tile + k // PER_BYTE), tl.load(y_tile + k // PER_BYTE)
+        if X_SCALING == "ELEMENTS":
+            left = _unpacked(x, x_scale, x_row, k, K, BLOCK, TILE_K)
+            right = _unpacked(y, y_scale, y_row, k, K, BLOCK, TILE_K).T
+        else:
+            left, right = tl.load(x_tile + k // PER_BYTE), tl.load(y_tile + k // PER_BYTE)
         if X_SCALING == "UNIT":
             blocks = tl.multiple_of(k // BLOCK, TILE_K // BLOCK) + tl.arange(0, TILE_K // BLOCK)[None, :]
             left_scale = tl.load(x_scale + x_row[:, None] * (K // BLOCK) + blocks)
@@ -61,6 +65,25 @@ def _tile_indices(x_rows, y_rows, TILE_X: tl.constexpr, TILE_Y: tl.constexpr):
     first, within = tl.program_id(0) // per_group * _GROUP, tl.program_id(0) % per_group
     height = tl.minimum(tl.cdiv(x_rows, TILE_X) - first, _GROUP)
     return (first + within % height) * TILE_X + tl.arange(0, TILE_X), within // height * TILE_Y + tl.arange(0, TILE_Y)
+
+
+@triton.jit
+def _unpacked(elements, scales, rows, k, K: tl.constexpr, BLOCK: tl.constexpr, TILE_K: tl.constexpr):
+    """Scaled FP4 as bfloat16. Each eight values come in another order, which is the same for both operands."""
+    first = tl.multiple_of(k // BLOCK, TILE_K // BLOCK)
+    blocks = rows[:, None] * (K // BLOCK) + first + tl.arange(0, TILE_K // BLOCK)[None, :]
+    place = rows[:, None] * (K // 8) + tl.multiple_of(k // 8, TILE_K // 8) + tl.arange(0, TILE_K // 8)[None, :]
+    words = tl.load(elements.to(tl.pointer_type(tl.uint32)) + place)
+    scale = tl.load(scales + blocks)
+    if scale.dtype == tl.uint8:
+        scale = tl.where(scale == 255, 0x7FC0, scale.to(tl.int32) << 7).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    pairs = tl.join(tl.join(words << 12, words << 8), tl.join(words << 4, words))
+    # With its three bits at the bottom of the exponent and the top of the mantissa, a code is its value times 2^-126.
+    pairs = pairs & 0x80008000 | pairs >> 6 & 0x01C001C0
+    tiny = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
+    values = tiny * tl.full((1,), 0x7E80, tl.uint16).to(tl.bfloat16, bitcast=True)
+    values = values.reshape(rows.shape[0], TILE_K // BLOCK, BLOCK) * scale.to(tl.bfloat16)[:, :, None]
+    return values.reshape(rows.shape[0], TILE_K)
 
 
 @triton.jit

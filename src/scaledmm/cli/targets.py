@@ -1,0 +1,63 @@
+"""List the targets, with the matrix instruction that each GPU uses for each recipe.
+
+A GPU is marked compiled (its assembly is checked), simulated (its modules run right without the hardware) or run
+(on the hardware). A bf16 instruction means that the kernel decodes the operands to bfloat16.
+
+Example:
+  scaledmm targets
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+
+from scaledmm import dtypes, recipes
+from scaledmm.cli.tables import aligned
+from scaledmm.description import Matmul, Operand
+from scaledmm.targets import cpu, gpu
+
+_SIZE = 4096
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """There are none."""
+
+
+def run(arguments: argparse.Namespace) -> int:
+    usable = [name for name, target in cpu.TARGETS.items() if target.features <= cpu.host_features()]
+    print("cpu, cuda and rocm stand for this machine's own device.\n")
+    print("\n".join(aligned([(name, "runs on this host" if name in usable else "") for name in cpu.TARGETS])))
+    for row in gpu.GPUS:
+        products = f" ({', '.join(row.products)})" if row.products else ""
+        print(f"\n{row.target.name}{products}: {row.evidence}{'' if row.evidence == 'run' else ', not run on a GPU'}")
+        for kernel, names in _recipes_by_kernel(row).items():
+            print(f"  {kernel}: {names}")
+    return 0
+
+
+def _recipes_by_kernel(row: gpu.Gpu) -> dict[str, str]:
+    from scaledmm.lowering.gpu.labels import unit_names
+    from scaledmm.lowering.gpu.plan import make_plans
+
+    if not row.units:
+        return {"the portable lowering": "every recipe"}
+    found: dict[str, dict[str, None]] = {}
+    for name, a, b in _operands():
+        plans = make_plans(Matmul(a, b, None, _SIZE, _SIZE, dtypes.BF16), row.units)
+        found.setdefault(unit_names(plans.values()), {})[name] = None
+    return {kernel: ", ".join(_merged(list(names))) for kernel, names in found.items()}
+
+
+def _operands() -> Iterator[tuple[str, Operand, Operand]]:
+    for element in (dtypes.E4M3, dtypes.E2M1, dtypes.E4M3FNUZ):
+        for recipe in recipes.RECIPES:
+            if element in recipe.elements:
+                a, b = recipe.operands(element, element)
+                yield recipes.pair_name(a, b) + " fnuz" * (element == dtypes.E4M3FNUZ), a, b
+
+
+def _merged(names: list[str]) -> list[str]:
+    """One word for the fnuz recipes, if they are all here."""
+    fnuz = [name for name, _, _ in _operands() if name.endswith("fnuz")]
+    return [*(name for name in names if name not in fnuz), "all fnuz"] if set(fnuz) <= set(names) else names

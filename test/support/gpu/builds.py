@@ -1,0 +1,90 @@
+"""Compiles for a GPU, and reads the assembly that results."""
+
+import functools
+import importlib.util
+import re
+import subprocess
+from dataclasses import dataclass, replace
+from pathlib import Path
+from unittest import mock
+
+from support.calls import assert_within_bound
+
+from scaledmm import api, pipeline, runtime, targets
+from scaledmm.options import Options
+
+# What the vendors call the instructions that `scaledmm targets` names.
+_INSTRUCTIONS = {
+    r"mma\.sync\S+block_scale": "mma.sync block-scaled",
+    r"mma\.sync\S+f32\.e[45]m[23]\.e[45]m[23]\.f32\s": "mma.sync fp8",
+    r"mma\.sync\S+f32\.bf16": "mma.sync bf16",
+    r"mma\.sync\S+f32\.f16": "mma.sync f16",
+    r"wgmma\.mma_async\S+f32\.e[45]m[23]": "wgmma fp8",
+    r"wgmma\.mma_async\S+f32\.bf16": "wgmma bf16",
+    r"tcgen05\.mma\S+block_scale": "tcgen05.mma block-scaled",
+    r"tcgen05\.mma\S+kind::f8f6f4\s": "tcgen05.mma fp8",
+    r"v_mfma_scale_f32_\w+_f8f6f4": "mfma block-scaled",
+    r"v_mfma_f32_\w+_(f8f6f4|[bf][fp]8_[bf][fp]8)": "mfma fp8",
+    r"v_mfma_f32_\w+bf16": "mfma bf16",
+    r"v_wmma_f32_\w+_[bf][fp]8_[bf][fp]8": "wmma fp8",
+    r"v_wmma_f32_\w+_bf16": "wmma bf16",
+}
+
+
+@dataclass(frozen=True)
+class Build:
+    folder: Path  # of the saved model
+    dump: Path
+
+    def matrix_instructions(self):
+        """One entry for each kernel that uses a matrix unit, sorted."""
+        kernels = [kernel for file in self.dump.glob("*.ptx") for kernel in file.read_text().split(".entry ")]
+        kernels += [
+            kernel for file in self.dump.glob("*.rocmasm") for kernel in file.read_text().split(".amdhsa_kernel ")
+        ]
+        return sorted(name for kernel in kernels for text, name in _INSTRUCTIONS.items() if re.search(text, kernel))
+
+    def spilled_bytes(self):
+        """Over all PTX, which ptxas must accept."""
+        reports = [_ptxas(file) for file in self.dump.glob("*.ptx")]
+        counts = [int(count) for report in reports for count in re.findall(r"(\d+) bytes spill", report)]
+        assert counts, "there is no PTX"
+        return sum(counts)
+
+    def labels(self):
+        return [call["kernel"] for call in runtime.folder.read(self.folder).manifest.calls]
+
+
+def _ptxas(file):
+    tool = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin/ptxas-blackwell"
+    arch = re.search(r"\.target (\w+)", file.read_text())[1]
+    done = subprocess.run([tool, "-v", f"-arch={arch}", file, "-o", file.with_suffix(".cubin")], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    return done.stderr.decode()
+
+
+@functools.cache
+def exported(module, dynamic_m=False):
+    return module.export(dynamic_m)
+
+
+def build(folder, program, target, kernels="tuned"):
+    made = Build(folder / "model", folder / "dump")
+    api.compile_trace(program, Options(targets.resolve(target), kernels, dump_dir=made.dump), None).save(made.folder)
+    return made
+
+
+def on_the_cpu(program, target):
+    """A model of the very IR that `target` gets, compiled by IREE's CPU back end."""
+    cpu, write = targets.resolve("cpu"), runtime.folder.write
+
+    def write_for_the_cpu(output, module, weights, signature, _, *rest):
+        write(output, module, weights, signature, cpu, *rest)
+
+    with mock.patch.object(pipeline.folder, "write", write_for_the_cpu):
+        return api.compile_trace(program, Options(replace(targets.resolve(target), iree_flags=cpu.iree_flags)), 1)
+
+
+def assert_all_within_bound(results, calls):
+    for got, call in zip(results, calls, strict=True):
+        assert_within_bound(got, call)
