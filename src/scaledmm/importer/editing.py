@@ -28,7 +28,8 @@ def named_arguments(node: Node) -> dict[str, Any]:
 
 def hint(size: int | torch.SymInt) -> int | None:
     """A size in the example inputs. Unlike `int(size)`, this adds no guard."""
-    return size if isinstance(size, int) else size.node.hint
+    known = size if isinstance(size, int) else size.node.hint
+    return known if isinstance(known, int) else None
 
 
 class Inserter:

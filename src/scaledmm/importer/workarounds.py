@@ -39,7 +39,7 @@ def _masked_assignment(insert: Inserter, arguments: dict[str, Any]) -> Node | No
     """`x[..., mask] = value` as `where`. IREE's own code for a mask can crash the process that runs it."""
     x, indices, value = arguments["self"], arguments["indices"], arguments["values"]
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    if not any(example(index).dtype in (torch.bool, torch.uint8) for _, index in given):
+    if not any(map(_is_mask, indices)):
         return None
     axis, mask = given[0]
     trailing = example(x).dim() - axis - example(mask).dim()
@@ -49,6 +49,17 @@ def _masked_assignment(insert: Inserter, arguments: dict[str, Any]) -> Node | No
     for _ in range(trailing):
         mask = insert(aten.unsqueeze.default, mask, -1)
     return insert(aten.where.self, mask, insert(aten.add.Tensor, x, value) if arguments["accumulate"] else value, x)
+
+
+def _masked_selection(insert: Inserter, arguments: dict[str, Any]) -> None:
+    """On `x[mask]`, IREE's compiler runs until it is out of memory."""
+    if any(map(_is_mask, arguments["indices"])):
+        cause = "the size of x[mask] depends on the data; use torch.where or masked_fill, which keep the shape"
+        raise UnsupportedProgramError(Diagnostic(origin_of(insert.anchor), cause))
+
+
+def _is_mask(index: Node | None) -> bool:
+    return index is not None and example(index).dtype in (torch.bool, torch.uint8)
 
 
 def _float8_scale(insert: Inserter, arguments: dict[str, Any]) -> Node | None:
@@ -71,7 +82,7 @@ def _block_maxima(insert: Inserter, x: Node, blocks: list[Node | int]) -> Node:
     ]
     x = insert(aten.amax.default, x, whole, True) if whole else x
     for axis, block in enumerate(blocks):
-        if axis not in whole and block != 1:
+        if axis not in whole and isinstance(block, int) and block > 1:
             sizes = [insert.size(x, other) for other in range(len(blocks))]
             size = sizes[axis]
             sizes[axis : axis + 1] = (
@@ -83,4 +94,8 @@ def _block_maxima(insert: Inserter, x: Node, blocks: list[Node | int]) -> Node:
 
 
 # By name, since torchao may not be installed.
-_REWRITES = {"aten.index_put.default": _masked_assignment, "torchao.choose_scale_float8.default": _float8_scale}
+_REWRITES: dict[str, Callable[[Inserter, dict[str, Any]], Node | None]] = {
+    "aten.index.Tensor": _masked_selection,
+    "aten.index_put.default": _masked_assignment,
+    "torchao.choose_scale_float8.default": _float8_scale,
+}

@@ -102,6 +102,8 @@ def test_bitwise_operations(subtests, dtype):
         "<<": lambda x, n: x << n,
         ">> scalar": lambda x, n: torch.bitwise_right_shift(x, 3),
         "<< scalar": lambda x, n: torch.bitwise_left_shift(x, 9),
+        "**": lambda x, n: (x + 1) ** n,
+        "square": lambda x, n: x**2,
         "scalar <<": lambda x, n: torch.bitwise_left_shift(1, n),
     }
     x = torch.tensor([[-32768], [-77], [0], [12345]], dtype=dtype)
@@ -224,6 +226,12 @@ def test_division_is_not_a_product_with_the_reciprocal(subtests):
     check(subtests, {"scalar": lambda x: x / 448, "row": lambda x: x / x[:, :1]}, x)
 
 
+def test_large_angles_and_log10():
+    x = torch.arange(1.0, 131072, 7)
+    got, expected = compiled_and_eager({"sin": torch.sin, "cos": torch.cos, "log10": torch.log10}, x)
+    torch.testing.assert_close(got, expected, rtol=2e-7, atol=1e-6)
+
+
 def test_dynamic_sizes_as_operands():
     model = Functions({"scaled": lambda x: x * x.shape[0] + x[:1], "shifted": lambda x: x.to(torch.int8) << x.shape[0]})
     x = torch.arange(12.0).reshape(4, 3).bfloat16()
@@ -264,8 +272,9 @@ def test_assignment_under_a_mask():
         assert_same_bits(compiled(given)["y"], assign(given))
 
 
-def test_a_value_for_each_element_under_a_mask_is_refused():
-    model = Functions({"y": lambda x: x.index_put((x > 1,), x[:2])})
+@pytest.mark.parametrize("function", [lambda x: x.index_put((x > 1,), x[:2]), lambda x: x[x > 1].sum()])
+def test_a_mask_that_sets_a_size_is_refused(function):
+    model = Functions({"y": function})
     with pytest.raises(scaledmm.UnsupportedProgramError, match=r"use torch\.where"):
         scaledmm.compile(model, (torch.arange(4.0),))
 

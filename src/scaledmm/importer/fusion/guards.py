@@ -41,6 +41,7 @@ def _holds_for_many_rows(graph: Graph, symbols: Collection[str]) -> bool:
     def size(traced: int | torch.SymInt) -> int:
         if isinstance(traced, int):
             return traced
+        assert traced.node.shape_env is not None
         expression, known = traced.node.expr, traced.node.shape_env.backed_var_to_val
         return int(expression.xreplace({s: _FAR if s.name in symbols else known[s] for s in expression.free_symbols}))
 

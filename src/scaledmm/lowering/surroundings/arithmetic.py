@@ -7,11 +7,15 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from scaledmm import dtypes
+from scaledmm.dtypes import DType
 from scaledmm.ir.types import F32, I32, Type
-from scaledmm.ir.values import Value, as_value, emit, select
+from scaledmm.ir.values import Value, as_value, emit, fma, select
 from scaledmm.lowering import exact
 
 Binary = Callable[[Value, Value], Value]
+_FLOAT32 = (dtypes.F32,)
+_TAU_PARTS = (6.2831854820251465, -1.7484555314695172e-07, -6.860498e-15)  # float32 numbers whose sum is 2 pi
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Formula:
     compares: bool = False  # whether the operands meet in their promoted type, and not in the result's
     condition: int | None = None  # the position of a condition
     wide_scalar: bool = False  # whether eager keeps a scalar second operand in float32
-    float32_only: bool = False
+    computes_in: tuple[DType, ...] = (dtypes.F32, dtypes.F64, dtypes.I32, dtypes.I64)
 
 
 def _math(name: str, *operands: Value) -> Value:
@@ -73,7 +77,7 @@ def _clamp(unit: Unit, x: Value, low: Value | None, high: Value | None = None) -
 
 def _whole(name: str) -> Formula:
     """Rounding up or down, which depends on the sign of a subnormal."""
-    return Formula(lambda unit, x: _math(name, unit.comparable(x, x)[0]), float32_only=True)
+    return Formula(lambda unit, x: _math(name, unit.comparable(x, x)[0]), computes_in=_FLOAT32)
 
 
 def _sign(unit: Unit, x: Value) -> Value:
@@ -107,8 +111,30 @@ def _log2(unit: Unit, x: Value) -> Value:
     )
 
 
+def _periodic(name: str) -> Formula:
+    """IREE reduces the angle with a float32 pi, which is off by 1e-3 at the positions of a long context."""
+
+    def compute(unit: Unit, x: Value) -> Value:
+        turns = _math("roundeven", x * (1 / math.tau))
+        for part in _TAU_PARTS:
+            x = fma(turns, as_value(-part, x.type), x)
+        return _math(name, x)
+
+    return Formula(compute, always=True, computes_in=_FLOAT32)
+
+
+def _integer_power(base: Value, exponent: Value) -> Value:
+    """By squaring. A negative power is 0, unless the base is 1 or -1."""
+    power, square = as_value(1, base.type), base
+    for bit in range(base.type.bits):
+        power, square = select((exponent >> bit & 1).eq(1), power * square, power), square * square
+    return select((exponent < 0) & base.ne(1) & base.ne(-1), 0, power)
+
+
 def _power(unit: Unit, base: Value, exponent: Value) -> Value:
     """IREE takes exp(exponent * log(base)), which is right only for a finite, positive base."""
+    if not base.type.is_float:
+        return _integer_power(base, exponent)
     size = _math("absf", base)
     power = select(size.eq(2.0), _exp2(unit, exponent), _math("powf", size, exponent))
     power = select(exponent.eq(0.0) | size.eq(1.0), 1.0, power)
@@ -160,13 +186,16 @@ FORMULAS: dict[str, Formula] = {
     "masked_fill": Formula(lambda unit, x, condition, y: select(condition, y, x), condition=1),
     "ceil": _whole("ceil"),
     "floor": _whole("floor"),
-    "sign": Formula(_sign, always=True, float32_only=True),
+    "sign": Formula(_sign, always=True, computes_in=_FLOAT32),
     "copysign": Formula(lambda unit, x, y: _math("copysign", x, y), always=True),
     "signbit": Formula(lambda unit, x: x.bitcast(Type(f"i{x.type.bits}")) < 0, always=True, compares=True),
-    "exp2": Formula(_exp2, always=True, float32_only=True),
-    "log2": Formula(_log2, always=True, float32_only=True),
-    "pow": Formula(_power, always=True, float32_only=True),
-    "ldexp": Formula(lambda unit, x, y: unit.multiply(x, _exp2(unit, y)), always=True, float32_only=True),
+    "exp2": Formula(_exp2, always=True, computes_in=_FLOAT32),
+    "log2": Formula(_log2, always=True, computes_in=_FLOAT32),
+    "log10": Formula(lambda unit, x: _math("log", x) * math.log10(math.e), always=True, computes_in=_FLOAT32),
+    "sin": _periodic("sin"),
+    "cos": _periodic("cos"),
+    "pow": Formula(_power, always=True, computes_in=(dtypes.F32, dtypes.I32, dtypes.I64)),
+    "ldexp": Formula(lambda unit, x, y: unit.multiply(x, _exp2(unit, y)), always=True, computes_in=_FLOAT32),
     **_bitwise("and", lambda unit, x, y: x & y, "and"),
     **_bitwise("or", lambda unit, x, y: x | y, "or"),
     **_bitwise("xor", lambda unit, x, y: x ^ y, "xor"),

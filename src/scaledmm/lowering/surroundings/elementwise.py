@@ -25,7 +25,8 @@ _WITH_ALPHA = ("add", "sub", "rsub")
 
 
 def formula_of(operation: mlir.Operation) -> Formula | None:
-    exponent = literal(operands(operation)[1]) if name_of(operation) == "aten.pow.Tensor_Scalar" else None
+    on_floats = name_of(operation) == "aten.pow.Tensor_Scalar" and dtype_of(Value(operation.result)) in dtypes.WIDE
+    exponent = literal(operands(operation)[1]) if on_floats else None
     return CONSTANT_POWERS.get(exponent or 0) or FORMULAS.get(family(operation))
 
 
@@ -42,7 +43,7 @@ def lower_elementwise(program: Program) -> None:
         assert common is not None
         careful = KEEPS_SUBNORMALS in operation.attributes and _computing(common) == F32
         needed = formula.always or careful or not types.isdisjoint(WIDER)
-        if needed and (_computing(common) == F32 or not formula.float32_only):
+        if needed and _computing(common) in formula.computes_in:
             with before(operation):
                 unit = SUBNORMAL_SAFE if careful else HARDWARE
                 replace(operation, [_lowered(formula, unit, arguments, common, result)])

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 
-from scaledmm.dtypes import BF16, BOOL, E8M0, F16, F32, FP8, I32, I64, U8, DType
+from scaledmm.dtypes import BF16, E8M0, F16, F32, FP8, I32, U8, DType
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, operands, producer
 from scaledmm.ir.torch_types import torch_int
@@ -29,7 +29,7 @@ from scaledmm.lowering.surroundings.values import (
 )
 
 WIDER = dict.fromkeys((BF16, F16, *FP8, E8M0), F32) | {U8: I32}
-_SCALAR_TYPES = {U8: 0, I32: 3, I64: 4, F16: 5, F32: 6, BOOL: 11, BF16: 15}  # torch.ScalarType
+_SCALAR_TYPES = {I32: 3, F32: 6}  # torch.ScalarType
 
 
 def widen(program: Program) -> None:
@@ -43,7 +43,7 @@ def widen(program: Program) -> None:
             _narrow_results(operation)
 
 
-def cast(value: Value, dtype: DType) -> Value:
+def _cast(value: Value, dtype: DType) -> Value:
     """A cast for `casts.lower_casts`, which goes by the types alone."""
     code = torch_int(_SCALAR_TYPES.get(dtype, -1))
     return emit("torch.prims.convert_element_type", [value, code], tensor_type(shape_of(value), dtype))
@@ -52,10 +52,11 @@ def cast(value: Value, dtype: DType) -> Value:
 def _widen_operands(operation: mlir.Operation) -> None:
     for index, operand in enumerate(operands(operation)):
         operation.operands[index] = _widened(operand).raw
-    wider = WIDER.get(dtype_of(results(operation)[0])) if operation.results else None
-    index = argument_index(operation, "dtype")
-    if wider and index is not None and not is_none(operands(operation)[index]):
-        operation.operands[index] = torch_int(_SCALAR_TYPES[wider]).raw
+    position = argument_index(operation, "dtype")
+    if position is not None and not is_none(operands(operation)[position]):
+        dtype = dtype_of(results(operation)[0])
+        if dtype in WIDER:
+            operation.operands[position] = torch_int(_SCALAR_TYPES[WIDER[dtype]]).raw
 
 
 def _widened(value: Value) -> Value:
@@ -63,11 +64,11 @@ def _widened(value: Value) -> Value:
     if built is not None and any(dtype_of(item) in WIDER for item in operands(built)):
         return emit(LIST, [_widened(item) for item in operands(built)], value.raw.type)
     dtype = dtype_of(value)
-    return cast(value, WIDER[dtype]) if dtype in WIDER else value
+    return _cast(value, WIDER[dtype]) if dtype in WIDER else value
 
 
 def _narrow_results(operation: mlir.Operation) -> None:
     for result in results(operation):
         dtype = dtype_of(result)
         if dtype in WIDER:
-            retype(result, WIDER[dtype], functools.partial(cast, dtype=dtype))
+            retype(result, WIDER[dtype], functools.partial(_cast, dtype=dtype))
