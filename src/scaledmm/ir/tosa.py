@@ -77,6 +77,12 @@ def stored(value: Value) -> Value:
     return retyped(value, stored_type(value.type))
 
 
+def as_result(value: Value, result: mlir.Value) -> Value:
+    """The inverse of `stored`, to the type of `result`."""
+    type = Type.of(result.type)
+    return retyped(tensors.cast(value, stored_type(type)), type)
+
+
 def size(value: Value, axis: int) -> Size:
     static = value.type.shape[axis]
     return (value, axis % len(value.type.shape)) if static is None else static
@@ -174,8 +180,8 @@ def matmul_t_block_scaled(a: Value, a_scales: Value, b: Value, b_scales: Value) 
     return emit("tosa.matmul_t_block_scaled", [a, a_scales, b, b_scales], type, **block_size())
 
 
-def cast_from_block_scaled(elements: Value, scales: Value, dtype: DType = dtypes.F32) -> Value:
-    type = elements.type.holding(element(dtype))
+def cast_from_block_scaled(elements: Value, scales: Value) -> Value:
+    type = elements.type.holding(element(dtypes.F32))
     return emit("tosa.cast_from_block_scaled", [elements, scales], type, **block_size())
 
 

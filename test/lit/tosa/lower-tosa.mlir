@@ -6,7 +6,7 @@
 // CHECK: "reduction"]} ins({{.*}} : tensor<2x64xf64>, tensor<3x64xf64>)
 // GPU-LABEL: @block_scaled_matmul(
 // GPU-NOT: f64
-// GPU: ins({{.*}} : tensor<2x2x32xf32>, tensor<3x2x32xf32>, tensor<2x2xf32>, tensor<3x2xf32>)
+// GPU: ins({{.*}} : tensor<2x64xf32>, tensor<3x64xf32>, tensor<2x64xf32>, tensor<3x64xf32>)
 // GPU-NOT: f64
 func.func @block_scaled_matmul(%a: tensor<1x2x64xf4E2M1FN>, %b: tensor<1x2x2xf8E8M0FNU>, %c: tensor<1x3x64xf4E2M1FN>, %d: tensor<1x3x2xf8E8M0FNU>) -> (tensor<1x2x3xf32>) {
   %r0 = "tosa.matmul_t_block_scaled"(%a, %b, %c, %d) {block_size = #tosa.block_size<BLOCK_SIZE_32>}

@@ -159,3 +159,10 @@ def test_no_narrow_type_or_tosa_is_left():
     text = lowered(CASES.values(), Options(targets.resolve("cpu"))).text(generic=True)
     narrow = [dtype.mlir for dtype in dtypes.BY_NAME.values() if dtype.narrow]
     assert not [name for name in (*narrow, '"tosa.', "unrealized") if name in text]
+
+
+def test_both_scales_of_a_block_compile_for_rocm(tmp_path):
+    """At this K, IREE spreads the reduction over a workgroup, which it cannot do for every form of it."""
+    options = Options(targets.resolve("rocm:gfx942"))
+    program = lowered([both(Operand(E2M1, MX), k=512, m=None, n=256)], options)
+    assert b"gfx942" in backend.compile_module(program, options, tmp_path).read_bytes()

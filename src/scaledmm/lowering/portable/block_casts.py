@@ -13,7 +13,6 @@ from scaledmm.ir.program import operands
 from scaledmm.ir.types import F32, I8, I32, Type
 from scaledmm.ir.values import Value, emit, select
 from scaledmm.lowering import codecs
-from scaledmm.lowering.portable.shapes import as_result
 from scaledmm.targets import Target
 
 BIAS, NAN_SCALE = 127, 255
@@ -75,7 +74,7 @@ def _cast_from_block_scaled(operation: mlir.Operation, target: Target) -> list[V
     if result is None or result not in dtypes.WIDE:
         return None
     values = decoded(elements, varying(scales), type.element, lambda *x: codecs.encode(scaled(*x), result), operation)
-    return [as_result(values, operation.result)]
+    return [tosa.as_result(values, operation.result)]
 
 
 def _cast_to_block_scaled(operation: mlir.Operation, target: Target) -> list[Value] | None:
@@ -100,7 +99,7 @@ def _cast_to_block_scaled(operation: mlir.Operation, target: Target) -> list[Val
     )
     elements = tensors.reshape(_paired(codes) if dtype.per_byte > 1 else codes, [*rows, k // dtype.per_byte])
     results = elements, tensors.reshape(scales, [*rows, k // tosa.BLOCK])
-    return [as_result(found, result) for found, result in zip(results, operation.results, strict=True)]
+    return [tosa.as_result(found, result) for found, result in zip(results, operation.results, strict=True)]
 
 
 def _shared_scale(largest: Value, dtype: DType) -> Value:

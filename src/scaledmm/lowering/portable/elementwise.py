@@ -15,7 +15,6 @@ from scaledmm.ir.program import Program, before, operands, replace
 from scaledmm.ir.types import F32, I32, Type
 from scaledmm.ir.values import Value, create, emit, select
 from scaledmm.lowering import codecs
-from scaledmm.lowering.portable.shapes import as_result
 from scaledmm.targets import Target
 
 _HALVES = (dtypes.BF16, dtypes.F16)
@@ -62,7 +61,7 @@ def _cast(operation: mlir.Operation, target: Target) -> list[Value] | None:
         return None
     element = Type(result.storage)
     converted = tensors.elementwise([tosa.stored(value)], element, lambda x: _encode(codecs.decode(x, source), result))
-    return [as_result(converted, operation.result)]
+    return [tosa.as_result(converted, operation.result)]
 
 
 def _broadcasting(combine: Callable[[Value, Value], Value]) -> Callable[[mlir.Operation, Target], list[Value] | None]:
@@ -95,7 +94,7 @@ def _extreme(name: str, start: float) -> Callable[[mlir.Operation, Target], list
         sizes, letters = tensors.sizes(value), string.ascii_lowercase[: len(value.type.shape)]
         output = tensors.full(sizes[:axis] + sizes[axis + 1 :], start, F32), letters.replace(letters[axis], "")
         reduced = tensors.generic([(value, letters)], output, lambda x, so_far: emit(name, [x, so_far], F32))
-        return [as_result(tensors.reshape(reduced, [*sizes[:axis], 1, *sizes[axis + 1 :]]), operation.result)]
+        return [tosa.as_result(tensors.reshape(reduced, [*sizes[:axis], 1, *sizes[axis + 1 :]]), operation.result)]
 
     return rule
 

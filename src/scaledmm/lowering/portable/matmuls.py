@@ -18,7 +18,6 @@ from scaledmm.ir.values import Value
 from scaledmm.lowering import codecs
 from scaledmm.lowering.portable.block_casts import decoded, halves, scaled, varying
 from scaledmm.lowering.portable.elementwise import is_ours
-from scaledmm.lowering.portable.shapes import as_result
 from scaledmm.targets import Target
 
 
@@ -81,7 +80,7 @@ def _product(a: _Factor, b: _Factor, operation: mlir.Operation, target: Target) 
     result = tosa.dtype_of(type)
     assert result is not None
     rounded = tensors.elementwise([total], type.element, lambda x: codecs.encode(x.to(F32), result))
-    return [as_result(rounded, operation.result)]
+    return [tosa.as_result(rounded, operation.result)]
 
 
 def _wide(factor: _Factor, operation: mlir.Operation) -> Value:
@@ -98,18 +97,18 @@ def _scaled_in_float64(value: Value, scale: Value) -> Value:
 
 
 def _summed_by_halves(a: _Factor, b: _Factor, operation: mlir.Operation) -> Value:
-    values, rests = [], []
-    for factor in a, b:
-        assert factor.scales is not None
-        half = decoded(factor.elements, factor.scales, F32, lambda x, scale: x * halves(scale)[0], operation)
-        rests.append(tensors.elementwise([tosa.stored(factor.scales)], F32, lambda scale: halves(scale)[1]))
-        values.append(tensors.reshape(half, [*tensors.sizes(rests[-1]), tosa.BLOCK]))
-    return _summed(values + rests, F32, operation)
+    parts = [
+        decoded(factor.elements, factor.scales, F32, part, operation)
+        for part in (lambda x, scale: x * halves(scale)[0], lambda x, scale: halves(scale)[1])
+        for factor in (a, b)
+    ]
+    # The second halves are repeated along K, because IREE cannot distribute a reduction over two axes on ROCm.
+    return _summed(parts, F32, operation)
 
 
 def _summed(given: list[Value], accumulator: Type, operation: mlir.Operation) -> Value:
-    """Sums the products of pairs of tensors of A and B, [batch, rows, ...], over their other axes."""
-    (count, m, k, *_), (b_count, n, b_k, *_) = map(tensors.sizes, given[:2])
+    """Sums the products of pairs of tensors of A and B, [batch, rows, K], over K."""
+    (count, m, k), (b_count, n, b_k) = map(tensors.sizes, given[:2])
     tosa.require_equal(k, b_k, operation)
     shares_b = given[1].type.shape[0] == 1
     if not shares_b:
@@ -118,8 +117,8 @@ def _summed(given: list[Value], accumulator: Type, operation: mlir.Operation) ->
     for value, rows in zip(given, "mnmn", strict=False):
         sizes = tensors.sizes(value)
         if shares_b:  # then the batch is just more rows
-            value = tensors.reshape(value, [sizes[0] * sizes[1], *sizes[2:]])
-        inputs.append((value, ("" if shares_b else "b") + rows + "kl"[: len(sizes) - 2]))
+            value = tensors.reshape(value, [sizes[0] * sizes[1], sizes[2]])
+        inputs.append((value, ("" if shares_b else "b") + rows + "k"))
 
     def add_term(*values: Value) -> Value:
         *factors, total = (value.to(accumulator) for value in values)

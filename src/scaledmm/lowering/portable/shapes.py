@@ -16,11 +16,6 @@ from scaledmm.ir.values import Value, as_value, emit
 from scaledmm.targets import Target
 
 
-def as_result(value: Value, result: mlir.Value) -> Value:
-    type = Type.of(result.type)
-    return tosa.retyped(tensors.cast(value, tosa.stored_type(type)), type)
-
-
 def _const(operation: mlir.Operation, target: Target) -> list[Value] | None:
     type = Type.of(operation.result.type)
     dtype, stored = tosa.dtype_of(type), tosa.stored_type(type)
@@ -50,7 +45,7 @@ def _reshaped(value: Value, sizes: list[tensors.Size], result: mlir.Value, opera
     known = math.prod(size for size in sizes if isinstance(size, Value) or size >= 0)
     sizes = [size if isinstance(size, Value) or size >= 0 else _quotient(total, known) for size in sizes]
     tosa.require_equal(math.prod(sizes), total, operation)
-    return as_result(tensors.reshape(value, sizes), result)
+    return tosa.as_result(tensors.reshape(value, sizes), result)
 
 
 def _quotient(total: tensors.Size, part: tensors.Size) -> tensors.Size:
@@ -87,7 +82,7 @@ def _tile(operation: mlir.Operation, target: Target) -> list[Value] | None:
     def entry(*index: Value) -> Value:
         return tensors.extract(source, *(at % size for at, size in zip(index, sizes, strict=True)))
 
-    return [as_result(tensors.generate(shape, source.type.element, entry), operation.result)]
+    return [tosa.as_result(tensors.generate(shape, source.type.element, entry), operation.result)]
 
 
 RULES = {

@@ -68,10 +68,10 @@ def _main(program: Program) -> mlir.Operation:
 
 def _set_matmuls_aside(program: Program, successor: bool) -> list[_Call]:
     calls, faults = [], []
-    operations = program.operations(dialect.MATMUL)
+    operations, main = program.operations(dialect.MATMUL), _main(program)
     for operation in operations:
         try:
-            calls.append(_read(program, operation, successor))
+            calls.append(_read(program, operation, main, successor))
         except sources.Inexpressible as reason:
             faults.append(Diagnostic(origin(operation), str(reason)))
     for operation in program.operations(dialect.STATE_STORE):
@@ -93,10 +93,10 @@ def _set_matmuls_aside(program: Program, successor: bool) -> list[_Call]:
     return calls
 
 
-def _read(program: Program, operation: mlir.Operation, successor: bool) -> _Call:
+def _read(program: Program, operation: mlir.Operation, main: mlir.Operation, successor: bool) -> _Call:
     matmul = dialect.description_of(operation)
     inner = interface.expressible(matmul)
-    if operation.parent != _main(program):
+    if operation.parent != main:
         raise sources.Inexpressible("this call is not directly in @main")
     if 0 in (matmul.m, matmul.n, matmul.k):
         raise sources.Inexpressible("this call is empty, and TOSA has no empty tensors")
@@ -117,7 +117,8 @@ def _isolate_weights(program: Program) -> None:
 
 
 def _matmul(place: mlir.Operation, call: _Call, made: _Made, successor: bool) -> Value:
-    computed, given = iter(operands(place)), {}
+    computed = iter(operands(place))
+    given: dict[Role, Value] = {}
     for role, (source, type) in call.arguments.items():
         if isinstance(source, sources.Computed):
             given[role] = _shaped(_gathered(next(computed), source), call.matmul, role, type, given)
