@@ -19,7 +19,7 @@ _ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class Buffer:
-    """A flat array. Positions count elements, and nothing checks them. It holds bfloat16 as i16."""
+    """A flat array. Positions count elements, and nothing checks them."""
 
     memref: Value
     element: Type
@@ -48,6 +48,11 @@ class Buffer:
     def _place(self, at: Size, count: int) -> list[Value]:
         """Every access of `count` elements passes through here, so that a test can check its bounds."""
         return [self.memref, as_value(at)]
+
+
+def stored_as(element: Type) -> Type:
+    """The element of a buffer for a tensor's. IREE rewrites bfloat16 in buffers, so kernels never name it."""
+    return I16 if element == BF16 else element
 
 
 def scratch(size: int, element: Type) -> Buffer:
@@ -105,7 +110,7 @@ def dispatch(
 
 
 def _bound(binding: Value, element: Type, size: Size) -> Buffer:
-    element = I16 if element == BF16 else element
+    element = stored_as(element)
     type = mlir.Type.parse(f"memref<?x{element}, strided<[1], offset: ?>>")
     return Buffer(emit("stream.binding.subspan", [binding, as_value(0), as_value(size)], type), element, size)
 

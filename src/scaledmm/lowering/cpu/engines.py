@@ -13,7 +13,7 @@ from scaledmm import dtypes
 from scaledmm.description import Matmul
 from scaledmm.ir import vectors
 from scaledmm.ir.types import F32, I8, I16, I32
-from scaledmm.ir.values import Value, fma
+from scaledmm.ir.values import Value
 from scaledmm.lowering.cpu.isa import Isa
 
 _EXACT_IN_BFLOAT16 = (*dtypes.FP8, dtypes.E2M1, dtypes.BF16)
@@ -30,8 +30,7 @@ class Floats:
         return values
 
     def dot(self, sums: Value, b: Value, a: Value) -> Value:
-        a, b = a.bitcast(F32), b.bitcast(F32)
-        return fma(a, b, sums) if self.isa.halves else a * b + sums  # what lacks F16C lacks FMA too
+        return self.isa.multiply_add(a.bitcast(F32), b.bitcast(F32), sums)
 
     def total(self, sums: Value) -> Value:
         return sums

@@ -51,6 +51,7 @@ class Isa:
     pair_dot: bool = False  # whether it has vdpbf16ps
     scalef: bool = False
     halves: bool = True  # whether it converts float16
+    fused: bool = True  # whether it has a fused multiply-add
     native: bool = True
 
     def lookup(self, table: Sequence[int], index: Value) -> Value:
@@ -65,6 +66,9 @@ class Isa:
         )
         index = index & 15 if (bits, len(table)) == (8, 16) else index  # only byte shuffles heed the high bits
         return self._by_register(lambda part: vectors.intrinsic(name, [first, part, *rest], part.type), index)
+
+    def multiply_add(self, x: Value, y: Value, addend: Value) -> Value:
+        return fma(x, y, addend) if self.fused else x * y + addend
 
     def dot_bytes(self, sums: Value, x: Value, y: Value) -> Value:
         """Adds the four products of bytes in each 32-bit lane. `byte_sums` gives the total."""
@@ -187,7 +191,7 @@ ISAS = (
         {(8, 16): "x86.avx2.pshuf.b"},
         ByteDot("x86.avx2.pmadd.ub.sw", widen="x86.avx2.pmadd.wd"),
     ),
-    Isa("sse2", "sse2", 4, 16, _MXCSR, halves=False),
+    Isa("sse2", "sse2", 4, 16, _MXCSR, halves=False, fused=False),
     Isa("neon-dot", "neon dotprod", 4, 32, _FPCR, {(8, 16): "aarch64.neon.tbl1"}, ByteDot("aarch64.neon.sdot", False)),
     Isa("neon", "neon", 4, 32, _FPCR, {(8, 16): "aarch64.neon.tbl1"}),
 )

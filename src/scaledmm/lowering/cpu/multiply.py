@@ -17,8 +17,9 @@ from scaledmm.ir.values import Value, as_value, constant
 from scaledmm.layouts import ceil_div
 from scaledmm.lowering import codecs
 from scaledmm.lowering.cpu.access import load_padded, store_clipped
-from scaledmm.lowering.cpu.plan import CHUNK, SHORT, Plan, outer_scale
-from scaledmm.lowering.cpu.tiles import Packed, Source, Staged, Tile
+from scaledmm.lowering.cpu.plan import CHUNK, SHORT, Plan, outer_scale, prepared_rows
+from scaledmm.lowering.cpu.sources import Packed, Source, Staged
+from scaledmm.lowering.cpu.tiles import Tile
 from scaledmm.targets.cpu import STACK_BYTES
 
 _BAND = 256  # rows that share one decoding of B, if the stack holds their sums
@@ -36,7 +37,7 @@ def product(plan: Plan, symbol: str, prepared: Value, packed: Value, arguments: 
         buffers = prepared, packed, dict(zip(extras, rest, strict=False)), rest[-1]
         stack = scratch(band * plan.panel, F32), scratch(Staged.size(plan), I32)
         first_row, first = workgroup(1) * band, workgroup(0) * group
-        rows = _Band(plan, m, first_row, (as_value(plan.prepared_rows(m)) - first_row).min(band), *buffers, *stack)
+        rows = _Band(plan, m, first_row, (as_value(prepared_rows(m)) - first_row).min(band), *buffers, *stack)
         with plan.isa.with_subnormals():
             loop(first, (first + group).min(plan.panels), 1, rows.multiply)
 
@@ -69,9 +70,9 @@ class _Band:
     def multiply(self, panel: Value) -> None:
         width = self.plan.panel
         loop(0, self.rows, 1, lambda row: self.sums.store(row * width, constant(0.0, vector(width, F32))))
-        one, few = (functools.partial(self._each_chunk, panel, self._streamed(rows)) for rows in (1, self.plan.few))
+        one, few = (functools.partial(self._each_chunk, panel, self._streamed(rows)) for rows in (1, SHORT))
         many = functools.partial(self._each_chunk, panel, self._staged)
-        _either(self.m <= 1, one, lambda: _either(self.m <= self.plan.few, few, many))
+        _either(self.m <= 1, one, lambda: _either(self.m <= SHORT, few, many))
         self._finish(panel)
 
     def _each_chunk(self, panel: Value, way: Callable[[Packed, Value], None]) -> None:
@@ -85,7 +86,7 @@ class _Band:
         return lambda b, length: self._tile(b, b.chunk, length, height, as_value(0))
 
     def _staged(self, packed: Packed, length: Value) -> None:
-        b, tall = Staged(packed, self.staged), self.plan.tall
+        b, tall = Staged(self.plan, packed, self.staged), self.plan.tall
         b.fill(length)
         whole = self.rows // tall * tall
         for start, stop, height in (0, whole, tall), (whole, self.rows, SHORT):

@@ -26,7 +26,7 @@ from scaledmm.lowering.cpu.isa import Isa
 from scaledmm.lowering.cpu.scalings import Scaling, scaling_for
 
 CHUNK = 256  # values along K: a decoded chunk of a panel stays in L1, and short sums keep the error small
-SHORT = 2  # rows of the tile that takes what the tall ones leave
+SHORT = 2  # rows of the tile that takes what the tall ones leave, or a whole small batch
 LINE = 64  # bytes of a cache line
 
 
@@ -61,10 +61,12 @@ class Plan:
     @functools.cached_property
     def scaling(self) -> Scaling | None:
         scales = self.block_scales
-        return scaling_for(scales[0].dtype, len(scales), self.isa) if scales else None
+        return scaling_for(scales[0].dtype, self.isa) if scales else None
 
-    def parts(self, operand: Operand) -> int:
-        return self.scaling.parts if self.scaling and block_scale(operand) else 0
+    @property
+    def parts(self) -> int:
+        """How many floats each of A's block scales becomes."""
+        return self.scaling.parts if self.scaling and block_scale(self.matmul.a) else 0
 
     @property
     def block(self) -> int:
@@ -100,11 +102,6 @@ class Plan:
     def tall(self) -> int:
         """The rows of a tile whose sums fill the registers. With block scales, each sum has a total beside it."""
         return {32: (12, 6), 16: (6, 4)}[self.isa.registers][self.scaling is not None]
-
-    @property
-    def few(self) -> int:
-        """The rows of a tile that leaves registers for decoding B."""
-        return self.isa.registers // 8
 
     # Packed B.
 
@@ -157,20 +154,21 @@ class Plan:
 
     @property
     def starts_at(self) -> int:
-        return self.part_at(self.parts(self.matmul.a))
+        return self.part_at(self.parts)
 
     @property
     def record(self) -> int:
-        return self.part_at(self.parts(self.matmul.a) + self.has_starts)
-
-    def prepared_rows(self, m: Size) -> Size:
-        """The last row is repeated to fill a tile. A lone row has a tile of its own."""
-        if isinstance(m, int):
-            return m if m <= 1 else max(round_up(m, SHORT), self.few)
-        return select(m <= 1, m, round_up(m, SHORT).max(self.few))
+        return self.part_at(self.parts + self.has_starts)
 
     def record_at(self, chunk: Size, row: Size, m: Size) -> Size:
-        return (chunk * self.prepared_rows(m) + row) * self.record
+        return (chunk * prepared_rows(m) + row) * self.record
 
     def row_factor_at(self, row: Size, m: Size) -> Size:
         return self.record_at(self.chunks, 0, m) + row
+
+
+def prepared_rows(m: Size) -> Size:
+    """The last row is repeated to fill a short tile. A lone row has a tile of its own."""
+    if isinstance(m, int):
+        return m if m == 1 else round_up(m, SHORT)
+    return select(m.eq(1), m, round_up(m, SHORT))

@@ -16,7 +16,7 @@ from scaledmm.layouts import ceil_div
 from scaledmm.lowering import codecs
 from scaledmm.lowering.cpu.access import load_padded, widen
 from scaledmm.lowering.cpu.engines import Bytes
-from scaledmm.lowering.cpu.plan import CHUNK, Plan, block_scale, outer_scale
+from scaledmm.lowering.cpu.plan import CHUNK, Plan, block_scale, outer_scale, prepared_rows
 from scaledmm.lowering.quantise import rules
 from scaledmm.quantisers import RULES, Method
 
@@ -35,9 +35,9 @@ def activation(plan: Plan, symbol: str, arguments: Mapping[Role, Value], m: Size
         )
         first = workgroup() * _ROWS
         with plan.isa.with_subnormals():
-            loop(first, (first + _ROWS).min(plan.prepared_rows(m)), 1, rows.prepare)
+            loop(first, (first + _ROWS).min(prepared_rows(m)), 1, rows.prepare)
 
-    rows = plan.prepared_rows(m)
+    rows = prepared_rows(m)
     outputs = [([plan.row_factor_at(rows, m)], I32)]
     return dispatch(symbol, [ceil_div(rows, _ROWS)], [m], list(given.values()), outputs, body)[0]
 
@@ -112,7 +112,8 @@ class _Rows:
         if plan.scaling and (scale := block_scale(plan.matmul.a)):
             # Bytes hold twice A's values and twice B's.
             gain = 0.25 if isinstance(plan.engine, Bytes) else 1.0
-            for part, values in enumerate(plan.scaling.decode(self._block_scales(scale, row, start), True, gain)):
+            scales = plan.scaling.decode(self._block_scales(scale, row, start))
+            for part, values in enumerate(plan.scaling.split(scales, gain)):
                 self.prepared.store(record + plan.part_at(part), values)
         loop(0, length, plan.grain, lambda at: self._grain(row, start, at, record))
 
