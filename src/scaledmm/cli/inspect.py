@@ -64,8 +64,8 @@ def _of_model(arguments: argparse.Namespace) -> Report:
     return {
         "target": manifest.target.name,
         "features": list(manifest.target.features),
-        "inputs": list(map(str, manifest.signature.inputs)),
-        "outputs": list(map(str, manifest.signature.outputs)),
+        "inputs": [f"{spec.name}: {spec}" for spec in manifest.signature.inputs],
+        "outputs": [f"{spec.name}: {spec}" for spec in manifest.signature.outputs],
         "conditions": manifest.signature.conditions(),
         "files": {name: file.size for name, file in manifest.files.items()},
         "versions": manifest.versions,

@@ -238,6 +238,5 @@ def _element(number: int | None) -> str | None:
     return SCALAR_TYPES[number].mlir if number in SCALAR_TYPES else f"ScalarType {number}"
 
 
-def _examples(attribute: mlir.Attribute) -> tuple[Shape, ...] | None:
-    shapes = tuple(tuple(size.value for size in shape) for shape in attribute)
-    return shapes if len(shapes) == 4 else None
+def _examples(attribute: mlir.Attribute) -> tuple[Shape, ...]:
+    return tuple(tuple(size.value for size in shape) for shape in attribute)

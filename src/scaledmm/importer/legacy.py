@@ -19,7 +19,7 @@ from scaledmm.importer.call_sites import (
 from scaledmm.importer.legacy_recipes import LegacyRecipe, has_fp4_operand, possible_recipes
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.constants import derived, transposed
-from scaledmm.ir.program import Program, before, erase_dead, operands, replace
+from scaledmm.ir.program import Program, before, operands, replace
 from scaledmm.ir.torch_types import TorchTensor, torch_int
 from scaledmm.ir.values import Value, attribute, emit
 from scaledmm.layouts import K_FIRST, ceil_div, round_up
@@ -31,17 +31,13 @@ def upgrade_legacy_calls(program: Program, options: Options) -> None:
 
     Either op remembers that the user wrote the older one: it words some faults otherwise, and keeps a bias at K = 0.
     """
-    calls = program.operations(V1)
-    if not calls:
-        return
-    for operation in calls:
+    for operation in program.operations(V1):
         operation.attributes[V1_SWIZZLE] = attribute(DEFAULT_V1_SWIZZLE if options.v1_scales == "swizzled" else 0)
     for operation, site in read_sites(program, V1):
         possible = possible_recipes(site)
         if len(possible) == 1 and _can_upgrade(site, possible[0]):
             with before(operation):
                 replace(operation, [_upgraded(program, operation, possible[0].applied(site), possible[0])])
-    erase_dead(program)
 
 
 def _can_upgrade(site: Site, recipe: LegacyRecipe) -> bool:

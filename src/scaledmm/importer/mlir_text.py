@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 from scaledmm.errors import InputError
-from scaledmm.importer.call_sites import ARGUMENTS
+from scaledmm.importer.call_sites import ARGUMENTS, EXAMPLE_SHAPES, V1_SWIZZLE
 from scaledmm.ir.bindings import mlir, new_context, within
 from scaledmm.ir.program import Program, before, operands, origin, replace
 from scaledmm.ir.torch_types import TorchTensor
@@ -33,6 +33,8 @@ _OPERAND_TYPES = {
     "out_dtype": r"none|int|optional<int>",
     "use_fast_accum": r"bool",
 }
+_SHAPE = r"\[(\d+(, \d+)*)?\]"
+_OWN_ATTRIBUTES = {EXAMPLE_SHAPES: rf"\[{_SHAPE}(, {_SHAPE}){{3}}\]", V1_SWIZZLE: r"[01] : i64"}
 
 
 def parse(text: str, filename: str) -> Program:
@@ -105,6 +107,9 @@ def _signature_fault(name: str, operation: mlir.Operation) -> str | None:
     for argument, operand in zip(arguments, operation.operands, strict=True):
         if not re.fullmatch(rf"!torch\.({patterns[argument]})", str(operand.type)):
             return f"cannot take a {operand.type} as {argument}"
+    for key, pattern in _OWN_ATTRIBUTES.items():
+        if key in operation.attributes and not re.fullmatch(pattern, str(operation.attributes[key])):
+            return f"has a malformed {key}; leave it out"
     return None
 
 

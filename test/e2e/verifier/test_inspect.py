@@ -71,6 +71,7 @@ def test_a_compiled_folder_shows_what_its_source_promised(inspect, tmp_path):
     status, text = inspect(tmp_path / "model")
     assert status == 0
     assert re.search(r"layers\.0 +MXFP4 +\? +48 +64 ", text)
+    assert re.search(r"outputs +output_0: ", text)
     assert text.splitlines()[-1].startswith("iree-run-module ")
     status, text = inspect(tmp_path / "model", "--target", "h100")
     assert status == 2

@@ -86,3 +86,14 @@ func.func @two_recipes_may_fit(%a: !torch.vtensor<[?,256],f8E4M3FN>, %b: !torch.
   %0 = torch.aten._scaled_mm %a, %b, %scale_a, %scale_b, %none, %none, %int15, %false : !torch.vtensor<[?,256],f8E4M3FN>, !torch.vtensor<[256,8],f8E4M3FN>, !torch.vtensor<[?,2],f32>, !torch.vtensor<[2,8],f32>, !torch.none, !torch.none, !torch.int, !torch.bool -> !torch.vtensor<[?,8],bf16>
   return %0 : !torch.vtensor<[?,8],bf16>
 }
+
+// -----
+
+func.func @result_is_unused(%a: !torch.vtensor<[4,16],f8E4M3FN>, %b: !torch.vtensor<[16,8],f8E4M3FN>, %scale_a: !torch.vtensor<[],f32>, %scale_b: !torch.vtensor<[],f32>, %bias: !torch.vtensor<[3],f32>) {
+  %none = torch.constant.none
+  %int15 = torch.constant.int 15
+  %false = torch.constant.bool false
+  // expected-error @below {{R10: the bias must have N = 8 elements}}
+  %0 = torch.aten._scaled_mm %a, %b, %scale_a, %scale_b, %bias, %none, %int15, %false : !torch.vtensor<[4,16],f8E4M3FN>, !torch.vtensor<[16,8],f8E4M3FN>, !torch.vtensor<[],f32>, !torch.vtensor<[],f32>, !torch.vtensor<[3],f32>, !torch.none, !torch.int, !torch.bool -> !torch.vtensor<[4,8],bf16>
+  return
+}
