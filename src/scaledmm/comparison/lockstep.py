@@ -12,33 +12,35 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx import Node
 
 from scaledmm.comparison import matmuls, tolerances
+from scaledmm.comparison.report import Row
 from scaledmm.errors import Diagnostic, Error, InputError
 from scaledmm.importer.origins import origin_of
 from scaledmm.importer.trace import Trace
+from scaledmm.lowering import gpu
 from scaledmm.reference.emulation import emulate
 
 
 @dataclass(frozen=True)
-class Finding:
-    node: Node
-    error: float  # the worst element's, as a share of its bound
-    sizes: tuple[int, int, int] | None = None  # M, N and K of a matmul
-    by_pytorch: bool = True  # whether PyTorch has a kernel for it
+class Compiled:
+    """What a run of the compiled model gave."""
+
+    values: Mapping[str, Tensor]  # by the name of the node
+    matmuls: Set[str]
+    calls: Sequence[Mapping[str, Any]]  # the manifest's row for each matmul that got a kernel
 
 
 class Lockstep(torch.fx.Interpreter):
     """With no compiled values, this is a plain eager run."""
 
-    def __init__(
-        self, trace: Trace, v1_scales: str, compiled: Mapping[str, Tensor] = {}, matmuls: Set[str] = frozenset()
-    ) -> None:
+    def __init__(self, trace: Trace, v1_scales: str, compiled: Compiled | None = None) -> None:
         assert trace.exported is not None
         super().__init__(trace.exported.graph_module)
         self.extra_traceback = False
-        self.findings: list[Finding] = []
+        self.rows: list[Row] = []
         self._exported, self._v1_scales = trace.exported, v1_scales
         self._constants = {node.name: constant for node, constant in trace.constants.items()}
-        self._compiled, self._matmuls = compiled, matmuls
+        self._compiled = compiled or Compiled({}, set(), ())
+        self._calls_left = list(self._compiled.calls)
 
     def outputs(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         with torch.no_grad(), emulate(v1_scales=self._v1_scales):
@@ -48,10 +50,10 @@ class Lockstep(torch.fx.Interpreter):
 
     def run_node(self, n: Node) -> Any:
         try:
-            if n.name not in self._compiled:
+            if n.name not in self._compiled.values:
                 return super().run_node(n)
-            got = self._compiled[n.name]
-            return self._matmul(n, got) if n.name in self._matmuls else self._other(n, got)
+            got = self._compiled.values[n.name]
+            return self._matmul(n, got) if n.name in self._compiled.matmuls else self._other(n, got)
         except Error:
             raise
         except (RuntimeError, IndexError, ValueError) as error:
@@ -62,13 +64,28 @@ class Lockstep(torch.fx.Interpreter):
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         product = matmuls.read(node, args, kwargs, self._v1_scales)
         pytorch = matmuls.pytorch_result(node, args, kwargs, product)
-        sizes = len(product.a.elements), len(product.b.elements), product.a.k
-        self.findings.append(Finding(node, worst(matmuls.errors(got, product, pytorch)), sizes, pytorch is not None))
+        layer, sizes = origin_of(node).layer, (len(product.a.elements), len(product.b.elements), product.a.k)
+        recipe, kernel = self._next_call(layer, sizes)
+        error = worst(matmuls.errors(got, product, pytorch, gpu.sum_error(kernel)))
+        self.rows.append(
+            Row("matmul", layer, recipe, sizes, error, kernel, "reference" if pytorch is None else "PyTorch")
+        )
         return got
+
+    def _next_call(self, layer: str, sizes: tuple[int, ...]) -> tuple[str, str]:
+        """The recipe and the kernel of the first call left that fits."""
+        for call in self._calls_left:
+            if call["layer"] == layer and all(
+                call[axis] in (None, size) for axis, size in zip("mnk", sizes, strict=True)
+            ):
+                self._calls_left.remove(call)
+                return call["recipe"], call["kernel"]
+        return "unquantised", "IREE's own"
 
     def _other(self, node: Node, got: Tensor) -> Tensor:
         eager = super().run_node(node)
-        self.findings.append(Finding(node, worst(tolerances.elementwise(got, eager))))
+        error = worst(tolerances.elementwise(got, eager))
+        self.rows.append(Row("operation", origin_of(node).layer, f"up to {node.name}", tuple(eager.shape), error))
         if got.shape != eager.shape:
             return eager
         # Later views need eager's strides.

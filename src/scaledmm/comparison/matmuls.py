@@ -56,9 +56,9 @@ def pytorch_result(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any], p
     return None if str(target) == _WEIGHT_ONLY else target(*args, **kwargs)
 
 
-def errors(got: Tensor, product: Product, pytorch: Tensor | None) -> Tensor:
+def errors(got: Tensor, product: Product, pytorch: Tensor | None, sum_error: float) -> Tensor:
     """As shares of the bound. PyTorch's result has an error of its own, so it may be two bounds away."""
-    exact = product.exact()
+    exact = product.exact(sum_error)
     got = got.reshape(exact.value.shape)
     found = exact.errors(got)
     if pytorch is None:

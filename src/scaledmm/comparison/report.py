@@ -17,9 +17,9 @@ class Row:
     layer: str  # or the name of an output
     recipe: str  # for a row that is no matmul, what was compared
     shape: tuple[int, ...]  # M, N and K of a matmul
-    kernel: str
-    eager: Literal["PyTorch", "reference"]
     error: float
+    kernel: str = ""
+    eager: Literal["PyTorch", "reference", ""] = ""  # which gave a matmul's expected result
 
     @property
     def ok(self) -> bool:

@@ -68,11 +68,12 @@ class Product:
         a = self.a.values()
         return floats.round_once(torch.cat([a @ b.T for b in self._panels()], 1) + self._bias(), self.dtype)
 
-    def exact(self) -> Exact:
+    def exact(self, sum_error: float = 0.0) -> Exact:
+        """`sum_error` is what an accumulator narrower than float32 may lose, as a share of the terms' magnitudes."""
         a = self.a.values()
         sums, magnitudes = zip(*((a @ b.T, a.abs() @ b.abs().T) for b in self._panels()), strict=True)
         magnitude = (torch.cat(magnitudes, 1) + abs(self._bias())).nan_to_num(0, 0)
-        slack = 2.0**-18 * max(1, math.sqrt(self.a.k / 1024)) * magnitude
+        slack = max(sum_error, 2.0**-18 * max(1, math.sqrt(self.a.k / 1024))) * magnitude
         return Exact(torch.cat(sums, 1) + self._bias(), slack, self.dtype)
 
     def _panels(self) -> Iterator[Tensor]:

@@ -1,0 +1,47 @@
+"""Which operations go to IREE, and why each of the others stays in PyTorch."""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils import _pytree as pytree
+
+from scaledmm.dtypes import F64, TORCH_DTYPES
+
+# What stands between the matmuls of a quantised model. PyTorch has faster kernels than IREE for most of the rest.
+_OPS = frozenset(
+    """_scaled_mm _scaled_mm_v2 choose_scale_float8 quantise sym_size
+    _unsafe_view alias detach expand permute select slice split split_with_sizes squeeze t transpose unsqueeze view
+    _to_copy cat clone constant_pad_nd copy lift_fresh_copy select_scatter slice_scatter stack where masked_fill
+    full full_like ones ones_like scalar_tensor zeros zeros_like new_zeros
+    abs add ceil clamp clamp_max clamp_min div floor maximum minimum mul neg reciprocal rsub sub
+    exp exp2 gelu log2 pow relu rsqrt sigmoid silu sqrt tanh amax amin mean sum
+    eq ge gt le lt ne isinf isnan logical_and logical_not logical_or
+    bitwise_and bitwise_or bitwise_xor __and__ __or__ __xor__ __lshift__ __rshift__""".split()  # noqa: SIM905
+)
+_NAMESPACES = ("aten", "torchao", "scaledmm")
+_SIZE_ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod)
+_DTYPES = frozenset(getattr(torch, dtype.name) for dtype in TORCH_DTYPES if dtype != F64)
+
+
+def obstacle(node: Node) -> str | None:
+    """None if IREE can take the operation."""
+    target = node.target
+    if target in _SIZE_ARITHMETIC and isinstance(node.meta.get("val"), (int, torch.SymInt)):
+        return None
+    if not isinstance(target, torch._ops.OpOverload):
+        return "it is no tensor operation"
+    if "c10d" in target.namespace:
+        return "it is a collective"
+    if target.namespace not in _NAMESPACES or target._opname not in _OPS:
+        return "it is not among the operations that go to IREE"
+    values = pytree.tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+    for tensor in (value for value in values if isinstance(value, torch.Tensor)):
+        if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.dtype not in _DTYPES:
+            return f"it handles a {tensor.layout} {tensor.dtype} tensor on {tensor.device}".replace("torch.", "")
+        if free_unbacked_symbols(tensor):
+            return "a size depends on data"
+    return None

@@ -1,0 +1,61 @@
+"""Compiles a piece of a graph, with IREE's part of the work cached on disk."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from scaledmm import backend, cache, pipeline, runtime
+from scaledmm.importer import fusion, signatures
+from scaledmm.importer.trace import Constant, Trace, copy_graph
+from scaledmm.ir.program import Program
+from scaledmm.options import Options
+from scaledmm.runtime import folder
+from scaledmm.runtime.executable import Executable
+from scaledmm.runtime.manifest import MODULE
+from scaledmm.signature import Signature, TensorSpec
+
+
+def compile_graph(graph: Graph, constants: Mapping[Node, Tensor], options: Options, threads: int) -> runtime.Model:
+    """The model takes the placeholders that are not among `constants`."""
+    program = pipeline.read(_trace(graph, constants, options), options)
+    with tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
+        pipeline.build(program, options, Path(scratch), compile_module=_cached_module)
+        return runtime.Model(Executable(folder.read(Path(scratch)), threads))  # mapped, so it outlives its files
+
+
+def _trace(source: Graph, constants: Mapping[Node, Tensor], options: Options) -> Trace:
+    graph, copies = copy_graph(source)
+    inputs = [node for node in source.find_nodes(op="placeholder") if node not in constants]
+    outputs: Any = source.output_node().args[0]
+    signature = Signature.flat([_spec(node) for node in inputs], [_spec(node) for node in outputs])
+    named = {copies[node]: Constant(node.name, tensor.detach) for node, tensor in constants.items()}
+    trace = Trace(None, graph, named, {}, signature)
+    if options.kernels == "tuned":
+        fusion.fuse_quantisers(trace)
+    return trace
+
+
+def _spec(node: Node) -> TensorSpec:
+    """Dynamo's guards hold the relations between dynamic sizes."""
+    spec = signatures.tensor_spec(node.name, node.meta["val"])
+    return TensorSpec(spec.name, spec.dtype, tuple(size if isinstance(size, int) else None for size in spec.shape))
+
+
+def _cached_module(program: Program, options: Options, scratch: Path) -> Path:
+    """The key is the IR, which holds no weight. So other weights are only repacked, and the cache stays small."""
+    key = cache.key(options, "module", program.text(generic=True))
+    model = cache.load_or_build(key, functools.partial(_build_entry, program, options, scratch))
+    (scratch / MODULE).write_bytes(model._executable.folder.contents[MODULE])
+    return scratch / MODULE
+
+
+def _build_entry(program: Program, options: Options, scratch: Path, entry: Path) -> None:
+    assert program.signature is not None
+    folder.write(entry, backend.compile_module(program, options, scratch), {}, program.signature, options.target)

@@ -1,0 +1,167 @@
+"""Turns a plan into a function: PyTorch's stages as they are, and a compiled piece for each of IREE's."""
+
+from __future__ import annotations
+
+import logging
+import operator
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from scaledmm import targets
+from scaledmm.dynamo import modules
+from scaledmm.dynamo.partition import Plan
+from scaledmm.dynamo.snapshots import Snapshot, Watch
+from scaledmm.errors import CompilerError, InputError, UnsupportedProgramError
+from scaledmm.importer.editing import hint
+from scaledmm.importer.folding import MATMULS
+from scaledmm.options import Options
+from scaledmm.runtime import workers
+from scaledmm.runtime.boundary import TORCH
+
+_log = logging.getLogger("scaledmm")
+_COMPILING = threading.RLock()  # the graphs' fake tensors are shared, and are not safe across threads
+_Function = Callable[..., Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Settings:
+    options: Options
+    threads: int
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> Settings:
+        chosen = {"target": "cpu", "kernels": "tuned", "v1_scales": "swizzled", "threads": torch.get_num_threads()}
+        if unknown := given.keys() - chosen.keys():
+            raise InputError(f"unknown option {unknown.pop()!r}; the scaledmm back end takes {', '.join(chosen)}")
+        target, kernels, v1_scales, threads = (chosen | dict(given)).values()
+        return cls(Options(targets.resolve(target), kernels, v1_scales), workers.count(threads))
+
+
+def divided(plan: Plan, settings: Settings) -> _Function:
+    """A function with the arguments and results of the plan's graph."""
+    graph, values = Graph(), dict[Node, Node]()
+
+    def value(node: Node) -> Node:
+        if node not in values:
+            values[node] = graph.node_copy(node, value)
+        return values[node]
+
+    stages = plan.stages()
+    for node in plan.module.graph.find_nodes(op="placeholder"):
+        value(node)
+    for compiled, members in stages:
+        if compiled:
+            piece, inputs, outputs = _cut(plan, members, settings)
+            results = graph.call_function(piece.run, tuple(map(value, inputs)))
+            values |= {node: graph.call_function(operator.getitem, (results, i)) for i, node in enumerate(outputs)}
+        else:
+            for node in members:
+                value(node)
+    graph.output(map_arg(plan.module.graph.output_node().args[0], value))
+    _log_division(plan, sum(compiled for compiled, _ in stages))
+    return GraphModule(plan.module, graph).forward
+
+
+def _cut(plan: Plan, members: Sequence[Node], settings: Settings) -> tuple[Piece, list[Node], list[Node]]:
+    """The piece of one stage, and the nodes that it takes and gives."""
+    nodes, own, needed = plan.module.graph.nodes, set(members), plan.needed_by(members)
+    inside = own | (needed & plan.floating)
+    needed_outside = plan.needed_by(node for node in nodes if node not in own and node not in plan.floating)
+    inputs = [node for node in nodes if node in needed and node not in inside]
+    outputs = [node for node in members if node in needed_outside]
+    graph = Graph()
+    copies = {node: graph.placeholder(node.name) for node in inputs}
+    for node, copy in copies.items():
+        copy.meta["val"] = node.meta["val"]
+    for node in nodes:
+        if node in inside:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in outputs))
+    weights = [copies[node] for node in inputs if node in plan.weights]
+    return Piece(GraphModule({}, graph), weights, settings, plan.matmuls_only), inputs, outputs
+
+
+def _log_division(plan: Plan, pieces: int) -> None:
+    _log.info("torch.compile: IREE runs %d piece(s) of this graph", pieces)
+    for (name, reason), count in Counter((_name(node), why) for node, why in plan.obstacles.items()).items():
+        _log.info("torch.compile: %s (%d) stays in PyTorch: %s", name, count, reason)
+
+
+def _name(node: Node) -> str:
+    return str(
+        node.target if isinstance(node.target, torch._ops.OpOverload) else getattr(node.target, "__name__", node)
+    )
+
+
+class Piece:
+    """A graph of tensors in and tensors out. It is compiled when first called, as only then are its weights known."""
+
+    def __init__(self, module: GraphModule, weights: Sequence[Node], settings: Settings, matmuls_only: bool) -> None:
+        self._module, self._weights, self._settings = module, weights, settings
+        self._inputs = module.graph.find_nodes(op="placeholder")
+        self._watches = [(self._inputs.index(node), Watch(self._drop)) for node in weights]
+        self._functions: dict[tuple[Snapshot | None, ...], _Function] = {}
+        operations = [node for node in module.graph.nodes if node.op == "call_function"]
+        self._divisible = not matmuls_only and any(node.target not in MATMULS for node in operations)
+        self._divided: _Function | None = None
+
+    def run(self, *tensors: Tensor) -> Sequence[Tensor]:
+        if self._divided:
+            return self._divided(*tensors)
+        snapshots = tuple([watch.look(tensors[index]) for index, watch in self._watches])
+        return (self._functions.get(snapshots) or self._function(snapshots, tensors))(*tensors)
+
+    def _function(self, snapshots: tuple[Snapshot | None, ...], tensors: Sequence[Tensor]) -> _Function:
+        fixed = {index for (index, _), snapshot in zip(self._watches, snapshots, strict=True) if snapshot}
+        with _COMPILING:
+            try:
+                if snapshots not in self._functions:
+                    self._functions[snapshots] = self._compile({index: tensors[index] for index in fixed})
+                return self._functions[snapshots]
+            except (UnsupportedProgramError, CompilerError) as error:
+                if not self._divisible:
+                    raise
+                _log.warning("torch.compile: the ops around the matmuls stay in PyTorch, because %s", error)
+                self._divided = divided(Plan(self._module, set(self._weights), matmuls_only=True), self._settings)
+                return self._divided
+
+    def _compile(self, fixed: Mapping[int, Tensor]) -> _Function:
+        graph, passed = self._module.graph, [index for index in range(len(self._inputs)) if index not in fixed]
+        if unpacked := len(self._weights) - len(fixed):
+            _log.info(
+                "torch.compile: passing %d weight(s) as arguments: they keep changing, or have no version counter",
+                unpacked,
+            )
+        constants = {self._inputs[index]: tensor for index, tensor in fixed.items()}
+        call = modules.compile_graph(graph, constants, self._settings.options, self._settings.threads)._executable.call
+        outputs: Any = graph.output_node().args[0]
+        orders = {index: order for index, node in enumerate(outputs) if (order := _unusual_order(node.meta["val"]))}
+
+        def function(*tensors: Tensor) -> list[Tensor]:
+            results, _ = call([tensors[index] for index in passed], TORCH)
+            for index, order in orders.items():
+                result = results[index]
+                results[index] = torch.empty_permuted(result.shape, order, dtype=result.dtype).copy_(result)
+            return results
+
+        return function
+
+    def _drop(self, stale: Snapshot) -> None:
+        for snapshots in list(self._functions):
+            if stale in snapshots:
+                self._functions.pop(snapshots, None)
+
+
+def _unusual_order(example: Tensor) -> list[int] | None:
+    """The axes from outermost to innermost, unless they are row-major. Later views need eager's strides."""
+    order = sorted(range(example.dim()), key=lambda axis: -(hint(example.stride(axis)) or 0))
+    varying = [axis for axis in order if hint(example.shape[axis]) != 1]
+    return None if varying == sorted(varying) else order
