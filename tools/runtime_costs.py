@@ -1,9 +1,10 @@
 """Prints what loading and calling a model costs, apart from its arithmetic: the table of docs/deployment.md."""
 
+import functools
 import os
-import statistics
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import torch
@@ -40,16 +41,12 @@ def call_costs(folder: str, threads: int | None) -> list[str]:
     arrays = tensors[0].view(torch.uint8).numpy(), tensors[1].numpy()
     cells = []
     for given in tensors, arrays:
-        times = []
-        for _ in range(5000):
-            start = time.perf_counter()
-            model(*given)
-            times.append(time.perf_counter() - start)
-        cells.append(f"{statistics.median(times) * 1e6:.0f} us")
+        rounds = timeit.repeat(functools.partial(model, *given), number=100, repeat=200)
+        cells.append(f"{min(rounds) / 100 * 1e6:.0f} us")
     before = resident_megabytes()
     for _ in range(100_000):
         model(*tensors)
-    return [*cells, f"{resident_megabytes() - before:.1f} MB"]
+    return [*cells, f"{max(0, resident_megabytes() - before):.1f} MB"]
 
 
 def load_costs(folder: str, threads: int | None) -> list[str]:
@@ -62,7 +59,7 @@ def load_costs(folder: str, threads: int | None) -> list[str]:
 
 def main() -> None:
     rows = [
-        "A call of a 1 x 16 x 16 FP8 matmul, torch tensors (median)",
+        "A call of a 1 x 16 x 16 FP8 matmul, torch tensors (best round of 100)",
         "The same, NumPy arrays",
         "Growth of memory over 100,000 calls",
         "Loading 1.07 GB of weights",
