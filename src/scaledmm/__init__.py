@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from scaledmm.errors import (
@@ -56,7 +57,15 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     if name == "reference":
-        return importlib.import_module("scaledmm.reference")
+        return _module(name, needed_for=name)
     if name in _HOMES:
-        return getattr(importlib.import_module(f"scaledmm.{_HOMES[name]}"), name)
+        return getattr(_module(_HOMES[name], needed_for=name), name)
     raise AttributeError(f"module 'scaledmm' has no attribute {name!r}")
+
+
+def _module(name: str, needed_for: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"scaledmm.{name}")
+    except ModuleNotFoundError as error:
+        cure = "this install can only load and run models; install scaledmm with its dependencies"
+        raise ModuleNotFoundError(f"scaledmm.{needed_for} needs {error.name}: {cure}", name=error.name) from error

@@ -71,9 +71,8 @@ def check(
     with imported.editing():
         calls = verifiers.verify(imported)
         describe_tosa_calls(imported)
-        return calls + [
-            valid_call(origin(op), dialect.description_of(op)) for op in imported.operations(dialect.MATMUL)
-        ]
+        described = imported.operations(dialect.MATMUL)
+        return calls + [valid_call(origin(operation), dialect.description_of(operation)) for operation in described]
 
 
 def compile_trace(source: ExportedProgram | Trace | Path, options: Options, threads: int | None) -> runtime.Model:

@@ -35,7 +35,8 @@ def compile_module(program: Program, options: Options, scratch: Path) -> Path:
     """Compiles `program` in the folder `scratch`, and returns the path of the module."""
     (scratch / _INPUT).write_text(program.text(generic=True), encoding="utf-8")
     flags = [_INPUT, *_FLAGS, *options.target.iree_flags, "-o", _OUTPUT]
-    dump = [f"--iree-hal-dump-executable-intermediates-to={options.dump_dir.resolve()}"] if options.dump_dir else []
+    kinds = ("intermediates", "binaries")  # PTX counts as a binary
+    dump = [f"--iree-hal-dump-executable-{kind}-to={options.dump_dir.resolve()}" for kind in kinds if options.dump_dir]
     done = subprocess.run([_compiler(), *flags, *dump], cwd=scratch, capture_output=True, stdin=subprocess.DEVNULL)
     if done.returncode == -signal.SIGINT:
         raise KeyboardInterrupt

@@ -75,9 +75,8 @@ def build(
         dump("torch")
         if program.signature is None:
             literals.name_entry_point(program)
-            verifiers.describe_calls(program)  # infers result types; describing TOSA would turn FP4 into bytes
-            program.signature = signatures.from_function(program)
         describe(program)
+        program.signature = program.signature or signatures.from_function(program)
         dump("described")
         rows = selection.summary(program, options)
         attention.lower_attention(program, options)

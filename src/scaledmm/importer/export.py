@@ -12,6 +12,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
+from torch.utils._pytree import tree_map_only
 
 from scaledmm.errors import Diagnostic, Error, InvalidProgramError, Origin, UnsupportedProgramError
 from scaledmm.importer import signatures
@@ -26,8 +27,13 @@ _MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 def export(
     module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
 ) -> ExportedProgram:
+    inputs = tuple(args), dict(kwargs or {})
     with _tracing():
-        return torch.export.export(module, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
+        if isinstance(dynamic_shapes, torch.export.ShapesCollection):
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *inputs)
+        # Export takes one tensor given twice for a single input, and fails on an input that is a view of another.
+        inputs = tree_map_only(torch.Tensor, torch.Tensor.detach, inputs)
+        return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes)
 
 
 def trace(original: ExportedProgram, functional: bool = False) -> Trace:

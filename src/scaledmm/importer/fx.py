@@ -11,7 +11,9 @@ from torch_mlir.extras.fx_importer import ContextCache, FxImporter
 from scaledmm import dtypes
 from scaledmm.errors import Diagnostic, InputError, Origin, UnsupportedProgramError
 from scaledmm.importer import workarounds
-from scaledmm.importer.folding import fold_constants
+from scaledmm.importer.call_sites import EXAMPLE_SHAPES
+from scaledmm.importer.editing import example, hint, named_arguments
+from scaledmm.importer.folding import MATMULS, fold_constants
 from scaledmm.importer.origins import origin_of
 from scaledmm.importer.trace import Constant, Trace
 from scaledmm.ir import dialect
@@ -107,10 +109,10 @@ def _name_constants(program: Program, main: mlir.Operation, trace: Trace) -> Non
 
 
 def _weight(node: Node, constant: Constant) -> Weight:
-    example = node.meta["val"]
-    dtype = dtypes.BY_NAME.get(str(example.dtype).removeprefix("torch."))
+    value = example(node)
+    dtype = dtypes.BY_NAME.get(str(value.dtype).removeprefix("torch."))
     if dtype is None:
-        raise UnsupportedProgramError(f"the weight {constant.name!r} is of {example.dtype}, which is not supported")
+        raise UnsupportedProgramError(f"the weight {constant.name!r} is of {value.dtype}, which is not supported")
 
     def load() -> Array:
         tensor = constant.load()
@@ -118,15 +120,20 @@ def _weight(node: Node, constant: Constant) -> Weight:
             raise InputError(f"the weight {constant.name!r} has no data; load the model's weights before exporting it")
         return tensor.detach().view(_SAME_SIZE_INTEGER[tensor.element_size()]).cpu().numpy().view(dtype.numpy)
 
-    return Weight(dtype, tuple(example.shape), load)
+    return Weight(dtype, tuple(value.shape), load)
 
 
 def _record_example_shapes(program: Program, graph: Graph) -> None:
-    """The older op names its recipe only by its scales' shapes, and dynamic sizes in the IR would hide those."""
-    nodes = graph.find_nodes(op="call_function", target=torch.ops.aten._scaled_mm.default)
-    for node, operation in zip(nodes, program.operations("torch.aten._scaled_mm"), strict=True):
-        named = dict(zip(("self", "mat2", "scale_a", "scale_b"), node.args, strict=False)) | node.kwargs
-        shapes = [named[name].meta["val"].shape for name in ("self", "mat2", "scale_a", "scale_b")]
-        examples = [[size if isinstance(size, int) else size.node.hint for size in shape] for shape in shapes]
-        if all(size is not None for shape in examples for size in shape):
-            operation.attributes["scaledmm.example_shapes"] = attribute([list(map(int, shape)) for shape in examples])
+    """The older op names its recipe by its scales' shapes, and the verifier checks those. The IR hides dynamic ones."""
+    nodes = [node for node in graph.nodes if node.target in MATMULS]
+    operations = program.operations("torch.aten._scaled_mm", "torch.aten._scaled_mm_v2")
+    for node, operation in zip(nodes, operations, strict=True):
+        arguments = named_arguments(node)
+        given = [arguments[name] for name in ("self", "mat2", "scale_a", "scale_b")]
+        if [] in given:
+            continue
+        shapes = [example(item[0] if isinstance(item, list) else item).shape for item in given]
+        examples = [list(map(hint, shape)) for shape in shapes]
+        dynamic = any(not isinstance(size, int) for shape in shapes for size in shape)
+        if dynamic and all(size is not None for shape in examples for size in shape):
+            operation.attributes[EXAMPLE_SHAPES] = attribute(examples)

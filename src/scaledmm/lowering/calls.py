@@ -31,6 +31,7 @@ def bind_kernels(program: Program, options: Options) -> None:
         choice = choice_for(matmul)
         with before(operation):
             arguments = _checked(matmul, {role: to_builtin(value) for role, value in given.items()}, origin(operation))
+            _require_addressable(arguments, matmul.k, origin(operation), on_each_call=options.target.backend != "cpu")
             if choice.matmul != matmul:
                 arguments = _quantised(matmul, arguments)
             if choice.kernel.packing:
@@ -54,7 +55,6 @@ def _checked(matmul: Matmul, given: Arguments, where: Origin) -> Arguments:
     """The arguments in the kernel's shapes. A size that the verifier could not know is checked on each call."""
     m = tensors.dim(given[Role.A], 0) if matmul.m is None else matmul.m
     n = tensors.dim(given[Role.B], 0) if matmul.n is None else matmul.n
-    _require_addressable(m, n, matmul.k, where)
     arguments = {}
     for role, argument in matmul.arguments.items():
         value, type = given[role], tensor(argument.shape, argument.dtype)
@@ -79,14 +79,15 @@ def _require_size(found: tensors.Size, needed: tensors.Size, where: Origin, faul
         control.require(as_value(found).eq(needed), str(Diagnostic(where, fault)))
 
 
-def _require_addressable(m: tensors.Size, n: tensors.Size, k: int, where: Origin) -> None:
-    """IREE indexes with 32 bits on some targets."""
+def _require_addressable(arguments: Arguments, k: int, where: Origin, on_each_call: bool) -> None:
+    """GPU kernels index with 32 bits. A CPU's use 64, and are spared a check that would split their command buffer."""
+    m, n = tensors.dim(arguments[Role.A], 0), tensors.dim(arguments[Role.B], 0)
     for name, count in ("M x K", m * k), ("N x K", n * k), ("M x N", m * n):
         fault = Diagnostic(where, f"{name} must be under 2^31 elements; split the matmul, or the batch")
-        if isinstance(count, Value):
-            control.require(count < 2**31, str(fault))
-        elif count >= 2**31:
+        if isinstance(count, int) and count >= 2**31:
             raise UnsupportedProgramError(fault)
+        if isinstance(count, Value) and on_each_call:
+            control.require(count < 2**31, str(fault))
 
 
 def _quantised(matmul: Matmul, arguments: Arguments) -> Arguments:

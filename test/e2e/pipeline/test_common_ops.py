@@ -39,3 +39,13 @@ def test_matches_eager(name):
     module, x = MODULES[name]().eval(), torch.randn(5, 4, 16)
     model = scaledmm.compile(module, (x[:3],), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
     torch.testing.assert_close(model(x), module(x))
+
+
+def test_example_inputs_that_share_memory_are_separate_inputs():
+    class Mixes(nn.Module):
+        def forward(self, x, y, column):
+            return x - 2 * y + column
+
+    example, inputs = torch.ones(3), (torch.randn(3), torch.randn(3), torch.randn(3, 1))
+    model = scaledmm.compile(Mixes(), (example, example, example[:, None]))
+    torch.testing.assert_close(model(*inputs), Mixes()(*inputs))

@@ -106,3 +106,10 @@ def test_ctrl_c_ends_the_child_compiler(tmp_path):
 def test_bad_arguments(arguments, options, message):
     with pytest.raises(scaledmm.InputError, match=message):
         scaledmm.compile(*arguments, **options)
+
+
+def test_a_wrong_scale_size_under_a_dynamic_m_is_found_before_any_run():
+    call = draw("mxfp8", 200, 16, 128)
+    module, dynamic = Matmuls([call]), {0: torch.export.Dim.DYNAMIC}
+    with pytest.raises(scaledmm.InvalidProgramError, match="R9: in the example inputs"):
+        scaledmm.check(module, (call.a, call.scale_a[0][:512]), dynamic_shapes=((dynamic, dynamic),))
