@@ -174,6 +174,7 @@ FORMULAS: dict[str, Formula] = {
     "le": _comparison(operator.le),
     "gt": _comparison(operator.gt),
     "ge": _comparison(operator.ge),
+    "isinf": Formula(lambda unit, x: _math("absf", x).eq(math.inf), always=True, compares=True, computes_in=_FLOAT32),
     "isfinite": Formula(lambda unit, x: (x - x).eq(0), always=True, compares=True),
     "clamp": Formula(_clamp, always=True),
     "clamp_min": Formula(_clamp, always=True),
