@@ -81,11 +81,23 @@ class Subject:
         return [functools.partial(model, *inputs) for model in self.models[: None if m <= 32 else 1]]
 
 
+class SharingA(Matmuls):
+    """Layers with one input and one result between them, as a call costs more for each tensor."""
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        first, *rest = (layer(*inputs) for layer in self.layers)
+        return torch.cat([first, *rest]) if rest else first
+
+
 def matmuls(recipe: str, n: int, k: int, target: str, layers: int = 1) -> Subject:
-    module = Matmuls([draw(recipe, 2, n, k, seed=seed) for seed in range(layers)])
-    return Subject(
-        module.export(dynamic_m=True), lambda m: module.inputs([call.with_rows(m) for call in module.calls]), target
-    )
+    module = SharingA([draw(recipe, 2, n, k, seed=seed) for seed in range(layers)])
+
+    def inputs(m: int) -> tuple[torch.Tensor, ...]:
+        return Matmuls([module.calls[0].with_rows(m)]).inputs()
+
+    example = inputs(261)
+    rows = tuple({0: torch.export.Dim.DYNAMIC} if tensor.numel() > 1 else None for tensor in example)
+    return Subject(torch.export.export(module, example, dynamic_shapes=(rows,)), inputs, target)
 
 
 def linear(recipe: str, target: str) -> Subject:

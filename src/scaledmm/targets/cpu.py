@@ -56,6 +56,7 @@ def _target(arch: str, features: str, triple: str, *flags: str) -> Target:
         "--iree-hal-local-target-device-backends=llvm-cpu",
         f"--iree-llvmcpu-target-triple={triple}-unknown-unknown-eabi-elf",
         f"--iree-llvmcpu-stack-allocation-limit={STACK_BYTES}",
+        "--iree-llvmcpu-reassociate-fp-reductions",  # or IREE adds one element at a time; eager adds vectors too
     )
     return Target("cpu", arch, (*common, *flags), frozenset(features.split()))
 
