@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 
-from scaledmm.dtypes import TORCH_DTYPES, U8
+from scaledmm.dtypes import F64, TORCH_DTYPES, U8
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, operands, origin
 from scaledmm.ir.values import Value
 from scaledmm.lowering.surroundings.moves import only_moves
-from scaledmm.lowering.surroundings.values import items, name_of, results
+from scaledmm.lowering.surroundings.values import dtype_of, items, name_of, results
 
 _NARROW = {dtype.mlir: dtype for dtype in TORCH_DTYPES if dtype.narrow}
 _NARROW_TENSOR = re.compile(rf"(vtensor<(?:\*|\[[^\]]*\]),\s*)({'|'.join(_NARROW)})>")
@@ -20,6 +20,14 @@ def refuse_what_is_left(program: Program) -> None:
     faults = [Diagnostic(origin(op), reason) for op in program.operations() if (reason := _refusal(op))]
     if faults:
         raise UnsupportedProgramError(*dict.fromkeys(faults))
+
+
+def refuse_float64(program: Program) -> None:
+    """For a target that has none. There IREE takes Python's floats as float32, and would do so with tensors too."""
+    for operation in program.operations():
+        if any(dtype_of(value) == F64 for value in (*operands(operation), *results(operation))):
+            cause = "this target has no float64; use float32 tensors"
+            raise UnsupportedProgramError(Diagnostic(origin(operation), cause))
 
 
 def _refusal(operation: mlir.Operation) -> str | None:
