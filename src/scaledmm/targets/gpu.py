@@ -42,7 +42,8 @@ class Gpu:
 _FLAGS = {
     "cuda": ("--iree-hal-target-device=cuda", "--iree-cuda-target={}"),
     "rocm": ("--iree-hal-target-device=hip", "--iree-rocm-target={}"),
-    "vulkan": ("--iree-hal-target-device=vulkan",),
+    # Python's floats arrive as float64 constants. A program with float64 tensors has been refused by now.
+    "vulkan": ("--iree-hal-target-device=vulkan", "--iree-input-demote-f64-to-f32=true"),
 }
 _OCP, _FNUZ, _MX, _NV = (E4M3, E5M2), (E4M3FNUZ, E5M2FNUZ), (E8M0, 32), (E4M3, 16)
 
@@ -53,7 +54,8 @@ def _decoding(family: str) -> tuple[Unit, ...]:
 
 def _block_scaled(family: str, min_rows: int = 0) -> tuple[Unit, ...]:
     formats = (((*_OCP, E2M1), _MX), ((E2M1,), _NV))
-    return tuple(Unit(f"{family} block-scaled", *format, triton=True, min_rows=min_rows) for format in formats)
+    name = f"{family} block-scaled"
+    return tuple(Unit(name, elements, scale, triton=True, min_rows=min_rows) for elements, scale in formats)
 
 
 _MMA, _MFMA, _WMMA = map(_decoding, ("mma.sync", "mfma", "wmma"))

@@ -63,7 +63,7 @@ def run(ptx, grid, values, memory):
     names = [name for name in triton_kernel.matmul.arg_names if name in spec["parameters"]]
     arguments = dict.fromkeys(triton_kernel.matmul.arg_names) | spec["constants"]
     for name, value in zip(names, values, strict=True):
-        assert name not in spec["multiples_of_16"] or value % 16 == 0, f"{name} is {value}, no multiple of 16"
+        assert value % spec["divisors"].get(name, 1) == 0, f"{name} is {value}, which breaks a promise to Triton"
         type = tl.str_to_ty(spec["parameters"][name], None)
         arguments[name] = _pointer(value, type) if type.is_ptr() else value
     _check_accesses(memory)

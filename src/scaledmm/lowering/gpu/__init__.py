@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 
 from scaledmm.description import Matmul, Role
@@ -11,10 +12,10 @@ from scaledmm.ir.values import Value
 from scaledmm.lowering.gpu import contraction, embedded, operands, ptx
 from scaledmm.lowering.gpu.device import configure
 from scaledmm.lowering.gpu.labels import label, sum_error
-from scaledmm.lowering.gpu.plan import FEW_ROWS, make_plans
+from scaledmm.lowering.gpu.plan import FEW_ROWS, Plan, make_plans
 from scaledmm.lowering.kernel import Kernel, NoKernel
 from scaledmm.targets import Target
-from scaledmm.targets.gpu import BY_NAME
+from scaledmm.targets.gpu import BY_NAME, Gpu
 
 __all__ = ["configure", "select", "sum_error"]
 
@@ -29,17 +30,26 @@ def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
     if any(plan.by_triton for plan in plans.values()) and not ptx.triton_is_installed():
         plans = make_plans(matmul, tuple(unit for unit in gpu.units if not unit.triton))
         remark = " (a faster kernel needs Triton: install scaledmm[cuda])"
-
-    def build(symbol: str, arguments: Mapping[Role, Value]) -> Value:
-        def kernel(few_rows: bool) -> list[Value]:
-            if plans[few_rows].by_triton:
-                return [embedded.build(plans[few_rows], gpu, symbol, arguments, few_rows)]
-            return [contraction.build(plans[few_rows], arguments, few_rows)]
-
-        m = tensors.dim(arguments[Role.A], 0)
-        if isinstance(m, int):
-            return kernel(m <= FEW_ROWS)[0]
-        result = tensor((None, matmul.n), matmul.result)
-        return control.when(m <= FEW_ROWS, lambda: kernel(True), lambda: kernel(False), [result])[0]
-
+    build = functools.partial(_build, matmul, plans, gpu)
     return Kernel(label(plans.values()) + remark, build, operands.packing(next(iter(plans.values()))))
+
+
+def _build(matmul: Matmul, plans: dict[bool, Plan], gpu: Gpu, symbol: str, arguments: Mapping[Role, Value]) -> Value:
+    m, n = operands.result_sizes(matmul, arguments)
+    result = tensor((matmul.m, matmul.n), matmul.result)
+
+    def kernel(few_rows: bool) -> list[Value]:
+        if plans[few_rows].by_triton:
+            return [embedded.build(plans[few_rows], gpu, symbol, arguments, few_rows)]
+        return [contraction.build(plans[few_rows], arguments, few_rows)]
+
+    def by_rows() -> list[Value]:
+        if isinstance(m, int):
+            return kernel(m <= FEW_ROWS)
+        return control.when(m <= FEW_ROWS, lambda: kernel(True), lambda: kernel(False), [result])
+
+    count = m * n
+    if isinstance(count, int):
+        return by_rows()[0]
+    # Drivers refuse to launch an empty grid.
+    return control.when(count > 0, by_rows, lambda: [tensors.empty([m, n], result.element)], [result])[0]

@@ -46,7 +46,7 @@ def _rows(size: Size, tile: int, letters: str) -> _Rows:
 
 def build(plan: Plan, arguments: Mapping[Role, Value], few_rows: bool) -> Value:
     matmul = plan.matmul
-    m, n = tensors.dim(arguments[Role.A], 0), matmul.n or tensors.dim(arguments[Role.B], 0)
+    m, n = operands.result_sizes(matmul, arguments)
     rows, columns = _rows(m, _UNIT_ROWS if few_rows else _TILE_ROWS, "tm"), _rows(n, _TILE_ROWS, "un")
     a = operands.arrange(plan, matmul.a, arguments[Role.A], arguments.get(Role.A_SCALE), rows.count)
     b = operands.arrange_b(plan, arguments, columns.count)

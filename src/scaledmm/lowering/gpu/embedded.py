@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 
 from scaledmm import dtypes
@@ -21,6 +22,7 @@ from scaledmm.targets.gpu import Gpu
 
 Pointer = tuple[Value, dtypes.DType]
 _VARIANT = "ptx"
+_ALIGNMENT = 16  # the widest access, in bytes
 _TRITON_TYPES = {
     dtypes.F32: "fp32",
     dtypes.BF16: "bf16",
@@ -35,7 +37,7 @@ _FORMATS = {dtypes.E4M3: "e4m3", dtypes.E5M2: "e5m2", dtypes.E2M1: "e2m1"}
 
 def build(plan: Plan, gpu: Gpu, symbol: str, arguments: Mapping[Role, Value], few_rows: bool) -> Value:
     matmul, tile = plan.matmul, tiles.choices(plan, gpu, few_rows)[0]
-    m, n = tensors.dim(arguments[Role.A], 0), matmul.n or tensors.dim(arguments[Role.B], 0)
+    m, n = operands.result_sizes(matmul, arguments)
     a = operands.arrange(plan, matmul.a, arguments[Role.A], arguments.get(Role.A_SCALE), None)
     b = operands.arrange_b(plan, arguments, None)
     a_name, b_name = "yx" if few_rows else "xy"
@@ -47,11 +49,12 @@ def build(plan: Plan, gpu: Gpu, symbol: str, arguments: Mapping[Role, Value], fe
     result = matmul.result if matmul.result in dtypes.WIDE else dtypes.F32
 
     types = {name: dtype for name, (_, dtype) in inputs.items()} | {"out": result}
+    divisors = {name: _alignment(value) for name, (value, _) in inputs.items()}
     constants = _constants(plan, tile, *((b, a) if few_rows else (a, b))) | {"TRANSPOSED": few_rows}
     spec = {
         "capability": int(gpu.arch.removeprefix("sm_")),
         "parameters": {name: f"*{_TRITON_TYPES[dtype]}" for name, dtype in types.items()} | dict.fromkeys(rows, "i32"),
-        "multiples_of_16": [*types, *([f"{b_name}_rows"] if matmul.n and matmul.n % 16 == 0 else [])],
+        "divisors": divisors | {"out": _ALIGNMENT, f"{b_name}_rows": math.gcd(matmul.n or 1, _ALIGNMENT)},
         "constants": constants,
         "warps": tile.warps,
         "stages": tile.stages,
@@ -73,6 +76,12 @@ def _pointers(name: str, side: Side, global_scale: Value | None) -> dict[str, Po
     if global_scale is not None:
         found[f"{name}_global"] = global_scale, dtypes.F32
     return found
+
+
+def _alignment(tensor: Value) -> int:
+    """IREE passes a slice of rows where it lies, so a tensor is only as aligned as its rows."""
+    row = math.prod(size or 1 for size in tensor.type.shape[1:]) * tensor.type.bits // 8
+    return math.gcd(row, _ALIGNMENT)
 
 
 def _constants(plan: Plan, tile: tiles.Tile, x: Side, y: Side) -> dict[str, object]:

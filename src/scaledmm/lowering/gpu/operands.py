@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scaledmm.description import Operand, Role, Scale
+from scaledmm.description import Matmul, Operand, Role, Scale
 from scaledmm.dtypes import DType
 from scaledmm.ir import tensors
 from scaledmm.ir.tensors import Size
@@ -37,6 +37,11 @@ class Side:
 
 def storage(dtype: DType) -> Type:
     return Type(dtype.storage)
+
+
+def result_sizes(matmul: Matmul, arguments: Mapping[Role, Value]) -> tuple[Size, Size]:
+    """M and N. A packed B does not show its rows, but then N is static."""
+    return tensors.dim(arguments[Role.A], 0), matmul.n or tensors.dim(arguments[Role.B], 0)
 
 
 def is_single(scale: Scale) -> bool:

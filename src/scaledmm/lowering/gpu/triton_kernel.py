@@ -108,7 +108,7 @@ def _compile(spec: dict) -> dict:
     names = matmul.arg_names
     signature = {name: spec["parameters"].get(name, "constexpr") for name in names}
     constants = {name: spec["constants"].get(name) for name in names if name not in spec["parameters"]}
-    aligned = {(names.index(name),): [["tt.divisibility", 16]] for name in spec["multiples_of_16"]}
+    aligned = {(names.index(name),): [["tt.divisibility", divisor]] for name, divisor in spec["divisors"].items()}
     source = triton.compiler.ASTSource(matmul, signature, constants, aligned)
     target = triton.backends.compiler.GPUTarget("cuda", spec["capability"], 32)
     options = {"num_warps": spec["warps"], "num_stages": spec["stages"], "ptx_version": _PTX_VERSION}

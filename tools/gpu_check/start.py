@@ -1,0 +1,28 @@
+"""Step two of the GPU check, as the bundle's `__main__`: unpacks it, and measures. It installs nothing.
+
+python check.zip [REPORT.md]
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+
+def main() -> int:
+    report = Path(sys.argv[1] if len(sys.argv) > 1 else "gpu-report.md").resolve()
+    with tempfile.TemporaryDirectory() as name:
+        zipfile.ZipFile(sys.argv[0]).extractall(name)
+        for wheel in Path(name).glob("*.whl"):
+            if f"-cp{sys.version_info.major}{sys.version_info.minor}-" not in wheel.name:
+                sys.exit(f"{wheel.name} is for another Python; build the bundle again with --python")
+            zipfile.ZipFile(wheel).extractall(name)
+        # The script's folder comes first on the path, so the bundle's packages win over the machine's.
+        command = [sys.executable, Path(name, "measure.py"), report]
+        return subprocess.run(command, env=os.environ | {"PYTHONSAFEPATH": ""}).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())
