@@ -34,7 +34,8 @@ def weights(graph: Graph, of_modules: Collection[int]) -> set[Node]:
     inputs = graph.find_nodes(op="placeholder")
     found = {inputs[index] for index in of_modules if index < len(inputs)} | set(graph.find_nodes(op="get_attr"))
     found |= _inputs_behind(graph, _B_SIDE) - _inputs_behind(graph, _A_SIDE)
-    values = {node: node.meta.get("val") for node in found}
+    written = [getattr(result, "mutated_input", None) for result in graph.output_node().meta.get("desc", ())]
+    values = {node: node.meta.get("val") for node in found if node.meta.get("desc", node) not in written}
     return {node for node, value in values.items() if isinstance(value, Tensor) and isinstance(value.numel(), int)}
 
 
@@ -71,15 +72,12 @@ def _settle(node: Node) -> None:
     """A symbolic size that has become a number is written as one."""
     if "val" not in node.meta:
         return
-    value = node.meta["val"] = _each(node.meta["val"])
+    node.meta.pop("tensor_meta", None)  # the importer would prefer its stale sizes
+    value = node.meta["val"] = map_aggregate(node.meta["val"], _settled)
     if isinstance(value, int):
         for user in list(node.users):
             if user.op != "output":
                 user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda item: value if item is node else item)
-
-
-def _each(value: Any) -> Any:
-    return map_aggregate(value, _settled) if isinstance(value, (list, tuple)) else _settled(value)
 
 
 def _settled(value: Any) -> Any:

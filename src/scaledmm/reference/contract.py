@@ -60,13 +60,14 @@ def read_v2(
         if len(given) != len(recipe_a) or not all(isinstance(scale, Tensor) for scale in given):
             raise InvalidProgramError(f"{name} must hold one tensor for each entry of its recipe, {len(recipe_a)} here")
     swizzle = _swizzle(pair, len(recipe_a), swizzle_a, swizzle_b)
+    k = a.shape[1] * (2 if a.dtype == b.dtype == FP4 else 1)
+    left = _factor(pair.read_a, Side("scale_a", a, scale_a[0], k, swizzle), scale_a[1:])
+    right = _factor(pair.read_b, Side("scale_b", b.T, scale_b[0], k, swizzle), scale_b[1:])
+    _check_bias(bias, b.shape[1])
     if not (a.dtype in pair.elements and b.dtype in pair.elements and (a.dtype == FP4) == (b.dtype == FP4)):
         raise UnsupportedProgramError(f"no kernel multiplies {a.dtype} by {b.dtype} under {pair.name}")
-    left = _factor(pair.read_a, Side("scale_a", a, scale_a[0], swizzle), scale_a[1:])
-    right = _factor(pair.read_b, Side("scale_b", b.T, scale_b[0], swizzle), scale_b[1:])
-    _check_bias(bias, b.shape[1])
     # With K = 0 this op returns zeros and ignores the bias.
-    return Product(left, right, bias if a.shape[1] else None, _result_dtype(out_dtype or a.dtype))
+    return Product(left, right, bias if k else None, _result_dtype(out_dtype or a.dtype))
 
 
 def read_v1(

@@ -21,6 +21,7 @@ class Side:
     name: str  # the scale's argument
     elements: Tensor
     scale: Tensor
+    k: int = 0
     swizzle: int = 0
 
     @property
@@ -28,7 +29,7 @@ class Side:
         return len(self.elements)
 
     def blocks(self, size: int) -> int:
-        return math.ceil(Factor(self.elements).k / size)
+        return math.ceil(self.k / size)
 
     def stored(self, dtype: torch.dtype, *shapes: tuple[int, ...]) -> Tensor:
         """The scale in float64, once it is known to have this dtype and, if any are given, one of these shapes."""

@@ -91,6 +91,29 @@ def test_other_ops_stay_in_pytorch_and_the_log_names_them(builds, log):
     assert results[3].data_ptr() == x.data_ptr()
 
 
+def around(y):
+    """The operations that go to IREE, but for those that only torchao's quantisers use."""
+    positive, (left, right) = y.abs() + 1, y.split(8, -1)
+    rows = torch.stack([left, right]).permute(1, 0, 2).flatten(1)
+    return (
+        F.rms_norm(y, (16,)) + F.gelu(y) + F.gelu(y, approximate="tanh") * F.silu(y) - y.sigmoid() * y.tanh(),
+        positive.sqrt() + positive.log2() + positive.reciprocal() + (-positive).exp() + y.clamp(-1, 1).exp2(),
+        y.sum(-1) + y.mean(-1) + y.amin(-1) + (1 - y[:, 3]).floor() + y.amax(0).sum(),
+        torch.cat([torch.maximum(left, right), torch.minimum(left, right), torch.ones_like(left)], -1),
+        F.pad(rows.masked_fill((rows > 0) & (rows != 1), 0.5), (1, 2)) + torch.full((19,), 2.0) / y.shape[0],
+        torch.where(y <= y[:1].expand_as(y), y, y.new_zeros(1)).t()[2:] * 2,
+    )
+
+
+def test_the_ops_around_a_matmul_are_compiled_with_it(builds, log):
+    module = Matmuls([draw("rowwise", 3, 16, 32, result=torch.float32)])
+    function = compiled(lambda *inputs: around(*module(*inputs)), dynamic=True)
+    for rows in (3, 5):
+        inputs = module.inputs([module.calls[0].with_rows(rows)])
+        torch.testing.assert_close(function(*inputs), around(*module(*inputs)), rtol=1e-4, atol=1e-4, check_stride=True)
+    assert len(builds) == 1 and "PyTorch" not in log.getvalue()
+
+
 def test_results_share_no_memory_that_eagers_do_not():
     def twice(*args):
         y = Functional()(*args)
