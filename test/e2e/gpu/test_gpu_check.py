@@ -19,4 +19,4 @@ def test_a_bundle_runs_without_the_compilers_and_reports(vulkan, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     report = (tmp_path / "gpu-report.md").read_text()
     assert report.count(" x ") == 2 * (1 + 10 + 2), "a header, ten recipes and two timings"
-    assert "| nvfp4_two_level | 5 x 130 x 256 |" in report and report.endswith("Every result is within its bound.\n")
+    assert "| nvfp4_two_level | 5 x 130 x 512 |" in report and report.endswith("Every result is within its bound.\n")

@@ -24,7 +24,7 @@ def every_recipe(special=True):
         (draw("mxfp8", 1, 48, 160, swizzle=2, result=F32, values=values), "b"),
         (draw("mxfp4", 128, 64, 256, swizzle=3, bias=F16, result=F32), ""),
         (draw("nvfp4", 80, 20, 48, swizzle=0), "b"),
-        (draw("nvfp4_two_level", 5, 130, 256, bias=BF16, result=F32, values=values), "b"),
+        (draw("nvfp4_two_level", 5, 130, 512, bias=BF16, result=F32, values=values), "b"),
     ]
     return _module(calls)
 

@@ -31,6 +31,7 @@ class Entry:
     statements: list[Statement]
     labels: dict[str, int]
     max_threads: int
+    local_bytes: int
 
 
 @functools.cache
@@ -46,7 +47,8 @@ def parse(ptx, name):
             statements.append(Statement(guard or "", tuple(opcode.split(".")), operands))
     parameters = re.findall(r"[$\w]+_param_\d+", header)
     threads = math.prod(map(int, re.search(r"\.(?:max|req)ntid ([\d, ]+)", header)[1].split(",")))
-    return Entry(parameters, statements, labels, threads)
+    local_bytes = sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", body)))
+    return Entry(parameters, statements, labels, threads, local_bytes)
 
 
 def _operand(text):
@@ -77,10 +79,17 @@ class Machine:
             for axis, size in zip("xyz", sizes, strict=True):
                 index, self.registers[f"%{name}.{axis}"] = np.divmod(index, np.uint64(size))
                 self.registers[f"%n{name}.{axis}"] = np.full(self.count, size, np.uint64)
-        self.shared_stride = shared_bytes + -shared_bytes % 256 + 256
-        live = np.tile(np.arange(self.shared_stride) < shared_bytes, math.prod(grid))
-        self.memories = {"global": memory, "shared": Memory(np.full(len(live), 0xFF, np.uint8), live)}
+        self.memories, self.starts = {"global": memory}, {}
+        self._add_space("shared", shared_bytes, self.block)
+        self._add_space("local", entry.local_bytes, np.arange(self.count))
         self.active = np.ones(self.count, bool)
+
+    def _add_space(self, name, size, owners):
+        """Memory of which each block, or each thread, has a copy."""
+        stride = size + -size % 16 + 16
+        live = np.tile(np.arange(stride) < size, int(owners[-1]) + 1)
+        self.memories[name] = Memory(np.full(len(live), 0xFF, np.uint8), live)
+        self.starts[name] = owners.astype(np.int64) * stride
 
     def run(self):
         """Threads run until they meet an instruction that they must execute together, or end."""
@@ -124,13 +133,13 @@ class Machine:
     def places(self, space, operand, size):
         """Where each active thread's bytes are, for an operand such as `[%rd1+16]`."""
         base, _, offset = operand.strip("[]").partition("+")
-        addresses = self.read(base, "u32" if space == "shared" else "u64").astype(np.int64) + int(offset or 0)
-        if space == "shared":
-            addresses = addresses % 2**32 + self.block.astype(np.int64) * self.shared_stride
+        addresses = self.read(base, "u32" if space in self.starts else "u64").astype(np.int64) + int(offset or 0)
+        if space in self.starts:
+            addresses = addresses % 2**32 + self.starts[space]
         return self.memories[space].places(addresses[self.active], size)
 
 
 def _literal(text):
-    if "shared_memory" in text:
+    if text.startswith(("__dynamic_shared_memory", "__local_depot")):
         return 0
     return int(text[2:], 16) if text[:2] in ("0f", "0d") else int(text.rstrip("U"), 0)

@@ -13,7 +13,7 @@ from scaledmm import dtypes
 from scaledmm.description import Role
 from scaledmm.ir import control, tensors
 from scaledmm.ir.tensors import Size
-from scaledmm.ir.types import F32, I16, I32, Type
+from scaledmm.ir.types import F16, F32, I16, I32, Type
 from scaledmm.ir.values import Value, emit
 from scaledmm.layouts import ceil_div
 from scaledmm.lowering import codecs
@@ -112,12 +112,19 @@ class _Tiled:
         return [*self.rows.shape, *(size or 0 for size in value.type.shape[len(self.rows.shape) :])]
 
     def _decode(self, code: Value, *rest: Value) -> Value:
-        value = codecs.decode(code, self.operand.element)
+        element = self.operand.element
+        value = _decode_fp4(code) if element == dtypes.E2M1 else codecs.decode(code, element)
         if self.scaling is Scaling.ELEMENTS and self.operand.scale:
             value *= codecs.decode(rest[0], self.operand.scale.dtype)
         type = rest[-1].type
         # The value is exact in bfloat16, so its upper half is all of it.
         return (value.bitcast(I32) >> 16).to(I16).bitcast(type) if self.plan.decoded == dtypes.BF16 else value.to(type)
+
+
+def _decode_fp4(code: Value) -> Value:
+    """In half the operations of `codecs.decode`: set into a float16's fields, a code is its value times 2^-14."""
+    bits = code.to(I16)
+    return (bits << 12 & 0x8000 | bits << 9 & 0x0E00).bitcast(F16).to(F32) * 2.0**14
 
 
 def _contract(

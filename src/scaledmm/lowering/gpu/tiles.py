@@ -34,7 +34,8 @@ def choices(plan: Plan, gpu: Gpu, few_rows: bool) -> list[Tile]:
         # A second accumulator, or the scales, take the registers that the widest tile needs.
         tiles = [tile for tile in tiles if tile.y <= 128]
     if plan.sums_blocks:
-        tiles = [replace(tile, y=min(tile.y, 64)) for tile in tiles]  # each thread also holds a scale for each column
+        # Each thread also holds a scale for each of its columns.
+        tiles = [replace(tiles[0], y=min(tiles[0].y, 64)), *tiles]
     return list(dict.fromkeys(_fitted(tile, plan, gpu) for tile in tiles))
 
 

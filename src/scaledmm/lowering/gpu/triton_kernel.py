@@ -43,8 +43,8 @@ def matmul(
             right_scale = tl.load(y_scale + y_row[:, None] * (K // BLOCK) + blocks)
             total = tl.dot_scaled(left, left_scale, FORMAT, right, right_scale, FORMAT, total)
         elif X_SCALING == "BLOCK_SUMS" or Y_SCALING == "BLOCK_SUMS":
-            left_scale = _block_scale(x_scale, x_row * (K // BLOCK) + k // BLOCK, X_SCALING)
-            right_scale = _block_scale(y_scale, y_row * (K // BLOCK) + k // BLOCK, Y_SCALING)
+            left_scale = _block_scale(x_scale, k // BLOCK, x_index, x_rows, K // BLOCK, X_SCALING)
+            right_scale = _block_scale(y_scale, k // BLOCK, y_index, y_rows, K // BLOCK, Y_SCALING)
             total += tl.dot(left, right) * (left_scale[:, None] * right_scale[None, :])
         else:
             total = tl.dot(left, right, total, max_num_imprecise_acc=PROMOTE)
@@ -87,10 +87,13 @@ def _unpacked(elements, scales, rows, k, K: tl.constexpr, BLOCK: tl.constexpr, T
 
 
 @triton.jit
-def _block_scale(scales, offsets, SCALING: tl.constexpr):
-    return (
-        tl.load(scales + offsets).to(tl.float32) if SCALING == "BLOCK_SUMS" else tl.full(offsets.shape, 1, tl.float32)
-    )
+def _block_scale(scales, block, index, rows, BLOCKS: tl.constexpr, SCALING: tl.constexpr):
+    """Masked, not clamped: a thread may hold dozens of these, and clamped addresses would each take registers."""
+    if SCALING == "BLOCK_SUMS":
+        found = tl.load(scales + block + index.to(tl.int64) * BLOCKS, mask=index < rows, other=0).to(tl.float32)
+    else:
+        found = tl.full(index.shape, 1, tl.float32)
+    return found
 
 
 @triton.jit
@@ -112,7 +115,8 @@ def _compile(spec: dict) -> dict:
     source = triton.compiler.ASTSource(matmul, signature, constants, aligned)
     target = triton.backends.compiler.GPUTarget("cuda", spec["capability"], 32)
     options = {"num_warps": spec["warps"], "num_stages": spec["stages"], "ptx_version": _PTX_VERSION}
-    made = triton.compile(source, target, options)
+    # Shared memory already limits the blocks on a multiprocessor, so ptxas should not spill to fit more.
+    made = triton.compile(source, target, options | {"maxnreg": 255})
     return {"ptx": made.asm["ptx"], "shared": made.metadata.shared}
 
 
