@@ -12,7 +12,7 @@ from scaledmm.dumps import Dumps
 from scaledmm.errors import InputError
 from scaledmm.importer import legacy, literals, mlir_text, signatures
 from scaledmm.ir.program import Program
-from scaledmm.lowering import attention, calls, gpu, parameters, portable, selection, surroundings
+from scaledmm.lowering import attention, calls, gpu, indices, parameters, portable, selection, surroundings
 from scaledmm.options import Options
 from scaledmm.runtime import folder, staging
 from scaledmm.verifiers import linears, quantised, tosa
@@ -80,6 +80,7 @@ def build(
         dump("described")
         rows = selection.summary(program, options)
         attention.lower_attention(program, options)
+        indices.check_indices(program)
         surroundings.legalise(program, options)
         dump("bytes")
         calls.bind_kernels(program, options)
