@@ -30,8 +30,9 @@ def choices(plan: Plan, gpu: Gpu, few_rows: bool) -> list[Tile]:
     """The tiles that suit this matmul and GPU. The first is used, and the GPU check in tools/ times the others."""
     assert plan.unit is not None
     tiles = [tile for tile in (_FEW_ROWS if few_rows else _MANY_ROWS) if tile.x >= plan.unit.min_rows]
-    if plan.sums_blocks or plan.unit.scale or not plan.matmul.fast_accum:
-        # A second accumulator, or the scales, take the registers that the widest tile needs.
+    even = plan.matmul.n is not None and plan.matmul.n % 256 == 0
+    if plan.sums_blocks or plan.unit.scale or not plan.matmul.fast_accum or not even:
+        # A second accumulator, the scales, or stores of single elements take registers that the widest tile needs.
         tiles = [tile for tile in tiles if tile.y <= 128]
     if plan.sums_blocks:
         # Each thread also holds a scale for each of its columns.
