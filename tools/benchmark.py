@@ -137,14 +137,22 @@ def recipes(options: argparse.Namespace) -> None:
 
     def row(recipe: str) -> list[object]:
         subject = matmuls(recipe, SIDE, SIDE, options.target)
-        both = functools.partial(scaledmm.load(subject.first, threads=2), *subject.inputs(256))
         ms = race({"read": subject.reads, 1: subject.calls(1), 256: subject.calls(256), "mm": wide}, 15)
-        wall = race({"one": subject.calls(256), "two": [both]}, 15, time.perf_counter)
-        ratios = ms[1], ms[1] / ms["read"], ms[256], ms["mm"] / ms[256], wall["one"] / wall["two"]
-        return [NAMES[recipe], *ratios, subject.compile_seconds]
+        return [NAMES[recipe], ms[1], ms[1] / ms["read"], ms[256], ms["mm"] / ms[256]]
 
-    header = "M = 1, ms", "over a read", "M = 256, ms", "speed over `torch.mm`", "two threads over one", "compile, s"
-    table(["Recipe", *header], map(row, NAMES))
+    table(["Recipe", "M = 1, ms", "time over a read", "M = 256, ms", "speed over `torch.mm`"], map(row, NAMES))
+
+
+def threads(options: argparse.Namespace) -> None:
+    """By the wall clock, so it needs two idle cores."""
+
+    def row(recipe: str) -> list[object]:
+        subject = matmuls(recipe, SIDE, SIDE, options.target)
+        both = functools.partial(scaledmm.load(subject.first, threads=2), *subject.inputs(256))
+        ms = race({1: subject.calls(256), 2: [both]}, 15, time.perf_counter)
+        return [NAMES[recipe], ms[1] / ms[2], subject.compile_seconds]
+
+    table(["Recipe", "two threads over one, M = 256", "compile, s"], map(row, LINEARS))
 
 
 def peers(options: argparse.Namespace) -> None:
@@ -181,7 +189,7 @@ def batches(options: argparse.Namespace) -> None:
         ms = race({m: subject.calls(m) for m in rows})
         return [NAMES[recipe], *(round(1e3 * ms[m] / m) for m in rows)]
 
-    table(["Microseconds a row at M =", *map(str, rows)], map(row, ("mxfp4", "nvfp4_two_level", "rowwise", "mxfp8")))
+    table(["Microseconds a row at M =", *map(str, rows)], map(row, LINEARS))
 
 
 def shapes(options: argparse.Namespace) -> None:
@@ -192,8 +200,7 @@ def shapes(options: argparse.Namespace) -> None:
         return f"{ms[1] / ms['read']:.2f}, {layers * ms['mm'] / ms[256]:.2f}"
 
     wide = functools.cache(fastest_torch)
-    chosen = "mxfp4", "nvfp4_two_level", "rowwise", "mxfp8"
-    rows = ([NAMES[recipe], *(cell(recipe, n, k) for n, k in SHAPES)] for recipe in chosen)
+    rows = ([NAMES[recipe], *(cell(recipe, n, k) for n, k in SHAPES)] for recipe in LINEARS)
     table(["Over a read, speed over `torch.mm`; N x K =", *(f"{n} x {k}" for n, k in SHAPES)], rows)
 
 
@@ -212,7 +219,7 @@ def chart(path: Path, columns: Mapping[int, Mapping[str, float]]) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (recipes, peers, quantisers, batches, shapes)}
+    parts = {part.__name__: part for part in (recipes, peers, quantisers, batches, shapes, threads)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", metavar="PART", nargs="*", help=f"{', '.join(parts)} (default: all)")
     parser.add_argument("--target", default="cpu", help="a CPU target that this host can run")

@@ -8,9 +8,9 @@ from scaledmm.lowering.cpu import isa
 from scaledmm.targets import cpu
 
 # LLVM emits these only for their own intrinsics, or every x86-64 has them.
-NEVER_EMITTED = """64bit aes clflushopt clwb clzero crc32 cx16 cx8 fsgsbase fxsr invpcid mmx movdir64b movdiri mwaitx pclmul pconfig
-    pku prefetchi rdpid rdpru rdrnd rdseed sgx sha shstk vaes vpclmulqdq wbnoinvd x87 xsave xsavec xsaveopt xsaves
-    reserve-x18"""
+NEVER_EMITTED = """64bit aes clflushopt clwb clzero crc32 cx16 cx8 fsgsbase fxsr invpcid mmx
+    movdir64b movdiri mwaitx pclmul pconfig pku prefetchi rdpid rdpru rdrnd rdseed sgx sha shstk vaes vpclmulqdq
+    wbnoinvd x87 xsave xsavec xsaveopt xsaves reserve-x18"""
 
 
 @pytest.mark.parametrize("target", cpu.TARGETS.values(), ids=cpu.TARGETS)

@@ -101,8 +101,9 @@ class _Band:
     def _finish(self, panel: Value) -> None:
         """Applies the factors, in float64 since their product may lie outside float32, then the bias and the cast."""
         plan, matmul, width = self.plan, self.plan.matmul, self.plan.panel
-        column, shared = panel * width, self._column_factor(panel)
-        bias = matmul.bias and codecs.decode(load_padded(self.extras[Role.BIAS], 0, column, width, plan.n), matmul.bias)
+        column, shared, bias = panel * width, self._column_factor(panel), None
+        if matmul.bias:
+            bias = codecs.decode(load_padded(self.extras[Role.BIAS], 0, column, width, plan.n), matmul.bias)
 
         def finish_row(row: Value) -> None:
             values, factors = self.sums.load((row - self.first) * width, width), list(shared)

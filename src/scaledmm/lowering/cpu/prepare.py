@@ -136,10 +136,9 @@ class _Rows:
         return self._quantiser_scales(quantiser, self.largest.load(0, self.slots))
 
     def _quantiser_scales(self, quantiser: Quantiser, largest: Value) -> Value:
-        calibration = self.given.get(Role.A_CALIBRATION)
-        stored, factors = rules.block_scale(
-            quantiser, largest, calibration and vectors.splat(calibration.item(0), self.slots)
-        )
+        given = self.given.get(Role.A_CALIBRATION)
+        calibration = vectors.splat(given.item(0), self.slots) if given else None
+        stored, factors = rules.block_scale(quantiser, largest, calibration)
         self.factors.store(0, factors)
         return stored
 
