@@ -83,11 +83,6 @@ def test_no_wide_copy_of_the_weight_is_made(constant, tmp_path):
     assert 512 * 512 // 2 <= run.largest_allocation < 512 * 512
 
 
-@pytest.mark.xfail(strict=True, reason="IREE cannot stop ptxas from trading 12 bytes of spills for occupancy here")
-def test_nvfp4_with_few_rows_and_a_k_of_256_does_not_spill_on_sm_80(tmp_path):
-    assert build(tmp_path, Matmuls([draw("nvfp4", 5, 256, 256)]).export(), "a100").spilled_bytes() == 0
-
-
 class AnySize(torch.nn.Module):
     """The second result is never empty, so that every call reaches the device."""
 
