@@ -5,6 +5,7 @@ import torch
 from support.specs import function, recorded, tensor
 
 import scaledmm
+from support.calls import Matmuls, draw
 
 E4M3 = "float8_e4m3fn"
 
@@ -63,3 +64,13 @@ def test_the_type_of_an_unranked_result_is_inferred(tmp_path):
     result = model(*ones(a=(32, 64), b=(64, 48), scale_a=(), scale_b=()))
     assert result.dtype == torch.bfloat16
     assert torch.equal(result, torch.full((32, 48), 64.0))
+
+
+def test_a_dynamic_export_is_held_to_its_example_inputs():
+    module = Matmuls([draw("mxfp8", 200, 16, 128)])
+    a, scale = module.inputs()
+    inputs, shapes = (a, scale[:512].clone()), torch.export.ShapesCollection()
+    for given in inputs:
+        shapes[given] = {0: torch.export.Dim.DYNAMIC}
+    with pytest.raises(scaledmm.InvalidProgramError, match=r"R9: in the example inputs, scale_a is \[512\].* 1,024"):
+        scaledmm.check(torch.export.export(module, inputs, dynamic_shapes=shapes))

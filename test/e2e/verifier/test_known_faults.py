@@ -81,28 +81,25 @@ ALL_DIFFERENT = draw("mxfp8", 130, 40, 160)
 
 
 @functools.cache
-def results(kernels, constant):
-    module = Matmuls([*(call for call, _ in CASES.values()), ALL_DIFFERENT], constant)
+def results(kernels):
+    """B is a constant, but for the drawn call, which takes every tensor at run time."""
+    module = Matmuls([*(call for call, _ in CASES.values()), ALL_DIFFERENT], ["b"] * len(CASES) + [""])
     inputs = module.inputs()
     return dict(zip([*CASES, "drawn"], scaledmm.compile(module, inputs, kernels=kernels)(*inputs), strict=True))
 
 
-# The tuned kernels treat a constant B apart; the portable ones do not.
-ways = pytest.mark.parametrize(("kernels", "constant"), [("tuned", "b"), ("tuned", ""), ("portable", "")])
-
-
-@ways
+@both_kernels
 @pytest.mark.parametrize("name", CASES)
-def test_value(name, kernels, constant):
+def test_value(name, kernels):
     call, expected = CASES[name]
-    got = results(kernels, constant)[name]
+    got = results(kernels)[name]
     assert (got.dtype, got.shape) == (call.result, (len(call.a), len(call.b)))
     assert torch.equal(got.float(), torch.as_tensor(expected).float().expand(got.shape))
 
 
-@ways
-def test_swizzled_scales_that_all_differ(kernels, constant):
-    assert_within_bound(results(kernels, constant)["drawn"], ALL_DIFFERENT)
+@both_kernels
+def test_swizzled_scales_that_all_differ(kernels):
+    assert_within_bound(results(kernels)["drawn"], ALL_DIFFERENT)
 
 
 class Spellings(torch.nn.Module):
