@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from support.calls import Matmuls, draw
 from support.specs import function, recorded, tensor
 
 import scaledmm
-from support.calls import Matmuls, draw
 
 E4M3 = "float8_e4m3fn"
 
