@@ -17,7 +17,6 @@ from scaledmm.dtypes import WIDE
 from scaledmm.errors import InputError
 from scaledmm.options import Options
 from scaledmm.runtime import workers
-from scaledmm.runtime.folder import is_model
 
 if TYPE_CHECKING:
     import torch
@@ -48,7 +47,7 @@ def from_pretrained(
     options = Options(targets.resolve(target or "cpu"))
     workers.count(threads)
     folder = locate(folder_or_hub_id)
-    if is_model(folder):
+    if not is_checkpoint(folder):
         if any(choices) or target not in (None, "cpu"):
             raise InputError(f"{folder} is compiled already; target, quantize and dtype apply only to a checkpoint")
         model = runtime.load(folder, threads)

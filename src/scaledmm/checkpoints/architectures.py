@@ -35,6 +35,8 @@ def refuse_unsupported(config: Fields) -> None:
         raise config.unsupported("model_type", "this architecture from a checkpoint", cure)
     if config.items("architectures", str, default=[]) not in ([], [ARCHITECTURES[kind]]):
         raise config.unsupported("architectures", f"other {kind} models than {ARCHITECTURES[kind]}, nor their code")
+    if kind == "mistral":  # transformers takes such a config for another architecture
+        config.refuse({"layer_types": "Ministral"})
     if not config.get("is_causal", bool, default=True):
         raise config.unsupported("is_causal", "attention that is not causal")
 

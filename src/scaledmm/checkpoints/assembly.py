@@ -102,7 +102,7 @@ class _Reader:
 
     def read(self, model: Any) -> dict[str, Lazy]:
         """Replaces the model's linears, and returns every tensor that it needs."""
-        found = {}
+        found: dict[str, Lazy] = {}
         for name, module in list(model.named_modules()):
             own = {key: tuple(tensor.shape) for key, tensor in module.named_parameters(recurse=False)}
             if isinstance(module, torch.nn.Linear):

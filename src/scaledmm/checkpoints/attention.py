@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -39,9 +40,14 @@ class _Unrotated(NamedTuple):
 def rotation_deferred(model: Any) -> Iterator[None]:
     """transformers has no hook for the rotation, so while the model runs, its function only passes the angles on."""
     home = sys.modules[type(model).__module__]
-    with mock.patch.object(
-        home, "apply_rotary_pos_emb", lambda query, key, cos, sin: (_Unrotated(query, cos, sin), key)
-    ):
+    rotate, thread = home.apply_rotary_pos_emb, threading.get_ident()
+
+    def defer(query: Tensor, key: Tensor, *angles: Any, **options: Any) -> Any:
+        if threading.get_ident() != thread:  # another model of this architecture
+            return rotate(query, key, *angles, **options)
+        return _Unrotated(query, *angles), key
+
+    with mock.patch.object(home, "apply_rotary_pos_emb", defer):
         yield
 
 

@@ -38,7 +38,7 @@ class Linear(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
         for name in Linear.__annotations__:
-            self.register_buffer(name, None)
+            setattr(self, name, None)
 
 
 class WideLinear(Linear):

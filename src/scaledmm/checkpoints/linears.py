@@ -34,8 +34,8 @@ def stored(tensors: Tensors, name: str, n: int, k: int, scheme: Scheme) -> Layer
     """A linear that its tool has quantised."""
     format = scheme.format
     grid = format.scale.grid(n, k)
-    shapes = {FP8_TENSOR: [(1,), ()], FP8_ROW: [(n,)]}.get(format, [])
-    scales = _take(tensors, f"{name}.{scheme.scales}", format.scale.dtype, grid, *shapes)
+    flatter: dict[Format, list[tuple[int, ...]]] = {FP8_TENSOR: [(1,), ()], FP8_ROW: [(n,)]}
+    scales = _take(tensors, f"{name}.{scheme.scales}", format.scale.dtype, grid, *flatter.get(format, []))
     found = {
         "weight": _take(tensors, f"{name}.{scheme.elements}", format.element, (n, _stored_k(name, k, format))),
         "scales": scales.map(lambda tensor: tensor.reshape(grid)),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 
-import tqdm
+import tqdm  # type: ignore[import-untyped]
 
 _FORMAT = "{desc:16} {percentage:3.0f}% |{bar:30}| {elapsed}"
 

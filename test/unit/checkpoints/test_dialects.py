@@ -159,6 +159,7 @@ def weights(**changes):
         ("compressed-tensors-fp8", lambda config: config.update(model_type="gpt2"), "gpt2"),
         ("compressed-tensors-fp8", lambda config: config.update(architectures=["MyLlama"]), "MyLlama"),
         ("compressed-tensors-fp8", lambda c: c["rope_parameters"].update(rope_type="dynamic", factor=2.0), "dynamic"),
+        ("modelopt-fp8", lambda c: c.update(model_type="mistral", architectures=None, layer_types=["x"]), "Ministral"),
         ("compressed-tensors-fp8", quantisation(kv_cache_scheme={"num_bits": 8}), "KV caches"),
         ("compressed-tensors-fp8", quantisation(transform_config={"config_groups": {"r1": {}}}), "rotations"),
         ("compressed-tensors-fp8", quantisation(sparsity_config={"format": "sparse-24-bitmask"}), "sparse"),

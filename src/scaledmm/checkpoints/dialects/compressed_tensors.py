@@ -60,7 +60,7 @@ def read(config: Fields) -> SchemeOf:
     if sparsity.get("format", str, default="dense") != "dense":
         raise sparsity.unsupported("format", "sparse storage")
     groups = config.child("config_groups")
-    by_target = {}
+    by_target: dict[str, Scheme] = {}
     for group in map(groups.child, groups.values):
         by_target |= dict.fromkeys(group.items("targets", str), _scheme(group))
     ignored = config.items("ignore", str, default=[])

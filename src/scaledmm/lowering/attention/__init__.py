@@ -33,7 +33,7 @@ def lower_attention(program: Program, options: Options) -> None:
                 position = _claim_positions(operands(call)[_TENSORS], tensors.dim(inputs[0], 0), attention.context)
             type = tensor(form.cache_shape, attention.dtype)
             caches = [_Global(f"scaledmm_{part}_{layer}", type, _uninitialised(type)) for part in ("keys", "values")]
-            arguments = Arguments(*inputs, position, *(cache.load() for cache in caches))
+            arguments = Arguments._make([*inputs, position, *(cache.load() for cache in caches)])
             if attention not in functions:
                 functions[attention] = _define(f"scaledmm_attention_{len(functions)}", form, arguments)
             result, *updated = control.call(functions[attention], arguments)

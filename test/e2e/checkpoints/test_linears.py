@@ -1,0 +1,86 @@
+"""Linears with wide activations get a matmul's kernels, in a checkpoint and in any program."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.checkpoints import error
+from torch.export import Dim
+
+import scaledmm
+from scaledmm.checkpoints import layers, schemes
+from scaledmm.checkpoints.stored import torch_dtype
+
+N, K = 136, 288  # neither is a multiple of 128
+FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+FORMATS = (schemes.FP8_TENSOR, schemes.FP8_ROW, schemes.FP8_BLOCK, schemes.MXFP8, schemes.MXFP4, schemes.NVFP4)
+
+
+class Each(torch.nn.ModuleList):
+    def forward(self, x):
+        return [layer(x) for layer in self]
+
+
+def fill(layer, format):
+    """Gives a layer random tensors, and returns the weight that they mean."""
+    if format.element.per_byte == 2:
+        codes = torch.randint(16, (N, K), dtype=torch.uint8)
+        layer.weight = (codes[:, ::2] + 16 * codes[:, 1::2]).view(torch.float4_e2m1fn_x2)
+        weight = FP4_VALUES[codes.long()]
+    else:
+        layer.weight = torch.randn(N, K).to(torch.float8_e4m3fn)
+        weight = layer.weight.float()
+    scale = format.scale
+    layer.scales = torch.rand(scale.grid(N, K)).mul(4).exp2().to(torch_dtype(scale.dtype))
+    layer.bias = torch.randn(N)
+    if format.global_scale:
+        layer.global_scale = torch.tensor([0.3])
+    scales = layer.scales.float()[torch.arange(N) // (scale.block_rows or N)][
+        :, torch.arange(K) // (scale.block_k or K)
+    ]
+    return weight * scales * (0.3 if format.global_scale else 1)
+
+
+def calls(model):
+    return model._executable.folder.manifest.calls
+
+
+def test_each_weight_only_format():
+    torch.manual_seed(0)
+    module = Each(layers.WideLinear(format.scale) for format in FORMATS)
+    weights = list(map(fill, module, FORMATS))
+    model = scaledmm.compile(module, (torch.randn(4, K),), dynamic_shapes=({0: Dim("rows")},), threads=1)
+    for x in (torch.randn(1, K), torch.randn(19, K)):
+        for got, layer, weight in zip(model(x), module, weights, strict=True):
+            assert error(got, F.linear(x, weight, layer.bias)) < 1e-6
+    assert len(calls(model)) == len(FORMATS) and not any("portable" in call["kernel"] for call in calls(model))
+
+
+def test_a_static_activation_scale_with_a_weight_scale_a_row():
+    torch.manual_seed(0)
+    layer = layers.ScaledLinear(schemes.FP8_ROW, "compressed-tensors.fp8_static")
+    weight, x = fill(layer, schemes.FP8_ROW), torch.randn(7, K)
+    layer.scales, layer.calibration = layer.scales.T, torch.tensor([0.25])
+    model = scaledmm.compile(layer, (x[:4],), dynamic_shapes=({0: Dim("rows")},), threads=1)
+    assert error(model(x), F.linear((4 * x).to(torch.float8_e4m3fn).float() / 4, weight, layer.bias)) < 1e-6
+
+
+class Products(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(24, 24)
+
+    def forward(self, x):
+        weight, bias, rows = self.linear.weight, self.linear.bias, x[0]
+        described = self.linear(x), self.linear(rows[0]), x @ weight, rows.mm(weight.T), bias.addmm(rows, weight)
+        return *described, bias.addmm(rows, weight, alpha=2), rows @ rows.T, rows @ bias
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-8)])
+def test_only_plain_products_with_a_constant_matrix_are_described(dtype, bound):
+    torch.manual_seed(0)
+    module, x = Products().to(dtype).requires_grad_(False), torch.randn(3, 5, 24, dtype=dtype)
+    model = scaledmm.compile(module, (x,), dynamic_shapes=({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},), threads=1)
+    x = torch.randn(2, 7, 24, dtype=dtype)
+    for got, wanted in zip(model(x), module.double()(x.double()), strict=True):
+        assert (got.shape, got.dtype) == (wanted.shape, dtype) and error(got, wanted) < bound
+    assert len(calls(model)) == 5
