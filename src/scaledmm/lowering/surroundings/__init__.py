@@ -7,6 +7,7 @@ from scaledmm.lowering.surroundings.casts import lower_casts
 from scaledmm.lowering.surroundings.elementwise import lower_elementwise
 from scaledmm.lowering.surroundings.extremes import lower_extremes
 from scaledmm.lowering.surroundings.quantisers import lower_quantisers
+from scaledmm.lowering.surroundings.reshapes import lower_reshapes
 from scaledmm.lowering.surroundings.storage import refuse_float64, refuse_what_is_left, store_as_bytes
 from scaledmm.lowering.surroundings.subnormals import mark_quantisation
 from scaledmm.lowering.surroundings.widening import widen
@@ -23,5 +24,6 @@ def legalise(program: Program, options: Options) -> None:
     lower_elementwise(program)
     widen(program)
     lower_casts(program)
+    lower_reshapes(program)
     refuse_what_is_left(program)
     store_as_bytes(program)
