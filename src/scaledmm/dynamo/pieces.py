@@ -38,10 +38,11 @@ class Settings:
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> Settings:
-        chosen = {"target": "cpu", "kernels": "tuned", "v1_scales": "swizzled", "threads": torch.get_num_threads()}
+        chosen: dict[str, Any] = {"target": "cpu", "kernels": "tuned", "v1_scales": "swizzled", "threads": None}
         if unknown := given.keys() - chosen.keys():
             raise InputError(f"unknown option {unknown.pop()!r}; the scaledmm back end takes {', '.join(chosen)}")
         target, kernels, v1_scales, threads = (chosen | dict(given)).values()
+        threads = torch.get_num_threads() if threads is None else threads
         return cls(Options(targets.resolve(target), kernels, v1_scales), workers.count(threads))
 
 
@@ -162,6 +163,6 @@ class Piece:
 
 def _unusual_order(example: Tensor) -> list[int] | None:
     """The axes from outermost to innermost, unless they are row-major. Later views need eager's strides."""
-    order = sorted(range(example.dim()), key=lambda axis: -(hint(example.stride(axis)) or 0))
+    order = sorted(range(example.dim()), key=lambda axis: -(hint(example.stride()[axis]) or 0))
     varying = [axis for axis in order if hint(example.shape[axis]) != 1]
     return None if varying == sorted(varying) else order

@@ -63,7 +63,7 @@ def _specialise(matmul: Node) -> None:
     sizes = [size for operand in _operands(matmul, _B_SIDE) for size in operand.meta["val"].shape]
     sizes += _operands(matmul, _A_SIDE)[0].meta["val"].shape[1:]
     for size in sizes:
-        if isinstance(size, SymInt):
+        if isinstance(size, SymInt) and size.node.shape_env is not None:
             for symbol in size.node.expr.free_symbols:
                 size.node.shape_env.evaluate_expr(symbol)
 

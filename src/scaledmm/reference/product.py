@@ -72,7 +72,7 @@ class Product:
         """`sum_error` is what an accumulator narrower than float32 may lose, as a share of the terms' magnitudes."""
         a = self.a.values()
         sums, magnitudes = zip(*((a @ b.T, a.abs() @ b.abs().T) for b in self._panels()), strict=True)
-        magnitude = (torch.cat(magnitudes, 1) + abs(self._bias())).nan_to_num(0, 0)
+        magnitude = (torch.cat(magnitudes, 1) + self._bias().abs()).nan_to_num(0, 0)
         slack = max(sum_error, 2.0**-18 * max(1, math.sqrt(self.a.k / 1024))) * magnitude
         return Exact(torch.cat(sums, 1) + self._bias(), slack, self.dtype)
 
@@ -81,5 +81,9 @@ class Product:
         for start in range(0, max(1, len(self.b.elements)), step):
             yield self.b.values(slice(start, start + step))
 
-    def _bias(self) -> Tensor | float:
-        return 0.0 if self.bias is None else self.bias.detach().double().reshape(-1)
+    def _bias(self) -> Tensor:
+        return (
+            torch.zeros((), device=self.a.elements.device)
+            if self.bias is None
+            else self.bias.detach().double().reshape(-1)
+        )

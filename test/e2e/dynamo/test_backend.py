@@ -173,3 +173,19 @@ def test_options():
     assert_within_bound(*compiled(module, options=options)(*module.inputs()), *module.calls)
     with pytest.raises(Exception, match="unknown option 'kernel'; the scaledmm back end takes target"):
         compiled(module, options={"kernel": "portable"})(*module.inputs())
+
+
+def test_attention_before_a_matmul_with_a_dynamic_batch_and_length():
+    call = draw("tensorwise", 1, 16, 64)
+
+    def block(ids, x):
+        batch, tokens = ids.shape
+        heads = x.view(batch, tokens, 2, 32).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads).view(batch, 2, tokens, 32)
+        rows = mixed.transpose(1, 2).reshape(batch * tokens, 64).to(E4M3)
+        return torch._scaled_mm(rows, call.b.t(), *call.scale_a, *call.scale_b, out_dtype=torch.float32)
+
+    function = compiled(block, dynamic=True)
+    for batch, tokens in ((3, 5), (4, 7)):
+        args = torch.zeros(batch, tokens), torchao_models.activations(batch * tokens, 64).view(batch, tokens, 64)
+        torch.testing.assert_close(function(*args), block(*args), rtol=1e-4, atol=1e-4)
