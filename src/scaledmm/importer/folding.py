@@ -7,7 +7,7 @@ program applies to it. Elsewhere a fold must not widen a weight: packed weights 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from scaledmm.errors import Diagnostic, Origin, UnsupportedProgramError
+from scaledmm.errors import Diagnostic, Error, Origin, UnsupportedProgramError
 from scaledmm.importer.origins import origin_of
 from scaledmm.importer.trace import Constant, Trace
 
@@ -32,22 +32,30 @@ class _Deferred:
     args: Any
     kwargs: Any
     source_bytes: int  # the size of the largest weight that it is made from
-
-    def evaluate(self, done: dict[_Deferred, Any]) -> Any:
-        if self not in done:
-            args, kwargs = map_aggregate(
-                (self.args, self.kwargs), lambda item: item.evaluate(done) if isinstance(item, _Deferred) else item
-            )
-            try:
-                done[self] = self.function(*args, **kwargs)
-            except RuntimeError as error:
-                message = f"PyTorch cannot compute {self.function} on a constant: {error}"
-                raise UnsupportedProgramError(Diagnostic(self.origin, message)) from error
-        return done[self]
+    sources: Sequence[_Deferred] = ()  # the arguments that are deferred
 
     def __call__(self) -> torch.Tensor:
-        with torch.no_grad():
-            return self.evaluate({})
+        done: dict[_Deferred, Any] = {}
+        pending = [self]  # not recursion: a loop in the program makes a chain of any length
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            while pending:
+                if missing := [source for source in pending[-1].sources if source not in done]:
+                    pending += missing
+                elif (ready := pending.pop()) not in done:
+                    done[ready] = ready._compute(done)
+        return done[self]
+
+    def _compute(self, done: dict[_Deferred, Any]) -> Any:
+        args, kwargs = map_aggregate(
+            (self.args, self.kwargs), lambda item: done[item] if isinstance(item, _Deferred) else item
+        )
+        try:
+            return self.function(*args, **kwargs)
+        except Error:
+            raise
+        except Exception as error:
+            message = f"PyTorch cannot compute {self.function} on a constant: {error}"
+            raise UnsupportedProgramError(Diagnostic(self.origin, message)) from error
 
 
 def fold_constants(trace: Trace) -> None:
@@ -60,7 +68,7 @@ def fold_constants(trace: Trace) -> None:
         if node.users and _is_worth_folding(node, deferred[node]):
             with trace.graph.inserting_before(first):
                 folded = trace.graph.placeholder(f"folded_{node.name}")
-            folded.meta["val"] = node.meta["val"]
+            folded.meta.update({key: node.meta[key] for key in ("val", "tensor_meta") if key in node.meta})
             trace.constants[folded] = Constant(deferred[node].name, deferred[node])
             node.replace_all_uses_with(folded)
         if not node.users:
@@ -82,10 +90,11 @@ def _defer(trace: Trace) -> dict[Node, _Deferred]:
         if key not in known:
             sources = [deferred[source] for source in node.all_input_nodes]
             largest = max(sources, key=lambda source: source.source_bytes, default=None)
-            name = f"{largest.name.partition('/')[0]}/{node.name}" if largest else f"/{node.name}"
+            # Later passes name their own weights, such as `w/t`. The prefix keeps a node called `t` apart from those.
+            name = f"{largest.name.partition('/')[0] if largest else ''}/folded.{node.name}"
             args, kwargs = map_arg((node.args, node.kwargs), deferred.__getitem__)
             size = largest.source_bytes if largest else 0
-            known[key] = _Deferred(name, origin_of(node), node.target, args, kwargs, size)
+            known[key] = _Deferred(name, origin_of(node), node.target, args, kwargs, size, sources)
         deferred[node] = known[key]
     return deferred
 

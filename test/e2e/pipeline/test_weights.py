@@ -49,6 +49,37 @@ def test_what_a_program_computes_from_weights_is_computed_once(tmp_path):
     torch.testing.assert_close(model(*inputs), module(*inputs).detach(), atol=1e-4, rtol=1e-5)
 
 
+class Derives(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.arange(16.0).reshape(4, 4))
+
+    def forward(self, x):
+        chained = self.weight
+        for _ in range(300):
+            chained = -chained
+        return x @ self.weight, x @ (2 * self.weight).t(), x * chained, x * self.weight.max().item()
+
+
+def test_each_value_made_from_one_weight_is_its_own():
+    module, x = Derives(), torch.eye(4)
+    torch.testing.assert_close(scaledmm.compile(module, (x,))(x), module(x))
+
+
+@pytest.mark.parametrize(
+    ("table", "message"), [(torch.ones(4, 3), "index 7 is out of bounds"), (torch.ones(8, 3).to_sparse(), "dense")]
+)
+def test_a_constant_that_cannot_be_computed_is_refused(table, message):
+    class LooksUp(torch.nn.Module):
+        def forward(self, x):
+            return x + self.table.to_dense()[torch.tensor([7])]
+
+    module = LooksUp()
+    module.register_buffer("table", table)
+    with pytest.raises(scaledmm.UnsupportedProgramError, match=message):
+        scaledmm.compile(module, (torch.ones(3),))
+
+
 class Tied(torch.nn.Module):
     def __init__(self):
         super().__init__()
