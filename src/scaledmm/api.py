@@ -94,6 +94,8 @@ def as_source(
             raise InputError("a module needs example inputs: pass them as a tuple, as in compile(module, (x,))")
         if not isinstance(args, (tuple, list, type(None))):
             raise InputError(f"args must be a tuple of example inputs, as in (x,), not a {type(args).__name__}")
+        if not isinstance(kwargs, (Mapping, type(None))):
+            raise InputError(f"kwargs must be a dict of example inputs, not a {type(kwargs).__name__}")
         return export.export(program, args or (), kwargs, dynamic_shapes)
     if not isinstance(program, (ExportedProgram, str, os.PathLike)):
         raise InputError(f"expected an ExportedProgram, a torch.nn.Module or a path, not a {type(program).__name__}")

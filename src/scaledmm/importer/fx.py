@@ -10,7 +10,7 @@ from torch_mlir.extras.fx_importer import ContextCache, FxImporter
 
 from scaledmm import dtypes
 from scaledmm.errors import Diagnostic, InputError, Origin, UnsupportedProgramError
-from scaledmm.importer import workarounds
+from scaledmm.importer import effects, workarounds
 from scaledmm.importer.call_sites import EXAMPLE_SHAPES
 from scaledmm.importer.editing import example, hint, named_arguments
 from scaledmm.importer.folding import MATMULS, fold_constants
@@ -22,16 +22,14 @@ from scaledmm.ir.program import Program, before, erase_dead, location
 from scaledmm.ir.values import Value, attribute, create, emit
 from scaledmm.weights import Array, Weight
 
-_TRACING_ONLY = (torch.ops.aten._assert_tensor_metadata.default,)
 _SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def to_program(trace: Trace) -> Program:
     """Leaves `trace` as it is."""
     trace = trace.copy()
-    for node in list(trace.graph.nodes):
-        if node.target in _TRACING_ONLY:
-            trace.graph.erase_node(node)
+    effects.refuse_random(trace.graph)
+    effects.keep_assertions(trace.graph)
     fold_constants(trace)
     workarounds.rewrite(trace)
     _return_state(trace)

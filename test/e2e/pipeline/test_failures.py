@@ -53,6 +53,23 @@ def test_a_program_that_cannot_be_traced_is_unsupported():
         scaledmm.compile(Branches(), (torch.ones(2),))
 
 
+def test_random_numbers_are_refused():
+    with pytest.raises(scaledmm.UnsupportedProgramError, match=r"layer '1'.*random numbers.*\.eval\(\)"):
+        scaledmm.compile(torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Dropout()), (torch.ones(2),))
+
+
+def test_an_assertion_on_a_tensor_is_checked_on_each_call():
+    class Asserts(torch.nn.Module):
+        def forward(self, x):
+            torch._assert_async((x > 0).all(), "x must be positive")
+            return -x
+
+    model = scaledmm.compile(Asserts(), (torch.ones(2),))
+    with pytest.raises(scaledmm.InputError, match=r"test_failures\.py:\d+: x must be positive"):
+        model(torch.tensor([1.0, -1.0]))
+    assert model(torch.ones(2)).tolist() == [-1, -1]
+
+
 def test_a_crash_leaves_a_reproducer_that_the_real_compiler_reads(tmp_path, monkeypatch):
     real = backend._compiler()
     monkeypatch.setattr(backend, "_compiler", lambda: stand_in_compiler(tmp_path, "kill -SEGV $$"))
@@ -95,6 +112,7 @@ def test_ctrl_c_ends_the_child_compiler(tmp_path):
     [
         ((torch.nn.ReLU(),), {}, "needs example inputs"),
         ((torch.nn.ReLU(), torch.ones(2)), {}, "must be a tuple"),
+        ((torch.nn.ReLU(), (), 3), {}, "must be a dict"),
         ((3,), {}, "not a int"),
         (("m.pt2", (torch.ones(2),)), {}, "apply only to a module"),
         (("missing.pt2",), {}, "missing.pt2"),
