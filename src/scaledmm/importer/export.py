@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +23,8 @@ from scaledmm.importer.trace import Constant, Trace, copy_graph
 
 _CONSTANTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+_TRACING_LOCK = threading.RLock()  # torch traces by patching globals
+_ALIASED_STATE = "expected compiled_fn to be GraphModule"  # all that torch says of it
 
 
 def export(
@@ -71,6 +74,8 @@ def _constants(exported: ExportedProgram, graph: Graph) -> dict[Node, Constant]:
     constants = {}
     for spec, node in zip(exported.graph_signature.input_specs, graph.find_nodes(op="placeholder"), strict=True):
         if spec.kind in _CONSTANTS and spec.target is not None:
+            if (layout := tensors[spec.target].layout) != torch.strided:
+                raise UnsupportedProgramError(f"the weight {spec.target!r} is a {layout} tensor; make it dense")
             constants[node] = Constant(spec.target, tensors[spec.target].detach)
         elif spec.kind is not InputKind.USER_INPUT:
             raise UnsupportedProgramError(f"the program holds a {spec.kind.name} ({spec.arg.name}), which is no tensor")
@@ -91,8 +96,9 @@ def _share_tied(constants: dict[Node, Constant], state: Mapping[Node, Node]) -> 
 def _tracing() -> Iterator[None]:
     """Turns whatever tracing raises into our errors, and hides torch's warnings about its own internals."""
     try:
-        with warnings.catch_warnings():
+        with _TRACING_LOCK, warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
+            warnings.filterwarnings("ignore", "erase_node.* already erased")
             yield
     except Error:
         raise
@@ -101,6 +107,8 @@ def _tracing() -> Iterator[None]:
         users = [frame for frame in frames if not is_library(frame.filename) and "contextlib" not in frame.filename]
         where = Origin("", users[-1].filename, users[-1].lineno or 0) if users else Origin()
         cause = str(error).strip() or type(error).__name__
+        if _ALIASED_STATE in cause:
+            cause = "a tensor that it changes in place shares memory with another; give each its own, with clone()"
         if any("scaled_mm" in frame.name for frame in frames) or (users and "scaled_mm" in (users[-1].line or "")):
             raise InvalidProgramError(Diagnostic(where, f"PyTorch refuses this call: {cause}")) from error
         raise UnsupportedProgramError(Diagnostic(where, f"torch.export cannot trace the program: {cause}")) from error

@@ -1,5 +1,7 @@
 """The ops that models have around their matmuls compile with a dynamic batch, and give eager's results."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -39,6 +41,13 @@ def test_matches_eager(name):
     module, x = MODULES[name]().eval(), torch.randn(5, 4, 16)
     model = scaledmm.compile(module, (x[:3],), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
     torch.testing.assert_close(model(x), module(x))
+
+
+def test_threads_can_compile_at_once():
+    modules, x = [nn.Linear(4, 4) for _ in range(2)], torch.randn(1, 4)
+    with ThreadPoolExecutor(len(modules)) as pool:
+        models = list(pool.map(lambda module: scaledmm.compile(module, (x,), kernels="portable"), modules))
+    torch.testing.assert_close([model(x) for model in models], [module(x) for module in modules])
 
 
 def test_example_inputs_that_share_memory_are_separate_inputs():
