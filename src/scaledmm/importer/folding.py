@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Node
@@ -92,7 +92,7 @@ def _defer(trace: Trace) -> dict[Node, _Deferred]:
             largest = max(sources, key=lambda source: source.source_bytes, default=None)
             # Later passes name their own weights, such as `w/t`. The prefix keeps a node called `t` apart from those.
             name = f"{largest.name.partition('/')[0] if largest else ''}/folded.{node.name}"
-            args, kwargs = map_arg((node.args, node.kwargs), deferred.__getitem__)
+            args, kwargs = map_arg((node.args, node.kwargs), cast(Any, deferred).__getitem__)
             size = largest.source_bytes if largest else 0
             known[key] = _Deferred(name, origin_of(node), node.target, args, kwargs, size, sources)
         deferred[node] = known[key]

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.types import I1, INDEX, Type
 
 Number = int | float
-AnyType = Type | mlir.Type
+AnyType: TypeAlias = Type | mlir.Type
 
 
 def build_type(type: AnyType) -> mlir.Type:

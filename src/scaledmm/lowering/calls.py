@@ -64,9 +64,7 @@ def _checked(matmul: Matmul, given: Arguments, where: Origin) -> Arguments:
                 if size is not None:
                     _require_size(tensors.dim(value, axis), size, where, f"axis {axis} of {role} must be {size}")
         else:
-            count = argument.shape[0]
-            if count is None:
-                count = rows if role is Role.BIAS or scale is None else scale.size(rows, matmul.k)
+            count = argument.shape[0] or (rows if role is Role.BIAS or scale is None else scale.size(rows, matmul.k))
             found = math.prod(tensors.sizes(value))
             _require_size(found, count, where, f"{role} has the wrong number of elements for the operands' sizes")
             value = tensors.reshape(value, [count])
