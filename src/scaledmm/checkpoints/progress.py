@@ -11,7 +11,8 @@ _FORMAT = "{desc:16} {percentage:3.0f}% |{bar:30}| {elapsed}"
 
 class Progress:
     def __enter__(self) -> Progress:
-        self._bar = tqdm.tqdm(total=100, bar_format=_FORMAT, leave=False, disable=None)
+        # Left to ask for the size, tqdm draws nothing on a terminal that reports none.
+        self._bar = tqdm.tqdm(total=100, bar_format=_FORMAT, leave=False, disable=None, ncols=70, nrows=24)
         self._done = threading.Event()
         self._clock = threading.Thread(target=self._tick, daemon=True)
         self._clock.start()
