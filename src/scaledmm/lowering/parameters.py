@@ -47,9 +47,10 @@ def _key(name: str) -> str:
 
 def _declare(program: Program, symbol: str, name: str, type: Type, access: str) -> mlir.Attribute:
     parameter = mlir.Attribute.parse(f"#flow.parameter.named<{attribute(_SCOPE)}::{attribute(_key(name))}> : {type}")
-    mutable = {} if access == dialect.WEIGHT else {"is_mutable": mlir.UnitAttr.get()}
+    # State is public. IREE would replace a private global by the one value that is stored to it, ignoring its first.
+    kind = {"sym_visibility": "private"} if access == dialect.WEIGHT else {"is_mutable": mlir.UnitAttr.get()}
     with mlir.InsertionPoint.at_block_begin(program.module.body):
-        create("util.global", sym_name=symbol, sym_visibility="private", type=type, initial_value=parameter, **mutable)
+        create("util.global", sym_name=symbol, type=type, initial_value=parameter, **kind)
     return mlir.FlatSymbolRefAttr.get(symbol)
 
 

@@ -32,6 +32,36 @@ def test_state_follows_eager_and_a_saved_model_starts_afresh(tmp_path):
         torch.testing.assert_close([list(run(x)) for x in inputs], expected)
 
 
+class Overwrites(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        for value, name in enumerate(["earlier", "latest", "first_call", "rows"]):
+            self.register_buffer(name, torch.full((2, 3), value + 1.0))
+        self.register_buffer("rounded", torch.zeros(2, 3, dtype=torch.bfloat16))
+
+    def forward(self, x):
+        before = self.earlier + 1, self.first_call * x
+        self.earlier.copy_(self.latest)
+        self.latest.copy_(x)
+        self.first_call.fill_(0)
+        self.rows.copy_(x[0])
+        self.rounded.copy_(x)
+        return *before, self.rows.sum(0), self.rounded.float() - x
+
+
+def test_state_that_is_overwritten_starts_from_its_own_value_and_keeps_its_type():
+    inputs, eager = torch.arange(18.0).reshape(3, 2, 3) + 1000.5, Overwrites()
+    model = scaledmm.compile(Overwrites(), (inputs[0],))
+    torch.testing.assert_close([model(x) for x in inputs], [eager(x) for x in inputs])
+
+
+def test_state_that_shares_memory_is_refused():
+    module = Recorder()
+    module.last = module.history[0]
+    with pytest.raises(scaledmm.UnsupportedProgramError, match="shares memory with another"):
+        scaledmm.compile(module, (torch.ones(3),))
+
+
 def test_changing_an_input_is_refused():
     class Changes(torch.nn.Module):
         def forward(self, x):
