@@ -11,7 +11,6 @@ from torch._decomp import decomposition_table
 from torch_mlir.extras.fx_importer import _get_mlir_op_name_for_schema
 
 from scaledmm.importer import workarounds
-from scaledmm.importer.editing import hint
 from scaledmm.ir.bindings import new_context
 
 Table = dict[Any, Callable[..., Any]]
@@ -26,14 +25,7 @@ def decompositions(program: torch.export.ExportedProgram) -> Table:
     composite = torch.export.default_decompositions()
     used = {node.target for node in program.graph.nodes if isinstance(node.target, torch._ops.OpOverload)}
     opened = {op: composite[op] for op in used if _is_lacking(op) and op in composite}
-    return _lacking() | opened | workarounds.DECOMPOSITIONS | {aten.copy.default: _plain_copy}
-
-
-def _plain_copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> Any:
-    """Export replaces a copy into a buffer by its source, and so would lose the copy's cast and its broadcast."""
-    if source.dtype == target.dtype and list(map(hint, source.shape)) == list(map(hint, target.shape)):
-        return NotImplemented
-    return aten.copy.default(target, source.to(target.dtype).expand(target.shape))
+    return _lacking() | opened | workarounds.DECOMPOSITIONS
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
@@ -41,7 +42,7 @@ def export(
 
 def trace(original: ExportedProgram, functional: bool = False) -> Trace:
     """`functional` vouches that nothing is mutated and no tensor is a subclass, which saves a second, slow trace."""
-    with _tracing():
+    with _tracing(), _keeping_copies():
         # This also makes the graph functional, and opens tensor subclasses: torchao's matmuls hide inside them.
         exported = original if functional else original.run_decompositions(decompositions(original))
     graph, _ = copy_graph(exported.graph)
@@ -92,13 +93,17 @@ def _share_tied(constants: dict[Node, Constant], state: Mapping[Node, Node]) -> 
             constants[node] = first.setdefault(identity, constant)
 
 
+def _keeping_copies() -> contextlib.AbstractContextManager[object]:
+    """Export would replace a copy into a buffer by its source, and lose the copy's cast and its broadcast."""
+    return mock.patch("torch.export.exported_program._remove_unnecessary_copy_op_pass", lambda *given: given)
+
+
 @contextlib.contextmanager
 def _tracing() -> Iterator[None]:
     """Turns whatever tracing raises into our errors, and hides torch's warnings about its own internals."""
     try:
         with _TRACING_LOCK, warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            warnings.filterwarnings("ignore", "erase_node.* already erased")
             yield
     except Error:
         raise

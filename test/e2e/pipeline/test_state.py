@@ -35,14 +35,15 @@ def test_state_follows_eager_and_a_saved_model_starts_afresh(tmp_path):
 class Overwrites(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        for value, name in enumerate(["earlier", "latest", "first_call", "rows"]):
+        for value, name in enumerate(["earlier", "latest", "first_call", "rows", "twin"]):
             self.register_buffer(name, torch.full((2, 3), value + 1.0))
         self.register_buffer("rounded", torch.zeros(2, 3, dtype=torch.bfloat16))
 
     def forward(self, x):
-        before = self.earlier + 1, self.first_call * x
+        before = self.earlier + self.twin, self.first_call * x
         self.earlier.copy_(self.latest)
         self.latest.copy_(x)
+        self.twin.copy_(self.latest)
         self.first_call.fill_(0)
         self.rows.copy_(x[0])
         self.rounded.copy_(x)
