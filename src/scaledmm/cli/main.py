@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import importlib
 import importlib.metadata
-import importlib.util
 import inspect
 import os
 import sys
@@ -66,8 +65,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="store_true", help="print the versions of scaledmm and its toolchain")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
     for name in _COMMANDS:
-        if importlib.util.find_spec(f"scaledmm.cli.{name}") is None:
-            continue
         module = importlib.import_module(f"scaledmm.cli.{name}")
         description = inspect.getdoc(module) or ""
         command = commands.add_parser(
