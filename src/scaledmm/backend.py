@@ -28,6 +28,7 @@ _FLAGS = (
     "--mlir-print-local-scope",
 )
 _ERROR = re.compile(rf"^(?:{_INPUT}:(?P<line>\d+):\d+: |.*?: )?error: (?P<message>.*)", re.MULTILINE | re.IGNORECASE)
+_CRASHED_KERNEL = re.compile(r"on function '@\"?(?P<name>[^'\"]+)")
 _UNCONVERTED = re.compile(rf'= "?torch\.(?:aten|prims)\..* loc\(.*?"{_INPUT}":(?P<line>\d+)')
 
 
@@ -37,12 +38,17 @@ def compile_module(program: Program, options: Options, scratch: Path) -> Path:
     flags = [_INPUT, *_FLAGS, *options.target.iree_flags, "-o", _OUTPUT]
     kinds = ("intermediates", "binaries")  # PTX counts as a binary
     dump = [f"--iree-hal-dump-executable-{kind}-to={options.dump_dir.resolve()}" for kind in kinds if options.dump_dir]
-    done = subprocess.run([_compiler(), *flags, *dump], cwd=scratch, capture_output=True, stdin=subprocess.DEVNULL)
-    if done.returncode == -signal.SIGINT:
-        raise KeyboardInterrupt
+    done = _run([*flags, *dump], scratch)
     if done.returncode:
         raise _failure(program, scratch, flags, done.returncode, done.stderr.decode(errors="replace"))
     return scratch / _OUTPUT
+
+
+def _run(flags: list[str], scratch: Path) -> subprocess.CompletedProcess[bytes]:
+    done = subprocess.run([_compiler(), *flags], cwd=scratch, capture_output=True, stdin=subprocess.DEVNULL)
+    if done.returncode == -signal.SIGINT:
+        raise KeyboardInterrupt
+    return done
 
 
 def _compiler() -> Path:
@@ -59,7 +65,8 @@ def _failure(program: Program, scratch: Path, flags: list[str], status: int, log
     error = _ERROR.search(log)
     unsupported = error is not None and "failed to legalize operation 'torch." in error["message"]
     blamed = _UNCONVERTED.search(log) if error and unsupported and "'torch.constant" in error["message"] else error
-    operation = _operation_at(program, scratch / _INPUT, int(blamed["line"])) if blamed and blamed["line"] else None
+    line = int(blamed["line"]) if blamed and blamed["line"] else _line_of_crash(log, flags, scratch)
+    operation = None if line is None else _operation_at(program, scratch / _INPUT, line)
     where = Origin() if operation is None else origin(operation)
     if unsupported and operation is not None:
         name = operation.name.removeprefix("torch.")
@@ -72,6 +79,16 @@ def _failure(program: Program, scratch: Path, flags: list[str], status: int, log
     ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     cause = f"failed: {error['message'][:300]}" if error else f"crashed ({ending})"
     return CompilerError(str(Diagnostic(where, f"IREE's compiler {cause}; {reproducer} reproduces it")), reproducer)
+
+
+def _line_of_crash(log: str, flags: list[str], scratch: Path) -> int | None:
+    """LLVM names only the kernel that it died on. IREE's earlier stages, run again, show where that is launched."""
+    kernel = _CRASHED_KERNEL.search(log)
+    if kernel is None:
+        return None
+    flow = _run([*flags[: flags.index("-o")], "--compile-to=flow"], scratch).stdout.decode(errors="replace")
+    launch = re.search(rf'flow\.dispatch .*::@"?{re.escape(kernel["name"])}\b.*?"{_INPUT}":(\d+)', flow)
+    return int(launch[1]) if launch else None
 
 
 def _operation_at(program: Program, file: Path, line: int) -> mlir.Operation | None:

@@ -131,3 +131,23 @@ def test_a_wrong_scale_size_under_a_dynamic_m_is_found_before_any_run():
     module, dynamic = Matmuls([call]), {0: torch.export.Dim.DYNAMIC}
     with pytest.raises(scaledmm.InvalidProgramError, match="R9: in the example inputs"):
         scaledmm.check(module, (call.a, call.scale_a[0][:512]), dynamic_shapes=((dynamic, dynamic),))
+
+
+def test_a_real_crash_in_llvm_is_traced_to_its_line(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    source = tmp_path / "avx2.mlir"
+    source.write_text("""\
+func.func @main(%x: tensor<64xi32>) -> tensor<64xi32> {
+  %empty = tensor.empty() : tensor<64xi32>
+  %y = linalg.map ins(%x : tensor<64xi32>) outs(%empty : tensor<64xi32>) (%element: i32, %old: i32) {
+    %lanes = vector.broadcast %element : i32 to vector<8xi32>
+    %steps = arith.constant dense<[1, 2, 3, 4, 5, 6, 7, 0]> : vector<8xi32>
+    %order = arith.addi %lanes, %steps : vector<8xi32>
+    %moved = llvm.call_intrinsic "llvm.x86.avx2.permd"(%lanes, %order) : (vector<8xi32>, vector<8xi32>) -> vector<8xi32>
+    %sum = vector.reduction <add>, %moved : vector<8xi32> into i32
+    linalg.yield %sum : i32
+  }
+  return %y : tensor<64xi32>
+}""")
+    with pytest.raises(scaledmm.CompilerError, match=r"avx2\.mlir:3: IREE's compiler crashed"):
+        scaledmm.compile(source, target="cpu:x86-64-v2")
