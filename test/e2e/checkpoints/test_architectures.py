@@ -45,13 +45,10 @@ def test_logits_and_greedy_tokens(kind, settings, options, tmp_path):
     assert torch.equal(llm.generate(prompt, max_new_tokens=24), model.generate(prompt, max_new_tokens=24))
 
 
-def test_on_a_device_with_memory_of_its_own(tmp_path):
+def test_on_a_device_with_memory_of_its_own(vulkan, tmp_path):
     model, ids = random_model("llama", num_hidden_layers=1), tokens(1, 9)
     model.save_pretrained(tmp_path)
-    try:
-        llm = compiled(tmp_path, target="vulkan")
-    except scaledmm.DeviceError as missing:
-        pytest.skip(f"no Vulkan device: {missing}")
+    llm = compiled(tmp_path, target="vulkan")
     assert error(llm(ids), model(ids).logits) < 2e-5
     assert torch.equal(llm.generate(ids, max_new_tokens=6), model.generate(ids, max_new_tokens=6))
 

@@ -32,11 +32,8 @@ def saved(tmp_path_factory):
 
 
 @pytest.fixture
-def model(saved):
-    try:
-        return scaledmm.load(saved)
-    except scaledmm.DeviceError as error:
-        pytest.skip(f"no Vulkan device: {error}")
+def model(vulkan, saved):
+    return scaledmm.load(saved)
 
 
 @pytest.mark.parametrize("rows", [0, 3])
