@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import logging
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -18,9 +19,10 @@ from scaledmm.errors import (
 if TYPE_CHECKING:
     from scaledmm import reference
     from scaledmm.api import check, compile
-    from scaledmm.checkpoints import from_pretrained, load
+    from scaledmm.checkpoints import from_pretrained
     from scaledmm.comparison import verify
     from scaledmm.importer.files import load_program, save_program
+    from scaledmm.loading import load
     from scaledmm.reference.emulation import emulate
 
 __version__ = "0.1.0"
@@ -42,13 +44,16 @@ __all__ = [
     "verify",
 ]
 
+# Whoever imports torchao, and transformers does, gets a notice from torch about torchao's own enums.
+logging.getLogger("torch.utils._pytree").addFilter(lambda record: "is an Enum subclass" not in record.getMessage())
+
 # Imported on first use, so that `load` needs neither torch nor a compiler.
 _HOMES = {
     "check": "api",
     "compile": "api",
     "emulate": "reference.emulation",
     "from_pretrained": "checkpoints",
-    "load": "checkpoints",
+    "load": "loading",
     "load_program": "importer.files",
     "save_program": "importer.files",
     "verify": "comparison",

@@ -11,16 +11,12 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from scaledmm import pipeline, runtime, targets, verifiers
+from scaledmm import inspection, pipeline, runtime, targets, verifiers
 from scaledmm.errors import InputError
 from scaledmm.importer import export
 from scaledmm.importer.trace import Trace
-from scaledmm.ir import dialect
-from scaledmm.ir.program import origin
 from scaledmm.options import Options
 from scaledmm.runtime import workers
-from scaledmm.verifiers.tosa import describe_tosa_calls
-from scaledmm.verifiers.verdicts import valid_call
 
 Compilable = ExportedProgram | torch.nn.Module | str | os.PathLike[str]
 
@@ -67,12 +63,7 @@ def check(
         InvalidProgramError: With every call that breaks a rule.
     """
     options = Options(targets.resolve("cpu"), "portable", v1_scales)
-    imported = pipeline.read(as_source(program, args, kwargs, dynamic_shapes), options)
-    with imported.editing():
-        calls = verifiers.verify(imported)
-        describe_tosa_calls(imported)
-        described = imported.operations(dialect.MATMUL)
-        return calls + [valid_call(origin(operation), dialect.description_of(operation)) for operation in described]
+    return inspection.verified_calls(as_source(program, args, kwargs, dynamic_shapes), options)
 
 
 def compile_trace(source: ExportedProgram | Trace | Path, options: Options, threads: int | None) -> runtime.Model:
@@ -92,13 +83,17 @@ def as_source(
     if isinstance(program, torch.nn.Module):
         if args is None and kwargs is None:
             raise InputError("a module needs example inputs: pass them as a tuple, as in compile(module, (x,))")
-        if not isinstance(args, (tuple, list, type(None))):
-            raise InputError(f"args must be a tuple of example inputs, as in (x,), not a {type(args).__name__}")
-        if not isinstance(kwargs, (Mapping, type(None))):
-            raise InputError(f"kwargs must be a dict of example inputs, not a {type(kwargs).__name__}")
+        check_containers(args, kwargs)
         return export.export(program, args or (), kwargs, dynamic_shapes)
     if not isinstance(program, (ExportedProgram, str, os.PathLike)):
         raise InputError(f"expected an ExportedProgram, a torch.nn.Module or a path, not a {type(program).__name__}")
     if args is not None or kwargs is not None or dynamic_shapes is not None:
         raise InputError("args, kwargs and dynamic_shapes apply only to a module: an exported program has its own")
     return program if isinstance(program, ExportedProgram) else Path(program)
+
+
+def check_containers(args: object, kwargs: object) -> None:
+    if not isinstance(args, (tuple, list, type(None))):
+        raise InputError(f"args must be a tuple of inputs, as in (x,), not a {type(args).__name__}")
+    if not isinstance(kwargs, (Mapping, type(None))):
+        raise InputError(f"kwargs must be a dict of inputs by name, not a {type(kwargs).__name__}")

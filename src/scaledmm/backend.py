@@ -1,16 +1,12 @@
-"""Runs IREE's compiler in a child process, so that its crash is an exception with a reproducer."""
+"""Has IREE compile a program, and words its failures in the user's terms."""
 
 from __future__ import annotations
 
 import importlib.util
 import re
-import shlex
-import shutil
-import signal
-import subprocess
-import tempfile
 from pathlib import Path
 
+from scaledmm import children
 from scaledmm.errors import CompilerError, Diagnostic, Error, InputError, Origin, UnsupportedProgramError
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, origin
@@ -38,17 +34,10 @@ def compile_module(program: Program, options: Options, scratch: Path) -> Path:
     flags = [_INPUT, *_FLAGS, *options.target.iree_flags, "-o", _OUTPUT]
     kinds = ("intermediates", "binaries")  # PTX counts as a binary
     dump = [f"--iree-hal-dump-executable-{kind}-to={options.dump_dir.resolve()}" for kind in kinds if options.dump_dir]
-    done = _run([*flags, *dump], scratch)
+    done = children.run([_compiler(), *flags, *dump], cwd=scratch)
     if done.returncode:
-        raise _failure(program, scratch, flags, done.returncode, done.stderr.decode(errors="replace"))
+        raise _failure(program, scratch, flags, done)
     return scratch / _OUTPUT
-
-
-def _run(flags: list[str], scratch: Path) -> subprocess.CompletedProcess[bytes]:
-    done = subprocess.run([_compiler(), *flags], cwd=scratch, capture_output=True, stdin=subprocess.DEVNULL)
-    if done.returncode == -signal.SIGINT:
-        raise KeyboardInterrupt
-    return done
 
 
 def _compiler() -> Path:
@@ -59,7 +48,8 @@ def _compiler() -> Path:
     return Path(package.origin).parent / "_mlir_libs" / "iree-compile"
 
 
-def _failure(program: Program, scratch: Path, flags: list[str], status: int, log: str) -> Error:
+def _failure(program: Program, scratch: Path, flags: list[str], done: children.Finished) -> Error:
+    log = done.stderr
     if "No space left on device" in log:
         return InputError(f"no space is left in {scratch.parent} to compile in; free some, or set TMPDIR")
     error = _ERROR.search(log)
@@ -72,12 +62,8 @@ def _failure(program: Program, scratch: Path, flags: list[str], status: int, log
         name = operation.name.removeprefix("torch.")
         cure = "rewrite it with other ops, or use torch.compile, which leaves such ops to PyTorch"
         return UnsupportedProgramError(Diagnostic(where, f"IREE cannot compile {name} with these arguments; {cure}"))
-    reproducer = Path(tempfile.mkdtemp(prefix="scaledmm-reproducer-"))
-    shutil.copy(scratch / _INPUT, reproducer)
-    (reproducer / "command.txt").write_text(shlex.join(["iree-compile", *flags]) + "\n", encoding="utf-8")
-    (reproducer / "log.txt").write_text(log, encoding="utf-8")
-    ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-    cause = f"failed: {error['message'][:300]}" if error else f"crashed ({ending})"
+    reproducer = children.keep_reproducer(done, ["iree-compile", *flags], [scratch / _INPUT])
+    cause = f"failed: {error['message'][:300]}" if error else f"crashed ({children.ending(done)})"
     return CompilerError(str(Diagnostic(where, f"IREE's compiler {cause}; {reproducer} reproduces it")), reproducer)
 
 
@@ -86,7 +72,7 @@ def _line_of_crash(log: str, flags: list[str], scratch: Path) -> int | None:
     kernel = _CRASHED_KERNEL.search(log)
     if kernel is None:
         return None
-    flow = _run([*flags[: flags.index("-o")], "--compile-to=flow"], scratch).stdout.decode(errors="replace")
+    flow = children.run([_compiler(), *flags[: flags.index("-o")], "--compile-to=flow"], cwd=scratch).stdout
     launch = re.search(rf'flow\.dispatch .*::@"?{re.escape(kernel["name"])}\b.*?"{_INPUT}":(\d+)', flow)
     return int(launch[1]) if launch else None
 

@@ -17,9 +17,10 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from scaledmm import versions
 from scaledmm.errors import InputError
 from scaledmm.options import Options
-from scaledmm.runtime import folder, manifest, staging
+from scaledmm.runtime import folder, staging
 from scaledmm.runtime.executable import Executable
 from scaledmm.runtime.model import Model
 
@@ -72,7 +73,8 @@ def _limit() -> float:
 
 @functools.cache
 def _toolchain() -> bytes:
-    digest = hashlib.sha256(repr(manifest.tool_versions(("triton", "torchao", "transformers"))).encode())
+    tools = versions.installed((*versions.TOOLCHAIN, "triton", "torchao", "transformers"))
+    digest = hashlib.sha256(repr(tools).encode())
     for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(hashlib.sha256(source.read_bytes()).digest())
     return digest.digest()

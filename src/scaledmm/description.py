@@ -70,6 +70,14 @@ class Role(enum.StrEnum):
     B_GLOBAL = "b_global"
     BIAS = "bias"
 
+    @property
+    def of_a(self) -> bool:
+        """Whether it goes with A and its M rows. The others, the bias too, go with B and its N."""
+        return self.startswith("a")
+
+
+SIDES = ((Role.A, Role.A_SCALE, Role.A_GLOBAL), (Role.B, Role.B_SCALE, Role.B_GLOBAL))
+
 
 @dataclass(frozen=True)
 class Argument:
@@ -106,6 +114,13 @@ class Matmul:
             Role.BIAS: Argument(self.bias, (self.n,)) if self.bias else None,
         }
         return {role: argument for role, argument in found.items() if argument}
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.m, self.n, self.k)
+
+    def operand(self, role: Role) -> Operand:
+        return self.a if role.of_a else self.b
 
     def without_quantiser(self) -> Matmul:
         """The matmul that is left once A has been quantised."""

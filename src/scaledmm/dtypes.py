@@ -90,3 +90,12 @@ WIDE = (F32, BF16, F16)
 TORCH_DTYPES = (F64, *WIDE, *FP8, E8M0, E2M1, BOOL, U8, I8, I16, I32, I64)
 BY_NAME = {dtype.name: dtype for dtype in (*TORCH_DTYPES, E2M3, E3M2, MXINT8)}
 BY_MLIR = {dtype.mlir: dtype for dtype in BY_NAME.values()}
+# The numbers of c10::ScalarType, by which an operator's arguments name a type.
+SCALAR_TYPES = {U8: 0, I8: 1, I16: 2, I32: 3, I64: 4, F16: 5, F32: 6, F64: 7, BOOL: 11, BF16: 15}
+SCALAR_TYPES |= {E5M2: 23, E4M3: 24, E5M2FNUZ: 25, E4M3FNUZ: 26, E8M0: 44, E2M1: 45}
+BY_SCALAR_TYPE = {number: dtype for dtype, number in SCALAR_TYPES.items()}
+
+
+def name_of(dtype: object) -> str:
+    """What torch or NumPy calls one of its types. BY_NAME has the row, if there is one."""
+    return str(dtype).removeprefix("torch.")

@@ -5,14 +5,13 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 from scaledmm import backend, verifiers
 from scaledmm.dumps import Dumps
-from scaledmm.errors import InputError
-from scaledmm.importer import legacy, literals, mlir_text, signatures
+from scaledmm.importer import entry_point, legacy, literals, mlir_text
 from scaledmm.ir.program import Program
-from scaledmm.lowering import attention, calls, gpu, indices, parameters, portable, selection, surroundings
+from scaledmm.lowering import attention, calls, gpu, indices, parameters, portable, surroundings
 from scaledmm.options import Options
 from scaledmm.runtime import folder, staging
 from scaledmm.verifiers import linears, quantised, tosa
@@ -25,10 +24,14 @@ if TYPE_CHECKING:
     Source = ExportedProgram | Trace | Path
 
 
+def is_mlir(source: Source) -> TypeGuard[Path]:
+    return isinstance(source, Path) and source.suffix == ".mlir"
+
+
 def read(source: Source, options: Options) -> Program:
     """Any source, as Torch dialect or TOSA with its weights beside it."""
-    if isinstance(source, Path) and source.suffix == ".mlir":
-        program = mlir_text.parse(mlir_text.decoded(_bytes_of(source), str(source)), str(source))
+    if is_mlir(source):
+        program = mlir_text.read(source)
         with program.editing():
             literals.hoist_literals(program)
     else:
@@ -73,29 +76,19 @@ def build(
     dump = Dumps(program, options.dump_dir)
     with program.editing(), tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
         dump("torch")
-        if program.signature is None:
-            literals.name_entry_point(program)
+        entry_point.name_entry_point(program)
         describe(program)
-        program.signature = program.signature or signatures.from_function(program)
+        program.signature = program.signature or entry_point.signature_of(program)
         dump("described")
-        rows = selection.summary(program, options)
         attention.lower_attention(program, options)
         indices.check_indices(program)
         surroundings.legalise(program, options)
         dump("bytes")
-        calls.bind_kernels(program, options)
+        rows = calls.bind_kernels(program, options)
         dump("kernels")
         portable.lower_tosa(program, options)
         parameters.bind_weights(program)
-        if options.target.backend != "cpu":
-            gpu.configure(program, options.target)
+        gpu.describe_device(program, options)
         dump("iree")
         module = compile_module(program, options, Path(scratch))
         folder.write(output, module, program.weights, program.signature, options.target, extra_files, rows)
-
-
-def _bytes_of(file: Path) -> bytes:
-    try:
-        return file.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from error

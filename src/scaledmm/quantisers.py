@@ -10,7 +10,8 @@ import enum
 from dataclasses import dataclass
 
 from scaledmm.description import Scale
-from scaledmm.dtypes import E2M1, E4M3, E5M2, E8M0, F32, FP8, DType
+from scaledmm.dtypes import E2M1, E4M3, E5M2, FP8, DType
+from scaledmm.recipes import BLOCK_1X16, BLOCK_1X32, BLOCK_1X128, ROW_WISE, TENSOR_WISE
 
 
 class Method(enum.Enum):
@@ -44,8 +45,8 @@ class Rule:
         return self.element.encoding.largest
 
 
-_TENSOR, _ROW, _BLOCK = Scale(F32, None, None), Scale(F32, 1, None), Scale(F32, 1, 128)
-_MX, _NV = Scale(E8M0, 1, 32), Scale(E4M3, 1, 16)
+_TENSOR, _ROW, _BLOCK = TENSOR_WISE.scale, ROW_WISE.scale, BLOCK_1X128.scale
+_MX, _NV = BLOCK_1X32.scale, BLOCK_1X16.scale
 
 _TORCHAO_FP8_SCALES = {"tensor": _TENSOR, "row": _ROW, "block": _BLOCK}
 _TORCHAO_MX_ELEMENTS = {"mxfp8": E4M3, "mxfp8_e5m2": E5M2, "mxfp4": E2M1}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from scaledmm.description import Matmul, Operand, Scale
 from scaledmm.dtypes import E2M1, E2M3, E3M2, E4M3, E8M0, F32, FP8, MXINT8, DType
-from scaledmm.layouts import K_FIRST, LAYOUTS, Layout
+from scaledmm.layouts import K_FIRST, LAYOUTS, PLAIN, Layout
 
 # PyTorch's SwizzleType. A swizzle without a row in LAYOUTS verifies, and is then refused.
 SWIZZLES = {0: "NO_SWIZZLE", 1: "SWIZZLE_32_4_4", 2: "SWIZZLE_32_8", 3: "SWIZZLE_MN_K4", 4: "SWIZZLE_128"}
@@ -38,6 +38,7 @@ BLOCK_1X32 = Scaling(3, "BlockWise1x32", Scale(E8M0, 1, 32), swizzles=(0, 1, 2, 
 BLOCK_1X128 = Scaling(4, "BlockWise1x128", Scale(F32, 1, 128))
 BLOCK_128X128 = Scaling(5, "BlockWise128x128", Scale(F32, 128, 128, K_FIRST))
 
+MX_SCALE = BLOCK_1X32.scale
 SCALINGS = {s.number: s for s in (TENSOR_WISE, ROW_WISE, BLOCK_1X16, BLOCK_1X32, BLOCK_1X128, BLOCK_128X128)}
 
 
@@ -95,9 +96,9 @@ def _format_name(operand: Operand) -> str:
     scale = operand.scale
     if scale is None:
         return operand.element.name
-    if (scale.dtype, scale.block_rows, scale.block_k) == (E8M0, 1, 32):
+    if replace(scale, layout=PLAIN) == MX_SCALE:
         return f"MX{kind(operand.element)}"
-    if (scale.dtype, scale.block_rows, scale.block_k, operand.element) == (E4M3, 1, 16, E2M1):
+    if replace(scale, layout=PLAIN) == BLOCK_1X16.scale and operand.element == E2M1:
         return "NVFP4"
     if scale.block_k is None and scale.block_rows in (None, 1):
         return (TENSOR_WISE if scale.block_rows is None else ROW_WISE).name

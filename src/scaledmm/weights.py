@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -27,4 +29,10 @@ class Weight:
 
     @property
     def nbytes(self) -> int:
-        return int(np.prod(self.shape, dtype=np.int64)) * np.dtype(self.dtype.numpy).itemsize
+        return math.prod(self.shape) * np.dtype(self.dtype.numpy).itemsize
+
+
+def number_type(dtype: DType) -> np.dtype[Any]:
+    """The NumPy type that reads the bits of `dtype.numpy` as a number; for FP4, those of one value."""
+    name = dtype.name.removesuffix("_x2")
+    return np.dtype(getattr(ml_dtypes, name, dtype.numpy))

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import scaledmm
-from scaledmm.checkpoints.schemes import RECIPES
+from scaledmm.checkpoints.schemes import CONVERSIONS
 
 WINDOWS, LENGTH = 8, 512
 
@@ -19,7 +19,7 @@ def table(arguments):
     original = transformers.AutoModelForCausalLM.from_pretrained(models.SMOLLM2, dtype=torch.float32)
     yield ["`quantize`", "Perplexity"]
     yield ["the original, in transformers, float32", _perplexity(lambda ids: original(ids).logits, windows)]
-    for recipe in arguments.recipes or ("None", *RECIPES):
+    for recipe in arguments.recipes or ("None", *CONVERSIONS):
         quantize = None if recipe == "None" else recipe
         llm = scaledmm.from_pretrained(models.SMOLLM2, quantize=quantize, threads=arguments.threads)
         yield [f"`{recipe}`", _perplexity(llm, windows)]

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import logging
-import os
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from scaledmm import cache, runtime, targets
+from scaledmm import cache, dtypes, runtime, targets
 from scaledmm.checkpoints import settings, sources
 from scaledmm.checkpoints.language_model import LanguageModel
-from scaledmm.checkpoints.schemes import RECIPES
+from scaledmm.checkpoints.schemes import CONVERSIONS
 from scaledmm.checkpoints.sources import Source, is_checkpoint, locate
 from scaledmm.dtypes import WIDE
 from scaledmm.errors import InputError
@@ -23,7 +21,7 @@ if TYPE_CHECKING:
 
     from scaledmm.importer.trace import Trace
 
-__all__ = ["compile_to", "from_pretrained", "is_checkpoint", "load", "locate", "traced"]
+__all__ = ["compile_to", "from_pretrained", "is_checkpoint", "locate", "traced"]
 
 
 def from_pretrained(
@@ -57,19 +55,6 @@ def from_pretrained(
     return LanguageModel(model, settings.of_model(model))
 
 
-def load(
-    path: str | os.PathLike[str], threads: int | None = None, *, check_weights: bool = False
-) -> runtime.Model | LanguageModel:
-    """Opens a folder that `scaledmm compile` or `save` wrote. The weights are mapped, not read.
-
-    A compiled checkpoint comes back as `from_pretrained` returns it. `threads` is the number of CPU threads, by
-    default one a core. `check_weights` reads every weight and compares its hash. Raises InputError for a damaged
-    folder, and DeviceError if this machine cannot run the model.
-    """
-    model = runtime.load(path, threads, check_weights=check_weights)
-    return LanguageModel(model, settings.of_model(model)) if settings.is_language_model(model) else model
-
-
 def traced(source: Source, quantize: str | None = None, dtype: torch.dtype | str | None = None) -> Trace:
     """The checkpoint's program, with example inputs."""
     choices, folder = _choices(quantize, dtype), locate(source)
@@ -84,23 +69,17 @@ def compile_to(
 
 
 def _choices(quantize: object, dtype: object) -> tuple[str | None, str | None]:
-    if quantize is not None and not (isinstance(quantize, str) and quantize in RECIPES):
-        raise InputError(f"quantize is {quantize!r}; it must be one of {', '.join(RECIPES)}")
-    name, names = str(dtype).removeprefix("torch."), [type.name for type in WIDE]
+    if quantize is not None and not (isinstance(quantize, str) and quantize in CONVERSIONS):
+        raise InputError(f"quantize is {quantize!r}; it must be one of {', '.join(CONVERSIONS)}")
+    name, names = dtypes.name_of(dtype), [type.name for type in WIDE]
     if name not in (*names, "None", "auto"):
         raise InputError(f"dtype is {dtype!r}; it must be one of {', '.join(names)}")
     return quantize, name if name in names else None
 
 
 def _compiler() -> ModuleType:
-    # transformers imports torchao if it is installed, and torch then warns of torchao's internals.
-    logging.getLogger("torch.utils._pytree").addFilter(_is_not_about_enums)
     try:
         from scaledmm.checkpoints import compiling
     except ModuleNotFoundError as error:
         raise InputError(f"compiling a checkpoint needs {error.name}; install scaledmm[checkpoints]") from error
     return compiling
-
-
-def _is_not_about_enums(record: logging.LogRecord) -> bool:
-    return "is an Enum subclass" not in record.getMessage()

@@ -15,7 +15,7 @@ from scaledmm.checkpoints import architectures, attention, linears
 from scaledmm.checkpoints.dialects import read_quantisation
 from scaledmm.checkpoints.dialects.patterns import SchemeOf
 from scaledmm.checkpoints.fields import Fields
-from scaledmm.checkpoints.schemes import RECIPES
+from scaledmm.checkpoints.schemes import CONVERSIONS
 from scaledmm.checkpoints.stored import Lazy, Tensors
 from scaledmm.dtypes import WIDE
 from scaledmm.errors import InputError
@@ -119,7 +119,7 @@ class _Reader:
             return linears.stored(self.tensors, name, n, k, scheme)
         weight = self._wide(name, "weight", (n, k))
         if self.quantize and name != _HEAD:
-            return linears.quantised(weight, name, RECIPES[self.quantize])
+            return linears.quantised(weight, name, CONVERSIONS[self.quantize])
         return linears.wide(weight, self.dtype)
 
     def _wide(self, layer: str, key: str, shape: tuple[int, ...]) -> Lazy:

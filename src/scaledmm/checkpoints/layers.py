@@ -7,22 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from scaledmm.checkpoints import ops
-from scaledmm.checkpoints.schemes import FP8_BLOCK, FP8_ROW, FP8_TENSOR, MXFP4, MXFP8, NVFP4, Format
+from scaledmm.checkpoints.schemes import FP8_BLOCK, FP8_ROW, Format
 from scaledmm.description import Scale
 from scaledmm.importer.custom_ops import quantise
+from scaledmm.layouts import K_FIRST
 from scaledmm.quantisers import RULES
 
 NV_RANGE = 6.0 * 448.0  # the largest FP4 value times the largest block scale
-
-_Type = F.ScalingType
-_RECIPES: dict[Format, tuple[list[F.ScalingType], list[F.ScalingType]]] = {
-    FP8_TENSOR: ([_Type.TensorWise], [_Type.TensorWise]),
-    FP8_ROW: ([_Type.RowWise], [_Type.RowWise]),
-    FP8_BLOCK: ([_Type.BlockWise1x128], [_Type.BlockWise128x128]),
-    MXFP8: ([_Type.BlockWise1x32], [_Type.BlockWise1x32]),
-    MXFP4: ([_Type.BlockWise1x32], [_Type.BlockWise1x32]),
-    NVFP4: ([_Type.BlockWise1x16, _Type.TensorWise], [_Type.BlockWise1x16, _Type.TensorWise]),
-}
 
 
 class Linear(torch.nn.Module):
@@ -66,9 +57,13 @@ class ScaledLinear(Linear):
         elements, scales = quantise(x, self.rule, self.calibration)
         if self.format == FP8_ROW and RULES[self.rule].scale.block_rows is None:
             scales = scales.expand(x.shape[0], 1)
-        levels = len(_RECIPES[self.format][0])
+        levels = 1 + self.format.global_scale
         scale_a, scale_b = [scales, self.input_global_scale][:levels], [self.scales, self.global_scale][:levels]
-        (recipe_a, recipe_b), plain = _RECIPES[self.format], [F.SwizzleType.NO_SWIZZLE] * levels
+        recipe_a, recipe_b = (
+            [F.ScalingType(scaling.number), F.ScalingType.TensorWise][:levels]
+            for scaling in (self.format.activations, self.format.scaling)
+        )
+        plain = [F.SwizzleType.NO_SWIZZLE] * levels
         return F.scaled_mm(elements, self.weight.t(), scale_a, recipe_a, scale_b, recipe_b, plain, plain, bias, x.dtype)
 
 
@@ -85,5 +80,5 @@ class UncalibratedLinear(ScaledLinear):
 def scales_for_call(format: Format, scales: Tensor) -> Tensor:
     """A weight's plain scale matrix, as `F.scaled_mm` wants it."""
     if format == FP8_BLOCK:
-        return F.pad(scales, (0, -scales.shape[1] % 4)).t().contiguous()
+        return F.pad(scales, (0, -scales.shape[1] % K_FIRST.column_multiple)).t().contiguous()
     return scales.reshape(1, -1) if format == FP8_ROW else scales

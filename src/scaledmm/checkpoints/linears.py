@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from scaledmm.checkpoints import layers
-from scaledmm.checkpoints.schemes import FP8_ROW, FP8_TENSOR, Format, Recipe, Scheme
+from scaledmm.checkpoints.schemes import FP8_ROW, FP8_TENSOR, Conversion, Format, Scheme
 from scaledmm.checkpoints.stored import Lazy, Tensors, torch_dtype
 from scaledmm.dtypes import E2M1, E8M0, F32, U8, WIDE, DType
 from scaledmm.errors import InputError, UnsupportedProgramError
@@ -51,23 +51,23 @@ def stored(tensors: Tensors, name: str, n: int, k: int, scheme: Scheme) -> Layer
     return _quantised_layer(format, scheme.rule, found, layers.ScaledLinear)
 
 
-def quantised(weight: Lazy, name: str, recipe: Recipe) -> Layer:
+def quantised(weight: Lazy, name: str, conversion: Conversion) -> Layer:
     """An ordinary linear, whose weight is quantised when it is written out."""
-    (n, k), format = weight.shape, recipe.format
+    (n, k), format = weight.shape, conversion.format
     found = {
         "weight": Lazy(
-            torch_dtype(format.element), (n, _stored_k(name, k, format)), lambda: _quantise(weight, name, recipe)[0]
+            torch_dtype(format.element), (n, _stored_k(name, k, format)), lambda: _quantise(weight, name, conversion)[0]
         ),
         "scales": Lazy(
-            torch_dtype(format.scale.dtype), format.scale.grid(n, k), lambda: _quantise(weight, name, recipe)[1]
+            torch_dtype(format.scale.dtype), format.scale.grid(n, k), lambda: _quantise(weight, name, conversion)[1]
         ),
     }
     if not format.global_scale:
-        return _quantised_layer(format, recipe.rule, found, layers.ScaledLinear)
+        return _quantised_layer(format, conversion.rule, found, layers.ScaledLinear)
     found["global_scale"] = Lazy(torch.float32, (1,), lambda: _global_scale(weight.load()))
-    if recipe.rule:
+    if conversion.rule:
         found["calibration"] = found["input_global_scale"] = _ONE
-    return _quantised_layer(format, recipe.rule, found, layers.UncalibratedLinear)
+    return _quantised_layer(format, conversion.rule, found, layers.UncalibratedLinear)
 
 
 _ONE = Lazy.of(torch.ones(1))
@@ -95,13 +95,13 @@ def _stored_k(name: str, k: int, format: Format) -> int:
 
 
 @functools.lru_cache(maxsize=1)  # elements and scales are asked for one after the other
-def _quantise(weight: Lazy, name: str, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:
+def _quantise(weight: Lazy, name: str, conversion: Conversion) -> tuple[torch.Tensor, torch.Tensor]:
     values = weight.load()
     if not values.abs().amax().isfinite():
         raise InputError(f"the weight of {name} holds an infinity or a NaN, so it cannot be quantised")
-    calibration = _global_scale(values) if recipe.format.global_scale else None
+    calibration = _global_scale(values) if conversion.format.global_scale else None
     pieces = values.split(max(1, _VALUES_AT_ONCE // values.shape[1]))
-    elements, scales = zip(*(quantise(rows, recipe.weight_rule, calibration) for rows in pieces), strict=True)
+    elements, scales = zip(*(quantise(rows, conversion.weight_rule, calibration) for rows in pieces), strict=True)
     return _joined(elements), _joined(scales)
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from scaledmm.description import Scale
-from scaledmm.dtypes import E2M1, E4M3, E8M0, F32, DType
+from scaledmm.dtypes import E2M1, E4M3, DType
+from scaledmm.layouts import PLAIN
+from scaledmm.recipes import BLOCK_1X16, BLOCK_1X32, BLOCK_1X128, BLOCK_128X128, ROW_WISE, TENSOR_WISE, Scaling
 
 
 @dataclass(frozen=True)
@@ -13,16 +15,22 @@ class Format:
     """A weight is `elements * scales`, times one more float32 if it has a global scale."""
 
     element: DType
-    scale: Scale  # in the plain layout
+    scaling: Scaling
+    activations: Scaling  # what `F.scaled_mm` pairs it with
     global_scale: bool = False
 
+    @property
+    def scale(self) -> Scale:
+        """Tools store scales in the plain layout."""
+        return replace(self.scaling.scale, layout=PLAIN)
 
-FP8_TENSOR = Format(E4M3, Scale(F32, None, None))
-FP8_ROW = Format(E4M3, Scale(F32, 1, None))
-FP8_BLOCK = Format(E4M3, Scale(F32, 128, 128))
-MXFP8 = Format(E4M3, Scale(E8M0, 1, 32))
-MXFP4 = Format(E2M1, Scale(E8M0, 1, 32))
-NVFP4 = Format(E2M1, Scale(E4M3, 1, 16), global_scale=True)
+
+FP8_TENSOR = Format(E4M3, TENSOR_WISE, TENSOR_WISE)
+FP8_ROW = Format(E4M3, ROW_WISE, ROW_WISE)
+FP8_BLOCK = Format(E4M3, BLOCK_128X128, BLOCK_1X128)
+MXFP8 = Format(E4M3, BLOCK_1X32, BLOCK_1X32)
+MXFP4 = Format(E2M1, BLOCK_1X32, BLOCK_1X32)
+NVFP4 = Format(E2M1, BLOCK_1X16, BLOCK_1X16, global_scale=True)
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,7 @@ class Scheme:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Conversion:
     """A value of `quantize`: how an ordinary checkpoint's weights are rounded, and then its activations."""
 
     format: Format
@@ -51,11 +59,11 @@ class Recipe:
     rule: str | None
 
 
-RECIPES = {
-    "fp8": Recipe(FP8_ROW, "compressed-tensors.fp8_row", "compressed-tensors.fp8_row"),
-    "mxfp8": Recipe(MXFP8, "compressed-tensors.mxfp8", "compressed-tensors.mxfp8"),
-    "mxfp4": Recipe(MXFP4, "compressed-tensors.mxfp4", "compressed-tensors.mxfp4"),
-    "nvfp4": Recipe(NVFP4, "modelopt.nvfp4", "modelopt.nvfp4"),
-    "mxfp4a16": Recipe(MXFP4, "compressed-tensors.mxfp4", None),
-    "nvfp4a16": Recipe(NVFP4, "modelopt.nvfp4", None),
+CONVERSIONS = {
+    "fp8": Conversion(FP8_ROW, "compressed-tensors.fp8_row", "compressed-tensors.fp8_row"),
+    "mxfp8": Conversion(MXFP8, "compressed-tensors.mxfp8", "compressed-tensors.mxfp8"),
+    "mxfp4": Conversion(MXFP4, "compressed-tensors.mxfp4", "compressed-tensors.mxfp4"),
+    "nvfp4": Conversion(NVFP4, "modelopt.nvfp4", "modelopt.nvfp4"),
+    "mxfp4a16": Conversion(MXFP4, "compressed-tensors.mxfp4", None),
+    "nvfp4a16": Conversion(NVFP4, "modelopt.nvfp4", None),
 }

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from scaledmm import dtypes
 from scaledmm.checkpoints.sources import weight_files
 from scaledmm.dtypes import DType
 from scaledmm.errors import InputError
@@ -74,7 +75,7 @@ class Tensors:
             raise InputError(f"{self._folder} is missing the tensor {name}, which its config calls for{found}")
         tensor = self._tensors[name]
         if tensor.dtype not in map(torch_dtype, types) or tensor.shape not in shapes:
-            found = f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+            found = f"{dtypes.name_of(tensor.dtype)} {list(tensor.shape)}"
             needed = f"{' or '.join(type.name for type in types)} {list(shapes[0])}"
             raise InputError(f"{self._folder}: the tensor {name} is {found}, but the config calls for {needed}")
         self._unused.discard(name)

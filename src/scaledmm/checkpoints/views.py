@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
-_aten = torch.ops.aten
+from scaledmm.importer.editing import aten
+
 _VIEWS = (
-    _aten.view.default,
-    _aten._unsafe_view.default,
-    _aten.reshape.default,
-    _aten.flatten.using_ints,
-    _aten.clone.default,
-    _aten.contiguous.default,
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten.reshape.default,
+    aten.flatten.using_ints,
+    aten.clone.default,
+    aten.contiguous.default,
 )
 
 
@@ -23,14 +23,14 @@ def skip_views(graph: Graph) -> None:
         if (original := _original(node)) is not None:
             node.replace_all_uses_with(original)
     for node in reversed(graph.nodes):
-        if not node.users and node.target in (*_VIEWS, _aten.transpose.int):
+        if not node.users and node.target in (*_VIEWS, aten.transpose.int):
             graph.erase_node(node)
 
 
 def _original(node: Node) -> Node | None:
     """An earlier node with the same value."""
     source: Any = node
-    if node.target is _aten.transpose.int:
+    if node.target is aten.transpose.int:
         source = node.args[0]
         return source.args[0] if source.target is node.target and source.args[1:] == node.args[1:] else None
     while source.target in _VIEWS:

@@ -14,15 +14,13 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from scaledmm.cli import common, tables
-from scaledmm.errors import InputError
-from scaledmm.options import KERNELS, V1_SCALES
+from scaledmm import tables
+from scaledmm.cli import common
 
 if TYPE_CHECKING:
     from scaledmm.comparison.timing import LayerTime
     from scaledmm.runtime.executable import Executable
 
-_UNSET = ("cpu", KERNELS[0], V1_SCALES[0], None)
 _HEADER = ("layer", "recipe", "MxNxK", "kernel", "ms", "eager unquantised ms", "speed-up")
 
 
@@ -35,14 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from scaledmm import runtime
-    from scaledmm.runtime import folder, workers
+    from scaledmm.runtime import workers
 
     threads = workers.count(arguments.threads)
-    if not folder.is_model(Path(arguments.source)):
+    if not common.is_compiled(arguments):
         _bench_source(arguments, threads)
         return 0
-    if (arguments.target, arguments.kernels, arguments.v1_scales, arguments.quantize) != _UNSET:
-        raise InputError(f"{arguments.source} is compiled already; only --input and --threads apply to it")
     executable = runtime.load(arguments.source, threads)._executable
     print(_whole(executable, _on_files_or_zeros(executable, arguments.input)))
     print("For each layer, and for eager, give the source that it was compiled from.")
@@ -61,7 +57,7 @@ def _bench_source(arguments: argparse.Namespace, threads: int) -> None:
 
     gpu.check_device(options.target.name)
     torch.set_num_threads(threads)
-    if isinstance(source, Path) and source.suffix == ".mlir":
+    if pipeline.is_mlir(source):
         executable = api.compile_trace(source, options, threads)._executable
         seconds = _on_files_or_zeros(executable, arguments.input)
         print(*_table(timing.layer_times(source, {}, options, threads)), _whole(executable, seconds), sep="\n")

@@ -37,6 +37,21 @@ def options(arguments: argparse.Namespace) -> Options:
     return Options(targets.resolve(arguments.target), arguments.kernels, arguments.v1_scales, dump_dir)
 
 
+def is_compiled(arguments: argparse.Namespace) -> bool:
+    """Whether SOURCE is a compiled folder. If it is, no option for a compile may be given."""
+    from scaledmm.runtime import folder
+
+    if not folder.is_model(Path(arguments.source)):
+        return False
+    defaults = argparse.ArgumentParser()
+    add_source(defaults)
+    add_options(defaults)
+    for name in "target", "kernels", "v1_scales", "quantize":
+        if getattr(arguments, name) != defaults.get_default(name):
+            raise InputError(f"{arguments.source} is compiled already; --{name.replace('_', '-')} is for a source")
+    return True
+
+
 def is_checkpoint(arguments: argparse.Namespace) -> bool:
     """Whether SOURCE is a checkpoint. If it is not, it must be a file."""
     if Path(arguments.source).suffix not in (".pt2", ".mlir") and not Path(arguments.source).is_file():

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from scaledmm.cli import common
-from scaledmm.cli.tables import aligned
-from scaledmm.errors import InputError, InvalidProgramError, Origin, UnsupportedProgramError
+from scaledmm.errors import InvalidProgramError, Origin, UnsupportedProgramError
+from scaledmm.tables import aligned
 
 Report = dict[str, Any]
 _COLUMNS = ("layer", "recipe", "m", "n", "k", "layout", "verdict", "kernel")
@@ -30,9 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from scaledmm.runtime import folder
-
-    compiled = folder.is_model(Path(arguments.source))
+    compiled = common.is_compiled(arguments)
     report = _of_model(arguments) if compiled else _of_source(arguments)
     if arguments.json:
         print(json.dumps(report, indent=2))
@@ -54,11 +52,6 @@ def _of_source(arguments: argparse.Namespace) -> Report:
 def _of_model(arguments: argparse.Namespace) -> Report:
     from scaledmm.runtime import folder, stock
 
-    defaults = argparse.ArgumentParser()
-    add_arguments(defaults)
-    for name in "target", "kernels", "v1_scales", "quantize":
-        if getattr(arguments, name) != defaults.get_default(name):
-            raise InputError(f"{arguments.source} is compiled already; --{name.replace('_', '-')} is for a source")
     opened = folder.read(Path(arguments.source))
     manifest = opened.manifest
     return {

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import importlib.metadata
 import inspect
 import os
 import sys
 from collections.abc import Callable, Sequence
 
 import scaledmm
+from scaledmm import versions
 
 _COMMANDS = ("compile", "run", "verify", "inspect", "bench", "generate", "targets")
-_TOOLCHAIN = ("torch", "torch-mlir", "iree-base-compiler", "iree-base-runtime")
 _EXIT_STATUSES = """\
 exit status:
   0 done, 1 results differ, 2 bad input or usage, 3 unsupported or no such device, 4 the compiler failed"""
@@ -24,7 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
     if arguments.version:
-        print(_versions())
+        found = versions.installed()
+        print("\n".join(f"{name} {found.get(name, 'not installed')}" for name in ("scaledmm", *versions.TOOLCHAIN)))
         return 0
     if arguments.command is None:
         parser.print_help(sys.stderr)
@@ -76,13 +76,3 @@ def _parser() -> argparse.ArgumentParser:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser
-
-
-def _versions() -> str:
-    lines = [f"scaledmm {scaledmm.__version__}"]
-    for name in _TOOLCHAIN:
-        try:
-            lines.append(f"{name} {importlib.metadata.version(name)}")
-        except importlib.metadata.PackageNotFoundError:
-            lines.append(f"{name} not installed")
-    return "\n".join(lines)

@@ -32,7 +32,7 @@ class Pass:
 
 PASSES = (
     Pass("hoist-literals", "importer.literals:hoist_literals", "make large literals weights, outside the IR"),
-    Pass("name-entry-point", "importer.literals:name_entry_point", "rename the one public function @main"),
+    Pass("name-entry-point", "importer.entry_point:name_entry_point", "rename the one public function @main"),
     Pass("upgrade-legacy-calls", "importer.legacy:upgrade_legacy_calls", "rewrite _scaled_mm as _scaled_mm_v2"),
     Pass("verify-calls", "verifiers:verify", "report every invalid scaled matmul, and change nothing"),
     Pass("describe-calls", "verifiers:describe_calls", "verify, then make each call a scaledmm.matmul"),
@@ -40,10 +40,12 @@ PASSES = (
     Pass("describe-linears", "verifiers.linears:describe_linears", "the same for weight-only and unquantised linears"),
     Pass("absorb-quantisers", "verifiers.quantised:absorb_quantisers", "move the quantiser of A into its matmul"),
     Pass("lower-attention", "lowering.attention:lower_attention", "give cached attention its kernel"),
+    Pass("check-indices", "lowering.indices:check_indices", "check the indices that come from data"),
     Pass("legalise", "lowering.surroundings:legalise", "make narrow floats bytes, and the ops around matmuls exact"),
     Pass("bind-kernels", "lowering.calls:bind_kernels", "call a tuned kernel or a TOSA function for each matmul"),
     Pass("lower-tosa", "lowering.portable:lower_tosa", "lower TOSA to linalg and arith"),
     Pass("bind-weights", "lowering.parameters:bind_weights", "make weights IREE's named parameters"),
+    Pass("describe-device", "lowering.gpu:describe_device", "describe a GPU that IREE has no right entry for"),
 )
 
 

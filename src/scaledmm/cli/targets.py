@@ -13,8 +13,8 @@ import argparse
 from collections.abc import Iterator
 
 from scaledmm import dtypes, recipes
-from scaledmm.cli.tables import aligned
 from scaledmm.description import Matmul, Operand
+from scaledmm.tables import aligned
 from scaledmm.targets import cpu, gpu
 
 _SIZE = 4096

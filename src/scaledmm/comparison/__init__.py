@@ -37,7 +37,7 @@ def verify(
         A report that prints as a table. Its `ok` says whether every error is within its bound.
     """
     options = Options(targets.resolve(target), kernels, v1_scales)
-    inputs.check_containers(args, kwargs)
+    api.check_containers(args, kwargs)
     exporting = (args, kwargs) if isinstance(program, torch.nn.Module) else (None, None)
     trace = traced(api.as_source(program, *exporting, dynamic_shapes), options)
     return compare(trace, inputs.from_call(trace, args, kwargs), options)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -26,7 +25,7 @@ _Calls = Sequence[Mapping[str, Any]]  # the manifest's row for each matmul
 
 
 def traced(source: Source, options: Options) -> Trace:
-    if isinstance(source, Path) and source.suffix == ".mlir":
+    if pipeline.is_mlir(source):
         raise InputError(f"{source} is MLIR, which eager PyTorch cannot run; verify the .pt2 file that it came from")
     return pipeline.trace(source, options)
 

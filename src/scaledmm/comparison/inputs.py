@@ -15,13 +15,6 @@ from scaledmm.importer.trace import Trace
 from scaledmm.runtime import host, tensor_files, trees
 
 
-def check_containers(args: object, kwargs: object) -> None:
-    if not isinstance(args, (tuple, list, type(None))):
-        raise InputError(f"args must be a tuple of inputs, as in (x,), not a {type(args).__name__}")
-    if not isinstance(kwargs, (Mapping, type(None))):
-        raise InputError(f"kwargs must be a dict of inputs by name, not a {type(kwargs).__name__}")
-
-
 def from_call(trace: Trace, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None) -> list[Tensor]:
     if args is None and kwargs is None:
         assert trace.exported is not None

@@ -8,6 +8,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from scaledmm.tables import aligned
+
 
 @dataclass(frozen=True)
 class Row:
@@ -41,13 +43,11 @@ class Report:
 
     def __repr__(self) -> str:
         lines = [("layer", "recipe", "shape", "kernel", "eager", "error/bound", ""), *map(_cells, self.rows)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
         wrong = sum(not row.ok for row in self.rows)
         verdict = (
             f"differs from eager in {wrong} of {len(self.rows)} rows" if wrong else "equals eager within the bounds"
         )
-        return "\n".join([*table, "", f"On {self.target}, the compiled program {verdict}."])
+        return "\n".join([*aligned(lines), "", f"On {self.target}, the compiled program {verdict}."])
 
 
 def as_json(report: Report) -> str:

@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from scaledmm.dynamo import coverage
-from scaledmm.importer.folding import MATMULS
+from scaledmm.importer.editing import MATMULS
 
 
 class Plan:

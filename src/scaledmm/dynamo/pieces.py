@@ -20,8 +20,7 @@ from scaledmm.dynamo import modules
 from scaledmm.dynamo.partition import Plan
 from scaledmm.dynamo.snapshots import Snapshot, Watch
 from scaledmm.errors import CompilerError, InputError, UnsupportedProgramError
-from scaledmm.importer.editing import hint
-from scaledmm.importer.folding import MATMULS
+from scaledmm.importer.editing import MATMULS, hint
 from scaledmm.options import Options
 from scaledmm.runtime import workers
 from scaledmm.runtime.boundary import TORCH

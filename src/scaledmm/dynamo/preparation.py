@@ -11,8 +11,7 @@ from torch import SymInt, Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from scaledmm.importer.editing import aten, named_arguments
-from scaledmm.importer.folding import MATMULS
+from scaledmm.importer.editing import MATMULS, aten, named_arguments
 
 _ROOT = re.compile(r"^L\['\w+'\]\.?")
 _A_SIDE, _B_SIDE = ("self",), ("mat2", "scale_b", "bias")

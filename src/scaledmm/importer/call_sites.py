@@ -10,6 +10,7 @@ from typing import Any
 from scaledmm import dtypes
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, operands, producer
+from scaledmm.ir.torch_ops import LIST, integer, is_none
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.values import Value
 from scaledmm.scale_shapes import Shape
@@ -26,12 +27,6 @@ EXAMPLE_SHAPES = "scaledmm.example_shapes"
 V1_SWIZZLE = "scaledmm.v1_swizzle"  # marks a call that was written as the older op, with the layout that the user chose
 DEFAULT_V1_SWIZZLE = 1
 
-# The numbers of c10::ScalarType, and the element types that stand for them.
-SCALAR_TYPES = {
-    **dict(enumerate((dtypes.U8, dtypes.I8, dtypes.I16, dtypes.I32, dtypes.I64, dtypes.F16, dtypes.F32, dtypes.F64))),
-    **{11: dtypes.BOOL, 15: dtypes.BF16, 23: dtypes.E5M2, 24: dtypes.E4M3, 25: dtypes.E5M2FNUZ},
-    **{26: dtypes.E4M3FNUZ, 44: dtypes.E8M0, 45: dtypes.E2M1},
-}
 _LIST_MUTATORS = tuple(f"torch.aten.{name}" for name in ("append", "insert", "_set_item", "Delete", "extend", "sort"))
 
 Ints = tuple[int | None, ...]
@@ -151,12 +146,12 @@ class _Reader:
         given = dict(zip(ARGUMENTS[operation.name], map(_refined, operands(operation)), strict=True))
         a, b = self._side("a", given["self"], given), self._side("b", given["mat2"], given)
         contraction_dim = self._ints(given["contraction_dim"]) if "contraction_dim" in given else ()
-        out_element = a.operand.element if _is_none(given["out_dtype"]) else _element(_constant(given["out_dtype"]))
+        out_element = a.operand.element if is_none(given["out_dtype"]) else _element(integer(given["out_dtype"]))
         lists: dict[str, Any] = {f"scale_{side.name}": side.scales for side in (a, b)}
         if operation.name == V2:
             lists |= {f"{part}_{side.name}": getattr(side, part) for side in (a, b) for part in ("recipe", "swizzle")}
         unread = [name for name, items in (lists | {"contraction_dim": contraction_dim}).items() if _has_gaps(items)]
-        if not _is_none(given["out_dtype"]) and out_element is None:
+        if not is_none(given["out_dtype"]) and out_element is None:
             unread.append("out_dtype")
         unread += [name for name in ("bias", "scale_result") if name in given and self._undecided(given[name])]
         attributes = operation.attributes
@@ -167,7 +162,7 @@ class _Reader:
             self._optional(given["bias"]),
             out_element,
             contraction_dim,
-            bool(_constant(given["use_fast_accum"])),
+            bool(integer(given["use_fast_accum"])),
             self._tensor(Value(operation.result)),
             tuple(unread),
             attributes[V1_SWIZZLE].value if V1_SWIZZLE in attributes else v1_swizzle,
@@ -194,16 +189,16 @@ class _Reader:
         return self._tensor(value) if self._type(value.raw.type)[0] else None
 
     def _undecided(self, value: Value) -> bool:
-        return not _is_none(value) and self._optional(value) is None
+        return not is_none(value) and self._optional(value) is None
 
     def _ints(self, value: Value) -> Ints | None:
         items = self._items(value.raw)
-        return None if items is None else tuple(map(_constant, items))
+        return None if items is None else tuple(map(integer, items))
 
 
 def _literal_items(value: mlir.Value) -> list[Value] | None:
     """None unless the list is built in place and nothing may change it afterwards."""
-    operation = producer(Value(value), "torch.prim.ListConstruct")
+    operation = producer(Value(value), LIST)
     if operation is None:
         return None
     users = {use.owner.operation.name for use in value.uses}
@@ -219,15 +214,6 @@ def _refined(value: Value) -> Value:
     return value
 
 
-def _constant(value: Value) -> int | None:
-    operation = producer(value, "torch.constant.int", "torch.constant.bool")
-    return None if operation is None else int(operation.attributes["value"].value)
-
-
-def _is_none(value: Value) -> bool:
-    return str(value.raw.type) == "!torch.none"
-
-
 def _has_gaps(items: tuple[Any, ...] | None) -> bool:
     return items is None or any(item is None for item in items)
 
@@ -235,7 +221,7 @@ def _has_gaps(items: tuple[Any, ...] | None) -> bool:
 def _element(number: int | None) -> str | None:
     if number is None:
         return None
-    return SCALAR_TYPES[number].mlir if number in SCALAR_TYPES else f"ScalarType {number}"
+    return dtypes.BY_SCALAR_TYPE[number].mlir if number in dtypes.BY_SCALAR_TYPE else f"ScalarType {number}"
 
 
 def _examples(attribute: mlir.Attribute) -> tuple[Shape, ...]:

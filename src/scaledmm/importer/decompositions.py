@@ -11,10 +11,10 @@ from torch._decomp import decomposition_table
 from torch_mlir.extras.fx_importer import _get_mlir_op_name_for_schema
 
 from scaledmm.importer import workarounds
+from scaledmm.importer.editing import aten
 from scaledmm.ir.bindings import new_context
 
 Table = dict[Any, Callable[..., Any]]
-aten = torch.ops.aten
 
 # The Torch dialect has these, but IREE fails on them, or on some of their arguments.
 _NOT_LOWERED = (aten._native_batch_norm_legit, aten.logsumexp)

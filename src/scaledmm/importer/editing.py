@@ -10,6 +10,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 aten = torch.ops.aten
+V1, V2 = MATMULS = aten._scaled_mm.default, aten._scaled_mm_v2.default
 _PROVENANCE = ("stack_trace", "nn_module_stack")
 
 

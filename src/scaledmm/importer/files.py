@@ -6,7 +6,6 @@ import contextlib
 import copy
 import importlib
 import io
-import logging
 import os
 import threading
 import warnings
@@ -82,7 +81,7 @@ def _checked_graphs(file: BinaryIO, path: object) -> bytes:
 
 def _load(file: BinaryIO, path: object, graphs: bytes) -> ExportedProgram:
     try:
-        with _knowing_fp4(), _quietly():
+        with _knowing_fp4(), warnings.catch_warnings(action="ignore", category=FutureWarning):
             if b"torch.ops.torchao." in graphs:
                 importlib.import_module("torchao.quantization")  # registers those ops
             return load_pt2(file).exported_programs["model"]
@@ -106,20 +105,6 @@ def _knowing_fp4() -> Iterator[None]:
                 table[key] = value
                 undo.callback(table.pop, key)
         yield
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Importing torchao logs deprecation notices that no user can act on."""
-    logger = logging.getLogger("torch.utils._pytree")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
-            yield
-    finally:
-        logger.setLevel(level)
 
 
 def _without_mixed_aliases(program: ExportedProgram) -> ExportedProgram:

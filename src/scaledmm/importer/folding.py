@@ -16,10 +16,9 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from scaledmm.errors import Diagnostic, Error, Origin, UnsupportedProgramError
+from scaledmm.importer.editing import MATMULS
 from scaledmm.importer.origins import origin_of
 from scaledmm.importer.trace import Constant, Trace
-
-MATMULS = (torch.ops.aten._scaled_mm.default, torch.ops.aten._scaled_mm_v2.default)
 
 
 @dataclass(frozen=True, eq=False)

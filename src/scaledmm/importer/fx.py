@@ -11,12 +11,12 @@ from torch_mlir.extras.fx_importer import ContextCache, FxImporter
 from scaledmm import dtypes
 from scaledmm.errors import Diagnostic, InputError, Origin, UnsupportedProgramError
 from scaledmm.importer import effects, workarounds
-from scaledmm.importer.call_sites import EXAMPLE_SHAPES
-from scaledmm.importer.editing import example, hint, named_arguments
-from scaledmm.importer.folding import MATMULS, fold_constants
+from scaledmm.importer.call_sites import ARGUMENTS, EXAMPLE_SHAPES
+from scaledmm.importer.editing import MATMULS, example, hint, named_arguments
+from scaledmm.importer.folding import fold_constants
 from scaledmm.importer.origins import origin_of
 from scaledmm.importer.trace import Constant, Trace
-from scaledmm.ir import dialect
+from scaledmm.ir import control, dialect
 from scaledmm.ir.bindings import mlir, new_context, within
 from scaledmm.ir.program import Program, before, erase_dead, location
 from scaledmm.ir.values import Value, attribute, create, emit
@@ -102,13 +102,12 @@ def _name_constants(program: Program, main: mlir.Operation, trace: Trace) -> Non
             create(dialect.STATE_STORE, [value], name=trace.constants[node].name)
         create("func.return", results[:count])
     terminator.erase()
-    types = [argument.type for argument in block.arguments], [result.raw.type for result in results[:count]]
-    main.attributes["function_type"] = attribute(mlir.FunctionType.get(*types))
+    control.set_types(main, block.arguments.types, [result.raw.type for result in results[:count]])
 
 
 def _weight(node: Node, constant: Constant) -> Weight:
     value = example(node)
-    dtype = dtypes.BY_NAME.get(str(value.dtype).removeprefix("torch."))
+    dtype = dtypes.BY_NAME.get(dtypes.name_of(value.dtype))
     if dtype is None:
         raise UnsupportedProgramError(f"the weight {constant.name!r} is of {value.dtype}, which is not supported")
 
@@ -124,7 +123,7 @@ def _weight(node: Node, constant: Constant) -> Weight:
 def _record_example_shapes(program: Program, graph: Graph) -> None:
     """The older op names its recipe by its scales' shapes, and the verifier checks those. The IR hides dynamic ones."""
     nodes = [node for node in graph.nodes if node.target in MATMULS]
-    operations = program.operations("torch.aten._scaled_mm", "torch.aten._scaled_mm_v2")
+    operations = program.operations(*ARGUMENTS)
     for node, operation in zip(nodes, operations, strict=True):
         arguments = named_arguments(node)
         given = [arguments[name] for name in ("self", "mat2", "scale_a", "scale_b")]

@@ -20,7 +20,8 @@ from scaledmm.importer.legacy_recipes import LegacyRecipe, has_fp4_operand, poss
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.constants import derived, transposed
 from scaledmm.ir.program import Program, before, operands, replace
-from scaledmm.ir.torch_types import TorchTensor, torch_int
+from scaledmm.ir.torch_ops import torch_int, torch_list
+from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.values import Value, attribute, emit
 from scaledmm.layouts import K_FIRST, ceil_div, round_up
 from scaledmm.options import Options
@@ -61,7 +62,7 @@ def _upgraded(program: Program, operation: mlir.Operation, site: Site, recipe: L
     given = dict(zip(ARGUMENTS[V1], operands(operation), strict=True))
     for side, scaling in zip(site.sides, (recipe.a, recipe.b), strict=True):
         assert site.k is not None and side.first_swizzle is not None
-        given[f"scale_{side.name}"] = _list("vtensor", [_reoriented(program, side, scaling, site.k)])
+        given[f"scale_{side.name}"] = torch_list("vtensor", [_reoriented(program, side, scaling, site.k)])
         given[f"recipe_{side.name}"] = _int_list(scaling.number)
         given[f"swizzle_{side.name}"] = _int_list(side.first_swizzle)
     given["contraction_dim"] = _int_list()
@@ -98,8 +99,4 @@ def _with_more_rows(program: Program, matrix: Value, extra: int) -> Value:
 
 
 def _int_list(*numbers: int) -> Value:
-    return _list("int", [torch_int(number) for number in numbers])
-
-
-def _list(element: str, items: list[Value]) -> Value:
-    return emit("torch.prim.ListConstruct", items, mlir.Type.parse(f"!torch.list<{element}>"))
+    return torch_list("int", [torch_int(number) for number in numbers])

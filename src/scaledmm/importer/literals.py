@@ -1,4 +1,4 @@
-"""Gives a parsed module the form of an imported one: weights outside the IR, and an entry point named `main`."""
+"""Makes the literals of a parsed module weights, outside the IR, as those of an imported program are."""
 
 from __future__ import annotations
 
@@ -6,16 +6,14 @@ import functools
 import math
 
 from scaledmm.dtypes import E2M1
-from scaledmm.errors import Diagnostic, InputError, UnsupportedProgramError
+from scaledmm.errors import Diagnostic, UnsupportedProgramError
 from scaledmm.ir import dialect
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.literals import LiteralReader
+from scaledmm.ir.literals import LARGEST_INLINE, LiteralReader
 from scaledmm.ir.program import Program, before, operands, origin, replace
 from scaledmm.ir.torch_types import TorchTensor
-from scaledmm.ir.values import attribute
 from scaledmm.weights import Array, Weight
 
-_LARGEST_INLINE = 16  # elements; a smaller literal may be a shape or an index that IREE has to see
 _VIEWS = ("torch.aten.view.dtype", "torch.aten.view", "torch.aten.reshape", "torch.aten.flatten.using_ints")
 
 
@@ -28,25 +26,11 @@ def hoist_literals(program: Program) -> None:
         if type.dtype == E2M1:
             reason = "an FP4 literal cannot hold two values an element; write it as ui8, then torch.aten.view.dtype"
             raise UnsupportedProgramError(Diagnostic(origin(operation), reason))
-        if type.dtype.encoding is not None or math.prod(shape) > _LARGEST_INLINE:
+        if type.dtype.encoding is not None or math.prod(shape) > LARGEST_INLINE:
             elements = reader.read(operation.attributes["value"], type.dtype)
             _make_weight(program, operation, f"literal_{index}", Weight(type.dtype, shape, elements.view))
     for index, operation in enumerate(program.operations(*_VIEWS)):
         _fold_view(program, operation, index)
-
-
-def name_entry_point(program: Program) -> None:
-    public = [
-        function
-        for function in program.operations("func.func")
-        if "sym_visibility" not in function.attributes or function.attributes["sym_visibility"].value == "public"
-    ]
-    names = [function.attributes["sym_name"].value for function in public]
-    if "main" in names:
-        return
-    if len(public) != 1:
-        raise InputError(f"the module has {len(public)} public functions {names}; name the one to compile @main")
-    public[0].attributes["sym_name"] = attribute("main")
 
 
 def _fold_view(program: Program, operation: mlir.Operation, index: int) -> None:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
-import subprocess
 import sys
+from pathlib import Path
 
+from scaledmm import children
 from scaledmm.errors import InputError
 from scaledmm.importer.call_sites import ARGUMENTS, EXAMPLE_SHAPES, V1_SWIZZLE
 from scaledmm.ir.bindings import mlir, new_context, within
 from scaledmm.ir.program import Program, before, operands, origin, replace
+from scaledmm.ir.torch_ops import OPAQUE
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.values import emit
 
-_OPAQUE = "torch.operator"
 _UNNAMED = "-"  # the file that the parser's locations are in
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _DICTIONARY = rf'\{{(?:{_STRING}|[^{{}}"]|\{{(?:{_STRING}|[^{{}}"])*+\}})*+\}}'  # nested up to once
@@ -37,6 +38,14 @@ _SHAPE = r"\[(\d+(, \d+)*)?\]"
 _OWN_ATTRIBUTES = {EXAMPLE_SHAPES: rf"\[{_SHAPE}(, {_SHAPE}){{3}}\]", V1_SWIZZLE: r"[01] : i64"}
 
 
+def read(file: Path) -> Program:
+    try:
+        data = file.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from error
+    return parse(decoded(data, str(file)), str(file))
+
+
 def parse(text: str, filename: str) -> Program:
     """Raises InputError, naming `filename` and the line, if the text is not well-formed IR."""
     text = _with_opaque_calls(text)
@@ -49,7 +58,7 @@ def parse(text: str, filename: str) -> Program:
                 raise InputError(_explain(error, filename)) from None
         program = Program(module)
         _name_the_file(program, filename)
-        for operation in program.operations(_OPAQUE):
+        for operation in program.operations(OPAQUE):
             if operation.attributes["name"].value in ARGUMENTS:
                 _restore(operation)
     return program
@@ -81,8 +90,8 @@ def _with_opaque_calls(text: str) -> str:
 
     def opaque(match: re.Match[str]) -> str:
         if match["name"]:
-            return f'{_OPAQUE} "{match["name"]}"({match["operands"]}){match["attributes"] or ""}: ({match["types"]}) ->'
-        return f"{_OPAQUE} {match[0]}" if match["generic"] else match[0]
+            return f'{OPAQUE} "{match["name"]}"({match["operands"]}){match["attributes"] or ""}: ({match["types"]}) ->'
+        return f"{OPAQUE} {match[0]}" if match["generic"] else match[0]
 
     return _CALLS.sub(opaque, _COMMENTS.sub(lambda match: match[1] or "", text))
 
@@ -124,7 +133,7 @@ def _parse_as_iree(text: str) -> mlir.Module | None:
     """Custom syntax changes between builds of MLIR. IREE's build may know this one, and can print it generically."""
     flags = ["--mlir-print-op-generic", "--mlir-print-debuginfo", "--allow-unregistered-dialect"]
     command = [sys.executable, "-m", "iree.compiler.tools.scripts.iree_opt", *flags]
-    printed = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", errors="replace", check=False)
+    printed = children.run(command, text=text)
     try:
         return mlir.Module.parse(printed.stdout) if printed.returncode == 0 else None
     except mlir.MLIRError:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from scaledmm.dtypes import E4M3, F32, SCALAR_TYPES
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
 from scaledmm.importer.editing import Inserter, aten, example, named_arguments
 from scaledmm.importer.origins import origin_of
@@ -23,7 +24,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
 }
 
 
-_FLOAT32, _E4M3 = 6, 24  # a schema gives its default dtypes by number
+_FLOAT32, _E4M3 = SCALAR_TYPES[F32], SCALAR_TYPES[E4M3]  # a schema gives its default dtypes by number
 
 
 def rewrite(trace: Trace) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from scaledmm.ir import dialect
 from scaledmm.ir.program import Program, operands, producer
+from scaledmm.ir.torch_ops import integer, items
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.values import Value, emit
 from scaledmm.weights import Array, Weight
@@ -46,11 +47,9 @@ def _untransposed(value: Value) -> Value | None:
     if operation.name == "torch.aten.t":
         return source
     if operation.name == "torch.aten.permute":
-        listed = producer(axes[0], "torch.prim.ListConstruct")
-        return source if listed is not None and _axes(operands(listed)) == [1, 0] else None
+        return source if _axes(items(axes[0])) == [1, 0] else None
     return source if _axes(axes) in ([0, 1], [1, 0]) else None
 
 
 def _axes(values: list[Value]) -> list[int | None]:
-    literals = [producer(value, "torch.constant.int") for value in values]
-    return [None if literal is None else literal.attributes["value"].value % 2 for literal in literals]
+    return [None if axis is None else axis % 2 for axis in map(integer, values)]

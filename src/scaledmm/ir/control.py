@@ -7,7 +7,7 @@ from typing import Any
 
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.types import INDEX
-from scaledmm.ir.values import AnyType, Value, as_value, build_type, create
+from scaledmm.ir.values import AnyType, Value, as_value, attribute, build_type, create
 
 Body = Callable[..., Sequence[Value] | None]
 
@@ -42,14 +42,30 @@ def function(
     with at_module_level():
         operation = create("func.func", regions=1, sym_name=name, **visibility, **attributes)
     results = fill_region(operation.regions[0], arguments, body, "func.return")
-    signature = mlir.FunctionType.get([build_type(type) for type in arguments], [value.raw.type for value in results])
-    operation.attributes["function_type"] = mlir.TypeAttr.get(signature)
+    set_types(operation, [build_type(type) for type in arguments], [value.raw.type for value in results])
     return operation
 
 
+def symbol_of(function: mlir.Operation) -> str:
+    return str(function.attributes["sym_name"].value)
+
+
+def type_of(function: mlir.Operation) -> mlir.FunctionType:
+    return function.attributes["function_type"].value
+
+
+def set_types(
+    function: mlir.Operation, inputs: Sequence[mlir.Type] | None = None, results: Sequence[mlir.Type] | None = None
+) -> None:
+    """Declares what a function takes or returns, once its block does. None keeps that side."""
+    inputs = type_of(function).inputs if inputs is None else inputs
+    results = type_of(function).results if results is None else results
+    function.attributes["function_type"] = attribute(mlir.FunctionType.get(list(inputs), list(results)))
+
+
 def call(callee: mlir.Operation, arguments: Sequence[Value]) -> list[Value]:
-    results = callee.attributes["function_type"].value.results
-    symbol = mlir.FlatSymbolRefAttr.get(callee.attributes["sym_name"].value)
+    results = type_of(callee).results
+    symbol = mlir.FlatSymbolRefAttr.get(symbol_of(callee))
     return [Value(result) for result in create("func.call", arguments, results, callee=symbol).results]
 
 

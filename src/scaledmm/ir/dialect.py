@@ -25,6 +25,8 @@ MATMUL = "scaledmm.matmul"
 STATE_LOAD = "scaledmm.state.load"
 STATE_STORE = "scaledmm.state.store"
 DESCRIPTION = "scaledmm.description"
+# The operators that scaledmm registers with PyTorch. They arrive as a `torch.operator` of this name.
+QUANTISE, WEIGHT_ONLY, ATTEND = "scaledmm.quantise", "scaledmm.linear", "scaledmm.attend"
 
 
 def weight(name: str, type: AnyType) -> Value:

@@ -6,16 +6,16 @@ import functools
 import math
 import re
 
-import ml_dtypes
 import numpy as np
 
 from scaledmm.dtypes import DType
 from scaledmm.errors import InputError
 from scaledmm.ir.bindings import mlir
-from scaledmm.weights import Array
+from scaledmm.weights import Array, number_type
 
 _LITERAL = re.compile(r"dense(?P<resource>_resource)?<(?P<body>.*)> : (?:tensor|vector)<", re.DOTALL)
 _RESOURCE = re.compile(r'^\s+(?P<name>"[^"]*"|[\w.$-]+): "0x(?P<hex>[0-9A-Fa-f]*)"', re.MULTILINE)
+LARGEST_INLINE = 16  # elements; a literal this small may be a shape or an index that IREE has to see
 _ALIGNMENT_BYTES = 4  # what a resource starts with
 
 
@@ -56,5 +56,4 @@ def _element(token: str, dtype: DType) -> Array:
         return np.array({"true": 1, "false": 0}.get(token) if token.isalpha() else int(token, 0)).astype(storage)
     if token.startswith("0x"):
         return np.array(int(token, 16), f"u{storage.itemsize}").view(storage)
-    name = dtype.name.removesuffix("_x2")
-    return np.array(float(token)).astype(getattr(ml_dtypes, name, name)).view(storage)
+    return np.array(float(token)).astype(number_type(dtype)).view(storage)

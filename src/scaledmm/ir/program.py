@@ -37,6 +37,9 @@ class Program:
         self.module.operation.walk(visit)
         return found
 
+    def functions(self) -> dict[str, mlir.Operation]:
+        return {function.attributes["sym_name"].value: function for function in self.operations("func.func")}
+
     def text(self, generic: bool = False, locations: bool = False) -> str:
         """Only the generic form means the same to every build of MLIR."""
         return str(self.module.operation.get_asm(print_generic_op_form=generic, enable_debug_info=locations))
@@ -44,6 +47,10 @@ class Program:
 
 def operands(operation: mlir.Operation) -> list[Value]:
     return [Value(operand) for operand in operation.operands]
+
+
+def results(operation: mlir.Operation) -> list[Value]:
+    return [Value(result) for result in operation.results]
 
 
 def producer(value: Value, *names: str) -> mlir.Operation | None:

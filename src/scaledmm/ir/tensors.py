@@ -10,6 +10,7 @@ from scaledmm.ir.types import INDEX, Type, tensor
 from scaledmm.ir.values import Value, as_value, create, emit, segments
 
 Size = Value | int
+AXES = "abcdefghijklmnop"
 
 
 def dim(source: Value, axis: int) -> Size:
@@ -86,21 +87,17 @@ def loop_index(axis: int) -> Value:
     return emit("linalg.index", [], INDEX, dim=axis)
 
 
-def _letters(rank: int) -> str:
-    return "abcdefghijklmnop"[:rank]
-
-
 def elementwise(inputs: Sequence[Value], element: Type, body: Callable[..., Value]) -> Value:
     """`body` applied to each element of tensors of one shape."""
     shape = sizes(inputs[0])
-    letters = _letters(len(shape))
+    letters = AXES[: len(shape)]
     output = empty(shape, element), letters
     return generic([(value, letters) for value in inputs], output, lambda *values: body(*values[:-1]))
 
 
 def generate(shape: Sequence[Size], element: Type, body: Callable[..., Value]) -> Value:
     """The tensor whose element at each index is `body(*index)`."""
-    output = empty(shape, element), _letters(len(shape))
+    output = empty(shape, element), AXES[: len(shape)]
     return generic([], output, lambda _: body(*map(loop_index, range(len(shape)))))
 
 
@@ -111,3 +108,30 @@ def full(shape: Sequence[Size], number: float, element: Type) -> Value:
     )
     fill_region(operation.regions[0], [element, element], lambda value, _: [value], "linalg.yield")
     return Value(operation.result)
+
+
+def part(source: Value, starts: Sequence[Size], shape: Sequence[Size], type: Type | None = None) -> Value:
+    """A slice, which IREE does not copy where it is contiguous. `type` may leave out axes of size 1."""
+    return _slicing("tensor.extract_slice", [source], starts, shape, type or shaped(shape, source.type.element))
+
+
+def with_part(target: Value, starts: Sequence[Size], shape: Sequence[Size], source: Value) -> Value:
+    """`target` with a slice replaced by `source`, which may lack its axes of size 1."""
+    return _slicing("tensor.insert_slice", [source, target], starts, shape, target.type)
+
+
+def _slicing(name: str, given: list[Value], starts: Sequence[Size], shape: Sequence[Size], type: Type) -> Value:
+    def static(sizes: Sequence[Size]) -> mlir.Attribute:
+        unknown = mlir.ShapedType.get_dynamic_size()
+        return mlir.DenseI64ArrayAttr.get([size if isinstance(size, int) else unknown for size in sizes])
+
+    offsets, sizes = dynamic(starts), dynamic(shape)
+    return emit(
+        name,
+        [*given, *offsets, *sizes],
+        type,
+        static_offsets=static(starts),
+        static_sizes=static(shape),
+        static_strides=static([1] * len(shape)),
+        operandSegmentSizes=segments(*[1] * len(given), len(offsets), len(sizes), 0),
+    )

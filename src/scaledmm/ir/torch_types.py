@@ -51,7 +51,3 @@ def to_builtin(value: Value) -> Value:
 def from_builtin(value: Value, type: mlir.Type) -> Value:
     """The inverse of `to_builtin`, to a type of the same shape."""
     return value if TorchTensor.of(type) is None else emit("torch_c.from_builtin_tensor", [value], type)
-
-
-def torch_int(number: int) -> Value:
-    return emit("torch.constant.int", [], mlir.Type.parse("!torch.int"), value=number)

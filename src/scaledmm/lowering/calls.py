@@ -18,17 +18,21 @@ from scaledmm.lowering.kernel import Packing
 from scaledmm.lowering.quantise.tensors import quantise
 from scaledmm.lowering.selection import Choice, choose
 from scaledmm.options import Options
+from scaledmm.recipes import recipe_name
 from scaledmm.weights import Array, Weight
 
 Arguments = dict[Role, Value]
 
 
-def bind_kernels(program: Program, options: Options) -> None:
+def bind_kernels(program: Program, options: Options) -> list[dict[str, object]]:
+    """Returns a row for each matmul, which a compiled folder keeps for `inspect`."""
+    rows: list[dict[str, object]] = []
     choice_for = functools.cache(lambda matmul: choose(matmul, options))
     functions: dict[Matmul, mlir.Operation] = {}
     for operation in program.operations(dialect.MATMUL):
         matmul, given = dialect.description_of(operation), dialect.matmul_arguments(operation)
-        choice = choice_for(matmul)
+        choice, sizes = choice_for(matmul), {"m": matmul.m, "n": matmul.n, "k": matmul.k}
+        rows.append({"layer": origin(operation).layer, "recipe": recipe_name(matmul), **sizes, "kernel": choice.label})
         with before(operation):
             arguments = _checked(matmul, {role: to_builtin(value) for role, value in given.items()}, origin(operation))
             _require_addressable(arguments, matmul.k, origin(operation), on_each_call=options.target.backend != "cpu")
@@ -42,6 +46,7 @@ def bind_kernels(program: Program, options: Options) -> None:
             (result,) = control.call(functions[choice.matmul], list(arguments.values()))
             replace(operation, [_as_type(result, operation.result.type)])
     erase_dead(program)
+    return rows
 
 
 def _define(symbol: str, choice: Choice, arguments: Arguments) -> mlir.Operation:
@@ -58,7 +63,7 @@ def _checked(matmul: Matmul, given: Arguments, where: Origin) -> Arguments:
     arguments = {}
     for role, argument in matmul.arguments.items():
         value, type = given[role], tensor(argument.shape, argument.dtype)
-        rows, scale = (m, matmul.a.scale) if role in (Role.A, Role.A_SCALE) else (n, matmul.b.scale)
+        rows, scale = m if role.of_a else n, matmul.operand(role).scale
         if role in (Role.A, Role.B):
             for axis, size in enumerate(argument.shape):
                 if size is not None:

@@ -19,6 +19,11 @@ def magnitude(x: Value) -> Value:
     return x.bitcast(I32) & MAGNITUDE
 
 
+def power_of_two(exponent: Value) -> Value:
+    """Exact for the exponents of normal float32 values."""
+    return (exponent + BIAS << MANTISSA_BITS).bitcast(F32)
+
+
 def is_nan(x: Value) -> Value:
     return magnitude(x) > INFINITY
 

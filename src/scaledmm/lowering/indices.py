@@ -18,11 +18,11 @@ from scaledmm.ir import dialect, tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.control import require
 from scaledmm.ir.program import Program, before, operands, origin
-from scaledmm.ir.torch_types import from_builtin, to_builtin, torch_int
+from scaledmm.ir.tensors import AXES
+from scaledmm.ir.torch_ops import LIST, dtype_of, family, items, literal, shape_of, size_of
+from scaledmm.ir.torch_types import from_builtin, to_builtin
 from scaledmm.ir.types import I32, I64
 from scaledmm.ir.values import Value, as_value, emit, select
-from scaledmm.lowering.surroundings.moves import family
-from scaledmm.lowering.surroundings.values import AXES, LIST, dtype_of, items, literal, shape_of
 
 _FINE = 2**31 - 1  # the note while no index is bad
 
@@ -155,11 +155,7 @@ class _Checks:
 
 
 def _size(use: _Use) -> Value:
-    if use.size is not None:
-        return as_value(use.size, I64)
-    source = operands(use.operation)[0]
-    size = emit("torch.aten.size.int", [source, torch_int(use.axis)], mlir.Type.parse("!torch.int"))
-    return emit("torch_c.to_i64", [size], I64)
+    return size_of(operands(use.operation)[0], use.axis) if use.size is None else as_value(use.size, I64)
 
 
 def _require_something_to_index(use: _Use) -> None:

@@ -14,11 +14,7 @@ __all__ = ["Model", "load", "open_temporary"]
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None, *, check_weights: bool = False) -> Model:
-    """Opens a folder that `scaledmm compile` or `save` wrote. The weights are mapped, not read.
-
-    `threads` is the number of CPU threads, by default one a core. `check_weights` reads every weight and compares
-    its hash. Raises InputError for a damaged folder, and DeviceError if this machine cannot run the model.
-    """
+    """As `scaledmm.load`, but a compiled checkpoint too comes back as a plain model."""
     executable = Executable(folder.read(folder.as_path(path)), threads)
     if check_weights:
         executable.folder.check_weights()

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import iree.runtime as iree
 import numpy as np
 
+from scaledmm import versions
 from scaledmm.errors import DeviceError, Error, InputError
 from scaledmm.runtime import devices, manifest
 from scaledmm.runtime.folder import PARAMETER_SCOPE, Folder
@@ -75,7 +76,7 @@ class Contexts:
 
     def _unloadable(self, error: Exception) -> Error:
         record, reason = self._folder.manifest, devices.reason(error)
-        built, running = (versions.get("iree-base-runtime") for versions in (record.versions, manifest.tool_versions()))
+        built, running = (tools.get("iree-base-runtime") for tools in (record.versions, versions.installed()))
         if built != running:
             return InputError(
                 f"{self._folder.path} was compiled for IREE {built}, and the installed runtime, {running}, refuses it "

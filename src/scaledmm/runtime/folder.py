@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
+from scaledmm import versions
 from scaledmm.errors import InputError
 from scaledmm.runtime import manifest, safetensors, staging
 from scaledmm.runtime.manifest import CURE, MANIFEST, MODULE, WEIGHTS, File, Manifest, Needs
@@ -78,7 +79,7 @@ def write(
         with (stage / WEIGHTS).open("r+b") as file:
             file.write(header)
         needs = Needs(target.name, cast("Any", target.backend), tuple(sorted(target.features)))
-        record = Manifest(compile_id, needs, manifest.tool_versions(), files, _sha256(header), signature, tuple(calls))
+        record = Manifest(compile_id, needs, versions.installed(), files, _sha256(header), signature, tuple(calls))
         (stage / MANIFEST).write_text(record.text())
 
 

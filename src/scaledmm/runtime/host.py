@@ -12,6 +12,7 @@ import iree.runtime as iree
 import ml_dtypes
 import numpy as np
 
+from scaledmm import dtypes
 from scaledmm.dtypes import E2M1, TORCH_DTYPES
 from scaledmm.errors import InputError
 from scaledmm.runtime.safetensors import ALIGNMENT
@@ -91,7 +92,7 @@ def dense_tensor(tensor: Any, port: Port) -> Any:
     """The values of a torch tensor, contiguous and aligned, on the device where they are."""
     torch = sys.modules["torch"]
     if tensor.dtype is not port.torch_dtype:
-        raise _wrong_dtype(str(tensor.dtype).removeprefix("torch."), port.spec)
+        raise _wrong_dtype(dtypes.name_of(tensor.dtype), port.spec)
     wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if wrapper or tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or not _has_memory(tensor):
         raise InputError(f"input {port.spec.name!r} is not a dense tensor with data of its own; convert it to one")

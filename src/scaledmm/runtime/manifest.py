@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import importlib.metadata
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,6 @@ FORMAT = "scaledmm"
 FORMAT_VERSION = 1
 MANIFEST, MODULE, WEIGHTS = "manifest.json", "module.vmfb", "weights.safetensors"
 CURE = "copy the whole folder again, or compile the model again"
-_TOOLS = ("iree-base-compiler", "iree-base-runtime", "torch", "torch-mlir")
 
 
 @dataclass(frozen=True)
@@ -49,16 +47,6 @@ class Manifest:
     def text(self) -> str:
         document = {"format": FORMAT, "format_version": FORMAT_VERSION, **documents.encode(self)}
         return json.dumps({**document, "checksum": checksum(document)}, indent=1) + "\n"
-
-
-def tool_versions(others: tuple[str, ...] = ()) -> dict[str, str]:
-    versions = {"scaledmm": __version__}
-    for tool in (*_TOOLS, *others):
-        try:
-            versions[tool] = importlib.metadata.version(tool)
-        except importlib.metadata.PackageNotFoundError:
-            continue
-    return versions
 
 
 def checksum(document: dict[str, Any]) -> str:

@@ -6,6 +6,7 @@ import os
 import sys
 from typing import Any
 
+from scaledmm import dtypes
 from scaledmm.dtypes import BY_NAME
 from scaledmm.errors import InputError
 from scaledmm.runtime import folder, trees
@@ -39,7 +40,7 @@ class Model:
 
     def to_device(self, tensor: Any) -> DeviceTensor:
         """A copy of a tensor on the model's device. A call that is given one leaves its results there too."""
-        name = str(getattr(tensor, "dtype", type(tensor).__name__)).removeprefix("torch.")
+        name = dtypes.name_of(getattr(tensor, "dtype", type(tensor).__name__))
         if name not in BY_NAME:
             raise InputError(f"to_device takes a torch tensor or a NumPy array of a type that models use, not {name}")
         self._executable.open()

@@ -42,15 +42,10 @@ def describe_calls(program: Program) -> None:
     findings = examine(program)
     _refuse(findings, "invalid", InvalidProgramError)
     _refuse(findings, "unsupported", UnsupportedProgramError)
-    describe_valid_calls(program, findings)
-
-
-def describe_valid_calls(program: Program, findings: list[Finding]) -> None:
     # Last first: a site holds its operands' values, and one of those may be the result of an earlier call.
     for finding in reversed(findings):
-        if finding.call.verdict == "valid":
-            with before(finding.operation):
-                _describe(program, finding.operation, finding.site)
+        with before(finding.operation):
+            _describe(program, finding.operation, finding.site)
     if findings:
         erase_dead(program)
 

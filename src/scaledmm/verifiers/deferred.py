@@ -9,9 +9,9 @@ from scaledmm.importer.call_sites import Site, Tensor
 from scaledmm.ir import control
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import replace
-from scaledmm.ir.torch_types import TorchTensor, torch_int
-from scaledmm.ir.types import I64
-from scaledmm.ir.values import Value, attribute, emit
+from scaledmm.ir.torch_ops import size_of
+from scaledmm.ir.torch_types import TorchTensor
+from scaledmm.ir.values import Value, emit
 from scaledmm.scale_shapes import Form, Shape, needed, shape_text
 from scaledmm.verifiers.rules import scales_of
 
@@ -23,7 +23,7 @@ def check_at_run_time(site: Site, where: Origin) -> None:
             continue
         for axis, (found, size) in enumerate(zip(tensor.shape, shape, strict=True)):
             if found is None and size is not None:
-                control.require(_size(tensor.value, axis).eq(size), f"{where}: {fault}" if str(where) else fault)
+                control.require(size_of(tensor.value, axis).eq(size), f"{where}: {fault}" if str(where) else fault)
 
 
 def _expected_matrices(site: Site) -> Iterator[tuple[Tensor, Shape, str]]:
@@ -39,11 +39,6 @@ def _expected_matrices(site: Site) -> Iterator[tuple[Tensor, Shape, str]]:
         fault = f"R11: [M, N] must be {shape_text(site.result.shape)}, as the result's type says"
         yield site.a.operand, (site.result.size(0), None), fault
         yield site.b.operand, (None, site.result.size(1)), fault
-
-
-def _size(tensor: Value, axis: int) -> Value:
-    number = torch_int(axis)
-    return emit("torch_c.to_i64", [emit("torch.aten.size.int", [tensor, number], number.raw.type)], I64)
 
 
 def replace_result(operation: mlir.Operation, inferred: Value) -> None:
@@ -65,6 +60,4 @@ def _return_directly(operation: mlir.Operation, inferred: Value) -> None:
         user = use.owner.operation
         if user.name == "func.return":
             user.operands[use.operand_number] = inferred.raw
-            inputs = function.attributes["function_type"].value.inputs
-            signature = mlir.FunctionType.get(inputs, [result.type for result in user.operands])
-            function.attributes["function_type"] = attribute(signature)
+            control.set_types(function, results=[result.type for result in user.operands])

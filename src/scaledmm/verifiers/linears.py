@@ -11,12 +11,11 @@ from scaledmm.description import Matmul, Operand, Role, Scale
 from scaledmm.dtypes import WIDE, DType
 from scaledmm.ir import constants, dialect, tensors
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, before, operands, producer, replace
-from scaledmm.ir.torch_types import TorchTensor, from_builtin, to_builtin
+from scaledmm.ir.program import Program, before, operands, replace
+from scaledmm.ir.torch_ops import OPAQUE, dtype_of, integer, is_none, literal, name_of, shape_of
+from scaledmm.ir.torch_types import from_builtin, to_builtin
 from scaledmm.ir.types import tensor
 from scaledmm.ir.values import Value
-
-WEIGHT_ONLY = "torch.scaledmm.linear"
 
 
 @dataclass(frozen=True)
@@ -54,16 +53,16 @@ def _read_product(operation: mlir.Operation) -> _Linear:
 
 def _read_addmm(operation: mlir.Operation) -> _Linear | None:
     bias, x, weight, beta, alpha = operands(operation)
-    return _Linear(x, weight, bias, k_first=True) if _number(beta) == _number(alpha) == 1 else None
+    return _Linear(x, weight, bias, k_first=True) if literal(beta) == literal(alpha) == 1 else None
 
 
 def _read_weight_only(operation: mlir.Operation) -> _Linear | None:
-    if operation.attributes["name"].value != WEIGHT_ONLY:
+    if name_of(operation) != dialect.WEIGHT_ONLY:
         return None
     x, weight, scales, global_scale, bias, block_rows, block_k = operands(operation)
     if _optional(scales) is None:
         return _Linear(x, weight, _optional(bias))
-    scale = Scale(_dtype(scales), _number(block_rows), _number(block_k))
+    scale = Scale(_dtype(scales), integer(block_rows), integer(block_k))
     return _Linear(x, weight, _optional(bias), False, scale, scales, _optional(global_scale))
 
 
@@ -72,25 +71,25 @@ _READERS: dict[str, Callable[[mlir.Operation], _Linear | None]] = {
     "torch.aten.mm": _read_product,
     "torch.aten.matmul": _read_product,
     "torch.aten.addmm": _read_addmm,
-    "torch.operator": _read_weight_only,
+    OPAQUE: _read_weight_only,
 }
 
 
 def _fits_a_kernel(linear: _Linear) -> bool:
     """Whether the weight is a constant matrix, everything is a wide float, and the bias is one row."""
-    types = [TorchTensor.of(value.raw.type) for value in (linear.x, linear.weight, linear.bias) if value is not None]
-    if not all(type and type.shape and type.dtype in WIDE for type in types):
+    values = [value for value in (linear.x, linear.weight, linear.bias) if value is not None]
+    if not all(dtype_of(value) in WIDE and shape_of(value) for value in values):
         return False
-    shape = _shape(linear.weight)
+    shape = shape_of(linear.weight)
     if dialect.weight_name(linear.weight) is None or len(shape) != 2 or not all(shape):
         return False
     n, k = shape[::-1] if linear.k_first else shape
-    return _shape(linear.x)[-1] == k and (linear.bias is None or _shape(linear.bias) in ((n,), (1, n)))
+    return shape_of(linear.x)[-1] == k and (linear.bias is None or shape_of(linear.bias) in ((n,), (1, n)))
 
 
 def _matmul(program: Program, linear: _Linear, result: Value) -> Value:
     weight = constants.transposed(program, linear.weight) if linear.k_first else linear.weight
-    (*batch, k), (n, _) = _shape(linear.x), _shape(weight)
+    (*batch, k), (n, _) = shape_of(linear.x), shape_of(weight)
     assert k is not None and n is not None
     x = to_builtin(linear.x)
     leading = tensors.sizes(x)[:-1]
@@ -109,25 +108,14 @@ def _matmul(program: Program, linear: _Linear, result: Value) -> Value:
     arguments = {Role.A: rows, Role.B: weight} | {role: value for role, value in given.items() if value is not None}
     product = dialect.matmul(description, arguments, tensors.shaped([tensors.dim(rows, 0), n], x.type.element))
     product = tensors.reshape(product, [*leading, n]) if len(batch) != 1 else product
-    return from_builtin(tensors.cast(product, tensor(_shape(result), x.type.element)), result.raw.type)
+    return from_builtin(tensors.cast(product, tensor(shape_of(result), x.type.element)), result.raw.type)
 
 
 def _optional(value: Value) -> Value | None:
-    return None if producer(value, "torch.constant.none") is not None else value
-
-
-def _number(value: Value) -> int | None:
-    constant = producer(value, "torch.constant.int", "torch.constant.float")
-    return None if constant is None else constant.attributes["value"].value
-
-
-def _shape(value: Value) -> tuple[int | None, ...]:
-    type = TorchTensor.of(value.raw.type)
-    assert type and type.shape is not None
-    return type.shape
+    return None if is_none(value) else value
 
 
 def _dtype(value: Value) -> DType:
-    type = TorchTensor.of(value.raw.type)
-    assert type and type.dtype
-    return type.dtype
+    dtype = dtype_of(value)
+    assert dtype is not None
+    return dtype

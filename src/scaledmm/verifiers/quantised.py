@@ -11,11 +11,10 @@ from scaledmm.errors import Diagnostic, InvalidProgramError
 from scaledmm.ir import dialect
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, erase_dead, operands, origin, producer, replace
+from scaledmm.ir.torch_ops import name_of
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.values import Value
 from scaledmm.quantisers import RULES
-
-_QUANTISE = "torch.scaledmm.quantise"
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class QuantiseCall:
 
 def read_quantise(operation: mlir.Operation) -> QuantiseCall | None:
     """None if `operation` is something else."""
-    if operation.name != "torch.operator" or operation.attributes["name"].value != _QUANTISE:
+    if name_of(operation) != dialect.QUANTISE:
         return None
     x, name, calibration = operands(operation)
     named, type = producer(name, "torch.constant.str"), TorchTensor.of(x.raw.type)

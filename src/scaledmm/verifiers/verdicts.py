@@ -71,10 +71,8 @@ def _names(site: Site) -> tuple[str, str]:
     operands = operands_of(site)
     if operands is None:
         return "", ""
-    swizzles = {side.first_swizzle for side in site.sides}
-    return pair_name(*operands), _layout_name(*operands) if len(swizzles & {*SWIZZLE_LAYOUTS}) == len(
-        swizzles
-    ) == 1 else ""
+    one_layout = site.a.first_swizzle == site.b.first_swizzle and site.a.first_swizzle in SWIZZLE_LAYOUTS
+    return pair_name(*operands), _layout_name(*operands) if one_layout else ""
 
 
 def _layout_name(a: Operand, b: Operand) -> str:

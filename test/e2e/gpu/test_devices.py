@@ -65,7 +65,7 @@ def test_a_crash_of_triton_is_an_error_with_a_reproducer(tmp_path, monkeypatch):
 
 
 def test_iree_still_has_no_description_of_hopper(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu, "configure", lambda program, target: None)
+    monkeypatch.setattr(gpu, "describe_device", lambda program, options: None)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with pytest.raises(scaledmm.CompilerError, match="missing GPU target"):
         scaledmm.compile(exported(MODULE), target="h100", kernels="portable")

@@ -8,7 +8,7 @@ from torch.export import Dim
 import scaledmm
 from scaledmm import expressions
 from scaledmm.dtypes import E2M1, F32, I32
-from scaledmm.importer import mlir_text, signatures
+from scaledmm.importer import entry_point, mlir_text, signatures
 from scaledmm.signature import Signature, TensorSpec
 
 
@@ -121,7 +121,7 @@ def test_what_a_module_cannot_take_is_refused(function, others, shapes, message)
 def parsed(type):
     program = mlir_text.parse(f"func.func @main(%a: {type}) -> {type} {{ return %a : {type} }}", "m.mlir")
     with program.editing():
-        return signatures.from_function(program)
+        return entry_point.signature_of(program)
 
 
 @pytest.mark.parametrize(

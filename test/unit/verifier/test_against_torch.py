@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from support.specs import RECORDED, judged, rules_of, tensor
 from torch_mlir.extras.fx_importer import TORCH_DTYPE_TO_INT
 
-from scaledmm import recipes
+from scaledmm import dtypes, recipes
 from scaledmm.importer import call_sites
 
 FP8 = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
@@ -196,4 +196,4 @@ def test_torch_has_no_argument_or_overload_that_we_lack(name):
 
 def test_scalar_types_have_the_importers_numbers():
     numbers = {str(dtype).removeprefix("torch."): number for dtype, number in TORCH_DTYPE_TO_INT.items()}
-    assert {dtype.name: number for number, dtype in call_sites.SCALAR_TYPES.items()}.items() <= numbers.items()
+    assert {dtype.name: number for dtype, number in dtypes.SCALAR_TYPES.items()}.items() <= numbers.items()

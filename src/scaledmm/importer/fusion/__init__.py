@@ -8,9 +8,9 @@ from typing import Any
 from torch.fx import Node
 
 from scaledmm.importer import custom_ops, workarounds
-from scaledmm.importer.editing import Inserter, aten, example, named_arguments
+from scaledmm.importer.editing import V1, V2, Inserter, aten, example, named_arguments
 from scaledmm.importer.fusion import guards, swizzle
-from scaledmm.importer.fusion.matmuls import V1, V2, Quantised, first_scale, recognise
+from scaledmm.importer.fusion.matmuls import Quantised, first_scale, recognise
 from scaledmm.importer.trace import Trace
 from scaledmm.recipes import SCALINGS
 

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from scaledmm import dtypes
 from scaledmm.dtypes import E2M1, E8M0, F32
-from scaledmm.importer.editing import aten, example, hint, named_arguments
+from scaledmm.importer.editing import V2, example, hint, named_arguments
 from scaledmm.importer.fusion import swizzle
 from scaledmm.importer.fusion.graphs import graph_of
 from scaledmm.importer.fusion.patterns import Matcher, same_sequence
@@ -18,7 +19,6 @@ from scaledmm.importer.trace import Trace
 from scaledmm.layouts import SWIZZLE_32_4_4
 from scaledmm.quantisers import RULES, Rule
 
-V1, V2 = aten._scaled_mm.default, aten._scaled_mm_v2.default
 _SOURCES = (torch.bfloat16, torch.float32, torch.float16)
 
 
@@ -56,7 +56,7 @@ def recognise(trace: Trace, matmul: Node) -> Quantised | None:
 
 def _candidates(a: Node, scale_a: Node, scale_b: Node) -> Iterator[Rule]:
     """With one row, a scale for the row is one for the tensor. B's scale then tells which the call means."""
-    types = [str(example(node).dtype).removeprefix("torch.") for node in (a, scale_a)]
+    types = [dtypes.name_of(example(node).dtype) for node in (a, scale_a)]
     for rule in RULES.values():
         tensor_wise = rule.scale.block_rows is None
         if [rule.element.name, rule.scale.dtype.name] == types and (not tensor_wise or _count(scale_b) == 1):

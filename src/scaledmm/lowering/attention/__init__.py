@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from scaledmm.ir import control, tensors
+from scaledmm.ir import control, dialect, tensors
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, before, operands, producer, replace
+from scaledmm.ir.program import Program, before, operands, replace
+from scaledmm.ir.torch_ops import OPAQUE, literal, name_of
 from scaledmm.ir.torch_types import TorchTensor, from_builtin, to_builtin
 from scaledmm.ir.types import INDEX, Type, tensor
 from scaledmm.ir.values import Value, create, emit, scalar_attribute
@@ -15,12 +16,11 @@ from scaledmm.lowering.attention.cpu import cpu_form
 from scaledmm.lowering.attention.plain import plain_form
 from scaledmm.options import Options
 
-_ATTEND = "torch.scaledmm.attend"
 _TENSORS = 5  # query, key, value, cos and sin; the position and the literals follow
 
 
 def lower_attention(program: Program, options: Options) -> None:
-    calls = [call for call in program.operations("torch.operator") if call.attributes["name"].value == _ATTEND]
+    calls = [call for call in program.operations(OPAQUE) if name_of(call) == dialect.ATTEND]
     functions: dict[Attention, mlir.Operation] = {}
     position = None
     for layer, call in enumerate(calls):
@@ -46,14 +46,8 @@ def _read(call: mlir.Operation) -> Attention:
     types: list[Any] = [TorchTensor.of(value.raw.type) for value in operands(call)[:_TENSORS]]
     query, key, _, cos, _ = types
     context, width = cos.shape
-    window, scaling = map(_literal, operands(call)[_TENSORS + 1 :])
-    return Attention(query.dtype, query.shape[1] // width, key.shape[1] // width, width, context, window, scaling)
-
-
-def _literal(value: Value) -> Any:
-    constant = producer(value, "torch.constant.int", "torch.constant.float")
-    assert constant is not None
-    return constant.attributes["value"].value
+    literals: list[Any] = [literal(value) for value in operands(call)[_TENSORS + 1 :]]
+    return Attention(query.dtype, query.shape[1] // width, key.shape[1] // width, width, context, *literals)
 
 
 def _claim_positions(given: Value, tokens: tensors.Size, context: int) -> Value:

@@ -20,7 +20,7 @@ from scaledmm.ir.values import Value, select
 from scaledmm.lowering import codecs
 from scaledmm.lowering.cpu.engines import Bytes, Engine, Pairs
 from scaledmm.lowering.cpu.isa import Isa
-from scaledmm.weights import Array
+from scaledmm.weights import Array, number_type
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,6 @@ def e4m3_scales(isa: Isa, codes: Value) -> Value:
     is_nan = (codes.to(I16, signed=True) & 0x7F).eq(0x7F)
     halves = select(is_nan, -1, _as_half_bits(codes, dtypes.E4M3))
     return halves.bitcast(F16).to(F32) * (1 / _half_gain(dtypes.E4M3))
-
-
-def number_type(dtype: DType) -> np.dtype[np.generic]:
-    """The NumPy type that reads these bits as numbers. It knows the narrow floats once ml_dtypes is imported."""
-    return np.dtype(dtype.name.removesuffix("_x2"))
 
 
 def _to_pairs(element: DType, isa: Isa) -> Decoder:

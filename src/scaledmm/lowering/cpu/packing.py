@@ -12,13 +12,12 @@ from scaledmm.ir.control import loop, when
 from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup
 from scaledmm.ir.types import F32, I8, I32, Type, vector
 from scaledmm.ir.values import Value, as_value, constant, select
-from scaledmm.layouts import round_up
+from scaledmm.layouts import ceil_div, round_up
 from scaledmm.lowering import codecs, exact
 from scaledmm.lowering.cpu.access import load_padded
-from scaledmm.lowering.cpu.decoders import number_type
 from scaledmm.lowering.cpu.plan import Plan, block_scale, outer_scale
 from scaledmm.lowering.kernel import Packing
-from scaledmm.weights import Array
+from scaledmm.weights import Array, number_type
 
 _BYTES_AT_ONCE = 1 << 19  # of the source, so that temporaries stay in the cache
 
@@ -102,7 +101,7 @@ def _pack_elements(plan: Plan, elements: Buffer, packed: Buffer, nans: Buffer, f
                 found = found | (units.bitcast(I8) | missed.ignored).eq(missed.pattern).to(I8).bitcast(unit)
         return [found]
 
-    filled = round_up(-(-length // per_unit), side)
+    filled = round_up(ceil_div(length, per_unit), side)
     (found,) = loop(0, filled, side, square, [constant(0, vector(side, unit))])
     loop(filled, plan.strips, 1, lambda strip: store(strip, constant(0, vector(side, unit))))
     nans.store(first, found.to(I32))

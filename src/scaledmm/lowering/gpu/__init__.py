@@ -10,14 +10,14 @@ from scaledmm.ir import control, tensors
 from scaledmm.ir.types import tensor
 from scaledmm.ir.values import Value
 from scaledmm.lowering.gpu import contraction, embedded, operands, ptx
-from scaledmm.lowering.gpu.device import configure
+from scaledmm.lowering.gpu.device import describe_device
 from scaledmm.lowering.gpu.labels import label, sum_error
 from scaledmm.lowering.gpu.plan import FEW_ROWS, Plan, make_plans
 from scaledmm.lowering.kernel import Kernel, NoKernel
 from scaledmm.targets import Target
 from scaledmm.targets.gpu import BY_NAME, Gpu
 
-__all__ = ["configure", "select", "sum_error"]
+__all__ = ["describe_device", "select", "sum_error"]
 
 
 def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:

@@ -57,7 +57,7 @@ def build(plan: Plan, arguments: Mapping[Role, Value], few_rows: bool) -> Value:
         result = finish(_sum_by_blocks(plan, sides, shape, letters))
     else:
         result = flow.one_launch(shape, storage(matmul.result), lambda: finish(_contract(plan, sides, shape, letters)))
-    return flow.part(tensors.reshape(result, [rows.count, columns.count]), [0, 0], [m, n])
+    return tensors.part(tensors.reshape(result, [rows.count, columns.count]), [0, 0], [m, n])
 
 
 class _Tiled:
@@ -106,7 +106,7 @@ class _Tiled:
         starts: list[Size] = [blocks[0] if letter == "r" else 0 for letter in letters]
         shape = self._sizes(value)
         shape[letters.index("r")] = blocks[1]
-        return flow.part(value, starts, shape), letters
+        return tensors.part(value, starts, shape), letters
 
     def _sizes(self, value: Value) -> list[Size]:
         return [*self.rows.shape, *(size or 0 for size in value.type.shape[len(self.rows.shape) :])]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program
-from scaledmm.targets import Target
+from scaledmm.options import Options
 from scaledmm.targets.gpu import BY_NAME
 
 _DEVICES = {
@@ -25,9 +25,9 @@ _DEVICES = {
 }
 
 
-def configure(program: Program, target: Target) -> None:
-    """Describes the device in the module, where IREE has no description of its own or a wrong one."""
-    if BY_NAME[target.name].described:
-        with program.editing():
-            device = mlir.Attribute.parse(_DEVICES[target.backend].format(arch=target.arch))
-            program.module.operation.attributes["hal.device.targets"] = mlir.ArrayAttr.get([device])
+def describe_device(program: Program, options: Options) -> None:
+    """Describes the GPU in the module, where IREE has no description of its own or a wrong one."""
+    gpu = BY_NAME.get(options.target.name)
+    if gpu is not None and gpu.described:
+        device = mlir.Attribute.parse(_DEVICES[gpu.backend].format(arch=gpu.arch))
+        program.module.operation.attributes["hal.device.targets"] = mlir.ArrayAttr.get([device])

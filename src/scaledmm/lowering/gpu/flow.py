@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from scaledmm.ir import tensors
-from scaledmm.ir.bindings import mlir
 from scaledmm.ir.control import fill_region
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import Type
@@ -28,25 +27,6 @@ def view(source: Value, shape: Sequence[Size], element: Type) -> Value:
     before, after = tensors.dynamic(tensors.sizes(source)), tensors.dynamic(shape)
     type, counts = tensors.shaped(shape, element), segments(1, len(before), len(after))
     return emit("iree_tensor_ext.bitcast", [source, *before, *after], type, operandSegmentSizes=counts)
-
-
-def part(source: Value, starts: Sequence[Size], shape: Sequence[Size]) -> Value:
-    """A slice. IREE copies nothing where it is contiguous, or is taken inside `one_launch`."""
-
-    def static(sizes: Sequence[Size]) -> mlir.Attribute:
-        unknown = mlir.ShapedType.get_dynamic_size()
-        return mlir.DenseI64ArrayAttr.get([size if isinstance(size, int) else unknown for size in sizes])
-
-    offsets, sizes = tensors.dynamic(starts), tensors.dynamic(shape)
-    return emit(
-        "tensor.extract_slice",
-        [source, *offsets, *sizes],
-        tensors.shaped(shape, source.type.element),
-        static_offsets=static(starts),
-        static_sizes=static(shape),
-        static_strides=static([1] * len(shape)),
-        operandSegmentSizes=segments(1, len(offsets), len(sizes), 0),
-    )
 
 
 def gather(shape: Sequence[Size], element: Type, body: Callable[..., Value]) -> Value:

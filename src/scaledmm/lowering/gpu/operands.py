@@ -85,7 +85,7 @@ def arrange_b(plan: Plan, arguments: Mapping[Role, Value], rows: Size | None) ->
     if not _needs_packing(plan):
         return arrange(plan, operand, arguments[Role.B], arguments.get(Role.B_SCALE), rows)
     parts = [
-        flow.view(flow.part(arguments[Role.B], [piece.start], [piece.nbytes]), piece.shape, storage(piece.dtype))
+        flow.view(tensors.part(arguments[Role.B], [piece.start], [piece.nbytes]), piece.shape, storage(piece.dtype))
         for piece in _pieces(plan)
     ]
     return Side(operand, parts[0], parts[1] if operand.scale else None)

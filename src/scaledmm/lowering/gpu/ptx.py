@@ -7,14 +7,12 @@ import importlib.util
 import json
 import os
 import re
-import shutil
-import signal
-import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from scaledmm import children
 from scaledmm.errors import CompilerError
 
 ENTRY = "matmul"
@@ -50,23 +48,16 @@ def _run_triton(spec: str) -> dict:
     with tempfile.TemporaryDirectory(prefix="scaledmm-") as name:
         folder = Path(name)
         (folder / _SPEC).write_text(spec)
-        command = [sys.executable, "-P", str(_SCRIPT), _SPEC, _ANSWER]
-        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, stdin=subprocess.DEVNULL)
-        if done.returncode == -signal.SIGINT:
-            raise KeyboardInterrupt
+        done = children.run([sys.executable, "-P", _SCRIPT, _SPEC, _ANSWER], cwd=folder, env=environment)
         if done.returncode:
-            raise _failure(spec, done.returncode, done.stderr.decode(errors="replace"))
+            raise _failure(done, folder)
         return json.loads((folder / _ANSWER).read_text())
 
 
-def _failure(spec: str, status: int, log: str) -> CompilerError:
-    reproducer = Path(tempfile.mkdtemp(prefix="scaledmm-reproducer-"))
-    shutil.copy(_SCRIPT, reproducer)
-    (reproducer / _SPEC).write_text(spec)
-    (reproducer / "command.txt").write_text(f"python {_SCRIPT.name} {_SPEC} {_ANSWER}\n")
-    (reproducer / "log.txt").write_text(log, encoding="utf-8")
-    last_line = log.strip().rpartition("\n")[2][:300]
-    cause = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"failed: {last_line}"
+def _failure(done: children.Finished, folder: Path) -> CompilerError:
+    reproducer = children.keep_reproducer(done, ["python", _SCRIPT.name, _SPEC, _ANSWER], [_SCRIPT, folder / _SPEC])
+    last_line = done.stderr.strip().rpartition("\n")[2][:300]
+    cause = f"crashed ({children.ending(done)})" if done.returncode < 0 else f"failed: {last_line}"
     return CompilerError(f"Triton {cause}; {reproducer} reproduces it, and portable kernels avoid it", reproducer)
 
 

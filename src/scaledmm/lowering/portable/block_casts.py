@@ -13,15 +13,10 @@ from scaledmm.ir.program import operands
 from scaledmm.ir.types import F32, I8, I32, Type
 from scaledmm.ir.values import Value, emit, select
 from scaledmm.lowering import codecs
+from scaledmm.lowering.exact import BIAS, MANTISSA_BITS, magnitude, power_of_two, round_off
 from scaledmm.targets import Target
 
-BIAS, NAN_SCALE = 127, 255
-_MANTISSA_BITS, _MAGNITUDE = 23, 0x7FFFFFFF
-
-
-def power_of_two(exponent: Value) -> Value:
-    """Exact for the exponents of normal float32 values."""
-    return (exponent + BIAS << _MANTISSA_BITS).bitcast(F32)
+NAN_SCALE = 255
 
 
 def halves(scale: Value) -> tuple[Value, Value]:
@@ -88,7 +83,7 @@ def _cast_to_block_scaled(operation: mlir.Operation, target: Target) -> list[Val
     blocks = tensors.reshape(value, [count, tosa.BLOCK])
 
     def widest(x: Value, so_far: Value) -> Value:
-        return so_far.max(codecs.decode(x, source).bitcast(I32) & _MAGNITUDE)
+        return so_far.max(magnitude(codecs.decode(x, source)))
 
     largest = tensors.generic([(blocks, "rc")], (tensors.full([count], 0, I32), "r"), widest)
     scales = tensors.elementwise([largest], I8, lambda bits: _shared_scale(bits, dtype))
@@ -110,11 +105,11 @@ def _shared_scale(largest: Value, dtype: DType) -> Value:
     encoding = dtype.encoding
     limit, kept_bits = (encoding.largest, encoding.mantissa_bits) if encoding else (127 / 64, 6)
     significand, exponent = math.frexp(limit)
-    dropped = _MANTISSA_BITS - kept_bits
-    rounded = largest + ((1 << dropped - 1) - 1) + (largest >> dropped & 1) >> dropped
+    dropped = MANTISSA_BITS - kept_bits
+    rounded = round_off(largest, dropped)
     room = int((1 - significand) * (2 << kept_bits)) - 1  # codes of the top binade that lie above the limit
     scale = (rounded + room >> kept_bits) - (exponent - 1)
-    return select((largest >> _MANTISSA_BITS).eq(NAN_SCALE), NAN_SCALE, scale.max(0).min(NAN_SCALE - 1)).to(I8)
+    return select((largest >> MANTISSA_BITS).eq(NAN_SCALE), NAN_SCALE, scale.max(0).min(NAN_SCALE - 1)).to(I8)
 
 
 def _quantised(value: Value, scale: Value, dtype: DType) -> Value:

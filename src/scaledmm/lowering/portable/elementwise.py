@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-import string
 from collections.abc import Callable
 
 from scaledmm import dtypes
@@ -12,9 +11,9 @@ from scaledmm.dtypes import DType
 from scaledmm.ir import dialect, tensors, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, operands, replace
-from scaledmm.ir.types import F32, I32, Type
+from scaledmm.ir.types import F32, Type
 from scaledmm.ir.values import Value, create, emit, select
-from scaledmm.lowering import codecs
+from scaledmm.lowering import codecs, exact
 from scaledmm.targets import Target
 
 _HALVES = (dtypes.BF16, dtypes.F16)
@@ -48,8 +47,7 @@ def compute_in_float32(program: Program) -> None:
 
 def _encode(value: Value, dtype: DType) -> Value:
     if dtype == dtypes.E4M3:  # TOSA's cast does not saturate
-        magnitude = (value.bitcast(I32) & 0x7FFFFFFF).bitcast(F32)
-        value = select(magnitude > _E4M3_ROUNDS_TO_LARGEST, math.nan, value)
+        value = select(exact.magnitude(value).bitcast(F32) > _E4M3_ROUNDS_TO_LARGEST, math.nan, value)
     return codecs.encode(value, dtype)
 
 
@@ -91,7 +89,7 @@ def _extreme(name: str, start: float) -> Callable[[mlir.Operation, Target], list
         (value,), axis = operands(operation), operation.attributes["axis"].value
         if value.type.element != F32 or "IGNORE" in str(operation.attributes["nan_mode"]):
             return None
-        sizes, letters = tensors.sizes(value), string.ascii_lowercase[: len(value.type.shape)]
+        sizes, letters = tensors.sizes(value), tensors.AXES[: len(value.type.shape)]
         output = tensors.full(sizes[:axis] + sizes[axis + 1 :], start, F32), letters.replace(letters[axis], "")
         reduced = tensors.generic([(value, letters)], output, lambda x, so_far: emit(name, [x, so_far], F32))
         return [tosa.as_result(tensors.reshape(reduced, [*sizes[:axis], 1, *sizes[axis + 1 :]]), operation.result)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
-from scaledmm.ir import tosa
+from scaledmm.ir import control, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, operands, origin, replace
 from scaledmm.ir.types import Type
@@ -43,9 +43,8 @@ def _retype(operation: mlir.Operation) -> None:
     for value in (*arguments, *operation.results):
         value.set_type(_stored(value.type))
     if operation.name == "func.func":
-        found = operation.attributes["function_type"].value
-        signature = mlir.FunctionType.get(list(map(_stored, found.inputs)), list(map(_stored, found.results)))
-        operation.attributes["function_type"] = mlir.TypeAttr.get(signature)
+        found = control.type_of(operation)
+        control.set_types(operation, list(map(_stored, found.inputs)), list(map(_stored, found.results)))
 
 
 def _stored(type: mlir.Type) -> mlir.Type:

@@ -90,10 +90,6 @@ def _rounded_ratio(block: _Block) -> tuple[Value, Value]:
     return scale, scale
 
 
-def _power(exponent: Value) -> Value:
-    return (exponent + BIAS << MANTISSA_BITS).bitcast(F32)
-
-
 def _power_of_two(
     rounds_up_from: Callable[[Rule], float], least_divisor: int
 ) -> Callable[[_Block], tuple[Value, Value]]:
@@ -103,7 +99,7 @@ def _power_of_two(
         carry = round((2 - rounds_up_from(block.rule)) * LEAST_NORMAL)
         exponent = (block.largest.bitcast(I32) + carry) >> MANTISSA_BITS
         code = (exponent - math.floor(math.log2(block.rule.top))).max(0)
-        factor = _power(BIAS - code.max(least_divisor + BIAS))
+        factor = exact.power_of_two(BIAS - code.max(least_divisor + BIAS))
         nan = exact.is_nan(block.largest)
         return select(nan, 255, code).to(I8), select(nan, 0.0, factor)
 
@@ -122,7 +118,7 @@ def _ratio_ceil(block: _Block) -> tuple[Value, Value]:
     floor = exponent.to(F32, signed=True)
     above = floor + (significand - 1.0) * math.log2(math.e) > floor
     code = (exponent + above.to(I32) + BIAS).max(0).min(254)
-    factor = select(code.eq(0), 2.0, _power(BIAS + 1 - code))
+    factor = select(code.eq(0), 2.0, exact.power_of_two(BIAS + 1 - code))
     nan = exact.is_nan(block.largest)
     return select(nan, 255, code).to(I8), select(nan, math.nan, factor)
 

@@ -6,6 +6,7 @@ from scaledmm.description import Operand, Quantiser
 from scaledmm.ir import tensors
 from scaledmm.ir.types import F32, I8, I32, Type
 from scaledmm.ir.values import Value, select
+from scaledmm.layouts import ceil_div
 from scaledmm.lowering import codecs
 from scaledmm.lowering.quantise import rules
 
@@ -38,7 +39,7 @@ def _largest(x: Value, quantiser: Quantiser, block: int, per_row: bool) -> Value
     """Each block's largest magnitude, as [rows or 1, blocks]."""
     rows, k = tensors.sizes(x)
     assert isinstance(k, int)
-    blocks = -(-k // block)
+    blocks = ceil_div(k, block)
 
     def element(row: Value, index: Value, offset: Value) -> Value:
         column = index * block + offset

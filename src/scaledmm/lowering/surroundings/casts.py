@@ -10,21 +10,14 @@ from scaledmm import dtypes
 from scaledmm.dtypes import DType
 from scaledmm.ir import tensors
 from scaledmm.ir.program import Program, before, operands, replace
+from scaledmm.ir.torch_ops import CASTS, dtype_of, shape_of, tensor_type
 from scaledmm.ir.torch_types import from_builtin, to_builtin
 from scaledmm.ir.types import F32, I32, I64, Type
 from scaledmm.ir.values import Value
 from scaledmm.lowering import codecs, exact
-from scaledmm.lowering.surroundings.values import Shape, dtype_of, pointwise, shape_of, tensor_type
+from scaledmm.lowering.surroundings.pointwise import pointwise
+from scaledmm.scale_shapes import Shape
 
-CASTS = (
-    "torch.aten._to_copy",
-    "torch.aten.to.dtype",
-    "torch.aten.to.dtype_layout",
-    "torch.aten.to.device",
-    "torch.aten.to.other",
-    "torch.aten.type_as",
-    "torch.prims.convert_element_type",
-)
 VIEW = "torch.aten.view.dtype"
 
 

@@ -11,12 +11,12 @@ from scaledmm import dtypes
 from scaledmm.dtypes import BOOL, E2M1, F32, F64, I8, I16, I32, I64, U8, DType
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, operands, replace
+from scaledmm.ir.torch_ops import dtype_of, family, is_none, literal, name_of, shape_of
 from scaledmm.ir.types import Type
 from scaledmm.ir.values import Value, constant, emit
 from scaledmm.lowering.surroundings.arithmetic import CONSTANT_POWERS, FORMULAS, HARDWARE, SUBNORMAL_SAFE, Formula, Unit
 from scaledmm.lowering.surroundings.casts import convert
-from scaledmm.lowering.surroundings.moves import family
-from scaledmm.lowering.surroundings.values import dtype_of, is_none, literal, name_of, pointwise, shape_of
+from scaledmm.lowering.surroundings.pointwise import pointwise
 from scaledmm.lowering.surroundings.widening import WIDER
 
 KEEPS_SUBNORMALS = "scaledmm.keeps_subnormals"  # an attribute

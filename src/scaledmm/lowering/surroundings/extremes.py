@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from scaledmm import dtypes
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, before, operands
+from scaledmm.ir.program import Program, before, operands, results
+from scaledmm.ir.torch_ops import dtype_of, family, shape_of, tensor_operands
 from scaledmm.ir.types import F32, I32
 from scaledmm.ir.values import Value, select
 from scaledmm.lowering import codecs, exact
 from scaledmm.lowering.surroundings.elementwise import KEEPS_SUBNORMALS
-from scaledmm.lowering.surroundings.moves import family
-from scaledmm.lowering.surroundings.values import dtype_of, pointwise, results, retype, shape_of, tensor_operands
+from scaledmm.lowering.surroundings.pointwise import pointwise, retype
 
 # The key of NaN, which always wins.
 EXTREMES = dict.fromkeys(("max", "amax", "argmax"), exact.MAGNITUDE) | dict.fromkeys(

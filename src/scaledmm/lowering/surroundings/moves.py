@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from scaledmm.dtypes import BOOL, I32, I64
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import operands
-from scaledmm.lowering.surroundings.values import argument_index, dtype_of, literal, name_of, results, tensor_operands
+from scaledmm.ir.program import operands, results
+from scaledmm.ir.torch_ops import argument_index, dtype_of, family, literal, name_of, tensor_operands
 
 
 def _names(*lines: str) -> frozenset[str]:
@@ -25,12 +25,6 @@ _COMBINATIONS = _names(
     "cat stack copy slice_scatter select_scatter index_copy index_put",
 )
 _QUERIES = frozenset(["size", "sym_size", "numel", "sym_numel", "dim", "_assert_tensor_metadata"])
-
-
-def family(operation: mlir.Operation) -> str:
-    """Such as `add` for `aten.add.Tensor`, and the whole name outside ATen."""
-    namespace, _, rest = name_of(operation).partition(".")
-    return rest.partition(".")[0] if namespace in ("aten", "prims") else operation.name
 
 
 def only_moves(operation: mlir.Operation) -> bool:

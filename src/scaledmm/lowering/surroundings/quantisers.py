@@ -5,6 +5,7 @@ from __future__ import annotations
 from scaledmm.description import Operand
 from scaledmm.ir import tensors
 from scaledmm.ir.program import Program, before, replace
+from scaledmm.ir.torch_ops import OPAQUE
 from scaledmm.ir.torch_types import from_builtin, to_builtin
 from scaledmm.lowering.quantise.tensors import quantise
 from scaledmm.quantisers import RULES
@@ -12,7 +13,7 @@ from scaledmm.verifiers.quantised import read_quantise
 
 
 def lower_quantisers(program: Program) -> None:
-    for operation in program.operations("torch.operator"):
+    for operation in program.operations(OPAQUE):
         call = read_quantise(operation)
         if call is None:
             continue

@@ -7,10 +7,10 @@ import operator
 
 from scaledmm.ir import tensors
 from scaledmm.ir.program import Program, before, operands, replace
+from scaledmm.ir.torch_ops import dtype_of, items, literal, shape_of
 from scaledmm.ir.torch_types import from_builtin, to_builtin
 from scaledmm.ir.types import I64, INDEX, Type
 from scaledmm.ir.values import Value, as_value, emit
-from scaledmm.lowering.surroundings.values import dtype_of, items, literal, shape_of
 
 _RESHAPES = ("torch.aten.view", "torch.aten._unsafe_view", "torch.aten.reshape")
 

@@ -6,11 +6,12 @@ import re
 
 from scaledmm.dtypes import F64, TORCH_DTYPES, U8
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
+from scaledmm.ir import control
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, operands, origin
+from scaledmm.ir.program import Program, operands, origin, results
+from scaledmm.ir.torch_ops import OPAQUE, dtype_of, items, name_of
 from scaledmm.ir.values import Value
 from scaledmm.lowering.surroundings.moves import only_moves
-from scaledmm.lowering.surroundings.values import dtype_of, items, name_of, results
 
 _NARROW = {dtype.mlir: dtype for dtype in TORCH_DTYPES if dtype.narrow}
 _NARROW_TENSOR = re.compile(rf"(vtensor<(?:\*|\[[^\]]*\]),\s*)({'|'.join(_NARROW)})>")
@@ -32,7 +33,7 @@ def refuse_float64(program: Program) -> None:
 
 def _refusal(operation: mlir.Operation) -> str | None:
     name = name_of(operation)
-    if operation.name == "torch.operator":
+    if operation.name == OPAQUE:
         return f"{name} is not an op that scaledmm compiles; write it with other ops, or keep it out of the model"
     if not name.startswith(("aten.", "prims.")) or only_moves(operation):
         return None
@@ -48,8 +49,8 @@ def store_as_bytes(program: Program) -> None:
         for value in (*results(operation), *arguments):
             value.raw.set_type(_as_bytes(value.raw.type))
         if operation.name == "func.func":
-            signature = operation.attributes["function_type"].value
-            operation.attributes["function_type"] = mlir.TypeAttr.get(_as_bytes(signature))
+            found = control.type_of(operation)
+            control.set_types(operation, list(map(_as_bytes, found.inputs)), list(map(_as_bytes, found.results)))
 
 
 def _as_bytes(type: mlir.Type) -> mlir.Type:

@@ -9,12 +9,12 @@ from __future__ import annotations
 from scaledmm import dtypes
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, operands, producer
+from scaledmm.ir.torch_ops import CASTS, dtype_of, family, tensor_operands
 from scaledmm.ir.values import Value
 from scaledmm.lowering.surroundings import casts
 from scaledmm.lowering.surroundings.elementwise import KEEPS_SUBNORMALS, formula_of
 from scaledmm.lowering.surroundings.extremes import EXTREMES
-from scaledmm.lowering.surroundings.moves import RESHAPES, family, only_moves
-from scaledmm.lowering.surroundings.values import dtype_of, tensor_operands
+from scaledmm.lowering.surroundings.moves import RESHAPES, only_moves
 
 _UNAFFECTED = frozenset(("abs", "neg", "round", "trunc", "isnan", "isinf", "logical_not", "logical_and", "logical_or"))
 
@@ -22,7 +22,7 @@ _UNAFFECTED = frozenset(("abs", "neg", "round", "trunc", "isnan", "isinf", "logi
 def mark_quantisation(program: Program) -> None:
     """Marks what leads to a byte or to a float's bits, back to the tensor whose largest magnitudes are taken."""
     measured = {_origin(operands(op)[0]).raw for op in program.operations("torch.aten.abs") if _is_reduced(op)}
-    pending = [operation for operation in program.operations(*casts.CASTS, casts.VIEW) if _takes_bits(operation)]
+    pending = [operation for operation in program.operations(*CASTS, casts.VIEW) if _takes_bits(operation)]
     while pending:
         operation = pending.pop()
         if KEEPS_SUBNORMALS not in operation.attributes:
@@ -37,7 +37,7 @@ def _takes_bits(cast: mlir.Operation) -> bool:
 
 
 def _is_simple(operation: mlir.Operation) -> bool:
-    known = family(operation) in _UNAFFECTED or family(operation) in EXTREMES or operation.name in casts.CASTS
+    known = family(operation) in _UNAFFECTED or family(operation) in EXTREMES or operation.name in CASTS
     return known or only_moves(operation) or formula_of(operation) is not None
 
 
@@ -47,6 +47,6 @@ def _is_reduced(operation: mlir.Operation) -> bool:
 
 def _origin(value: Value) -> Value:
     source = producer(value)
-    if source is not None and (source.name in casts.CASTS or family(source) in RESHAPES):
+    if source is not None and (source.name in CASTS or family(source) in RESHAPES):
         return _origin(operands(source)[0])
     return value

@@ -8,33 +8,32 @@ from __future__ import annotations
 
 import functools
 
-from scaledmm.dtypes import BF16, E8M0, F16, F32, FP8, I32, U8, DType
+from scaledmm.dtypes import BF16, E8M0, F16, F32, FP8, I32, SCALAR_TYPES, U8, DType
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, before, operands, producer
-from scaledmm.ir.torch_types import torch_int
-from scaledmm.ir.values import Value, emit
-from scaledmm.lowering.surroundings import casts
-from scaledmm.lowering.surroundings.moves import only_moves
-from scaledmm.lowering.surroundings.values import (
+from scaledmm.ir.program import Program, before, operands, producer, results
+from scaledmm.ir.torch_ops import (
+    CASTS,
     LIST,
     argument_index,
     dtype_of,
     is_none,
     name_of,
-    results,
-    retype,
     shape_of,
     tensor_operands,
     tensor_type,
+    torch_int,
 )
+from scaledmm.ir.values import Value, emit
+from scaledmm.lowering.surroundings import casts
+from scaledmm.lowering.surroundings.moves import only_moves
+from scaledmm.lowering.surroundings.pointwise import retype
 
 WIDER = dict.fromkeys((BF16, F16, *FP8, E8M0), F32) | {U8: I32}
-_SCALAR_TYPES = {I32: 3, F32: 6}  # torch.ScalarType
 
 
 def widen(program: Program) -> None:
     for operation in program.operations():
-        if not name_of(operation).startswith(("aten.", "prims.")) or operation.name in (*casts.CASTS, casts.VIEW):
+        if not name_of(operation).startswith(("aten.", "prims.")) or operation.name in (*CASTS, casts.VIEW):
             continue
         values = (*tensor_operands(operation), *results(operation))
         if any(dtype_of(value) in WIDER for value in values) and not only_moves(operation):
@@ -45,7 +44,7 @@ def widen(program: Program) -> None:
 
 def _cast(value: Value, dtype: DType) -> Value:
     """A cast for `casts.lower_casts`, which goes by the types alone."""
-    code = torch_int(_SCALAR_TYPES.get(dtype, -1))
+    code = torch_int(SCALAR_TYPES[dtype])
     return emit("torch.prims.convert_element_type", [value, code], tensor_type(shape_of(value), dtype))
 
 
@@ -56,7 +55,7 @@ def _widen_operands(operation: mlir.Operation) -> None:
     if position is not None and not is_none(operands(operation)[position]):
         dtype = dtype_of(results(operation)[0])
         if dtype in WIDER:
-            operation.operands[position] = torch_int(_SCALAR_TYPES[WIDER[dtype]]).raw
+            operation.operands[position] = torch_int(SCALAR_TYPES[WIDER[dtype]]).raw
 
 
 def _widened(value: Value) -> Value:

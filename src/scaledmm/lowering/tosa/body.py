@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from scaledmm import dtypes
-from scaledmm.description import Matmul, Operand, Role
+from scaledmm.description import SIDES, Matmul, Operand, Role
 from scaledmm.dtypes import DType
 from scaledmm.ir import tosa
 from scaledmm.ir.values import Value
 from scaledmm.lowering.tosa import interface
-from scaledmm.lowering.tosa.interface import MX_SCALE, is_mx, needs_block_cast, scales_along_k
+from scaledmm.lowering.tosa.interface import is_mx, needs_block_cast, scales_along_k
+from scaledmm.recipes import MX_SCALE
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ def build(matmul: Matmul, given: Mapping[Role, Value], successor: bool = False) 
     """The result of an expressible matmul on its `interface.parameters`. `successor` uses `tosa.matmul_t`."""
     a, b = (
         _Side(operand, given[elements], given.get(scales), given.get(outer))
-        for operand, (elements, scales, outer) in zip((matmul.a, matmul.b), interface.SIDES, strict=True)
+        for operand, (elements, scales, outer) in zip((matmul.a, matmul.b), SIDES, strict=True)
     )
     total = _successor_product(a, b) if successor else _product(a, b)
     if factors := _outer_factors(a, b):

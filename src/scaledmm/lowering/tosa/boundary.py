@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from scaledmm.description import Matmul, Role, Scale
+from scaledmm.description import SIDES, Matmul, Role, Scale
 from scaledmm.dtypes import DType
 from scaledmm.ir import tensors, tosa
 from scaledmm.ir.bindings import mlir
@@ -18,9 +18,7 @@ from scaledmm.lowering.tosa import interface
 def enter(matmul: Matmul, arguments: Mapping[Role, Value]) -> list[Value]:
     """The arguments of the TOSA function, from those of the kernel."""
     inner, found = interface.expressible(matmul), dict(arguments)
-    for operand, wanted, (elements, scales, _) in zip(
-        (matmul.a, matmul.b), (inner.a, inner.b), interface.SIDES, strict=True
-    ):
+    for operand, wanted, (elements, scales, _) in zip((matmul.a, matmul.b), (inner.a, inner.b), SIDES, strict=True):
         rows = tensors.dim(arguments[elements], 0)
         found[elements] = _padded(
             _as(found[elements], operand.element, wanted.element), inner.k // wanted.element.per_byte

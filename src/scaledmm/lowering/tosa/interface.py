@@ -6,14 +6,13 @@ import math
 from dataclasses import replace
 
 from scaledmm import dtypes
-from scaledmm.description import Matmul, Operand, Role, Scale
+from scaledmm.description import SIDES, Matmul, Operand, Role, Scale
 from scaledmm.dtypes import DType
 from scaledmm.ir import tosa
 from scaledmm.ir.types import Type, tensor
 from scaledmm.layouts import round_up
+from scaledmm.recipes import MX_SCALE
 
-MX_SCALE = Scale(dtypes.E8M0, 1, tosa.BLOCK)
-SIDES = ((Role.A, Role.A_SCALE, Role.A_GLOBAL), (Role.B, Role.B_SCALE, Role.B_GLOBAL))
 _FNUZ = (dtypes.E4M3FNUZ, dtypes.E5M2FNUZ)
 
 

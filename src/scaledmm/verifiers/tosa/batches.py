@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from scaledmm.description import Matmul, Role
+from scaledmm.description import SIDES, Matmul, Role
 from scaledmm.dtypes import DType
 from scaledmm.errors import Diagnostic
 from scaledmm.ir import control, dialect, tensors, tosa
@@ -15,11 +15,9 @@ from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import origin, replace
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import Type, tensor
-from scaledmm.ir.values import Value, as_value, emit, segments
+from scaledmm.ir.values import Value, as_value
 from scaledmm.verifiers.tosa.constants import Constants
 from scaledmm.weights import Array
-
-SIDES = ((Role.A, Role.A_SCALE), (Role.B, Role.B_SCALE))
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ def replace_by_calls(
 
     def add_batch(index: Size, so_far: Value) -> list[Value]:
         matrix = _call(matmul, {role: _batch(batches, index, constants) for role, batches in given.items()})
-        return [_slice("tensor.insert_slice", [matrix, so_far], index, tensors.sizes(matrix), so_far.type)]
+        return [tensors.with_part(so_far, [index, 0, 0], [1, *tensors.sizes(matrix)], matrix)]
 
     if b.type.shape[0] == 1:
         rows = count * shape[1]
@@ -63,7 +61,7 @@ def replace_by_calls(
 def _call(matmul: Matmul, arguments: Mapping[Role, Value]) -> Value:
     a, b = (
         dataclasses.replace(operand, constant=all(dialect.weight_name(arguments[r]) for r in roles if r in arguments))
-        for operand, roles in zip((matmul.a, matmul.b), SIDES, strict=True)
+        for operand, (*roles, _) in zip((matmul.a, matmul.b), SIDES, strict=True)
     )
     return dialect.matmul(dataclasses.replace(matmul, a=a, b=b), arguments, tensor((matmul.m, matmul.n), matmul.result))
 
@@ -85,17 +83,4 @@ def _batch(batches: Batches, index: Size, constants: Constants) -> Value:
         return constants.weight(f"{name}/{index}_of_{len(array)}", array[index], batches.dtype)
     count, *sizes = tensors.sizes(batches.value)
     type = tensors.shaped(sizes, batches.value.type.element)
-    return _slice("tensor.extract_slice", [batches.value], as_value(index) % count, sizes, type)
-
-
-def _slice(name: str, given: list[Value], index: Size, sizes: list[Size], type: Type) -> Value:
-    dynamic, unknown = tensors.dynamic(sizes), mlir.ShapedType.get_dynamic_size()
-    return emit(
-        name,
-        [*given, as_value(index), *dynamic],
-        type,
-        static_offsets=mlir.DenseI64ArrayAttr.get([unknown, 0, 0]),
-        static_sizes=mlir.DenseI64ArrayAttr.get([1, *(size if isinstance(size, int) else unknown for size in sizes)]),
-        static_strides=mlir.DenseI64ArrayAttr.get([1, 1, 1]),
-        operandSegmentSizes=segments(*[1] * len(given), 1, len(dynamic), 0),
-    )
+    return tensors.part(batches.value, [as_value(index) % count, 0, 0], [1, *sizes], type)

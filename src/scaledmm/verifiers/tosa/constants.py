@@ -9,13 +9,12 @@ import numpy as np
 from scaledmm.dtypes import DType
 from scaledmm.ir import dialect, tosa
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.literals import LiteralReader
+from scaledmm.ir.literals import LARGEST_INLINE, LiteralReader
 from scaledmm.ir.program import Program, before, operands, producer, replace
 from scaledmm.ir.types import Type, tensor
 from scaledmm.ir.values import Value
 from scaledmm.weights import Array, Weight
 
-_LARGEST_INLINE = 16  # elements
 _RESHAPES = ("tosa.reshape", "tosa.reshape_block_scaled", "tosa.identity", tosa.RETYPE)
 _NEEDS_LITERALS = ("tosa.rescale",)
 
@@ -70,7 +69,7 @@ def _is_large(literal: mlir.Operation) -> bool:
     if any(use.owner.operation.name in _NEEDS_LITERALS for use in literal.result.uses):
         return False
     is_splat = isinstance(values, mlir.DenseElementsAttr) and values.is_splat
-    return not is_splat and math.prod(literal.result.type.shape) > _LARGEST_INLINE
+    return not is_splat and math.prod(literal.result.type.shape) > LARGEST_INLINE
 
 
 def _spelled(shape: tuple[int, ...]) -> str:

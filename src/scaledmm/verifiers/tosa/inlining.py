@@ -6,13 +6,13 @@ The stock inliner would verify the module, fold operations, and bury each operat
 from __future__ import annotations
 
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
-from scaledmm.ir import tosa
+from scaledmm.ir import control, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, operands, origin, replace
 
 
 def inline_tosa_functions(program: Program) -> None:
-    functions = {function.attributes["sym_name"].value: function for function in program.operations("func.func")}
+    functions = program.functions()
     if any(operation.name.startswith("torch.") for operation in program.operations()):
         functions = {name: functions[name] for name in {_function_name(op) for op in tosa.operations(program)} if name}
     straight = {name: function for name, function in functions.items() if len(function.regions[0].blocks) == 1}
@@ -38,7 +38,7 @@ def _callee(call: mlir.Operation) -> str:
 def _function_name(operation: mlir.Operation) -> str:
     while operation is not None and operation.name != "func.func":
         operation = operation.parent
-    return "" if operation is None else str(operation.attributes["sym_name"].value)
+    return "" if operation is None else control.symbol_of(operation)
 
 
 def _inline(call: mlir.Operation, function: mlir.Operation) -> None:

@@ -7,7 +7,7 @@ import dataclasses
 import numpy as np
 
 from scaledmm import dtypes
-from scaledmm.description import Matmul, Operand, Role, Scale
+from scaledmm.description import SIDES, Matmul, Operand, Role
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
 from scaledmm.ir import tensors, tosa
 from scaledmm.ir.bindings import mlir
@@ -15,7 +15,8 @@ from scaledmm.ir.program import before, location, operands, origin
 from scaledmm.ir.tosa_seals import Sealed
 from scaledmm.ir.types import Type
 from scaledmm.ir.values import Value
-from scaledmm.verifiers.tosa.batches import SIDES, Batches, replace_by_calls
+from scaledmm.recipes import MX_SCALE, TENSOR_WISE
+from scaledmm.verifiers.tosa.batches import Batches, replace_by_calls
 from scaledmm.verifiers.tosa.constants import Constants
 from scaledmm.verifiers.tosa.planes import planes
 
@@ -61,9 +62,9 @@ def _operand(side: list[Value], operation: mlir.Operation, constants: Constants)
         elements, scales = (tensors.sizes(tosa.stored(value)) for value in side)
         for size, other in zip(elements[:2], scales[:2], strict=True):
             tosa.require_equal(size, other, operation)
-        return Operand(element, Scale(dtypes.E8M0, 1, tosa.BLOCK)), found
+        return Operand(element, MX_SCALE), found
     if element in dtypes.FP8:  # kernels take FP8 only with a scale
-        return Operand(element, Scale(dtypes.F32, None, None)), [*found, _UNIT_SCALE]
+        return Operand(element, TENSOR_WISE.scale), [*found, _UNIT_SCALE]
     if element not in dtypes.WIDE:
         raise _refusal(operation, side[0])
     return Operand(element), found

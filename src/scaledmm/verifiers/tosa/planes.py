@@ -6,11 +6,11 @@ import re
 
 from scaledmm import dtypes
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
-from scaledmm.ir import tosa
+from scaledmm.ir import control, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, operands, origin, producer, replace
 from scaledmm.ir.types import I8, Type, tensor
-from scaledmm.ir.values import Value, attribute, create, emit
+from scaledmm.ir.values import Value, create, emit
 
 # The bindings cannot hold a literal that is written type first, so constants of TOSA's own types are read as text.
 _TYPE_FIRST = re.compile(r"values = dense<tensor<.*?> : (?P<body>.*)>}>", re.DOTALL)
@@ -90,10 +90,7 @@ def _split_arguments(block: mlir.Block) -> None:
 def _set_signature(
     function: mlir.Operation, inputs: list[mlir.Type] | None = None, results: list[mlir.Type] | None = None
 ) -> None:
-    found = function.attributes["function_type"].value
-    function.attributes["function_type"] = attribute(
-        mlir.FunctionType.get(inputs or found.inputs, results or found.results)
-    )
+    control.set_types(function, inputs, results)
     if (listed := "arg_attrs" if inputs else "res_attrs") in function.attributes:
         del function.attributes[listed]
 

@@ -32,7 +32,7 @@ def _layers_by_matmul(program: Program) -> dict[Matmul, list[str]]:
     found: dict[Matmul, list[str]] = {}
     for operation in program.operations(dialect.MATMUL):
         matmul = dialect.description_of(operation)
-        if 0 not in (matmul.m, matmul.n, matmul.k):
+        if not matmul.is_empty:
             found.setdefault(functions.without_constants(matmul), []).append(origin(operation).layer)
     if not found:
         raise InputError("the program has no scaled matmul to write, other than empty ones")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ml_dtypes
 import numpy as np
 
 from scaledmm import dtypes
@@ -13,13 +12,13 @@ from scaledmm.ir.bindings import mlir
 from scaledmm.ir.types import Type
 from scaledmm.ir.values import Value, emit
 from scaledmm.lowering.tosa import interface
-from scaledmm.weights import Array
+from scaledmm.weights import Array, number_type
 
 
 def converted(matmul: Matmul, role: Role, stored: Array) -> Array:
     """A constant argument as the TOSA takes it, with one FP4 code an element."""
     inner = interface.expressible(matmul)
-    operand, wanted = (matmul.a, inner.a) if role[0] == "a" else (matmul.b, inner.b)
+    operand, wanted = matmul.operand(role), inner.operand(role)
     if role in (Role.A, Role.B):
         if operand.element.per_byte > 1:
             stored = np.stack([stored & 15, stored >> 4], axis=-1).reshape(len(stored), -1)
@@ -41,7 +40,7 @@ def scale_offsets(matmul: Matmul, role: Role) -> Array:
 
 
 def _as(codes: Array, dtype: DType, wanted: DType) -> Array:
-    return codes if dtype == wanted else codes.view(getattr(ml_dtypes, dtype.name)).astype(np.float32)
+    return codes if dtype == wanted else codes.view(number_type(dtype)).astype(np.float32)
 
 
 def _padded(matrix: Array, columns: int) -> Array:

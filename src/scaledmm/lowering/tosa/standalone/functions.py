@@ -59,7 +59,7 @@ def _define(
 
 
 def _main(functions: Sequence[mlir.Operation]) -> mlir.Operation:
-    inputs = [function.attributes["function_type"].value.inputs for function in functions]
+    inputs = [control.type_of(function).inputs for function in functions]
 
     def call_each(*values: Value) -> list[Value]:
         given = iter(values)

@@ -12,7 +12,8 @@ from scaledmm.lowering.tosa import interface
 def argument_note(matmul: Matmul, role: Role, type: Type) -> str:
     """What an argument of the TOSA is, and how it differs from the one that PyTorch's op takes."""
     inner = interface.expressible(matmul)
-    operand, wanted, side, rows = (matmul.a, inner.a, "A", "M") if role[0] == "a" else (matmul.b, inner.b, "B", "N")
+    operand, wanted = matmul.operand(role), inner.operand(role)
+    side, rows = ("A", "M") if role.of_a else ("B", "N")
     if role is Role.BIAS:
         return "the bias"
     if role in (Role.A_GLOBAL, Role.B_GLOBAL):

@@ -57,7 +57,7 @@ def find(program: Program, operation: mlir.Operation, role: Role, type: Type) ->
     """Raises Inexpressible with the reason."""
     matmul, given = dialect.description_of(operation), dialect.matmul_arguments(operation)
     inner = interface.expressible(matmul)
-    side, wanted = (matmul.a, inner.a) if role[0] == "a" else (matmul.b, inner.b)
+    side, wanted = matmul.operand(role), inner.operand(role)
     roles = [role, _PARTNERS[role]] if tosa.block_element(type) and interface.is_mx(wanted) else [role]
     reading = (type, side.scale) if roles[-1] in _PARTNERS.values() else (type,)
     names = [dialect.weight_name(given[each]) for each in roles]

@@ -5,14 +5,14 @@ from __future__ import annotations
 import importlib.util
 import math
 import re
-import subprocess
 from pathlib import Path
 
-from scaledmm import dtypes
+from scaledmm import children, dtypes
 from scaledmm.errors import Diagnostic, Origin
 from scaledmm.ir import tosa, tosa_faults
 from scaledmm.ir.bindings import mlir, run_passes
 from scaledmm.ir.program import Program, before, erase_dead, operands, origin, replace
+from scaledmm.ir.torch_ops import CASTS, name_of
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.types import Type, tensor
 from scaledmm.ir.values import Value, emit
@@ -23,7 +23,6 @@ _CONVERT = "convert-torch-to-tosa{require-full-tosa-conversion=false}"
 # An op is decomposed only if it has no conversion of its own.
 _PASSES = ("canonicalize", _CONVERT, "torch-decompose-complex-ops", "canonicalize", _CONVERT, "canonicalize", "cse")
 _PIPELINE = f"builtin.module(func.func({','.join(_PASSES)}))"
-_CASTS = ("torch.aten._to_copy", "torch.aten.to.dtype", "torch.prims.convert_element_type")
 _RESHAPES = ("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze.dim", "flatten.using_ints", "unflatten.int")
 _FINISH = ("torch-func-backend-type-conversion", "func.func(canonicalize,torch-finalizing-backend-type-conversion)")
 _PLUMBING = ("torch.constant.", "torch.prim.", "torch_c.", "tosa.", "func.", "builtin.module", "scaledmm.")
@@ -56,7 +55,7 @@ def convert(program: Program) -> None:
     program.module = _converted(program)
     left = [operation for operation in program.operations() if not operation.name.startswith(_PLUMBING)]
     if left:
-        raise refusal(*(Diagnostic(origin(op), _NO_TOSA.format(_name(op))) for op in left))
+        raise refusal(*(Diagnostic(origin(op), _NO_TOSA.format(name_of(op))) for op in left))
     try:
         run_passes(program.module, *_FINISH)
     except mlir.MLIRError as error:
@@ -65,7 +64,7 @@ def convert(program: Program) -> None:
 
 def _convert_float_casts(program: Program) -> None:
     """torch-mlir fails on them at a dynamic size, and forgets that PyTorch's cast to E4M3 saturates."""
-    for operation in program.operations(*_CASTS):
+    for operation in program.operations(*CASTS):
         source = operands(operation)[0]
         given, wanted = (tosa.dtype_of(builtin_type(value, operation)) for value in (source.raw, operation.result))
         if wanted is not None and given != wanted and {given, wanted} <= {*dtypes.WIDE, *tosa.ORDINARY_FP8}:
@@ -87,11 +86,6 @@ def _convert_dynamic_reshapes(program: Program) -> None:
                 replace_by_tosa(operation, tosa.reshape(value, [size or varying for size in shapes[1]]))
 
 
-def _name(operation: mlir.Operation) -> str:
-    name = operation.attributes["name"].value if operation.name == "torch.operator" else operation.name
-    return str(name).removeprefix("torch.")
-
-
 def _converted(program: Program) -> mlir.Module:
     """In a child process, because the conversion aborts on some inputs."""
     package = importlib.util.find_spec("torch_mlir._mlir_libs")
@@ -99,7 +93,7 @@ def _converted(program: Program) -> mlir.Module:
     flags = ["--allow-unregistered-dialect", "--mlir-print-op-generic", "--mlir-print-debuginfo"]
     command = [str(Path(package.origin).with_name("torch-mlir-opt")), *flags, f"--pass-pipeline={_PIPELINE}"]
     text = program.text(generic=True, locations=True)
-    done = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", errors="replace", check=False)
+    done = children.run(command, text=text)
     if done.returncode == 0:
         return mlir.Module.parse(done.stdout)
     raise refusal(_failure(done.stderr))

@@ -31,7 +31,7 @@ _EXTENSIONS = {
 
 
 def refusal(*faults: Diagnostic) -> UnsupportedProgramError:
-    return UnsupportedProgramError(*dict.fromkeys(faults), f"so the whole program cannot be written as TOSA; {CURE}")
+    return UnsupportedProgramError(*dict.fromkeys(faults), f"The whole program cannot be written as TOSA; {CURE}")
 
 
 def attach_target_and_validate(program: Program) -> None:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 from scaledmm.description import Matmul, Role
 from scaledmm.errors import Diagnostic
-from scaledmm.importer.literals import name_entry_point
-from scaledmm.ir import dialect, tosa
+from scaledmm.importer.entry_point import name_entry_point
+from scaledmm.ir import control, dialect, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, erase_dead, is_used, operands, origin, replace
 from scaledmm.ir.types import I32, Type, tensor
-from scaledmm.ir.values import Value, attribute, emit
+from scaledmm.ir.values import Value, emit
 from scaledmm.lowering.tosa import interface
 from scaledmm.lowering.tosa.standalone import constants, sources, surroundings
 from scaledmm.lowering.tosa.standalone.functions import sealed_body
@@ -46,7 +46,7 @@ def convert(program: Program, successor: bool) -> tuple[Program, list[str]]:
     calls = _set_matmuls_aside(program, successor)
     _isolate_weights(program)
     surroundings.convert(program)
-    made = _Made(_main(program).regions[0].blocks[0])
+    made = _Made(program.functions()["main"].regions[0].blocks[0])
     originals = [Value(argument) for argument in made.block.arguments]
     for operation in program.operations(_PLACE, dialect.WEIGHT):
         with before(operation):
@@ -60,15 +60,9 @@ def convert(program: Program, successor: bool) -> tuple[Program, list[str]]:
     return program, _order_inputs(program, originals, made)
 
 
-def _main(program: Program) -> mlir.Operation:
-    return next(
-        function for function in program.operations("func.func") if function.attributes["sym_name"].value == "main"
-    )
-
-
 def _set_matmuls_aside(program: Program, successor: bool) -> list[_Call]:
     calls, faults = [], []
-    operations, main = program.operations(dialect.MATMUL), _main(program)
+    operations, main = program.operations(dialect.MATMUL), program.functions()["main"]
     for operation in operations:
         try:
             calls.append(_read(program, operation, main, successor))
@@ -98,7 +92,7 @@ def _read(program: Program, operation: mlir.Operation, main: mlir.Operation, suc
     inner = interface.expressible(matmul)
     if operation.parent != main:
         raise sources.Inexpressible("this call is not directly in @main")
-    if 0 in (matmul.m, matmul.n, matmul.k):
+    if matmul.is_empty:
         raise sources.Inexpressible("this call is empty, and TOSA has no empty tensors")
     if inner.result != matmul.result:
         raise sources.Inexpressible(f"this call gives {matmul.result}, which TOSA lacks")
@@ -148,7 +142,7 @@ def _shaped(value: Value, matmul: Matmul, role: Role, type: Type, given: dict[Ro
     if role in (Role.A, Role.B):
         sizes = [1, type.shape[1] or tosa.size(value, 0), matmul.k]
     else:
-        rows = tosa.size(given[Role.A if role[0] == "a" else Role.B], 1)
+        rows = tosa.size(given[Role.A if role.of_a else Role.B], 1)
         sizes = [rows if size is None else size for size in type.shape]
         if scale := {Role.A_SCALE: matmul.a.scale, Role.B_SCALE: matmul.b.scale}.get(role):
             sizes[2] = scale.grid(1, matmul.k)[1]
@@ -173,7 +167,5 @@ def _order_inputs(program: Program, originals: list[Value], made: _Made) -> list
         value.raw.replace_all_uses_with(made.block.add_argument(value.raw.type, value.raw.location))
     for _ in range(count):
         made.block.erase_argument(0)
-    main = _main(program)
-    results = main.attributes["function_type"].value.results
-    main.attributes["function_type"] = attribute(mlir.FunctionType.get([a.type for a in made.block.arguments], results))
+    control.set_types(program.functions()["main"], inputs=made.block.arguments.types)
     return notes

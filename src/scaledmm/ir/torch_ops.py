@@ -1,0 +1,103 @@
+"""Reading and building operations of the Torch dialect."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+
+from scaledmm.dtypes import DType
+from scaledmm.ir.bindings import mlir
+from scaledmm.ir.program import operands, producer
+from scaledmm.ir.torch_types import TorchTensor
+from scaledmm.ir.types import I64
+from scaledmm.ir.values import Value, emit
+from scaledmm.scale_shapes import Shape
+
+OPAQUE = "torch.operator"  # stands for any operation that torch-mlir does not know
+LIST = "torch.prim.ListConstruct"
+CASTS = (
+    "torch.aten._to_copy",
+    "torch.aten.to.dtype",
+    "torch.aten.to.dtype_layout",
+    "torch.aten.to.device",
+    "torch.aten.to.other",
+    "torch.aten.type_as",
+    "torch.prims.convert_element_type",
+)
+
+
+def dtype_of(value: Value) -> DType | None:
+    """None unless `value` is a ranked Torch tensor of a known type."""
+    type = TorchTensor.of(value.raw.type)
+    return None if type is None or type.shape is None else type.dtype
+
+
+def shape_of(value: Value) -> Shape:
+    type = TorchTensor.of(value.raw.type)
+    assert type is not None and type.shape is not None
+    return type.shape
+
+
+def tensor_type(shape: Shape, dtype: DType) -> mlir.Type:
+    return TorchTensor(shape, dtype.mlir).build()
+
+
+def name_of(operation: mlir.Operation) -> str:
+    """Such as `aten.add.Tensor`, whether or not torch-mlir knows the operation."""
+    name = operation.attributes["name"].value if operation.name == OPAQUE else operation.name
+    return str(name).removeprefix("torch.")
+
+
+def items(value: Value) -> list[Value]:
+    """The items of a list, or else the value itself."""
+    built = producer(value, LIST)
+    return [value] if built is None else operands(built)
+
+
+def tensor_operands(operation: mlir.Operation) -> list[Value]:
+    return [item for operand in operands(operation) for item in items(operand) if dtype_of(item)]
+
+
+def literal(value: Value) -> int | float | None:
+    """The number that a Torch scalar is known to be."""
+    defined = producer(value, "torch.constant.int", "torch.constant.float", "torch.constant.bool")
+    return None if defined is None else defined.attributes["value"].value
+
+
+def integer(value: Value) -> int | None:
+    """As `literal`, for an integer or a boolean."""
+    number = literal(value)
+    return int(number) if isinstance(number, int) else None
+
+
+def is_none(value: Value) -> bool:
+    return str(value.raw.type) == "!torch.none"
+
+
+def argument_index(operation: mlir.Operation, name: str) -> int | None:
+    """The position of an operand, by its name in the ATen schema."""
+    view = type(operation.opview)
+    if not hasattr(view, name):
+        return None
+    parameters = [p for p in inspect.signature(view).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    return [parameter.name for parameter in parameters[len(parameters) - len(operation.operands) :]].index(name)
+
+
+def family(operation: mlir.Operation) -> str:
+    """Such as `add` for `aten.add.Tensor`, and the whole name outside ATen."""
+    namespace, _, rest = name_of(operation).partition(".")
+    return rest.partition(".")[0] if namespace in ("aten", "prims") else operation.name
+
+
+def torch_int(number: int) -> Value:
+    return emit("torch.constant.int", [], mlir.Type.parse("!torch.int"), value=number)
+
+
+def torch_list(element: str, values: Sequence[Value]) -> Value:
+    return emit(LIST, values, mlir.Type.parse(f"!torch.list<{element}>"))
+
+
+def size_of(tensor: Value, axis: int) -> Value:
+    """A size of a Torch tensor, as an i64."""
+    number = torch_int(axis)
+    return emit("torch_c.to_i64", [emit("torch.aten.size.int", [tensor, number], number.raw.type)], I64)
