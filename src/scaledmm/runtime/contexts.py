@@ -8,7 +8,6 @@ import threading
 from collections.abc import Iterable
 
 import iree.runtime as iree
-import numpy as np
 
 from scaledmm import versions
 from scaledmm.errors import DeviceError, Error, InputError
@@ -30,9 +29,9 @@ class Contexts:
         self._folder = folder
         self.turn = contextlib.nullcontext() if parallel else threading.Lock()
         index = iree.ParameterIndex()
-        for name, weight in folder.weights.tensors.items():
-            index.add_buffer(name, weight.load().reshape(-1).view(np.uint8))
         try:
+            # IREE maps the file itself. A buffer of Python's it would free without the GIL, at times on a worker.
+            index.load(folder.weights_path, format="safetensors")
             module = iree.VmModule.copy_buffer(_instance(), folder.contents[manifest.MODULE])
             self._modules = [
                 iree.create_hal_module(_instance(), device.handle),

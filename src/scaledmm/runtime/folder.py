@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import os
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, BinaryIO, cast
 
 from scaledmm import versions
 from scaledmm.errors import InputError
-from scaledmm.runtime import manifest, safetensors, staging
+from scaledmm.runtime import documents, manifest, safetensors, staging
 from scaledmm.runtime.manifest import CURE, MANIFEST, MODULE, WEIGHTS, File, Manifest, Needs
 from scaledmm.signature import Signature
 from scaledmm.targets import Target
@@ -30,6 +31,15 @@ class Folder:
     manifest: Manifest
     contents: dict[str, safetensors.Contents]  # by file name, for all but the manifest
     weights: safetensors.Archive
+    weights_file: BinaryIO
+
+    def __post_init__(self) -> None:
+        weakref.finalize(self, self.weights_file.close)
+
+    @property
+    def weights_path(self) -> str:
+        """A name for the weights that lasts as long as this object, whatever happens to the folder."""
+        return f"/dev/fd/{self.weights_file.fileno()}"
 
     def check_weights(self) -> None:
         """Reads every weight, which opening does not."""
@@ -96,12 +106,17 @@ def read(path: Path) -> Folder:
             contents = {name: safetensors.map_file(path / name) for name in record.files}
         except InputError as error:
             raise InputError(f"{error}; {CURE}") from None
-    for name, file in record.files.items():
-        if name != WEIGHTS and (len(contents[name]) != file.size or _sha256(contents[name]) != file.sha256):
-            size = f"it has {len(contents[name]):,} bytes, not {file.size:,}"
-            fault = size if len(contents[name]) != file.size else "its hash is not the manifest's"
-            raise InputError(f"{path / name} is cut short, altered or from another compile: {fault}; {CURE}")
-    return Folder(path, record, contents, _checked_weights(path / WEIGHTS, contents[WEIGHTS], record))
+        for name in sorted(record.files.keys() - {WEIGHTS}):
+            _check_file(path / name, contents[name], record.files[name])
+        weights = _checked_weights(path / WEIGHTS, contents[WEIGHTS], record)
+        return Folder(path, record, contents, weights, documents.open_file(path / WEIGHTS))
+
+
+def _check_file(path: Path, contents: safetensors.Contents, file: File) -> None:
+    if len(contents) != file.size or _sha256(contents) != file.sha256:
+        size = f"it has {len(contents):,} bytes, not {file.size:,}"
+        fault = size if len(contents) != file.size else "its hash is not the manifest's"
+        raise InputError(f"{path} is cut short, altered or from another compile: {fault}; {CURE}")
 
 
 def _checked_weights(path: Path, contents: safetensors.Contents, record: Manifest) -> safetensors.Archive:

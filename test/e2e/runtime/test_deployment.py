@@ -17,6 +17,8 @@ from support import calls, folders
 
 import scaledmm
 from scaledmm.cli.main import main
+from scaledmm.runtime import folder
+from scaledmm.runtime.executable import Executable
 
 LIGHT = ("iree-base-runtime", "ml-dtypes", "numpy")
 CALL = calls.draw("mxfp4", 5, 32, 64, result=torch.float32)
@@ -161,3 +163,13 @@ def test_weights_are_mapped_not_copied(tmp_path):
     loaded = scaledmm.load(tmp_path)
     assert torch.equal(loaded(torch.tensor([200_000])), table.weight[200_000:200_001])
     assert resident_bytes() - before < table.weight.nbytes / 4
+
+
+def test_iree_holds_no_python_object_for_the_weights(model):
+    """It would free one without the GIL, on a worker that is still cleaning up after a freed model's last call."""
+    executable = Executable(folder.read(model), threads=2)
+    references = sys.getrefcount(executable.folder.contents["weights.safetensors"])
+    result = executable.run(MODULE.inputs([CALL]))[0]
+    references -= sys.getrefcount(executable.folder.contents["weights.safetensors"])
+    assert references == 0
+    calls.assert_within_bound(result, CALL)
