@@ -31,7 +31,7 @@ _UNCONVERTED = re.compile(rf'= "?torch\.(?:aten|prims)\..* loc\(.*?"{_INPUT}":(?
 def compile_module(program: Program, options: Options, scratch: Path) -> Path:
     """Compiles `program` in the folder `scratch`, and returns the path of the module."""
     (scratch / _INPUT).write_text(program.text(generic=True), encoding="utf-8")
-    flags = [_INPUT, *_FLAGS, *options.target.iree_flags, "-o", _OUTPUT]
+    flags = [_INPUT, *_FLAGS, *options.target.iree_flags, f"--verify={options.verify_passes:d}", "-o", _OUTPUT]
     kinds = ("intermediates", "binaries")  # PTX counts as a binary
     dump = [f"--iree-hal-dump-executable-{kind}-to={options.dump_dir.resolve()}" for kind in kinds if options.dump_dir]
     done = children.run([_compiler(), *flags, *dump], cwd=scratch)

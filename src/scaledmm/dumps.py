@@ -14,11 +14,12 @@ class Dumps:
     def __init__(self, program: Program, folder: Path | None) -> None:
         self._program, self._folder, self._numbers = program, folder, itertools.count(1)
 
-    def __call__(self, stage: str) -> None:
+    def __call__(self, stage: str, generic: bool = False) -> None:
         if self._folder is None:
             return
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            (self._folder / f"{next(self._numbers)}-{stage}.mlir").write_text(printed(self._program), encoding="utf-8")
+            text = printed(self._program, generic)
+            (self._folder / f"{next(self._numbers)}-{stage}.mlir").write_text(text, encoding="utf-8")
         except OSError as error:
             raise InputError(f"cannot write the dumps to {self._folder}: {error.strerror}") from error

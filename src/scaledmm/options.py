@@ -18,6 +18,8 @@ class Options:
     kernels: str = "tuned"
     v1_scales: str = "swizzled"  # the layout of the block scales of `aten._scaled_mm`, which cannot name its own
     dump_dir: Path | None = None
+    single_entry: bool = False  # whether calls whose dynamic sizes are all 1 get a function of their own
+    verify_passes: bool = True  # whether IREE verifies its IR after each of its passes, as well as on reading it
 
     def __post_init__(self) -> None:
         for name, allowed in (("kernels", KERNELS), ("v1_scales", V1_SCALES)):

@@ -11,7 +11,7 @@ from scaledmm import backend, verifiers
 from scaledmm.dumps import Dumps
 from scaledmm.importer import entry_point, legacy, literals, mlir_text
 from scaledmm.ir.program import Program
-from scaledmm.lowering import attention, calls, gpu, indices, parameters, portable, surroundings
+from scaledmm.lowering import attention, calls, gpu, indices, parameters, portable, single, surroundings
 from scaledmm.options import Options
 from scaledmm.runtime import folder, staging
 from scaledmm.verifiers import linears, quantised, tosa
@@ -88,7 +88,8 @@ def build(
         dump("kernels")
         portable.lower_tosa(program, options)
         parameters.bind_weights(program)
+        single.add_single_entry(program, options)
         gpu.describe_device(program, options)
-        dump("iree")
+        dump("iree", generic=True)
         module = compile_module(program, options, Path(scratch))
         folder.write(output, module, program.weights, program.signature, options.target, extra_files, rows)

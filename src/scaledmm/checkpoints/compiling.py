@@ -24,6 +24,7 @@ from scaledmm.options import Options
 from scaledmm.runtime import documents, staging
 
 _EXAMPLE_TOKENS = 16
+_FEW_LAYERS = 4
 
 
 def trace(folder: Path, quantize: str | None, dtype: str | None) -> Trace:
@@ -35,6 +36,7 @@ def compile(folder: Path, output: Path, options: Options, quantize: str | None, 
     assembly = assemble(folder, quantize, dtype)
     # Tracing reads no data, and memory that is never written takes no space.
     step = assembly.filled(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype))
+    options = _for_generating(options, len(step.model.layers))
     generation = settings.of_checkpoint(folder, step.context, step.vocabulary)
     files = {name: folder / name for name in settings.TEXT_FILES if (folder / name).is_file()}
     staging.check_destination(output)
@@ -46,6 +48,17 @@ def compile(folder: Path, output: Path, options: Options, quantize: str | None, 
         _stream_weights(traced, assembly.tensors, progress)
         progress.stage("compiling", 30)
         pipeline.build(pipeline.read(traced, options), options, output, files)
+
+
+def _for_generating(options: Options, layers: int) -> Options:
+    """Only the tuned CPU attention takes its position in a buffer, which lets IREE reuse a token's command buffer.
+
+    A second entry point would take the compile past a minute. Verifying between passes is half of that time, and
+    shows nothing in many equal layers that it does not in a few.
+    """
+    if (options.target.backend, options.kernels) != ("cpu", "tuned"):
+        return options
+    return dataclasses.replace(options, single_entry=True, verify_passes=layers <= _FEW_LAYERS)
 
 
 def _trace(step: Step) -> Trace:

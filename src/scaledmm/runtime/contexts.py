@@ -43,10 +43,11 @@ class Contexts:
         self._main = module.lookup_function("main")
         if self._main is None:
             raise InputError(f"{folder.path / manifest.MODULE} has no function main; {manifest.CURE}")
+        self._single = module.lookup_function(manifest.SINGLE) or self._main
         self._idle = [self._new_context()]
 
-    def invoke(self, inputs: Iterable[iree.HalBufferView], count: int) -> list[iree.HalBufferView]:
-        """Returns the `count` results. Call it with `turn` held."""
+    def invoke(self, inputs: Iterable[iree.HalBufferView], count: int, single: bool) -> list[iree.HalBufferView]:
+        """Returns the `count` results. `single` says that every dynamic size is 1. Call it with `turn` held."""
         try:
             context = self._idle.pop()
         except IndexError:
@@ -55,7 +56,7 @@ class Contexts:
         try:
             for view in inputs:
                 arguments.push_ref(view)
-            context.invoke(self._main, arguments, results)
+            context.invoke(self._single if single else self._main, arguments, results)
             return [results.get_as_object(index, iree.HalBufferView) for index in range(count)]
         except devices.IREE_ERRORS as error:
             raise self._failed(error) from None

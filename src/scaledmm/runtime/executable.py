@@ -32,6 +32,7 @@ class Plan:
     symbols: dict[str, int]
     input_bytes: list[int]
     empty_results: list[Shape] | None  # their shapes, if the call has nothing to compute
+    single: bool  # whether every dynamic size is 1
     race: workers.Race = field(default_factory=workers.Race)
 
 
@@ -90,7 +91,7 @@ class Executable:
         views = map(self.boundary.view, taken, self._inputs, plan.input_bytes)
         start = time.perf_counter()
         try:
-            results = contexts.invoke(views, len(self._outputs))
+            results = contexts.invoke(views, len(self._outputs), plan.single)
         except BaseException:
             self._failed_inputs = taken  # work that was queued before the failure may still read them
             raise
@@ -111,7 +112,13 @@ def _plan(signature: Signature, ports: list[Port], shapes: Sequence[Shape]) -> P
     # GPU drivers refuse to launch work on an empty buffer.
     empty = all(0 in shape and len(shape) == len(s.shape) for shape, s in zip(results, signature.outputs, strict=True))
     sizes = [port.byte_count(shape) for port, shape in zip(ports, shapes, strict=False)]
-    return Plan(symbols, sizes, results if empty and not signature.stateful else None)
+    axes = (
+        pair
+        for spec, shape in zip(signature.inputs, shapes, strict=True)
+        for pair in zip(spec.shape, shape, strict=True)
+    )
+    single = all(isinstance(size, int) or given == 1 for size, given in axes)
+    return Plan(symbols, sizes, results if empty and not signature.stateful else None, single)
 
 
 def _known_sizes(spec: TensorSpec, symbols: dict[str, int]) -> Shape:

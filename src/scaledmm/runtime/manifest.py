@@ -16,6 +16,7 @@ from scaledmm.signature import Signature, Tree
 FORMAT = "scaledmm"
 FORMAT_VERSION = 1
 MANIFEST, MODULE, WEIGHTS = "manifest.json", "module.vmfb", "weights.safetensors"
+SINGLE = "main_single"  # a module may have this faster twin of `main`, for calls whose dynamic sizes are all 1
 CURE = "copy the whole folder again, or compile the model again"
 
 

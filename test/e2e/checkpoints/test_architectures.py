@@ -1,5 +1,8 @@
 """Each architecture, compiled, against transformers running the same checkpoint."""
 
+import re
+
+import iree.compiler
 import pytest
 import torch
 import transformers
@@ -43,6 +46,23 @@ def test_logits_and_greedy_tokens(kind, settings, options, tmp_path):
         assert error(llm(ids), model(ids).logits) < 2e-5
     prompt = tokens(2, 60)
     assert torch.equal(llm.generate(prompt, max_new_tokens=24), model.generate(prompt, max_new_tokens=24))
+
+
+def test_a_deep_model_s_next_token_replays_its_command_buffers(tmp_path):
+    model, prompt, target = random_model("llama", num_hidden_layers=5), tokens(1, 7), targets.resolve("cpu")
+    model.save_pretrained(tmp_path)
+    checkpoints.compile_to(tmp_path, tmp_path / "compiled", Options(target, dump_dir=tmp_path / "dumps"))
+    flags = [*target.iree_flags, "--iree-input-type=torch", "--compile-to=hal"]
+    hal = iree.compiler.compile_file(str(tmp_path / "dumps" / "5-iree.mlir"), extra_args=flags).decode()
+    recording = re.findall(
+        r"util.func public @(\w+)\$async(?:(?!util.func).)*hal.command_buffer.create", hal, re.DOTALL
+    )
+    assert "@main_single$async" in hal and recording == ["main"]
+    llm = scaledmm.load(tmp_path / "compiled")
+    llm(prompt[:, :-1])
+    llm._step._executable._contexts._main = None  # so that only the other entry point can answer
+    logits = llm._step(prompt[0, -1:], torch.tensor([6]), torch.tensor([0]))
+    assert error(logits, model(prompt).logits[0, -1:]) < 2e-5
 
 
 def test_on_a_device_with_memory_of_its_own(vulkan, tmp_path):

@@ -19,6 +19,7 @@ RECIPES_BY_ISA = {
     "avx512-vnni": ("mxfp4", "mxfp8"),
     "avx512": ("nvfp4", "tensorwise"),
     "avx2": (*SOME, "mxfp8"),
+    "avx2-zen": ("mxfp8", "rowwise", "1x128_1x128"),
     "sse2": ("mxfp4", "rowwise"),
 }
 
@@ -65,6 +66,7 @@ def test_tuned_kernels_equal_the_reference(name):
         ("avx512-vnni twin", "mxfp4", 1),
         ("avx512 twin", "nvfp4", 3),
         ("avx2 twin", "nvfp4", 5),
+        ("avx2-zen twin", "mxfp8", 2),
         ("neon-dot twin", "nvfp4", 1),
     ],
 )
@@ -107,7 +109,7 @@ def first_rows(call, m):
     return replace(call, a=call.a[:m], scale_a=[scale[:m] for scale in call.scale_a])
 
 
-@pytest.mark.parametrize("name", ["avx512-bf16", "avx2"])
+@pytest.mark.parametrize("name", ["avx512-bf16", "avx2", "avx2-zen"])
 def test_every_code_times_every_code(name):
     calls = [replace(draw("rowwise", 256, 256, 1, result=F32), a=codes(dtype), b=codes(dtype)) for dtype in FP8]
     module = Matmuls(calls, constant=["b", "b", "", "b"] if name == "avx2" else ["", "b", "b", "b"])
@@ -118,7 +120,7 @@ def test_every_code_times_every_code(name):
             assert_within_bound(got, call)
 
 
-@pytest.mark.parametrize("name", ["avx512-bf16", "avx2"])
+@pytest.mark.parametrize("name", ["avx512-bf16", "avx2", "avx2-zen"])
 def test_every_scale_times_every_scale(name):
     """Among them E8M0's 0 with 254, whose product is 1, sums of zero under 2^254, and results that are subnormal."""
 

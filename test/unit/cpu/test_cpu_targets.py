@@ -23,7 +23,13 @@ def test_a_target_names_every_feature_that_llvm_may_use(target):
 
 @pytest.mark.parametrize(
     ("name", "best"),
-    [("x86-64", "sse2"), ("znver3", "avx2"), ("icelake-server", "avx512-vnni"), ("znver5", "avx512-bf16")],
+    [
+        ("x86-64", "sse2"),
+        ("x86-64-v3", "avx2"),
+        ("znver3", "avx2-zen"),
+        ("icelake-server", "avx512-vnni"),
+        ("znver5", "avx512-bf16"),
+    ],
 )
 def test_a_host_gets_the_best_target_that_it_can_run(monkeypatch, name, best):
     monkeypatch.setattr(cpu, "host_features", lambda: cpu.TARGETS[f"cpu:{name}"].features)

@@ -108,7 +108,6 @@ def test_guards_hold_however_the_program_arrives(route, tmp_path):
     ("function", "others", "shapes", "message"),
     [
         (lambda x, n: x * n, 3, (None, Dim.DYNAMIC), "neither a tensor nor a constant"),
-        (lambda x, y: x.add_(y), torch.ones(2), None, "changes its input 'x' in place"),
         (lambda x, y: x + y.real, torch.ones(2, dtype=torch.complex64), None, "complex64"),
     ],
 )

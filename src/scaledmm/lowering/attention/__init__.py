@@ -16,24 +16,23 @@ from scaledmm.lowering.attention.cpu import cpu_form
 from scaledmm.lowering.attention.plain import plain_form
 from scaledmm.options import Options
 
-_TENSORS = 5  # query, key, value, cos and sin; the position and the literals follow
+_TENSORS = 6  # query, key, value, cos, sin and the position; the literals follow
 
 
 def lower_attention(program: Program, options: Options) -> None:
     calls = [call for call in program.operations(OPAQUE) if name_of(call) == dialect.ATTEND]
     functions: dict[Attention, mlir.Operation] = {}
-    position = None
     for layer, call in enumerate(calls):
         attention = _read(call)
         tuned = options.target.backend == "cpu" and options.kernels == "tuned"
         form = cpu_form(attention, options.target) if tuned else plain_form(attention)
         with before(call):
             inputs = [to_builtin(value) for value in operands(call)[:_TENSORS]]
-            if position is None:
-                position = _claim_positions(operands(call)[_TENSORS], tensors.dim(inputs[0], 0), attention.context)
+            if layer == 0:
+                _claim_positions(inputs[-1], tensors.dim(inputs[0], 0), attention.context)
             type = tensor(form.cache_shape, attention.dtype)
             caches = [_Global(f"scaledmm_{part}_{layer}", type, _uninitialised(type)) for part in ("keys", "values")]
-            arguments = Arguments._make([*inputs, position, *(cache.load() for cache in caches)])
+            arguments = Arguments._make([*inputs, *(cache.load() for cache in caches)])
             if attention not in functions:
                 functions[attention] = _define(f"scaledmm_attention_{len(functions)}", form, arguments)
             result, *updated = control.call(functions[attention], arguments)
@@ -44,20 +43,19 @@ def lower_attention(program: Program, options: Options) -> None:
 
 def _read(call: mlir.Operation) -> Attention:
     types: list[Any] = [TorchTensor.of(value.raw.type) for value in operands(call)[:_TENSORS]]
-    query, key, _, cos, _ = types
+    query, key, _, cos, _, _ = types
     context, width = cos.shape
-    literals: list[Any] = [literal(value) for value in operands(call)[_TENSORS + 1 :]]
+    literals: list[Any] = [literal(value) for value in operands(call)[_TENSORS:]]
     return Attention(query.dtype, query.shape[1] // width, key.shape[1] // width, width, context, *literals)
 
 
-def _claim_positions(given: Value, tokens: tensors.Size, context: int) -> Value:
-    """The first new token's position, checked so that no call reads an unfilled position or writes past the end."""
-    position = tensors.extract(to_builtin(given), 0).to(INDEX, signed=True)
+def _claim_positions(given: Value, tokens: tensors.Size, context: int) -> None:
+    """Checks that no call reads an unfilled position or writes past the end."""
+    position = tensors.extract(given, 0).to(INDEX, signed=True)
     filled = _Global("scaledmm_filled", INDEX, scalar_attribute(0, INDEX))
     control.require((position >= 0) & (position <= filled.load()), "position must be from 0 to the tokens given so far")
     control.require(position + tokens <= context, f"the tokens do not fit in the context of {context}")
     filled.store(position + tokens)
-    return position
 
 
 def _define(symbol: str, form: Form, arguments: Arguments) -> mlir.Operation:

@@ -29,14 +29,14 @@ class Attention:
 
 
 class Arguments(NamedTuple):
-    """Tensors of storage types, but for `position`: the index of the first of the new tokens."""
+    """Tensors of storage types."""
 
     query: Value  # [tokens, heads * width]
     key: Value  # [tokens, kv_heads * width]
     value: Value
     cos: Value  # [context, width], with two equal halves
     sin: Value
-    position: Value
+    position: Value  # [1], of the first new token. As a number it would keep IREE from reusing a command buffer
     keys: Value  # the cache, whose positions past the last token hold anything
     values: Value
 

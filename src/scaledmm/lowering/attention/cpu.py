@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -15,14 +16,15 @@ from scaledmm.ir import tensors, vectors
 from scaledmm.ir.control import loop
 from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup
 from scaledmm.ir.tensors import Size
-from scaledmm.ir.types import F32, I32, vector
-from scaledmm.ir.values import Value, constant, emit, fma, select
+from scaledmm.ir.types import F32, I32, INDEX, vector
+from scaledmm.ir.values import Value, as_value, constant, emit, fma, select
 from scaledmm.layouts import ceil_div, round_up
 from scaledmm.lowering import codecs
 from scaledmm.lowering.attention.call import Arguments, Attention, Form
 from scaledmm.targets import Target
 
 _ROWS = 4  # of queries in a tile; they share each key and value that is loaded
+_SPAN = 256
 _TOKENS_STORED = 32  # by one workgroup
 _NO_SCORE = -3.0e38  # finite, so that a block which a row cannot see gives zeros and no NaN
 # By CPU feature: the lanes of a vector, and how many vectors a row of a tile has in registers.
@@ -46,21 +48,32 @@ class _Kernel:
         return self.lanes * self.vectors
 
     @property
+    def span(self) -> int:
+        """The positions of one step of the running softmax."""
+        return round_up(_SPAN, self.block)
+
+    @property
     def head_size(self) -> int:
         return round_up(self.attention.context, self.block) * self.attention.width
 
     def build(self, symbol: str, given: Arguments) -> list[Value]:
         shape = tensors.sizes(given.query)
-        sizes = tokens, _ = shape[0], given.position
-        inputs = [given.keys, given.values, given.query, given.key, given.value, given.cos, given.sin]
+        tokens = as_value(shape[0])
+        inputs = [given.keys, given.values, given.position, given.query, given.key, given.value, given.cos, given.sin]
         grid = [ceil_div(tokens, _TOKENS_STORED)]
-        query, keys, values = dispatch(f"{symbol}_store", grid, sizes, inputs, [(shape, F32)], self._store, (0, 1))
+        query, keys, values = dispatch(f"{symbol}_store", grid, [tokens], inputs, [(shape, F32)], self._store, (0, 1))
         grid = [ceil_div(tokens * self.attention.group, _ROWS), self.attention.kv_heads]
         outputs = [(shape, given.query.type.element)]
-        return [*dispatch(f"{symbol}_attend", grid, sizes, [query, keys, values], outputs, self._attend), keys, values]
+        inputs = [given.position, query, keys, values]
+        return [*dispatch(f"{symbol}_attend", grid, [tokens], inputs, outputs, self._attend), keys, values]
 
-    def _store(self, tokens: Value, start: Value, keys: Buffer, values: Buffer, *buffers: Buffer) -> None:
+    def _start(self, tokens: Value, position: Buffer) -> Value:
+        """The host has checked it. The clamp keeps the cache safe whenever IREE schedules that check."""
+        return position.item(0).to(INDEX, signed=True).min(self.attention.context - tokens).max(0)
+
+    def _store(self, tokens: Value, keys: Buffer, values: Buffer, first_position: Buffer, *buffers: Buffer) -> None:
         query, key, value, cos, sin, rotated = buffers
+        start = self._start(tokens, first_position)
         attention, width = self.attention, self.attention.width
         lanes = math.gcd(width // 2, self.lanes)
 
@@ -93,35 +106,39 @@ class _Kernel:
         first = workgroup() * _TOKENS_STORED
         loop(first, tokens.min(first + _TOKENS_STORED), 1, store_token)
 
-    def _attend(self, tokens: Value, start: Value, query: Buffer, keys: Buffer, values: Buffer, result: Buffer) -> None:
+    def _attend(self, tokens: Value, first_position: Buffer, *buffers: Buffer) -> None:
         """A tile's rows count through the heads of a group, and then the tokens. Spare rows repeat the last."""
         attention, width, group = self.attention, self.attention.width, self.attention.group
-        weights, sums = scratch(_ROWS * self.block, F32), scratch(_ROWS * width, F32)
+        (query, keys, values, result), start = buffers, self._start(tokens, first_position)
+        weights, sums = scratch(_ROWS * self.span, F32), scratch(_ROWS * width, F32)
         rows = [(workgroup(0) * _ROWS + row).min(tokens * group - 1) for row in range(_ROWS)]
         places = [(row // group * attention.heads + workgroup(1) * group + row % group) * width for row in rows]
         positions = [start + row // group for row in rows]
         end = positions[-1] + 1
 
-        def add_block(first: Value, *running: Value) -> list[Value]:
-            at = workgroup(1) * self.head_size + first * width
-            scores = self._scores(query, places, keys, at)
-            tops, totals, shrinks = [], [], []
-            for row in range(_ROWS):
-                seen = self._masked(scores[row], positions[row] - first)
-                top, shrink, terms = _softmax_step(seen, running[row])
-                for index, term in enumerate(terms):
-                    weights.store(row * self.block + index * self.lanes, term)
-                tops.append(top)
-                shrinks.append(vectors.lane(shrink, 0))
-                totals.append(sum(terms, running[_ROWS + row] * shrink))
-            self._accumulate(sums, shrinks, weights, values, at, (end - first).min(self.block))
+        def add_span(first: Value, *running: Value) -> list[Value]:
+            at, count = workgroup(1) * self.head_size + first * width, (end - first).min(self.span)
+
+            def score_block(offset: Value, *tops: Value) -> list[Value]:
+                scores, largest = self._scores(query, places, keys, at + offset * width), list(tops)
+                for row in range(_ROWS):
+                    for index, score in enumerate(self._masked(scores[row], positions[row] - first - offset)):
+                        weights.store(offset + (row * self.span + index * self.lanes), score)
+                        largest[row] = select(score > largest[row], score, largest[row])
+                return largest
+
+            earlier, totals = running[:_ROWS], running[_ROWS:]
+            tops = [_largest_lane(top) for top in loop(0, count, self.block, score_block, earlier)]
+            shrinks = [_exp(before - top) for before, top in zip(earlier, tops, strict=True)]
+            totals = self._exponentiate(weights, count, tops, list(map(operator.mul, totals, shrinks)))
+            self._accumulate(sums, [vectors.lane(shrink, 0) for shrink in shrinks], weights, values, at, count)
             return [*tops, *totals]
 
         lanes = math.gcd(width, self.lanes)
         loop(0, _ROWS * width, lanes, lambda at: sums.store(at, constant(0.0, vector(lanes, F32))))
         oldest = (positions[0] + 1 - attention.window).max(0) // self.block * self.block
         initial = [constant(number, vector(self.lanes, F32)) for number in (_NO_SCORE, 0.0) for _ in rows]
-        totals = loop(oldest, end, self.block, add_block, initial)[_ROWS:]
+        totals = loop(oldest, end, self.span, add_span, initial)[_ROWS:]
         for row, (place, total) in enumerate(zip(places, totals, strict=True)):
             factor = vectors.splat(1.0 / vectors.reduce("add", total), lanes)
             for index in range(0, width, lanes):
@@ -147,17 +164,31 @@ class _Kernel:
             masked.append(select((age >= 0) & (age < self.attention.window), score, -math.inf))
         return masked
 
+    def _exponentiate(
+        self, weights: Buffer, count: Value, tops: Sequence[Value], totals: Sequence[Value]
+    ) -> list[Value]:
+        """Turns each row's scores into the softmax's numerators, and adds them to its total."""
+
+        def step(offset: Value, *totals: Value) -> list[Value]:
+            places = [offset + row * self.span for row in range(_ROWS)]
+            terms = [_exp(weights.load(at, self.lanes) - top) for at, top in zip(places, tops, strict=True)]
+            for at, term in zip(places, terms, strict=True):
+                weights.store(at, term)
+            return list(map(operator.add, totals, terms))
+
+        return loop(0, count, self.lanes, step, totals)
+
     def _accumulate(
         self, sums: Buffer, shrinks: Sequence[Value], weights: Buffer, values: Buffer, at: Value, count: Value
     ) -> None:
-        """`sums = sums * shrinks + weights @ values`, over the first `count` positions of a block."""
+        """`sums = sums * shrinks + weights @ values`, over the first `count` positions of a span."""
         width = self.attention.width
         lanes = math.gcd(width, self.lanes)
 
         def add_columns(columns: range) -> None:
             def step(position: Value, *totals: Value) -> list[Value]:
                 loaded = [self._load(values, at + position * width + column, lanes) for column in columns]
-                factors = [weights.item(position + row * self.block) for row in range(_ROWS)]
+                factors = [weights.item(position + row * self.span) for row in range(_ROWS)]
                 return _outer_product(factors, loaded, totals)
 
             cells = [(row * width + column, shrinks[row]) for row in range(_ROWS) for column in columns]
@@ -172,14 +203,12 @@ class _Kernel:
         return codecs.decode(buffer.load(at, lanes), self.attention.dtype)
 
 
-def _softmax_step(scores: Sequence[Value], top: Value) -> tuple[Value, Value, list[Value]]:
-    """The largest score so far, the factor by which that shrinks the earlier terms, and the terms of these scores."""
-    largest = top
-    for score in scores:
-        largest = select(score > largest, score, largest)
-    largest = vectors.splat(vectors.reduce("maxnumf", largest), vectors.lanes_of(top))
-    shrink, *terms = (emit("math.exp", [score - largest], top.type) for score in (top, *scores))
-    return largest, shrink, terms
+def _largest_lane(values: Value) -> Value:
+    return vectors.splat(vectors.reduce("maxnumf", values), vectors.lanes_of(values))
+
+
+def _exp(x: Value) -> Value:
+    return emit("math.exp", [x], x.type)
 
 
 def _outer_product(column: Sequence[Value], row: Sequence[Value], totals: Sequence[Value]) -> list[Value]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from scaledmm.ir import tensors
-from scaledmm.ir.types import F32, Type
+from scaledmm.ir.types import F32, INDEX, Type
 from scaledmm.ir.values import Value, as_value, emit, segments, select
 from scaledmm.lowering import codecs
 from scaledmm.lowering.attention.call import Arguments, Attention, Form
@@ -18,33 +18,37 @@ def plain_form(attention: Attention) -> Form:
 
 def _attend(attention: Attention, given: Arguments) -> list[Value]:
     dtype, storage = attention.dtype, Type(attention.dtype.storage)
-    tokens = tensors.dim(given.query, 0)
+    tokens, start = tensors.dim(given.query, 0), tensors.extract(given.position, 0).to(INDEX, signed=True)
     new = [tokens, attention.kv_heads, attention.width]
     key = tensors.generate(
-        new, storage, lambda t, h, d: codecs.encode(_rotated(attention, given, given.key, t, h, d), dtype)
+        new, storage, lambda t, h, d: codecs.encode(_rotated(attention, given, given.key, start, t, h, d), dtype)
     )
     query = tensors.generate(
         [tokens, attention.kv_heads, attention.group, attention.width],
         F32,
-        lambda t, h, g, d: _rotated(attention, given, given.query, t, h * attention.group + g, d) * attention.scaling,
+        lambda t, h, g, d: (
+            _rotated(attention, given, given.query, start, t, h * attention.group + g, d) * attention.scaling
+        ),
     )
-    keys = _updated(given.keys, key, given.position)
-    values = _updated(given.values, tensors.reshape(given.value, new), given.position)
-    filled = given.position + tokens
-    weights = _weights(attention, query, _first(keys, filled), given.position)
+    keys = _updated(given.keys, key, start)
+    values = _updated(given.values, tensors.reshape(given.value, new), start)
+    filled = start + tokens
+    weights = _weights(attention, query, _first(keys, filled), start)
     result = _weighted_mean(attention, weights, _first(values, filled))
     return [tensors.reshape(result, tensors.sizes(given.query)), keys, values]
 
 
-def _rotated(attention: Attention, given: Arguments, source: Value, token: Value, head: Value, index: Value) -> Value:
+def _rotated(
+    attention: Attention, given: Arguments, source: Value, start: Value, token: Value, head: Value, index: Value
+) -> Value:
     def read(tensor: Value, row: Value, column: Value) -> Value:
         return codecs.decode(tensors.extract(tensor, row, column), attention.dtype)
 
-    start, half = head * attention.width, attention.width // 2
-    partner = read(source, token, start + (index + half) % attention.width)
+    first, half = head * attention.width, attention.width // 2
+    partner = read(source, token, first + (index + half) % attention.width)
     partner = select(index < half, 0.0 - partner, partner)
-    cos, sin = (read(table, given.position + token, index) for table in (given.cos, given.sin))
-    return read(source, token, start + index) * cos + partner * sin
+    cos, sin = (read(table, start + token, index) for table in (given.cos, given.sin))
+    return read(source, token, first + index) * cos + partner * sin
 
 
 def _weights(attention: Attention, query: Value, keys: Value, position: Value) -> Value:

@@ -14,12 +14,15 @@ import ml_dtypes
 import numpy as np
 
 from scaledmm import dtypes
+from scaledmm.description import Matmul
 from scaledmm.dtypes import DType
+from scaledmm.ir import vectors
 from scaledmm.ir.types import F16, F32, I8, I16, I32, Type
 from scaledmm.ir.values import Value, select
 from scaledmm.lowering import codecs
 from scaledmm.lowering.cpu.engines import Bytes, Engine, Pairs
 from scaledmm.lowering.cpu.isa import Isa
+from scaledmm.lowering.exact import BIAS
 from scaledmm.weights import Array, number_type
 
 
@@ -46,11 +49,14 @@ _EVEN_THEN_ODD = (0, 2, 4, 6, 1, 3, 5, 7)
 _HALF_BIAS = 15
 
 
-def decoder_for(element: DType, engine: Engine) -> Decoder:
+def decoder_for(matmul: Matmul, engine: Engine) -> Decoder:
+    element = matmul.b.element
     if isinstance(engine, Bytes):
         return Decoder(4, _EVEN_THEN_ODD, lambda raw: _doubled_nibbles(engine.isa, raw, engine.offset), gain=2.0)
     if isinstance(engine, Pairs):
         return _to_pairs(element, engine.isa)
+    if engine.isa.fast_subnormals and element in _NANS and matmul.a.element.narrow:
+        return _to_tiny_floats(element)
     return _to_floats(element, engine.isa)
 
 
@@ -99,6 +105,21 @@ def _to_floats(element: DType, isa: Isa) -> Decoder:
         )
     storage = Type(element.storage)
     return Decoder(storage.bits // 8, (0,), lambda raw: [codecs.decode(raw.bitcast(storage), element)])
+
+
+def _to_tiny_floats(element: DType) -> Decoder:
+    """With its fields in a float32's, an FP8 code is its value times about 2^-120, which a narrow A can undo."""
+    encoding = element.encoding
+    assert encoding is not None
+    shift = 8 - encoding.exponent_bits
+    fields = 0x80000000 | 0x7F000000 >> shift
+
+    def decode(raw: Value) -> list[Value]:
+        pairs = vectors.reinterpret(raw, I16)
+        even, odd = (vectors.reinterpret(high.shift_right_signed(shift), I32) for high in (pairs << 8, pairs))
+        return [word & fields for word in (even << 16, odd << 16, even, odd)]
+
+    return Decoder(4, (0, 1, 2, 3), decode, 2.0 ** (encoding.bias - BIAS), _NANS[element])
 
 
 def _nibbles_to_floats(isa: Isa) -> Decoder:

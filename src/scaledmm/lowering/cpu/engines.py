@@ -66,7 +66,7 @@ class Bytes:
         return 12 if self.isa.byte_dot.unsigned else 0
 
     def narrow(self, values: Value) -> Value:
-        return (values * 2.0).to(I32, signed=True).to(I8)
+        return values.to(I32, signed=True).to(I8)
 
     def start(self, elements: Value) -> Value:
         """The word that a block's sums start from: it cancels B's offset, given the block of A."""

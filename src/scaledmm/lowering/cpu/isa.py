@@ -52,6 +52,7 @@ class Isa:
     scalef: bool = False
     halves: bool = True  # whether it converts float16
     fused: bool = True  # whether it has a fused multiply-add
+    fast_subnormals: bool = False  # whether it multiplies subnormals at about full speed
     native: bool = True
 
     def lookup(self, table: Sequence[int], index: Value) -> Value:
@@ -156,6 +157,15 @@ _MXCSR = FloatControl(
 )
 _FPCR = FloatControl("mrs $0, fpcr", "msr fpcr, $0", 1 << 24)
 
+_AVX2 = Isa(
+    "avx2",
+    "avx2 fma f16c",
+    8,
+    16,
+    _MXCSR,
+    {(8, 16): "x86.avx2.pshuf.b"},
+    ByteDot("x86.avx2.pmadd.ub.sw", widen="x86.avx2.pmadd.wd"),
+)
 _AVX512 = Isa(
     "avx512",
     "avx512f avx512bw",
@@ -182,15 +192,8 @@ ISAS = (
     ),
     _VNNI,
     _AVX512,
-    Isa(
-        "avx2",
-        "avx2 fma f16c",
-        8,
-        16,
-        _MXCSR,
-        {(8, 16): "x86.avx2.pshuf.b"},
-        ByteDot("x86.avx2.pmadd.ub.sw", widen="x86.avx2.pmadd.wd"),
-    ),
+    replace(_AVX2, name="avx2-zen", needs=f"{_AVX2.needs} sse4a", fast_subnormals=True),  # only AMD has SSE4a
+    _AVX2,
     Isa("sse2", "sse2", 4, 16, _MXCSR, halves=False, fused=False),
     Isa("neon-dot", "neon dotprod", 4, 32, _FPCR, {(8, 16): "aarch64.neon.tbl1"}, ByteDot("aarch64.neon.sdot", False)),
     Isa("neon", "neon", 4, 32, _FPCR, {(8, 16): "aarch64.neon.tbl1"}),

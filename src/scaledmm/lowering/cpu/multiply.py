@@ -30,20 +30,27 @@ _LEAST_GROUPS = 32
 
 def product(plan: Plan, symbol: str, prepared: Value, packed: Value, arguments: Mapping[Role, Value], m: Size) -> Value:
     extras = {role: arguments[role] for role in (Role.A_GLOBAL, Role.B_GLOBAL, Role.BIAS) if role in arguments}
-    group = max(1, min(_GROUP_BYTES * plan.panels // plan.packed_bytes, plan.panels // _LEAST_GROUPS))
+    groups = _group_count(plan)
     band = min(_BAND, ((STACK_BYTES - _SPILLS) // 4 - Staged.size(plan)) // plan.panel // plan.tall * plan.tall)
 
     def body(m: Size, prepared: Buffer, packed: Buffer, *rest: Buffer) -> None:
         buffers = prepared, packed, dict(zip(extras, rest, strict=False)), rest[-1]
         stack = scratch(band * plan.panel, F32), scratch(Staged.size(plan), I32)
-        first_row, first = workgroup(1) * band, workgroup(0) * group
+        first_row = workgroup(1) * band
+        first, last = ((workgroup(0) + end) * plan.panels // groups for end in (0, 1))
         rows = _Band(plan, m, first_row, (as_value(prepared_rows(m)) - first_row).min(band), *buffers, *stack)
         with plan.isa.with_subnormals():
-            loop(first, (first + group).min(plan.panels), 1, rows.multiply)
+            loop(first, last, 1, rows.multiply)
 
-    grid = [ceil_div(plan.panels, group), ceil_div(m, band)]
+    grid = [groups, ceil_div(m, band)]
     output = [m, plan.n], Type(plan.matmul.result.storage)
     return dispatch(symbol, grid, [m], [prepared, packed, *extras.values()], [output], body)[0]
+
+
+def _group_count(plan: Plan) -> int:
+    """A power of two, even if that leaves some empty: IREE's workers take eight at a time, and need equal shares."""
+    wanted = min(plan.panels, max(_LEAST_GROUPS, plan.packed_bytes // _GROUP_BYTES))
+    return 1 << (wanted - 1).bit_length()
 
 
 def _either(condition: Value | bool, then: Callable[[], None], otherwise: Callable[[], None]) -> None:

@@ -23,8 +23,9 @@ _BYTES_AT_ONCE = 1 << 19  # of the source, so that temporaries stay in the cache
 
 
 def ahead_of_time(plan: Plan) -> Packing:
-    name = f"panel{plan.panel}.unit{plan.decoder.unit}.k{plan.k}" + ".factors" * plan.has_column_factors
-    return Packing(name + ".nans" * bool(plan.decoder.missed), plan.packed_bytes, functools.partial(_pack, plan))
+    name = f"panel{plan.panel}.unit{plan.decoder.unit}.streams{plan.streams}x{plan.share}.k{plan.k}"
+    name += ".factors" * plan.has_column_factors + ".nans" * bool(plan.decoder.missed)
+    return Packing(name, plan.packed_bytes, functools.partial(_pack, plan))
 
 
 def _pack(plan: Plan, elements: Array, scales: Array | None) -> Array:
@@ -36,7 +37,10 @@ def _pack(plan: Plan, elements: Array, scales: Array | None) -> Array:
         rows = np.ascontiguousarray(elements[first * plan.panel : last * plan.panel]).view(np.uint8)
         padding = (0, len(columns) - len(rows)), (0, plan.strips * plan.decoder.unit - rows.shape[1])
         rows = np.pad(rows, padding) if np.any(padding) else rows
-        _interleave(plan, packed, plan.strip_at(first, 0), rows.view(f"u{plan.decoder.unit}"))
+        rounds = rows.view(f"u{plan.decoder.unit}").reshape(len(rows), -1, plan.streams, plan.share // plan.strip_bytes)
+        for stream in range(plan.streams):
+            at = plan.round_at(first, 0) + stream * plan.stream_bytes
+            _interleave(plan, packed, at, rounds[:, :, stream].reshape(len(rows), -1))
         if scale := block_scale(plan.matmul.b):
             _interleave(plan, packed, plan.scales_at(first, 0), _scales_of(plan, scale, scales, columns))
         if plan.has_column_factors:

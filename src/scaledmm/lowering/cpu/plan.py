@@ -2,11 +2,13 @@
 
 B is cut into panels of columns, two registers wide, and K into chunks.
 
-Packed B, in bytes:    elements [panel][strip][column][unit], block scales [panel][block][column], factors [column]
+Packed B, in bytes:    elements [stream][panel][round][strip][column][unit], block scales [panel][block][column],
+                       factors [column]
 Prepared A, in words:  records [chunk][row], factors [row]
 A record:              elements, the scales' parts [part][block], the words that sums start from [block]
 
-A factor is a float32 that multiplies a whole row or column of the result.
+A factor is a float32 that multiplies a whole row or column of the result. A round is a few values along K, whose
+strips are dealt out among the streams: a core fetches four places in memory at once much faster than one.
 """
 
 from __future__ import annotations
@@ -27,7 +29,10 @@ from scaledmm.lowering.cpu.scalings import Scaling, scaling_for
 
 CHUNK = 256  # values along K: a decoded chunk of a panel stays in L1, and short sums keep the error small
 SHORT = 2  # rows of the tile that takes what the tall ones leave, or a whole small batch
+_MOST_GAIN = 2.0**111  # by which any narrow float can be multiplied
 LINE = 64  # bytes of a cache line
+_STREAMS = 4
+_UNROLLED = 96  # panel-wide multiply-adds in a loop's body, at most
 
 
 def block_scale(operand: Operand) -> Scale | None:
@@ -52,7 +57,17 @@ class Plan:
 
     @functools.cached_property
     def decoder(self) -> Decoder:
-        return decoder_for(self.matmul.b.element, self.engine)
+        return decoder_for(self.matmul, self.engine)
+
+    @property
+    def a_gain(self) -> float:
+        """A prepared value of A over the true one. As far as float32 allows, it cancels the decoder's gain."""
+        return 2.0 if isinstance(self.engine, Bytes) else min(1 / self.decoder.gain, _MOST_GAIN)
+
+    @property
+    def sum_gain(self) -> float:
+        """A sum of products over the true one."""
+        return self.a_gain * self.decoder.gain
 
     @functools.cached_property
     def block_scales(self) -> list[Scale]:
@@ -103,6 +118,11 @@ class Plan:
         """The rows of a tile whose sums fill the registers. With block scales, each sum has a total beside it."""
         return {32: (12, 6), 16: (6, 4)}[self.isa.registers][self.scaling is not None]
 
+    def step(self, height: int) -> int:
+        """How many values along K the innermost loop of a tile of this height takes at a time."""
+        words = 16 if height * 16 <= _UNROLLED else 8
+        return min(self.grain, words * self.engine.depth)
+
     # Packed B.
 
     @property
@@ -118,6 +138,24 @@ class Plan:
         return self.k // self.strip_depth
 
     @property
+    def round(self) -> int:
+        """How many values along K are read together: those of a step of the tallest tile."""
+        return self.step(self.tall)
+
+    @property
+    def round_strips(self) -> int:
+        return self.round // self.strip_depth
+
+    @property
+    def streams(self) -> int:
+        return max(1, min(_STREAMS, self.round_strips, self.round_strips * self.strip_bytes // LINE))
+
+    @property
+    def share(self) -> int:
+        """The bytes of one round that lie together in each stream."""
+        return self.round_strips // self.streams * self.strip_bytes
+
+    @property
     def scale_bytes(self) -> int:
         """Of one block of a panel."""
         scale = block_scale(self.matmul.b)
@@ -127,11 +165,24 @@ class Plan:
     def has_column_factors(self) -> bool:
         return bool(outer_scale(self.matmul.b) or self.decoder.missed)
 
+    @property
+    def stream_bytes(self) -> int:
+        return self.panels * (self.k // self.round) * self.share
+
+    def round_at(self, panel: Size, round: Size) -> Size:
+        """In the first stream."""
+        return (panel * (self.k // self.round) + round) * self.share
+
+    def within_round(self, strip: Size) -> Size:
+        """From `round_at` to one of the round's strips."""
+        byte = strip * self.strip_bytes
+        return byte // self.share * self.stream_bytes + byte % self.share
+
     def strip_at(self, panel: Size, strip: Size) -> Size:
-        return (panel * self.strips + strip) * self.strip_bytes
+        return self.round_at(panel, strip // self.round_strips) + self.within_round(strip % self.round_strips)
 
     def scales_at(self, panel: Size, block: Size) -> Size:
-        return self.strip_at(self.panels, 0) + (panel * self.blocks + block) * self.scale_bytes
+        return self.streams * self.stream_bytes + (panel * self.blocks + block) * self.scale_bytes
 
     def column_factors_at(self, panel: Size) -> Size:
         return self.scales_at(self.panels, 0) + panel * (self.panel * 4)

@@ -110,10 +110,8 @@ class _Rows:
         plan = self.plan
         length = (plan.k - start).min(CHUNK)
         if plan.scaling and (scale := block_scale(plan.matmul.a)):
-            # Bytes hold twice A's values and twice B's.
-            gain = 0.25 if isinstance(plan.engine, Bytes) else 1.0
             scales = plan.scaling.decode(self._block_scales(scale, row, start))
-            for part, values in enumerate(plan.scaling.split(scales, gain)):
+            for part, values in enumerate(plan.scaling.split(scales, 1 / plan.sum_gain)):
                 self.prepared.store(record + plan.part_at(part), values)
         loop(0, length, plan.grain, lambda at: self._grain(row, start, at, record))
 
@@ -149,7 +147,7 @@ class _Rows:
             factor = vectors.splat(self.factors.item(at // plan.block), plan.grain)
             values = codecs.decode(rules.element_code(quantiser, values, factor), plan.matmul.a.element)
             values = self._without_padding(values, start + at)
-        elements = engine.narrow(values if isinstance(engine, Bytes) else values * (1 / plan.decoder.gain))
+        elements = engine.narrow(values * plan.a_gain)
         order = [strip + k for strip in range(0, plan.grain, plan.strip_depth) for k in plan.decoder.order]
         self.prepared.store(at // engine.depth + record, vectors.shuffle(elements, order))
         if isinstance(engine, Bytes) and plan.has_starts:

@@ -12,7 +12,7 @@ from scaledmm.ir.types import F32, I32, Type
 from scaledmm.ir.values import Value
 from scaledmm.lowering.cpu.plan import CHUNK, LINE, Plan, block_scale
 
-_AHEAD = 2048  # bytes of packed B that are asked for before they are needed
+_AHEAD = 512  # bytes of each stream of packed B that are asked for before they are needed
 _SCALES_AHEAD = 512
 
 
@@ -29,7 +29,7 @@ class Packed:
         """The words of `count` values, each emitted only when it is asked for, so that few are live at once."""
         plan, start = self.plan, self.prefetch(at, count, _AHEAD, level=1)
         for strip in range(count // plan.strip_depth):
-            raw = self.packed.load(start + strip * plan.strip_bytes, plan.strip_bytes)
+            raw = self.packed.load(start + plan.strip_at(0, strip), plan.strip_bytes)
             yield from (word.bitcast(I32) for word in plan.decoder.decode(raw))
 
     def scales(self, at: Value) -> list[Value]:
@@ -43,11 +43,12 @@ class Packed:
         return [plan.scaling.decode(self.packed.load_as(start, plan.panel, stored_as(Type(scale.dtype.storage))))]
 
     def prefetch(self, at: Value, count: int, ahead: int, level: int) -> Size:
-        """Asks for what lies `ahead` bytes after these values, and returns where they start."""
+        """Asks for what lies `ahead` bytes after these whole rounds in each stream, and returns where they start."""
         plan = self.plan
-        start = plan.strip_at(self.panel, self.chunk * (CHUNK // plan.strip_depth) + at // plan.strip_depth)
-        for line in range(0, count // plan.strip_depth * plan.strip_bytes, LINE):
-            self.packed.prefetch(start + (ahead + line), level)
+        start = plan.round_at(self.panel, self.chunk * (CHUNK // plan.round) + at // plan.round)
+        for line in range(0, count // plan.round * plan.share, LINE):
+            for stream in range(plan.streams):
+                self.packed.prefetch(start + (stream * plan.stream_bytes + ahead + line), level)
         return start
 
 
@@ -64,7 +65,7 @@ class Staged:
         return (CHUNK // plan.engine.depth + CHUNK // plan.block) * plan.panel
 
     def fill(self, length: Value) -> None:
-        count = max(self.plan.strip_depth, 4 * self.plan.engine.depth)
+        count = self.plan.round
 
         def words(at: Value) -> None:
             for index, word in enumerate(self.origin.words(at, count)):
@@ -80,7 +81,7 @@ class Staged:
     def words(self, at: Value, count: int) -> Iterator[Value]:
         plan = self.plan
         # While the tiles work, the next chunk comes from memory.
-        self.origin.prefetch(at, count, CHUNK // plan.strip_depth * plan.strip_bytes, level=2)
+        self.origin.prefetch(at, count, CHUNK // plan.round * plan.share, level=2)
         return (self.buffer.load(self._word_at(at, index), plan.panel) for index in range(count // plan.engine.depth))
 
     def scales(self, at: Value) -> list[Value]:

@@ -19,7 +19,6 @@ from scaledmm.lowering.cpu.plan import CHUNK, LINE, Plan
 from scaledmm.lowering.cpu.sources import Packed, Source
 
 _CHAINS = 4  # sums in flight, of two registers each, that hide the latency of a multiply-add
-_UNROLLED = 96  # panel-wide multiply-adds in a loop's body, at most
 
 
 @dataclass(frozen=True)
@@ -59,14 +58,13 @@ class Tile:
             chains = max(1, _CHAINS // self.height) if plan.block > 32 else 1
             sums = [constant(0.0, vector(plan.panel, F32))] * (self.height * chains)
         sums = self._step(start, *sums) if self._run == plan.block else loop(start, stop, self._run, self._step, sums)
-        return [engine.total(functools.reduce(operator.add, sums[row :: self.height])) for row in range(self.height)]
+        sums = [engine.total(functools.reduce(operator.add, sums[row :: self.height])) for row in range(self.height)]
+        # A's block scales, if it has any, undo the gain for free.
+        return sums if plan.parts or plan.sum_gain == 1 else [row * (1 / plan.sum_gain) for row in sums]
 
     @property
     def _run(self) -> int:
-        """How many values along K the innermost loop's body takes."""
-        plan = self.plan
-        words = 16 if self.height * 16 <= _UNROLLED else 8
-        return min(plan.grain, words * plan.engine.depth)
+        return self.plan.step(self.height)
 
     def _step(self, at: Value, *carried: Value) -> list[Value]:
         engine, sums = self.plan.engine, list(carried)
