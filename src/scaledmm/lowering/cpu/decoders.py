@@ -46,6 +46,25 @@ class Decoder:
 _E4M3_NANS, _FNUZ_NANS = NanCodes(0x80, 0xFF), NanCodes(0, 0x80)
 _NANS = {dtypes.E4M3: _E4M3_NANS, dtypes.E4M3FNUZ: _FNUZ_NANS, dtypes.E5M2FNUZ: _FNUZ_NANS}
 _EVEN_THEN_ODD = (0, 2, 4, 6, 1, 3, 5, 7)
+# The first two bytes of each of four columns, and then their last two.
+_PAIRS_OF_COLUMNS = (
+    0,
+    1,
+    4,
+    5,
+    8,
+    9,
+    12,
+    13,
+    2,
+    3,
+    6,
+    7,
+    10,
+    11,
+    14,
+    15,
+)
 _HALF_BIAS = 15
 
 
@@ -94,7 +113,7 @@ def _to_floats(element: DType, isa: Isa) -> Decoder:
     if element == dtypes.E2M1:
         return _nibbles_to_floats(isa)
     if element == dtypes.BF16:
-        return Decoder(4, (0, 1), lambda raw: [raw.bitcast(I32) << 16, raw.bitcast(I32) & ~0xFFFF])
+        return Decoder(4, (0, 1), _pair_to_floats)
     if isa.halves and element in (dtypes.E4M3, dtypes.E4M3FNUZ, dtypes.E5M2):
         return Decoder(
             1,
@@ -105,6 +124,11 @@ def _to_floats(element: DType, isa: Isa) -> Decoder:
         )
     storage = Type(element.storage)
     return Decoder(storage.bits // 8, (0,), lambda raw: [codecs.decode(raw.bitcast(storage), element)])
+
+
+def _pair_to_floats(raw: Value) -> list[Value]:
+    """Two bfloat16 values in each word."""
+    return [raw.bitcast(I32) << 16, raw.bitcast(I32) & ~0xFFFF]
 
 
 def _to_tiny_floats(element: DType) -> Decoder:
@@ -128,10 +152,16 @@ def _nibbles_to_floats(isa: Isa) -> Decoder:
         return [isa.lookup(bits, raw.bitcast(I32) >> shift) for shift in range(0, 32, 4)]
 
     def through_bytes(raw: Value) -> list[Value]:
-        words = _doubled_nibbles(isa, raw, 0)
-        return [
-            (word << shift).shift_right_signed(24).to(F32, signed=True) for word in words for shift in (24, 16, 8, 0)
-        ]
+        """Looks up both bytes of each value's bfloat16. The shuffles stay within 16 bytes, where they are cheap."""
+        bits, groups = _values(dtypes.E2M1).astype(ml_dtypes.bfloat16).view(np.uint16), range(0, 8 * isa.lanes, 16)
+        raw = vectors.shuffle(raw, (group + at for group in groups for at in _PAIRS_OF_COLUMNS))
+        words = []
+        for codes in raw, (raw.bitcast(I16) >> 4).bitcast(I8):
+            low, high = (isa.lookup(byte.tolist(), codes) for byte in (bits & 255, bits >> 8))
+            for half in 0, 8:
+                order = (group + half + at // 2 + at % 2 * groups.stop for group in groups for at in range(16))
+                words += _pair_to_floats(vectors.shuffle(low, order, high))
+        return words
 
     def by_arithmetic(raw: Value) -> list[Value]:
         return [codecs.decode(raw.bitcast(I32) >> shift, dtypes.E2M1) for shift in range(0, 32, 4)]
@@ -139,7 +169,7 @@ def _nibbles_to_floats(isa: Isa) -> Decoder:
     if (32, 16) in isa.lookups:
         return Decoder(4, tuple(range(8)), by_lookup)
     if (8, 16) in isa.lookups:
-        return Decoder(4, _EVEN_THEN_ODD, through_bytes, gain=2.0)
+        return Decoder(4, _EVEN_THEN_ODD, through_bytes)
     return Decoder(4, tuple(range(8)), by_arithmetic)
 
 

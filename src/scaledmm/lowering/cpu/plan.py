@@ -116,7 +116,9 @@ class Plan:
     @property
     def tall(self) -> int:
         """The rows of a tile whose sums fill the registers. With block scales, each sum has a total beside it."""
-        return {32: (12, 6), 16: (6, 4)}[self.isa.registers][self.scaling is not None]
+        if self.isa.registers == 16:  # floats need twelve sums in flight, even if their totals must go to the stack
+            return 4 if isinstance(self.engine, Bytes) else 6
+        return 6 if self.scaling else 12
 
     def step(self, height: int) -> int:
         """How many values along K the innermost loop of a tile of this height takes at a time."""

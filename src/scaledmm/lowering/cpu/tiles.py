@@ -54,8 +54,9 @@ class Tile:
             rows = range(self.height)
             sums = [self._word(row, start // plan.block, plan.starts_at) if plan.has_starts else zero for row in rows]
         else:
-            # Short blocks need no extra chains: the processor overlaps one block with the next.
-            chains = max(1, _CHAINS // self.height) if plan.block > 32 else 1
+            # Short blocks need fewer chains: the processor overlaps one block with the next.
+            wanted = _CHAINS if plan.block > 32 else _CHAINS // 2 // engine.depth
+            chains = max(1, wanted // self.height)
             sums = [constant(0.0, vector(plan.panel, F32))] * (self.height * chains)
         sums = self._step(start, *sums) if self._run == plan.block else loop(start, stop, self._run, self._step, sums)
         sums = [engine.total(functools.reduce(operator.add, sums[row :: self.height])) for row in range(self.height)]
