@@ -1,10 +1,9 @@
 """Quantises a small MLP to MXFP4 with torchao, then compiles, runs and verifies it. Needs no download or GPU."""
 
+import scaledmm
 import torch
 from torchao.prototype.mx_formats import MXDynamicActivationMXWeightConfig as MX
 from torchao.quantization import quantize_
-
-import scaledmm
 
 torch.manual_seed(0)
 mlp = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 256)).bfloat16()

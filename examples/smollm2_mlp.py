@@ -8,12 +8,11 @@ import copy
 import sys
 import timeit
 
+import scaledmm
 import torch
 import transformers
 from torchao.prototype.mx_formats import MXDynamicActivationMXWeightConfig
 from torchao.quantization import quantize_
-
-import scaledmm
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ELEMENTS = {"mxfp4": torch.float4_e2m1fn_x2, "mxfp8": torch.float8_e4m3fn}

@@ -8,14 +8,13 @@ their results. scaledmm compiles the matmuls and what is between them, and the c
 
 import logging
 
+import scaledmm
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed._functional_collectives import all_reduce
 from torchao.prototype.mx_formats import MXDynamicActivationMXWeightConfig
 from torchao.quantization import quantize_
-
-import scaledmm
 
 WIDTH, HIDDEN = 256, 1024
 FP4 = torch.float4_e2m1fn_x2

@@ -1,12 +1,20 @@
-"""A progress bar for a compile, shown only on a terminal."""
+"""Progress bars for a download and a compile, shown only on a terminal."""
 
 from __future__ import annotations
 
 import threading
+from typing import Any
 
 import tqdm  # type: ignore[import-untyped]
 
 _FORMAT = "{desc:16} {percentage:3.0f}% |{bar:30}| {elapsed}"
+
+
+class DownloadBar(tqdm.tqdm):
+    """The hub's own bar shows in logs too, and when every file is there already."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": None, "leave": False, "delay": 1})
 
 
 class Progress:

@@ -69,8 +69,11 @@ def fingerprint(folder: Path) -> str:
 def _download(hub_id: str) -> Path:
     from huggingface_hub import snapshot_download
 
+    from scaledmm.checkpoints.progress import DownloadBar
+
+    wanted, unwanted = list(_WANTED), list(_UNWANTED)
     try:
-        return Path(snapshot_download(hub_id, allow_patterns=list(_WANTED), ignore_patterns=list(_UNWANTED)))
+        return Path(snapshot_download(hub_id, allow_patterns=wanted, ignore_patterns=unwanted, tqdm_class=DownloadBar))
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"{hub_id} is not a folder, and could not be fetched from the hub: {reason}") from error
