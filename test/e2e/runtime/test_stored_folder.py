@@ -1,21 +1,26 @@
-"""A folder of format version 1, which every later release must open and run. Never compile it again.
+"""What users stored in format version 1, which every later release must open and run. Never write it again.
 
-It holds an MXFP4 and a row-wise FP8 matmul with dynamic rows, for cpu:x86-64-v3. Beside it are inputs, and the
-reference's exact results with their bounds.
+`model` holds an MXFP4 and a row-wise FP8 matmul with dynamic rows, beside the reference's exact results and their
+bounds. `language_model` is one random Llama layer, beside transformers' results. Both are for cpu:x86-64-v3.
 """
 
 from pathlib import Path
 
 import pytest
 import safetensors.torch
+import torch
 
 import scaledmm
+from scaledmm.cli.main import main
 from scaledmm.targets import cpu
 
 STORED = Path(__file__).parents[2] / "fixtures" / "format_1"
 
 
-@pytest.mark.skipif("avx2" not in cpu.host_features(), reason="needs an x86-64 CPU with AVX2")
+needs_avx2 = pytest.mark.skipif("avx2" not in cpu.host_features(), reason="needs an x86-64 CPU with AVX2")
+
+
+@needs_avx2
 def test_a_folder_of_format_1_opens_and_runs():
     inputs, expected = (safetensors.torch.load_file(STORED / f"{name}.safetensors") for name in ("inputs", "expected"))
     model = scaledmm.load(STORED / "model", check_weights=True)
@@ -23,3 +28,18 @@ def test_a_folder_of_format_1_opens_and_runs():
     assert len(results) == 2
     for index, result in enumerate(results):
         assert ((result.double() - expected[f"output_{index}"]).abs() <= expected[f"output_{index}.bound"]).all()
+
+
+@needs_avx2
+def test_a_language_model_of_format_1_generates(capsys):
+    expected = safetensors.torch.load_file(STORED / "language_model.expected.safetensors")
+    logits = scaledmm.load(STORED / "language_model", check_weights=True)(expected["ids"])
+    torch.testing.assert_close(logits, expected["logits"])
+    assert main(["generate", str(STORED / "language_model"), "--prompt", "w5 w6", "--max-new-tokens", "6"]) == 0
+    assert capsys.readouterr().out.split() == [f"w{token}" for token in expected["ids"][0, -6:].tolist()]
+
+
+def test_a_saved_fp4_program_loads_and_compiles():
+    program = scaledmm.load_program(STORED / "program.pt2")
+    expected = safetensors.torch.load_file(STORED / "program.expected.safetensors")
+    torch.testing.assert_close(scaledmm.compile(program)(*program.example_inputs[0])[0], expected["output_0"])

@@ -127,10 +127,10 @@ class _Kernel:
                         largest[row] = select(score > largest[row], score, largest[row])
                 return largest
 
-            earlier, totals = running[:_ROWS], running[_ROWS:]
+            earlier = running[:_ROWS]
             tops = [_largest_lane(top) for top in loop(0, count, self.block, score_block, earlier)]
             shrinks = [_exp(before - top) for before, top in zip(earlier, tops, strict=True)]
-            totals = self._exponentiate(weights, count, tops, list(map(operator.mul, totals, shrinks)))
+            totals = self._exponentiate(weights, count, tops, list(map(operator.mul, running[_ROWS:], shrinks)))
             self._accumulate(sums, [vectors.lane(shrink, 0) for shrink in shrinks], weights, values, at, count)
             return [*tops, *totals]
 
