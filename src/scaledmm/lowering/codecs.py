@@ -6,6 +6,8 @@ through bfloat16, and do not compile for every target.
 
 from __future__ import annotations
 
+import functools
+
 from scaledmm import dtypes
 from scaledmm.dtypes import DType, Encoding, Specials
 from scaledmm.ir.types import F32, I16, I32, Type
@@ -58,11 +60,20 @@ def encode(value: Value, dtype: DType) -> Value:
     if dtype == dtypes.BF16:
         return select(is_nan, NAN >> 16, round_off(bits, 16)).to(I16).bitcast(storage)
     if dtype == dtypes.E8M0:
-        # The sign is ignored, and a tie rounds up, but for the subnormal 2^-127 itself.
+        # The sign is ignored, and a tie rounds up.
         size = bits & MAGNITUDE
-        return select(size <= _HALF, 0, (size.min(INFINITY) + _HALF) >> MANTISSA_BITS).to(storage)
+        return select(size < _least_above_e8m0_zero(), 0, (size.min(INFINITY) + _HALF) >> MANTISSA_BITS).to(storage)
     assert dtype.encoding is not None
     return _encode_small(bits, is_nan, dtype.encoding).to(storage)
+
+
+@functools.cache
+def _least_above_e8m0_zero() -> int:
+    """The bits of the least float32 that eager does not cast to 2^-127. It differs between PyTorch 2.14 and 2.16."""
+    import torch
+
+    just_above = torch.tensor(_HALF + 1, dtype=torch.int32, device="cpu").view(torch.float32)
+    return _HALF + 1 if just_above.to(torch.float8_e8m0fnu).view(torch.uint8).item() else _HALF + _HALF // 2
 
 
 def _encode_small(bits: Value, is_nan: Value, encoding: Encoding) -> Value:

@@ -68,7 +68,7 @@ def test_a_refused_call_leaves_state_alone_and_one_wait_serves_all_the_checks(tm
     eager, good = Cache().requires_grad_(False), (torch.tensor([2]), torch.tensor([0]))
     scaledmm.save_program(torch.export.export(eager, good), tmp_path / "m.pt2")
     assert main(["compile", str(tmp_path / "m.pt2"), "-o", str(tmp_path / "m"), "--dump-dir", str(tmp_path)]) == 0
-    assert len(re.findall(r"tensor\.extract\W+%\w+\W*\[\]", next(tmp_path.glob("*iree.mlir")).read_text())) == 1
+    assert len(re.findall(r'"tensor\.extract"\(%\w+\)', next(tmp_path.glob("*iree.mlir")).read_text())) == 1
     model = scaledmm.load(tmp_path / "m")
     with pytest.raises(scaledmm.InputError, match=r"layer 'table'.* axis 0 of size 6"):
         model(torch.tensor([6]), torch.tensor([3]))

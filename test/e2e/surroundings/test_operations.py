@@ -281,5 +281,6 @@ def test_a_mask_that_sets_a_size_is_refused(function):
 
 def test_arithmetic_on_fp4_is_refused():
     model = Functions({"wide": lambda x: x.view(torch.float4_e2m1fn_x2).float()})
-    with pytest.raises(scaledmm.UnsupportedProgramError, match=r"\.py:\d+.*cannot compute on float4_e2m1fn_x2"):
+    refusal = r"\.py:\d+.*(cannot compute on |Casting from torch\.)float4_e2m1fn_x2"  # torch 2.16 refuses it first
+    with pytest.raises(scaledmm.UnsupportedProgramError, match=refusal):
         scaledmm.compile(model, (torch.zeros(4, dtype=torch.uint8),))

@@ -54,6 +54,7 @@ def _dot_scaled(a, a_scales, a_format, b, b_scales, *rest):
 
 builder = interpreter.interpreter_builder
 interpreter._e8m0_to_f32, builder.create_dot_scaled = _scale_values, _dot_scaled
+interpreter._dot_scaled_scale_to_f32 = lambda scales, _: _scale_values(scales.data)  # the same from Triton 3.9 on
 interpreter._convert_float, builder.create_fmul, builder.create_dot = _convert_float, _multiply, _dot
 
 

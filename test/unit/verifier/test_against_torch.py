@@ -18,6 +18,8 @@ FP8 = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
 FP4, E8M0, E4M3 = "float4_e2m1fn_x2", "float8_e8m0fnu", "float8_e4m3fn"
 DTYPES = [*FP8, FP4, E8M0, "float32", "bfloat16", "float16", "uint8", "int32"]
 PAIRS = [([0], [0]), ([1], [1]), ([3], [3]), ([2], [2]), ([2, 0], [2, 0]), ([4], [4]), ([4], [5]), ([5], [4])]
+IS_2_14 = torch.__version__ < "2.15"
+CHANGED_BY_2_16 = {"contraction_dim_0_0", "contraction_dim_1_1", "newer_mxfp8_swizzle_mn_k4"}
 SIZES = [1, 3, 16, 31, 32, 48, 64, 127, 128, 129, 200, 256, 384, 528, 640]
 
 
@@ -118,6 +120,8 @@ def mutate_list(rng, items, new, replace=True):
 def documented_disagreement(spec, call):
     """The row of the table in docs/recipes.md under which the C++ meta and the verifier may differ."""
     if call.verdict != "invalid":
+        if "U3" in rules_of(call) and not IS_2_14:
+            return "another contraction_dim"
         if spec["recipe_a"][0] in (2, 3) and spec["swizzle_a"][:1] != [1]:
             return "MX or NV in another layout than SWIZZLE_32_4_4"
     elif rules_of(call) <= {"R4", "R7", "R9"} and spec["recipe_a"] in ([4], [5]):
@@ -169,7 +173,8 @@ def test_a_128_block_scale_of_any_other_shape_or_dtype_is_invalid():
 
 def test_the_cpp_meta_still_gives_the_recorded_verdicts():
     found = {spec["name"]: "accept" if cpp_meta_accepts(spec) else "reject" for spec in RECORDED}
-    assert found == {spec["name"]: spec["torch_2_14_cpp_meta"] for spec in RECORDED}
+    changed = {spec["name"] for spec in RECORDED if found[spec["name"]] != spec["torch_2_14_cpp_meta"]}
+    assert changed <= (set() if IS_2_14 else CHANGED_BY_2_16)
     assert undocumented_disagreements(RECORDED, judged(RECORDED)) == []
 
 
