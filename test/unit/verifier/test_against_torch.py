@@ -122,6 +122,8 @@ def documented_disagreement(spec, call):
     if call.verdict != "invalid":
         if "U3" in rules_of(call) and not IS_2_14:
             return "another contraction_dim"
+        if 3 in (*spec["swizzle_a"], *spec["swizzle_b"]) and spec["recipe_a"] != [3] and not IS_2_14:
+            return "swizzle 3 outside MX"
         if spec["recipe_a"][0] in (2, 3) and spec["swizzle_a"][:1] != [1]:
             return "MX or NV in another layout than SWIZZLE_32_4_4"
     elif rules_of(call) <= {"R4", "R7", "R9"} and spec["recipe_a"] in ([4], [5]):
