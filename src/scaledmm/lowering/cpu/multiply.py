@@ -79,18 +79,18 @@ class _Band:
         loop(0, self.rows, 1, lambda row: self.sums.store(row * width, constant(0.0, vector(width, F32))))
         one, few = (functools.partial(self._each_chunk, panel, self._streamed(rows)) for rows in (1, SHORT))
         many = functools.partial(self._each_chunk, panel, self._staged)
-        _either(self.m <= 1, one, lambda: _either(self.m <= SHORT, few, many))
+        _either(self.m <= 1, one, lambda: _either(self.m <= 2 * SHORT, few, many))
         self._finish(panel)
 
-    def _each_chunk(self, panel: Value, way: Callable[[Packed, Value], None]) -> None:
+    def _each_chunk(self, panel: Value, way: Callable[[Packed, Value], object]) -> None:
         def step(chunk: Value) -> None:
             way(Packed(self.plan, self.packed, panel, chunk), (self.plan.k - chunk * CHUNK).min(CHUNK))
 
         loop(0, self.plan.chunks, 1, step)
 
-    def _streamed(self, height: int) -> Callable[[Packed, Value], None]:
-        """All rows in one tile, which decodes B in its registers as fast as memory delivers it."""
-        return lambda b, length: self._tile(b, b.chunk, length, height, as_value(0))
+    def _streamed(self, height: int) -> Callable[[Packed, Value], object]:
+        """A tile or two, each of which decodes B in its registers, as fast as memory delivers it."""
+        return lambda b, length: loop(0, self.rows, height, functools.partial(self._tile, b, b.chunk, length, height))
 
     def _staged(self, packed: Packed, length: Value) -> None:
         b, tall = Staged(self.plan, packed, self.staged), self.plan.tall

@@ -77,7 +77,7 @@ class Tile:
         return sums
 
     def _prefetch_next_tile(self, at: Value) -> None:
-        if isinstance(self.b, Packed):  # then this is the only tile
+        if isinstance(self.b, Packed):  # then A is small enough to be in the cache
             return
         words = self.height * self.plan.record
         share = ceil_div(words, CHUNK // self._run)
