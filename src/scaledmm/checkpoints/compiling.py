@@ -53,8 +53,8 @@ def compile(folder: Path, output: Path, options: Options, quantize: str | None, 
 def _for_generating(options: Options, layers: int) -> Options:
     """Only the tuned CPU attention takes its position in a buffer, which lets IREE reuse a token's command buffer.
 
-    A second entry point would take the compile past a minute. Verifying between passes is half of that time, and
-    shows nothing in many equal layers that it does not in a few.
+    Verifying between passes is half of IREE's time with both entry points, and shows nothing in many equal layers
+    that it does not in a few.
     """
     if (options.target.backend, options.kernels) != ("cpu", "tuned"):
         return options

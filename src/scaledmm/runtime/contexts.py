@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Iterable
 
@@ -28,6 +29,8 @@ class Contexts:
     def __init__(self, folder: Folder, device: devices.Device, parallel: bool) -> None:
         self._folder = folder
         self.turn = contextlib.nullcontext() if parallel else threading.Lock()
+        if not os.path.exists(folder.weights_path):  # noqa: PTH110 (never raises)
+            raise DeviceError(f"the weights are opened as {folder.weights_path}, which is missing here; mount /proc")
         index = iree.ParameterIndex()
         try:
             # IREE maps the file itself. A buffer of Python's it would free without the GIL, at times on a worker.

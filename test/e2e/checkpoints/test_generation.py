@@ -84,11 +84,19 @@ def test_bad_prompts(llm, ids, message):
         llm.generate(ids)
 
 
-def test_the_module_guards_its_cache(llm):
-    llm(PROMPT)
-    for position, count, message in ((6, 1, "position must be"), (-1, 1, "position must be"), (5, 36, "context of 40")):
+def test_the_module_guards_its_cache(llm, model):
+    llm(PROMPT[:, :-1])
+    refused = (
+        (5, 1, "position must be"),
+        (-1, 1, "position must be"),
+        (4, 37, "context of 40"),
+        (0, 900, "context of 40"),
+    )
+    for position, count, message in refused:
         with pytest.raises(scaledmm.InputError, match=message):
             llm._step(np.ones(count, np.int64), np.array([position]), np.array([0]))
+    logits = llm._step(PROMPT[0, -1:], torch.tensor([4]), torch.tensor([0]))
+    torch.testing.assert_close(logits, model(PROMPT).logits[0, -1:])
 
 
 def test_threads_do_not_share_a_conversation(llm, model):

@@ -129,6 +129,12 @@ def test_a_model_survives_its_folder_and_can_be_saved_from_memory(model, tmp_pat
     assert folders.contents(tmp_path / "second") == folders.contents(model)
 
 
+def test_a_sandbox_without_proc_is_named(model, monkeypatch):
+    monkeypatch.setattr(folder.Folder, "weights_path", "/dev/fd/absent")
+    with pytest.raises(scaledmm.DeviceError, match="mount /proc"):
+        scaledmm.load(model)
+
+
 def test_a_cpu_that_lacks_a_feature_is_refused_at_load(model, monkeypatch):
     *present, absent = sorted(scaledmm.load(model)._executable.folder.manifest.target.features)
     monkeypatch.setattr("scaledmm.targets.cpu.host_features", lambda: frozenset(present))

@@ -68,7 +68,7 @@ class _Kernel:
         return [*dispatch(f"{symbol}_attend", grid, [tokens], inputs, outputs, self._attend), keys, values]
 
     def _start(self, tokens: Value, position: Buffer) -> Value:
-        """The host has checked it. The clamp keeps the cache safe whenever IREE schedules that check."""
+        """The host has checked it, but it lies in the caller's memory, which another thread could change."""
         return position.item(0).to(INDEX, signed=True).min(self.attention.context - tokens).max(0)
 
     def _store(self, tokens: Value, keys: Buffer, values: Buffer, first_position: Buffer, *buffers: Buffer) -> None:
