@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import logging
+import warnings
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -44,7 +45,8 @@ __all__ = [
     "verify",
 ]
 
-# Whoever imports torchao, and transformers does, gets a notice from torch about torchao's own enums.
+# Whoever imports torchao, and transformers does, gets notices about its enums and, once, about a docstring.
+warnings.filterwarnings("ignore", ".*invalid escape sequence", SyntaxWarning, r".*\btorchao\b")
 logging.getLogger("torch.utils._pytree").addFilter(lambda record: "is an Enum subclass" not in record.getMessage())
 
 # Imported on first use, so that `load` needs neither torch nor a compiler.

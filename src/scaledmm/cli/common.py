@@ -60,7 +60,9 @@ def is_checkpoint(arguments: argparse.Namespace) -> bool:
         if checkpoints.is_checkpoint(arguments.source):
             return True
     if not Path(arguments.source).is_file():
-        raise InputError(f"{arguments.source} is not a .pt2 file, an .mlir file or a checkpoint; check the path")
+        exists = Path(arguments.source).exists()
+        fault = "is not a .pt2 file, an .mlir file or a checkpoint" if exists else "does not exist"
+        raise InputError(f"{arguments.source} {fault}; check the path")
     if arguments.quantize:
         raise InputError("--quantize applies only to a checkpoint; quantise a program before exporting it")
     return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import threading
 import traceback
 import warnings
@@ -25,6 +26,7 @@ from scaledmm.importer.trace import Constant, Trace, copy_graph
 _CONSTANTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 _TRACING_LOCK = threading.RLock()  # torch traces by patching globals
+_ROW_GUARD = re.compile(r"Constraints violated.*guard [^\n]*\b12[789]\b", re.DOTALL)
 _ALIASED_STATE = "expected compiled_fn to be GraphModule"  # all that torch says of it
 
 
@@ -114,6 +116,8 @@ def _tracing() -> Iterator[None]:
         cause = str(error).strip() or type(error).__name__
         if _ALIASED_STATE in cause:
             cause = "a tensor that it changes in place shares memory with another; give each its own, with clone()"
+        if _ROW_GUARD.search(cause):
+            cause += "\nIf these are torchao's MX or NVFP4 layers, mark the batch Dim.DYNAMIC: then any size will run"
         if any("scaled_mm" in frame.name for frame in frames) or (users and "scaled_mm" in (users[-1].line or "")):
             raise InvalidProgramError(Diagnostic(where, f"PyTorch refuses this call: {cause}")) from error
         raise UnsupportedProgramError(Diagnostic(where, f"torch.export cannot trace the program: {cause}")) from error

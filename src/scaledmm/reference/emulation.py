@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
 from scaledmm.errors import InputError
 from scaledmm.options import V1_SCALES
 from scaledmm.reference import eager
+
+# Where torchao's configs insist on a GPU that has the recipe, by module. They need none to quantise.
+_TORCHAO_CHECKS = {
+    "torchao.quantization.quant_api": "_check_hardware_support",
+    "torchao.prototype.mx_formats.inference_workflow": "is_sm_at_least_100",
+}
 
 
 class _Override:
@@ -48,6 +56,9 @@ class _Override:
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for op in eager.OPS:
                 library.impl(op, functools.partial(self._run, op), "CPU", allow_override=True)
+        for module, check in _TORCHAO_CHECKS.items():
+            if hasattr(sys.modules.get(module), check):
+                self._library.enter_context(mock.patch.object(sys.modules[module], check, lambda *_: True))
 
     def _run(self, op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         with self._lock:
@@ -65,6 +76,8 @@ def emulate(*, v1_scales: str = "swizzled") -> contextlib.AbstractContextManager
 
     Calls that PyTorch can run keep PyTorch's result; the others get the reference's. `v1_scales` is the layout of
     the block scales of `torch._scaled_mm`, which cannot name its own: "swizzled" or "unswizzled".
+
+    If torchao's FP8 and NVFP4 configs have been imported, `quantize_` takes them here without a GPU.
     """
     if v1_scales not in V1_SCALES:
         raise InputError(f"v1_scales is {v1_scales!r}; it must be {' or '.join(map(repr, V1_SCALES))}")

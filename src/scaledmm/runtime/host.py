@@ -92,7 +92,7 @@ def dense_tensor(tensor: Any, port: Port) -> Any:
     """The values of a torch tensor, contiguous and aligned, on the device where they are."""
     torch = sys.modules["torch"]
     if tensor.dtype is not port.torch_dtype:
-        raise _wrong_dtype(dtypes.name_of(tensor.dtype), port.spec)
+        raise InputError(wrong_dtype(dtypes.name_of(tensor.dtype), port.spec))
     wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if wrapper or tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or not _has_memory(tensor):
         raise InputError(f"input {port.spec.name!r} is not a dense tensor with data of its own; convert it to one")
@@ -119,8 +119,9 @@ def _converted(array: Array, spec: TensorSpec) -> Array:
     if spec.dtype is E2M1 and array.dtype == ml_dtypes.float4_e2m1fn and array.ndim and array.shape[-1] % 2 == 0:
         codes = array.view(np.uint8) & 15
         return codes[..., 0::2] | codes[..., 1::2] << 4
-    raise _wrong_dtype(array.dtype.name, spec)
+    raise InputError(wrong_dtype(array.dtype.name, spec))
 
 
-def _wrong_dtype(given: str, spec: TensorSpec) -> InputError:
-    return InputError(f"input {spec.name!r} is {given}, but the model takes {spec.dtype.name}; convert it first")
+def wrong_dtype(given: str, spec: TensorSpec) -> str:
+    in_numpy = f" (in NumPy, to ml_dtypes.{spec.dtype.name})" if hasattr(ml_dtypes, spec.dtype.name) else ""
+    return f"input {spec.name!r} is {given}, but the model takes {spec.dtype.name}; convert it first{in_numpy}"

@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 
 from scaledmm.dtypes import BF16, E2M1, F32, TORCH_DTYPES, U8, DType
 from scaledmm.errors import InputError
-from scaledmm.runtime import safetensors, staging
+from scaledmm.runtime import host, safetensors, staging
 from scaledmm.signature import TensorSpec
 from scaledmm.weights import Array, Weight
 
@@ -103,9 +103,7 @@ def _as_input(path: Path, tensor: Weight, spec: TensorSpec) -> Array:
         bits = tensor.load().view(np.uint32)
         if not np.any(bits & 0xFFFF):
             return np.asarray(bits >> 16).astype(np.uint16)
-    raise InputError(
-        f"{path}: input {spec.name!r} is {tensor.dtype.name}, but the model takes {spec.dtype.name}; convert it first"
-    )
+    raise InputError(f"{path}: {host.wrong_dtype(tensor.dtype.name, spec)}")
 
 
 def _npy(contents: safetensors.Contents, what: str) -> Weight:

@@ -158,9 +158,11 @@ def _scale_dtypes(site: Site) -> Faults:
 
 
 def _single_scales(site: Site) -> Faults:
-    for _, name, scale, scaling in scales_of(site):
+    for side, name, scale, scaling in scales_of(site):
         if scaling is recipes.TENSOR_WISE and scale.shape is not None and not may_hold(scale.shape, Extent("1", 1)):
-            yield f"{name} must have one element for TensorWise, but it is {shape_text(scale.shape)}"
+            by_row = len(side.recipe or ()) == 1 and side.rows and may_hold(scale.shape, Extent("", side.rows))
+            slip = f". It has {side.rows_name} elements: that is RowWise" if by_row else ""
+            yield f"{name} must have one element for TensorWise, but it is {shape_text(scale.shape)}{slip}"
 
 
 def _scale_sizes(site: Site) -> Faults:

@@ -41,3 +41,8 @@ def test_a_dynamic_batch(recipe, kernels, example, batches):
     compiled = scaledmm.compile(model, (activations(example, WIDTH),), dynamic_shapes=shapes, kernels=kernels)
     for rows in batches:
         assert_as_eager(compiled, model, activations(rows, WIDTH, seed=rows))
+
+
+def test_a_named_batch_that_spans_128_rows_is_refused_with_the_cure():
+    with pytest.raises(scaledmm.UnsupportedProgramError, match=r"mark the batch Dim\.DYNAMIC"):
+        scaledmm.compile(linear("mxfp8"), (activations(8, WIDTH),), dynamic_shapes=({0: torch.export.Dim("rows")},))

@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import torchao_models
 from support.calls import RECIPES, Matmuls, assert_within_bound, draw
+from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, quantize_
 
 import scaledmm
 
@@ -73,3 +74,13 @@ def test_an_exported_program_runs_at_other_sizes():
         results = module.export(dynamic_m=True).module()(*module.inputs())
     for got, call in zip(results, calls, strict=True):
         assert_within_bound(got, call)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_torchao_s_check_for_a_gpu_is_lifted_only_inside():
+    config = Float8DynamicActivationFloat8WeightConfig()
+    with scaledmm.emulate():
+        quantize_(model := torchao_models.float_mlp(64), config)
+    assert model[0].weight.qdata.dtype == torch.float8_e4m3fn
+    with pytest.raises(AssertionError, match="requires CUDA"):
+        quantize_(torchao_models.float_mlp(64), config)
