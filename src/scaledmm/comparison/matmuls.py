@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from scaledmm.ir import dialect
 from scaledmm.reference import eager, floats
 from scaledmm.reference.linears import read_linear, read_weight_only
 from scaledmm.reference.product import Product
 
-_WEIGHT_ONLY = "scaledmm.linear.default"
+_WEIGHT_ONLY = f"{dialect.WEIGHT_ONLY}.default"
 # For each unquantised product: the position of its weight, and how to read it.
 _LINEARS: dict[str, tuple[int, Callable[..., Product]]] = {
     "aten.linear.default": (1, read_linear),

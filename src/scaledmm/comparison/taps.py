@@ -16,9 +16,10 @@ from torch.fx import Graph, Node
 from scaledmm.comparison.matmuls import is_matmul
 from scaledmm.importer import fusion, signatures
 from scaledmm.importer.trace import Trace
+from scaledmm.ir import dialect
 from scaledmm.reference import floats
 
-_QUANTISE = "scaledmm.quantise.default"
+_QUANTISE = f"{dialect.QUANTISE}.default"
 # These have one right answer. Adding is not among them, because a compiler may fuse it with a product.
 _EXACT = frozenset(
     """_to_copy _unsafe_view abs amax amin cat clamp clamp_max clamp_min clone constant_pad_nd copy div embedding full

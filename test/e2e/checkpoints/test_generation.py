@@ -89,8 +89,8 @@ def test_the_module_guards_its_cache(llm, model):
     refused = (
         (5, 1, "position must be"),
         (-1, 1, "position must be"),
-        (4, 37, "of 40"),
-        (0, 900, "of 40"),
+        (4, 37, "context of 40"),
+        (0, 900, "context of 40"),
     )
     for position, count, message in refused:
         with pytest.raises(scaledmm.InputError, match=message):

@@ -281,6 +281,6 @@ def test_a_mask_that_sets_a_size_is_refused(function):
 
 def test_arithmetic_on_fp4_is_refused():
     model = Functions({"wide": lambda x: x.view(torch.float4_e2m1fn_x2).float()})
-    refusal = r"\.py:\d+.*(cannot compute on |Casting from torch\.)float4_e2m1fn_x2"  # torch 2.16 refuses it first
-    with pytest.raises(scaledmm.UnsupportedProgramError, match=refusal):
+    cause = "cannot compute on " if torch.__version__ < "2.15" else r"Casting from torch\."  # tracing refuses it first
+    with pytest.raises(scaledmm.UnsupportedProgramError, match=rf"\.py:\d+.*{cause}float4_e2m1fn_x2"):
         scaledmm.compile(model, (torch.zeros(4, dtype=torch.uint8),))

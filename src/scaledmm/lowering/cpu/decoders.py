@@ -47,24 +47,7 @@ _E4M3_NANS, _FNUZ_NANS = NanCodes(0x80, 0xFF), NanCodes(0, 0x80)
 _NANS = {dtypes.E4M3: _E4M3_NANS, dtypes.E4M3FNUZ: _FNUZ_NANS, dtypes.E5M2FNUZ: _FNUZ_NANS}
 _EVEN_THEN_ODD = (0, 2, 4, 6, 1, 3, 5, 7)
 # The first two bytes of each of four columns, and then their last two.
-_PAIRS_OF_COLUMNS = (
-    0,
-    1,
-    4,
-    5,
-    8,
-    9,
-    12,
-    13,
-    2,
-    3,
-    6,
-    7,
-    10,
-    11,
-    14,
-    15,
-)
+_PAIRS_OF_COLUMNS = (0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15)
 _HALF_BIAS = 15
 
 
@@ -91,7 +74,7 @@ def e4m3_scales(isa: Isa, codes: Value) -> Value:
 def _to_pairs(element: DType, isa: Isa) -> Decoder:
     if element == dtypes.BF16:
         return Decoder(4, (0, 1), lambda raw: [raw.bitcast(I32)])
-    bits = _values(element).astype(ml_dtypes.bfloat16).view(np.uint16)
+    bits = _bfloat16_bits(element)
     if element == dtypes.E2M1:
 
         def nibbles(raw: Value) -> list[Value]:
@@ -153,10 +136,10 @@ def _nibbles_to_floats(isa: Isa) -> Decoder:
 
     def through_bytes(raw: Value) -> list[Value]:
         """Looks up both bytes of each value's bfloat16. The shuffles stay within 16 bytes, where they are cheap."""
-        bits, groups = _values(dtypes.E2M1).astype(ml_dtypes.bfloat16).view(np.uint16), range(0, 8 * isa.lanes, 16)
+        bits, groups = _bfloat16_bits(dtypes.E2M1), range(0, 8 * isa.lanes, 16)
         raw = vectors.shuffle(raw, (group + at for group in groups for at in _PAIRS_OF_COLUMNS))
         words = []
-        for codes in raw, (raw.bitcast(I16) >> 4).bitcast(I8):
+        for codes in _low_and_high_nibbles(raw):
             low, high = (isa.lookup(byte.tolist(), codes) for byte in (bits & 255, bits >> 8))
             for half in 0, 8:
                 order = (group + half + at // 2 + at % 2 * groups.stop for group in groups for at in range(16))
@@ -175,7 +158,12 @@ def _nibbles_to_floats(isa: Isa) -> Decoder:
 
 def _doubled_nibbles(isa: Isa, raw: Value, offset: int) -> list[Value]:
     table = (2 * _values(dtypes.E2M1) + offset).astype(int).tolist()
-    return [isa.lookup(table, codes).bitcast(I32) for codes in (raw, (raw.bitcast(I16) >> 4).bitcast(I8))]
+    return [isa.lookup(table, codes).bitcast(I32) for codes in _low_and_high_nibbles(raw)]
+
+
+def _low_and_high_nibbles(raw: Value) -> tuple[Value, Value]:
+    """Each in the low four bits of a byte; a lookup ignores the rest."""
+    return raw, (raw.bitcast(I16) >> 4).bitcast(I8)
 
 
 def _as_half_bits(codes: Value, element: DType) -> Value:
@@ -188,6 +176,10 @@ def _as_half_bits(codes: Value, element: DType) -> Value:
 def _half_gain(element: DType) -> float:
     assert element.encoding is not None
     return 2.0 ** (element.encoding.bias - _HALF_BIAS)
+
+
+def _bfloat16_bits(element: DType) -> Array:
+    return _values(element).astype(ml_dtypes.bfloat16).view(np.uint16)
 
 
 def _values(element: DType) -> Array:
