@@ -68,7 +68,8 @@ _HOPPER = (
 _BLACKWELL = (*_block_scaled("tcgen05.mma", 128), Unit("tcgen05.mma fp8", _OCP, mixed=True, triton=True), *_MMA)
 _BLACKWELL_RTX = (*_block_scaled("mma.sync"), Unit("mma.sync fp8", _OCP), *_MMA)
 _CDNA3 = (Unit("mfma fp8", _FNUZ, mixed=True), *_MFMA)
-_CDNA4 = (Unit("mfma block-scaled", (*_OCP, E2M1), _MX), Unit("mfma fp8", _OCP, mixed=True), *_MFMA)
+# For FP8, a lane of the scaled MFMA holds two runs of 16 values, and IREE loads one of 32. So MXFP8 is decoded.
+_CDNA4 = (Unit("mfma block-scaled", (E2M1,), _MX), Unit("mfma fp8", _OCP, mixed=True), *_MFMA)
 _RDNA4 = (Unit("wmma fp8", _OCP, mixed=True), *_WMMA)
 
 GPUS = (

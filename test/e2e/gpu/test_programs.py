@@ -129,4 +129,4 @@ def test_a_model_that_torchao_quantised(recipe, target, instruction, tmp_path):
 
 def test_a_whole_model_compiles_for_rocm(tmp_path):
     made = build(tmp_path, torchao_models.exported_mlp("mxfp8", rows=4, width=128), "mi355x")
-    assert made.matrix_instructions() == ["mfma block-scaled"] * 2
+    assert made.matrix_instructions() == ["mfma bf16"] * 2

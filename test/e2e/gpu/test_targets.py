@@ -18,7 +18,7 @@ EXPECTED = {
     "cuda:sm_120": ["mma.sync fp8", "mma.sync bf16", *["mma.sync block-scaled"] * 4],
     "rocm:gfx90a": ["mfma bf16"] * 6,
     "rocm:gfx942": ["mfma bf16", "mfma fp8", *["mfma bf16"] * 4],
-    "rocm:gfx950": ["mfma fp8", "mfma bf16", "mfma block-scaled", "mfma block-scaled", "mfma bf16", "mfma bf16"],
+    "rocm:gfx950": ["mfma fp8", "mfma bf16", "mfma bf16", "mfma block-scaled", "mfma bf16", "mfma bf16"],
     "rocm:gfx1100": ["wmma bf16"] * 6,
     "rocm:gfx1200": ["wmma fp8", *["wmma bf16"] * 5],
     "rocm:gfx1201": ["wmma fp8", *["wmma bf16"] * 5],
