@@ -11,7 +11,7 @@ from scaledmm import backend, verifiers
 from scaledmm.dumps import Dumps
 from scaledmm.importer import entry_point, legacy, literals, mlir_text
 from scaledmm.ir.program import Program
-from scaledmm.lowering import attention, calls, gpu, indices, parameters, portable, single, surroundings
+from scaledmm.lowering import attention, calls, gpu, indices, inputs, parameters, portable, single, surroundings
 from scaledmm.options import Options
 from scaledmm.runtime import folder, staging
 from scaledmm.verifiers import linears, quantised, tosa
@@ -88,6 +88,7 @@ def build(
         dump("kernels")
         portable.lower_tosa(program, options)
         parameters.bind_weights(program)
+        inputs.protect_inputs(program)
         single.add_single_entry(program, options)
         gpu.describe_device(program, options)
         dump("iree", generic=True)
