@@ -4,6 +4,7 @@
 bounds. `language_model` is one random Llama layer, beside transformers' results. Both are for cpu:x86-64-v3.
 """
 
+import json
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from scaledmm.cli.main import main
 from scaledmm.targets import cpu
 
 STORED = Path(__file__).parents[2] / "fixtures" / "format_1"
+EMITTED = STORED.with_name("emitted_tosa")
 
 
 needs_avx2 = pytest.mark.skipif("avx2" not in cpu.host_features(), reason="needs an x86-64 CPU with AVX2")
@@ -43,3 +45,19 @@ def test_a_saved_fp4_program_loads_and_compiles():
     program = scaledmm.load_program(STORED / "program.pt2")
     expected = safetensors.torch.load_file(STORED / "program.expected.safetensors")
     torch.testing.assert_close(scaledmm.compile(program)(*program.example_inputs[0])[0], expected["output_0"])
+
+
+@pytest.mark.parametrize("op", ["matmul_t_block_scaled", "matmul_t"])
+def test_emitted_tosa_reads_back_with_its_tuned_kernels(op, capsys):
+    path, recipes = EMITTED / f"{op}.mlir", ["TensorWise", "RowWise", "MXFP8", "MXFP4", "NVFP4 two-level", "1x128"]
+    if op == "matmul_t":
+        recipes[4] = "unquantised"  # that op's type cannot carry NVFP4's scales, so they were multiplied in
+    assert main(["inspect", str(path), "--json"]) == 0
+    calls = json.loads(capsys.readouterr().out)["calls"]
+    assert [call["recipe"] for call in calls] == recipes
+    assert not any("portable" in call["kernel"] for call in calls)
+    expected = safetensors.torch.load_file(EMITTED / "expected.safetensors")
+    results = scaledmm.compile(path, threads=1)()
+    assert len(results) == len(recipes)
+    for index, result in enumerate(results):
+        assert ((result.double() - expected[f"output_{index}"]).abs() <= expected[f"output_{index}.bound"]).all()
