@@ -3,19 +3,10 @@
 from __future__ import annotations
 
 import importlib
-import logging
-import warnings
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from scaledmm.errors import (
-    CompilerError,
-    DeviceError,
-    Error,
-    InputError,
-    InvalidProgramError,
-    UnsupportedProgramError,
-)
+from scaledmm.errors import CompilerError, DeviceError, Error, InputError, InvalidProgramError, UnsupportedProgramError
 
 if TYPE_CHECKING:
     from scaledmm import reference
@@ -23,8 +14,8 @@ if TYPE_CHECKING:
     from scaledmm.checkpoints import from_pretrained
     from scaledmm.comparison import verify
     from scaledmm.importer.files import load_program, save_program
-    from scaledmm.loading import load
     from scaledmm.reference.emulation import emulate
+    from scaledmm.runtime.loading import load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -45,17 +36,13 @@ __all__ = [
     "verify",
 ]
 
-# Whoever imports torchao, and transformers does, gets notices about its enums and, once, about a docstring.
-warnings.filterwarnings("ignore", ".*invalid escape sequence", SyntaxWarning, r".*\btorchao\b")
-logging.getLogger("torch.utils._pytree").addFilter(lambda record: "is an Enum subclass" not in record.getMessage())
-
 # Imported on first use, so that `load` needs neither torch nor a compiler.
 _HOMES = {
     "check": "api",
     "compile": "api",
     "emulate": "reference.emulation",
     "from_pretrained": "checkpoints",
-    "load": "loading",
+    "load": "runtime.loading",
     "load_program": "importer.files",
     "save_program": "importer.files",
     "verify": "comparison",
@@ -74,5 +61,5 @@ def _module(name: str, needed_for: str) -> ModuleType:
     try:
         return importlib.import_module(f"scaledmm.{name}")
     except ModuleNotFoundError as error:
-        cure = "this install can only load and run models; install scaledmm with its dependencies"
-        raise ModuleNotFoundError(f"scaledmm.{needed_for} needs {error.name}: {cure}", name=error.name) from error
+        suggestion = "this install can only load and run models; install scaledmm with its dependencies"
+        raise ModuleNotFoundError(f"scaledmm.{needed_for} needs {error.name}: {suggestion}", name=error.name) from error

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,11 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from scaledmm import inspection, pipeline, runtime, targets, verifiers
+from scaledmm import runtime, targets, verifiers
+from scaledmm.core.options import Options
+from scaledmm.driver import inspection, pipeline
 from scaledmm.errors import InputError
 from scaledmm.importer import export
-from scaledmm.importer.trace import Trace
-from scaledmm.options import Options
-from scaledmm.runtime import workers
 
 Compilable = ExportedProgram | torch.nn.Module | str | os.PathLike[str]
 
@@ -43,7 +41,8 @@ def compile(
         v1_scales: "unswizzled" states that the block scales given to the older `torch._scaled_mm` are row-major.
     """
     options = Options(targets.resolve(target), kernels, v1_scales)
-    return compile_trace(as_source(program, args, kwargs, dynamic_shapes), options, threads)
+    source = as_source(program, args, kwargs, dynamic_shapes)
+    return runtime.Model(pipeline.compile_executable(source, options, threads))
 
 
 def check(
@@ -64,17 +63,6 @@ def check(
     """
     options = Options(targets.resolve("cpu"), "portable", v1_scales)
     return inspection.verified_calls(as_source(program, args, kwargs, dynamic_shapes), options)
-
-
-def compile_trace(source: ExportedProgram | Trace | Path, options: Options, threads: int | None) -> runtime.Model:
-    workers.count(threads)  # refuses a bad count before the work, not after
-    folder = tempfile.TemporaryDirectory(prefix="scaledmm-")
-    try:
-        pipeline.build(pipeline.read(source, options), options, Path(folder.name))
-        return runtime.open_temporary(folder, threads)
-    except BaseException:
-        folder.cleanup()
-        raise
 
 
 def as_source(

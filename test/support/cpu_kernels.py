@@ -7,16 +7,16 @@ from unittest import mock
 import pytest
 
 import scaledmm
-from scaledmm.lowering.cpu import isa
+from scaledmm.kernels.cpu import isa
 from scaledmm.targets import cpu
 
 ISAS = {row.name: row for row in isa.ISAS}
 
 
 def instruction_set(name):
-    """A row by name; `NAME twin` is its logic in plain vector operations. Skips what the host cannot run."""
-    row, host = ISAS[name.removesuffix(" twin")], isa.best_for(cpu.find("cpu"))
-    if name.endswith(" twin"):
+    """A row by name; `NAME emulated` is its logic in plain vector operations. Skips what the host cannot run."""
+    row, host = ISAS[name.removesuffix(" emulated")], isa.best_for(cpu.find("cpu"))
+    if name.endswith(" emulated"):
         return replace(row, native=False, control=host.control)
     if not cpu.host_features().issuperset(row.needs.split()):
         pytest.skip(f"this CPU lacks some of: {row.needs}")

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from scaledmm.dtypes import E2M1, E8M0, F32
-from scaledmm.runtime import folder, manifest
+from scaledmm.core.dtypes import E2M1, E8M0, F32
+from scaledmm.core.signature import Signature, TensorSpec
+from scaledmm.runtime.artifact import folder, manifest
 from scaledmm.runtime.tensor_files import in_memory
-from scaledmm.signature import Signature, TensorSpec
 from scaledmm.targets import Target
 
 TARGET = Target("cpu", "x86-64-v3", (), frozenset({"avx2"}))

@@ -7,8 +7,8 @@ import json
 from pathlib import Path
 
 from scaledmm import targets, verifiers
+from scaledmm.core.options import Options
 from scaledmm.importer import legacy, mlir_text
-from scaledmm.options import Options
 
 RECORDED = json.loads((Path(__file__).parents[1] / "fixtures" / "calls.json").read_text())
 
@@ -101,7 +101,7 @@ def judged(specs, v1_scales="swizzled"):
     program = mlir_text.parse(text, "specs.mlir")
     with program.editing():
         legacy.upgrade_legacy_calls(program, Options(targets.resolve("cpu"), v1_scales=v1_scales))
-        return [finding.call for finding in verifiers.calls.examine(program)]
+        return [finding.call for finding in verifiers.examine(program)]
 
 
 def rules_of(call):

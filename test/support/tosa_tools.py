@@ -56,7 +56,7 @@ def run_reference_model(text, inputs, outputs):
 
 
 def _payload(npy):
-    """NumPy cannot load the narrow types that the header names."""
+    """NumPy cannot load the low-precision types that the header names."""
     return np.frombuffer(npy, np.uint8, offset=10 + int.from_bytes(npy[8:10], "little")).copy()
 
 

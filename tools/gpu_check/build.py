@@ -22,8 +22,8 @@ import torch
 
 import scaledmm
 from scaledmm import targets
-from scaledmm.lowering.gpu import sum_error, tiles
-from scaledmm.runtime import folder
+from scaledmm.kernels.gpu import tiles
+from scaledmm.runtime.artifact import folder
 
 HERE = Path(__file__).parent
 TESTS = HERE.parents[1] / "test"
@@ -43,8 +43,9 @@ class Bundle:
     def add_model(self, program: torch.export.ExportedProgram, kernels: str = "tuned") -> dict:
         name = f"models/{next(self.numbers)}"
         scaledmm.compile(program, target=self.target, kernels=kernels).save(self.root / name)
-        labels = [call["kernel"] for call in folder.read(self.root / name).manifest.calls]
-        return {"folder": name, "kernels": labels, "sum_errors": list(map(sum_error, labels))}
+        calls = folder.read(self.root / name).manifest.calls
+        labels, errors = ([call[key] for call in calls] for key in ("kernel", "sum_error"))
+        return {"folder": name, "kernels": labels, "sum_errors": errors}
 
     def add_variants(self, workload: Workload) -> Iterator[dict]:
         """The workload with each of its kernel's tiles, the usual one first. IREE's kernels have no choice."""

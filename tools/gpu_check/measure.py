@@ -28,7 +28,7 @@ time over ours. `{NOT_RUN}` marks what PyTorch does not run here. Compiled model
 
 
 def load(model: dict) -> Callable:
-    return runtime.load(HERE / model["folder"])
+    return runtime.Model(runtime.open_executable(HERE / model["folder"]))
 
 
 def sampled(call: Call, sum_error: float) -> tuple[slice, Exact]:
@@ -75,7 +75,7 @@ def torch_seconds(functions: Sequence[Callable[[], object]]) -> float:
     return per_repeat([best_seconds(lambda n=count: [run() for run in functions[:n]], wait) for count in REPEATS])
 
 
-def wide_seconds(workload: Workload) -> float | None:
+def unquantised_seconds(workload: Workload) -> float | None:
     if not torch.cuda.is_available():
         return None
     a = torch.randn(workload.m, workload.size, dtype=torch.bfloat16, device="cuda")
@@ -121,7 +121,7 @@ class Report:
         for_eager = workload.draw(None) if torch.version.cuda and torch.cuda.is_available() else call
         eager = eager_on_gpu(for_eager)
         eager_seconds = eager and torch_seconds([eager_on_gpu(for_eager) for _ in range(REPEATS[1])])
-        peers, expected = (eager_seconds, wide_seconds(workload)), sampled(call, first["sum_errors"][0])
+        peers, expected = (eager_seconds, unquantised_seconds(workload)), sampled(call, first["sum_errors"][0])
         inputs = list(map(load(first).to_device, Repeated(call, REPEATS[1]).inputs()))
         for variant in variants:
             calls = [

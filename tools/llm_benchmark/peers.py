@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import sys
 
 import numpy as np
 import torch
@@ -14,15 +15,17 @@ from scaledmm.checkpoints.sources import weight_files
 
 class Ours:
     def __init__(self, folder, recipe, threads):
-        self.step = scaledmm.from_pretrained(folder, quantize=recipe, threads=threads)._step
+        self.model, self.tokens = scaledmm.from_pretrained(folder, quantize=recipe, threads=threads), None
 
     def prefill(self, tokens):
-        self.position = len(tokens)
-        return int(self.step(np.array(tokens), np.array([0]), np.array([len(tokens) - 1])).argmax())
+        if self.tokens:
+            self.tokens.close()
+        self.tokens = self.model.stream([tokens], max_new_tokens=sys.maxsize, eos_token_id=[])
+        return next(self.tokens)
 
     def decode(self, token):
-        self.position += 1
-        return int(self.step(np.array([token]), np.array([self.position - 1]), np.array([0])).argmax())
+        """`token` is the one that came last, which the stream continues from by itself."""
+        return next(self.tokens)
 
 
 class Eager:

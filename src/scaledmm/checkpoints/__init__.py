@@ -6,22 +6,25 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from scaledmm import cache, dtypes, runtime, targets
-from scaledmm.checkpoints import settings, sources
-from scaledmm.checkpoints.language_model import LanguageModel
+from scaledmm import patches, runtime, targets
+from scaledmm.checkpoints import sources
 from scaledmm.checkpoints.schemes import CONVERSIONS
 from scaledmm.checkpoints.sources import Source, is_checkpoint, locate
-from scaledmm.dtypes import WIDE
+from scaledmm.core import dtypes
+from scaledmm.core.dtypes import HIGH_PRECISION
+from scaledmm.core.options import Options
+from scaledmm.driver import cache
 from scaledmm.errors import InputError
-from scaledmm.options import Options
 from scaledmm.runtime import workers
+from scaledmm.runtime.executable import Executable
+from scaledmm.runtime.llm.language_model import LanguageModel
 
 if TYPE_CHECKING:
     import torch
 
     from scaledmm.importer.trace import Trace
 
-__all__ = ["compile_to", "from_pretrained", "is_checkpoint", "locate", "traced"]
+__all__ = ["compile_to", "executable", "from_pretrained", "is_checkpoint", "locate", "traced"]
 
 
 def from_pretrained(
@@ -36,23 +39,29 @@ def from_pretrained(
     Args:
         folder_or_hub_id: An FP8, NVFP4, MXFP4, MXFP8 or ordinary checkpoint. None of its code runs.
         target: A name that `scaledmm targets` lists.
-        quantize: For an ordinary checkpoint: "fp8", "mxfp8", "mxfp4", "nvfp4", or, to keep the activations wide,
+        quantize: For an ordinary checkpoint: "fp8", "mxfp8", "mxfp4", "nvfp4", or, to keep the activations unquantised,
             "mxfp4a16" or "nvfp4a16". The embedding and the output head stay as they are.
         dtype: The type of the activations and the KV cache: float32, bfloat16 or float16. By default, the checkpoint's.
         threads: How many CPU threads a call may use. By default, all.
     """
+    return LanguageModel(executable(folder_or_hub_id, target, quantize, dtype, threads))
+
+
+def executable(
+    source: Source, target: str | None, quantize: str | None, dtype: torch.dtype | str | None, threads: int | None
+) -> Executable:
+    """Of a checkpoint, from the cache if it is there, or of a folder that was compiled from one."""
     choices = _choices(quantize, dtype)
     options = Options(targets.resolve(target or "cpu"))
     workers.count(threads)
-    folder = locate(folder_or_hub_id)
+    folder = locate(source)
     if not is_checkpoint(folder):
         if any(choices) or target not in (None, "cpu"):
             raise InputError(f"{folder} is compiled already; target, quantize and dtype apply only to a checkpoint")
-        model = runtime.load(folder, threads)
-    else:
-        key = cache.key(options, "checkpoint", repr(choices), sources.fingerprint(folder))
-        model = cache.load_or_build(key, lambda output: _compiler().compile(folder, output, options, *choices), threads)
-    return LanguageModel(model, settings.of_model(model))
+        return runtime.open_executable(folder, threads)
+    key = cache.key(options, "checkpoint", repr(choices), sources.fingerprint(folder))
+    built = cache.load_or_build(key, lambda output: _compiler().compile(folder, output, options, *choices))
+    return Executable(built, threads)
 
 
 def traced(source: Source, quantize: str | None = None, dtype: torch.dtype | str | None = None) -> Trace:
@@ -71,7 +80,7 @@ def compile_to(
 def _choices(quantize: object, dtype: object) -> tuple[str | None, str | None]:
     if quantize is not None and not (isinstance(quantize, str) and quantize in CONVERSIONS):
         raise InputError(f"quantize is {quantize!r}; it must be one of {', '.join(CONVERSIONS)}")
-    name, names = dtypes.name_of(dtype), [type.name for type in WIDE]
+    name, names = dtypes.name_of(dtype), [type.name for type in HIGH_PRECISION]
     if name not in (*names, "None", "auto"):
         raise InputError(f"dtype is {dtype!r}; it must be one of {', '.join(names)}")
     return quantize, name if name in names else None
@@ -79,7 +88,8 @@ def _choices(quantize: object, dtype: object) -> tuple[str | None, str | None]:
 
 def _compiler() -> ModuleType:
     try:
-        from scaledmm.checkpoints import compiling
+        with patches.torchao_notices_hidden():  # transformers imports torchao
+            from scaledmm.checkpoints import compiling
     except ModuleNotFoundError as error:
         raise InputError(f"compiling a checkpoint needs {error.name}; install scaledmm[checkpoints]") from error
     return compiling

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from scaledmm.checkpoints import attention
-from scaledmm.checkpoints.fields import Fields
+from scaledmm.core.fields import Fields
 from scaledmm.errors import Error, InputError
 
 # By `model_type`. In each, attention is causal with rotary positions, and the logits are the head's result.
@@ -31,8 +31,8 @@ def refuse_unsupported(config: Fields) -> None:
     config.refuse(_EXPERTS)
     kind = config.get("model_type", str)
     if kind not in ARCHITECTURES:
-        cure = f"it runs {', '.join(ARCHITECTURES)}, and any module through scaledmm.compile"
-        raise config.unsupported("model_type", "this architecture from a checkpoint", cure)
+        suggestion = f"it runs {', '.join(ARCHITECTURES)}, and any module through scaledmm.compile"
+        raise config.unsupported("model_type", "this architecture from a checkpoint", suggestion)
     if config.items("architectures", str, default=[]) not in ([], [ARCHITECTURES[kind]]):
         raise config.unsupported("architectures", f"other {kind} models than {ARCHITECTURES[kind]}, nor their code")
     if kind == "mistral":  # transformers takes such a config for another architecture

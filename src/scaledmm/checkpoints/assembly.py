@@ -14,10 +14,10 @@ from torch import Tensor
 from scaledmm.checkpoints import architectures, attention, linears
 from scaledmm.checkpoints.dialects import read_quantisation
 from scaledmm.checkpoints.dialects.patterns import SchemeOf
-from scaledmm.checkpoints.fields import Fields
 from scaledmm.checkpoints.schemes import CONVERSIONS
 from scaledmm.checkpoints.stored import Lazy, Tensors
-from scaledmm.dtypes import WIDE
+from scaledmm.core.dtypes import HIGH_PRECISION
+from scaledmm.core.fields import Fields
 from scaledmm.errors import InputError
 
 _HEAD, _EMBEDDING = "lm_head", "model.embed_tokens"
@@ -86,7 +86,7 @@ def assemble(folder: Path, quantize: str | None, dtype_name: str | None) -> Asse
 def _dtype(config: Fields, given: str | None) -> torch.dtype:
     key = "dtype" if config.values.get("dtype") else "torch_dtype"
     name = given or config.get(key, str, default="float32")
-    if name not in [dtype.name for dtype in WIDE]:
+    if name not in [dtype.name for dtype in HIGH_PRECISION]:
         raise config.unsupported(key, "a model in this type", "pass dtype=torch.float32")
     dtype: torch.dtype = getattr(torch, name)
     return dtype
@@ -110,21 +110,21 @@ class _Reader:
                 model.set_submodule(name, layer.module)
                 found |= {f"{name}.{key}": tensor for key, tensor in layer.tensors.items()}
             for key, shape in own.items():
-                tensor = self._wide(name, key, shape)
+                tensor = self._unquantised(name, key, shape)
                 found[f"{name}.{key}"] = tensor if name == _EMBEDDING else tensor.to(self.dtype)
         return found
 
     def _linear(self, name: str, n: int, k: int) -> linears.Layer:
         if scheme := self.scheme_of(name):
             return linears.stored(self.tensors, name, n, k, scheme)
-        weight = self._wide(name, "weight", (n, k))
+        weight = self._unquantised(name, "weight", (n, k))
         if self.quantize and name != _HEAD:
             return linears.quantised(weight, name, CONVERSIONS[self.quantize])
-        return linears.wide(weight, self.dtype)
+        return linears.unquantised(weight, self.dtype)
 
-    def _wide(self, layer: str, key: str, shape: tuple[int, ...]) -> Lazy:
+    def _unquantised(self, layer: str, key: str, shape: tuple[int, ...]) -> Lazy:
         """Of two tied weights, either may be the one that is stored."""
-        twin = {_HEAD: _EMBEDDING, _EMBEDDING: _HEAD}.get(layer) if self.config.tie_word_embeddings else None
-        if f"{layer}.{key}" not in self.tensors and f"{twin}.{key}" in self.tensors:
-            layer = str(twin)
-        return self.tensors.take(f"{layer}.{key}", WIDE, shape)
+        partner = {_HEAD: _EMBEDDING, _EMBEDDING: _HEAD}.get(layer) if self.config.tie_word_embeddings else None
+        if f"{layer}.{key}" not in self.tensors and f"{partner}.{key}" in self.tensors:
+            layer = str(partner)
+        return self.tensors.take(f"{layer}.{key}", HIGH_PRECISION, shape)

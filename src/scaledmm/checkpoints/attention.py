@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import sys
-import threading
-from collections.abc import Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 import transformers
 from torch import Tensor
 
-from scaledmm.checkpoints import ops
+from scaledmm import patches
+from scaledmm.importer.custom_ops.checkpoints import attend
 
 NAME = "scaledmm"
 
@@ -36,19 +33,9 @@ class _Unrotated(NamedTuple):
     sin: Tensor
 
 
-@contextlib.contextmanager
-def rotation_deferred(model: Any) -> Iterator[None]:
-    """transformers has no hook for the rotation, so while the model runs, its function only passes the angles on."""
-    home = sys.modules[type(model).__module__]
-    rotate, thread = home.apply_rotary_pos_emb, threading.get_ident()
-
-    def defer(query: Tensor, key: Tensor, *angles: Any, **options: Any) -> Any:
-        if threading.get_ident() != thread:  # another model of this architecture
-            return rotate(query, key, *angles, **options)
-        return _Unrotated(query, *angles), key
-
-    with mock.patch.object(home, "apply_rotary_pos_emb", defer):
-        yield
+def rotation_deferred(model: Any) -> contextlib.AbstractContextManager[None]:
+    """While the model runs, its rotation only passes the angles on to our attention."""
+    return patches.rotation_replaced(model, lambda query, key, *angles, **_: (_Unrotated(query, *angles), key))
 
 
 def _attend(
@@ -65,9 +52,9 @@ def _attend(
 ) -> tuple[Tensor, None]:
     query, cos, sin = unrotated
     window = min(sliding_window or len(cos), len(cos))
-    # The model runs without a batch axis. Undoing its transpose gives [tokens, heads, width].
+    # The model runs without a batch axis. Undoing its transpose gives [tokens, heads, head_dim].
     rows = (heads.transpose(1, 2).flatten(1) for heads in (query, key, value))
-    return ops.attend(*rows, cos, sin, position_ids, window, scaling), None
+    return attend(*rows, cos, sin, position_ids, window, scaling), None
 
 
 transformers.AttentionInterface.register(NAME, _attend)

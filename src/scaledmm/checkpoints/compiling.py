@@ -12,16 +12,17 @@ from pathlib import Path
 import torch
 from torch.export import Dim
 
-from scaledmm import pipeline
-from scaledmm.checkpoints import settings
 from scaledmm.checkpoints.assembly import Step, assemble
 from scaledmm.checkpoints.progress import Progress
 from scaledmm.checkpoints.stored import Lazy
 from scaledmm.checkpoints.views import skip_views
+from scaledmm.core import records
+from scaledmm.core.options import Options
+from scaledmm.driver import pipeline
 from scaledmm.importer import export
 from scaledmm.importer.trace import Constant, Trace
-from scaledmm.options import Options
-from scaledmm.runtime import documents, staging
+from scaledmm.runtime.artifact import staging
+from scaledmm.runtime.llm import settings
 
 _EXAMPLE_TOKENS = 16
 _FEW_LAYERS = 4
@@ -42,7 +43,7 @@ def compile(folder: Path, output: Path, options: Options, quantize: str | None, 
     staging.check_destination(output)
     with Progress() as progress, tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
         files[settings.FILE] = Path(scratch, settings.FILE)
-        files[settings.FILE].write_text(json.dumps(documents.encode(generation)))
+        files[settings.FILE].write_text(json.dumps(records.encode(generation)))
         progress.stage("tracing", 0)
         traced = _trace(step)
         _stream_weights(traced, assembly.tensors, progress)
@@ -58,7 +59,7 @@ def _for_generating(options: Options, layers: int) -> Options:
     """
     if (options.target.backend, options.kernels) != ("cpu", "tuned"):
         return options
-    return dataclasses.replace(options, single_entry=True, verify_passes=layers <= _FEW_LAYERS)
+    return dataclasses.replace(options, decode_entry=True, verify_passes=layers <= _FEW_LAYERS)
 
 
 def _trace(step: Step) -> Trace:

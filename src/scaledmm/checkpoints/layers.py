@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from scaledmm.checkpoints import ops
 from scaledmm.checkpoints.schemes import FP8_BLOCK, FP8_ROW, Format
-from scaledmm.description import Scale
-from scaledmm.importer.custom_ops import quantise
-from scaledmm.layouts import K_FIRST
-from scaledmm.quantisers import RULES
+from scaledmm.core.layouts import K_FIRST
+from scaledmm.core.operands import Scale
+from scaledmm.core.quantisers import RULES
+from scaledmm.importer.custom_ops.checkpoints import linear
+from scaledmm.importer.custom_ops.quantisers import quantise
 
 NV_RANGE = 6.0 * 448.0  # the largest FP4 value times the largest block scale
 
@@ -32,15 +32,15 @@ class Linear(torch.nn.Module):
             setattr(self, name, None)
 
 
-class WideLinear(Linear):
-    """Keeps its activations wide. Without a scale, the weight is wide too."""
+class WeightOnlyLinear(Linear):
+    """Keeps its activations unquantised. Without a scale, the weight is unquantised too."""
 
     def __init__(self, scale: Scale | None = None) -> None:
         super().__init__()
         self.block = (scale.block_rows, scale.block_k) if scale else (None, None)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.linear(x, self.weight, self.scales, self.global_scale, self.bias, *self.block)
+        return linear(x, self.weight, self.scales, self.global_scale, self.bias, *self.block)
 
 
 class ScaledLinear(Linear):

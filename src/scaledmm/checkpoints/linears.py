@@ -10,12 +10,12 @@ import torch
 from scaledmm.checkpoints import layers
 from scaledmm.checkpoints.schemes import FP8_ROW, FP8_TENSOR, Conversion, Format, Scheme
 from scaledmm.checkpoints.stored import Lazy, Tensors, torch_dtype
-from scaledmm.dtypes import E2M1, E8M0, F32, U8, WIDE, DType
+from scaledmm.core.dtypes import E2M1, E8M0, F32, HIGH_PRECISION, U8, DType
+from scaledmm.core.quantisers import RULES
 from scaledmm.errors import InputError, UnsupportedProgramError
-from scaledmm.importer.custom_ops import quantise
-from scaledmm.quantisers import RULES
+from scaledmm.importer.custom_ops.quantisers import quantise
 
-_STORED_AS = {E2M1: (U8, E2M1), E8M0: (U8, E8M0), F32: WIDE}
+_STORED_AS = {E2M1: (U8, E2M1), E8M0: (U8, E8M0), F32: HIGH_PRECISION}
 _VALUES_AT_ONCE = 1 << 20  # while a weight is quantised
 
 
@@ -25,9 +25,9 @@ class Layer:
     tensors: dict[str, Lazy]  # by the names of the module's buffers
 
 
-def wide(weight: Lazy, dtype: torch.dtype) -> Layer:
+def unquantised(weight: Lazy, dtype: torch.dtype) -> Layer:
     """float32 holds every narrower type exactly, so there the weight stays as it is stored."""
-    return Layer(layers.WideLinear(), {"weight": weight if dtype == torch.float32 else weight.to(dtype)})
+    return Layer(layers.WeightOnlyLinear(), {"weight": weight if dtype == torch.float32 else weight.to(dtype)})
 
 
 def stored(tensors: Tensors, name: str, n: int, k: int, scheme: Scheme) -> Layer:
@@ -41,9 +41,9 @@ def stored(tensors: Tensors, name: str, n: int, k: int, scheme: Scheme) -> Layer
         "scales": scales.map(lambda tensor: tensor.reshape(grid)),
     }
     if scheme.calibration:
-        found["calibration"] = Lazy.of(tensors.take_scale(f"{name}.{scheme.calibration}", WIDE))
+        found["calibration"] = Lazy.of(tensors.take_scale(f"{name}.{scheme.calibration}", HIGH_PRECISION))
     if scheme.global_scale:
-        given = {"global_scale": Lazy.of(tensors.take_scale(f"{name}.{scheme.global_scale}", WIDE))}
+        given = {"global_scale": Lazy.of(tensors.take_scale(f"{name}.{scheme.global_scale}", HIGH_PRECISION))}
         given |= {"input_global_scale": found["calibration"]} if scheme.calibration else {}
         found |= {key: scale.map(torch.reciprocal) if scheme.globals_divide else scale for key, scale in given.items()}
     if format == FP8_TENSOR and scheme.rule and RULES[scheme.rule].scale.block_rows:
@@ -77,7 +77,7 @@ def _quantised_layer(
     format: Format, rule: str | None, found: dict[str, Lazy], kind: type[layers.ScaledLinear]
 ) -> Layer:
     if rule is None:
-        return Layer(layers.WideLinear(format.scale), found)
+        return Layer(layers.WeightOnlyLinear(format.scale), found)
     scales = found["scales"].map(functools.partial(layers.scales_for_call, format))
     return Layer(kind(format, rule), found | {"scales": scales})
 
@@ -85,7 +85,11 @@ def _quantised_layer(
 def _take(tensors: Tensors, name: str, dtype: DType, *shapes: tuple[int, ...]) -> Lazy:
     """Tools store FP4 and E8M0 as bytes, and float32 scales in the model's own type."""
     tensor = tensors.take(name, _STORED_AS.get(dtype, (dtype,)), *shapes)
-    return tensor.map(lambda found: found.view(torch_dtype(dtype))) if dtype.narrow else tensor.to(torch_dtype(dtype))
+    return (
+        tensor.map(lambda found: found.view(torch_dtype(dtype)))
+        if dtype.low_precision
+        else tensor.to(torch_dtype(dtype))
+    )
 
 
 def _stored_k(name: str, k: int, format: Format) -> int:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from scaledmm.description import Scale
-from scaledmm.dtypes import E2M1, E4M3, DType
-from scaledmm.layouts import PLAIN
-from scaledmm.recipes import BLOCK_1X16, BLOCK_1X32, BLOCK_1X128, BLOCK_128X128, ROW_WISE, TENSOR_WISE, Scaling
+from scaledmm.core.dtypes import E2M1, E4M3, DType
+from scaledmm.core.layouts import PLAIN
+from scaledmm.core.operands import Scale
+from scaledmm.core.recipes import BLOCK_1X16, BLOCK_1X32, BLOCK_1X128, BLOCK_128X128, ROW_WISE, TENSOR_WISE, ScalingType
 
 
 @dataclass(frozen=True)
@@ -15,8 +15,8 @@ class Format:
     """A weight is `elements * scales`, times one more float32 if it has a global scale."""
 
     element: DType
-    scaling: Scaling
-    activations: Scaling  # what `F.scaled_mm` pairs it with
+    scaling: ScalingType
+    activations: ScalingType  # what `F.scaled_mm` pairs it with
     global_scale: bool = False
 
     @property
@@ -38,7 +38,7 @@ class Scheme:
     """One way to store and run a linear. The strings after `rule` name its tensors."""
 
     format: Format
-    rule: str | None  # a row of quantisers.RULES; None keeps the activations wide
+    rule: str | None  # a row of quantisers.RULES; None keeps the activations unquantised
     elements: str = "weight"
     scales: str = "weight_scale"
     global_scale: str | None = None

@@ -6,9 +6,9 @@ import os
 import re
 from pathlib import Path
 
-from scaledmm.checkpoints.fields import Fields
+from scaledmm.core.fields import Fields
 from scaledmm.errors import InputError
-from scaledmm.runtime.folder import is_model
+from scaledmm.runtime.artifact.folder import is_model
 
 Source = str | os.PathLike[str]
 

@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from scaledmm import dtypes
 from scaledmm.checkpoints.sources import weight_files
-from scaledmm.dtypes import DType
+from scaledmm.core import dtypes
+from scaledmm.core.dtypes import DType
+from scaledmm.core.weights import Weight
 from scaledmm.errors import InputError
-from scaledmm.runtime import safetensors
-from scaledmm.weights import Weight
+from scaledmm.runtime.artifact import safetensors
 
 _NAMED_IN_A_MESSAGE = 5
 

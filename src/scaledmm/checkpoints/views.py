@@ -6,16 +6,9 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from scaledmm.core import views
 from scaledmm.importer.editing import aten
-
-_VIEWS = (
-    aten.view.default,
-    aten._unsafe_view.default,
-    aten.reshape.default,
-    aten.flatten.using_ints,
-    aten.clone.default,
-    aten.contiguous.default,
-)
+from scaledmm.importer.fusion.patterns import family
 
 
 def skip_views(graph: Graph) -> None:
@@ -23,7 +16,7 @@ def skip_views(graph: Graph) -> None:
         if (original := _original(node)) is not None:
             node.replace_all_uses_with(original)
     for node in reversed(graph.nodes):
-        if not node.users and node.target in (*_VIEWS, aten.transpose.int):
+        if not node.users and (_is_view(node) or node.target is aten.transpose.int):
             graph.erase_node(node)
 
 
@@ -33,8 +26,12 @@ def _original(node: Node) -> Node | None:
     if node.target is aten.transpose.int:
         source = node.args[0]
         return source.args[0] if source.target is node.target and source.args[1:] == node.args[1:] else None
-    while source.target in _VIEWS:
+    while _is_view(source):
         source = source.args[0]
         if str(source.meta["val"].shape) == str(node.meta["val"].shape):  # comparing the sizes would add guards
             return source
     return None
+
+
+def _is_view(node: Node) -> bool:
+    return family(node) in views.SAME_ORDER and node.target is not aten.view.dtype

@@ -14,8 +14,8 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from scaledmm import tables
 from scaledmm.cli import common
+from scaledmm.core import tables
 
 if TYPE_CHECKING:
     from scaledmm.comparison.timing import LayerTime
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not common.is_compiled(arguments):
         _bench_source(arguments, threads)
         return 0
-    executable = runtime.load(arguments.source, threads)._executable
+    executable = runtime.open_executable(arguments.source, threads)
     print(_whole(executable, _on_files_or_zeros(executable, arguments.input)))
     print("For each layer, and for eager, give the source that it was compiled from.")
     return 0
@@ -50,21 +50,21 @@ def _bench_source(arguments: argparse.Namespace, threads: int) -> None:
 
     import torch
 
-    from scaledmm import api, pipeline
     from scaledmm.comparison import inputs, timing
+    from scaledmm.driver import pipeline
     from scaledmm.runtime.stopwatch import median_seconds
     from scaledmm.targets import gpu
 
     gpu.check_device(options.target.name)
     torch.set_num_threads(threads)
     if pipeline.is_mlir(source):
-        executable = api.compile_trace(source, options, threads)._executable
+        executable = pipeline.compile_executable(source, options, threads)
         seconds = _on_files_or_zeros(executable, arguments.input)
         print(*_table(timing.layer_times(source, {}, options, threads)), _whole(executable, seconds), sep="\n")
         return
     trace = pipeline.trace(source, options)
     tensors = inputs.from_files(trace, arguments.input) if arguments.input else inputs.from_call(trace, None, None)
-    executable = api.compile_trace(trace, options, threads)._executable
+    executable = pipeline.compile_executable(trace, options, threads)
     seconds = median_seconds(lambda: executable.run(tensors))
     eager, rows = timing.eager_run(trace, tensors, options)
     print(*_table(timing.layer_times(trace, rows, options, threads)), _whole(executable, seconds), sep="\n")
@@ -91,7 +91,11 @@ def _whole(executable: Executable, seconds: float) -> str:
 
 def _table(layers: list[LayerTime]) -> list[str]:
     def cells(row: LayerTime) -> tuple[str, ...]:
-        times = f"{row.seconds * 1e3:.3f}", f"{row.wide_seconds * 1e3:.3f}", f"{row.wide_seconds / row.seconds:.2f}"
+        times = (
+            f"{row.seconds * 1e3:.3f}",
+            f"{row.unquantised_seconds * 1e3:.3f}",
+            f"{row.unquantised_seconds / row.seconds:.2f}",
+        )
         return row.layer or "-", row.recipe, "x".join(map(str, row.sizes)), row.kernel, *times
 
     return [*tables.aligned([_HEADER, *map(cells, layers)]), ""] if layers else []

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from scaledmm import targets
+from scaledmm.core.options import KERNELS, V1_SCALES, Options
 from scaledmm.errors import InputError
-from scaledmm.options import KERNELS, V1_SCALES, Options
 
 if TYPE_CHECKING:
-    from scaledmm.pipeline import Source
+    from scaledmm.driver.pipeline import Source
 
 
 def add_source(parser: argparse.ArgumentParser, help: str = "a .pt2 file, an .mlir file, or a checkpoint") -> None:
@@ -39,7 +39,7 @@ def options(arguments: argparse.Namespace) -> Options:
 
 def is_compiled(arguments: argparse.Namespace) -> bool:
     """Whether SOURCE is a compiled folder. If it is, no option for a compile may be given."""
-    from scaledmm.runtime import folder
+    from scaledmm.runtime.artifact import folder
 
     if not folder.is_model(Path(arguments.source)):
         return False

@@ -39,17 +39,19 @@ def run(arguments: argparse.Namespace) -> int:
 
         checkpoints.compile_to(arguments.source, arguments.output, options, quantize=arguments.quantize)
     else:
-        from scaledmm import pipeline
+        from scaledmm.driver import pipeline
 
         pipeline.build(pipeline.read(Path(arguments.source), options), options, arguments.output)
     return 0
 
 
 def _emit(arguments: argparse.Namespace) -> None:
-    from scaledmm import pipeline, verifiers
+    from scaledmm import verifiers
+    from scaledmm.driver import pipeline
+    from scaledmm.exporter import emit_tosa
     from scaledmm.importer.mlir_text import printed
-    from scaledmm.lowering.tosa.standalone import emit_tosa
-    from scaledmm.runtime.staging import replacing_file
+    from scaledmm.lowering.describing.calls import describe_calls
+    from scaledmm.runtime.artifact.staging import replacing_file
 
     source, output = common.source(arguments), arguments.output
     if output.is_dir() or (isinstance(source, Path) and output.exists() and output.samefile(source)):
@@ -60,7 +62,7 @@ def _emit(arguments: argparse.Namespace) -> None:
             verifiers.verify(program)
             text = printed(program)
         else:
-            verifiers.describe_calls(program)
+            describe_calls(program)
             text = emit_tosa(program, arguments.matmuls_only, successor=arguments.tosa_op == "matmul_t")
     with replacing_file(output) as file:
         file.write_text(text, encoding="utf-8")

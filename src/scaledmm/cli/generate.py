@@ -35,26 +35,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from scaledmm import checkpoints
-    from scaledmm.checkpoints import sampling
-    from scaledmm.checkpoints.text import Tokenizer
+    from scaledmm.runtime.llm import sampling, settings
+    from scaledmm.runtime.llm.language_model import LanguageModel
+    from scaledmm.runtime.llm.text import Tokenizer
 
     # What can be wrong with the request is found before the compile.
-    chooser = sampling.Sampling.of(None, arguments.temperature, arguments.top_k, arguments.top_p)
-    random = sampling.generator(arguments.seed)
+    choices = {name: getattr(arguments, name) for name in ("temperature", "top_k", "top_p")}
+    sampling.Sampling.of(None, **choices)
+    sampling.generator(arguments.seed)
     sampling.check_count("--max-new-tokens", arguments.max_new_tokens)
     folder = checkpoints.locate(arguments.source)
     tokenizer = Tokenizer(folder)
     prompt = tokenizer.encode(arguments.prompt, chat=not arguments.raw)
-    model = checkpoints.from_pretrained(folder, arguments.target, arguments.quantize, threads=arguments.threads)
+    executable = checkpoints.executable(folder, arguments.target, arguments.quantize, None, arguments.threads)
+    model, stored = LanguageModel(executable), settings.of_folder(executable.folder)
 
-    stops = {*model._settings.stop_tokens, *tokenizer.stop_tokens}
-    tokens = model._continue(model._checked([prompt])[0], arguments.max_new_tokens, chooser, random, stops)
+    stops = [*stored.stop_tokens, *tokenizer.stop_tokens]
+    tokens = model.stream([prompt], arguments.max_new_tokens, **choices, seed=arguments.seed, eos_token_id=stops)
     times = [time.perf_counter()]
     for piece in tokenizer.stream(prompt, (token for token in _timed(tokens, times) if token not in stops)):
         print(piece, end="", flush=True)
     print(flush=True)
-    if len(prompt) + len(times) - 1 == model._settings.context:
-        print(f"the context of {model._settings.context} tokens is full", file=sys.stderr)
+    if len(prompt) + len(times) - 1 == stored.context:
+        print(f"the context of {stored.context} tokens is full", file=sys.stderr)
     print(_speeds(len(prompt), times), file=sys.stderr)
     return 0
 

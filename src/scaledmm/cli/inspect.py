@@ -1,4 +1,4 @@
-"""Show each matmul of a program, with its verdict and kernel, without compiling; or describe a compiled model.
+"""Show each matmul and attention of a program with its kernel, without compiling; or describe a compiled model.
 
 The exit status is 2 if a call is invalid, and otherwise 3 if one is unsupported.
 
@@ -9,17 +9,20 @@ Example:
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import json
+import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from scaledmm.cli import common
+from scaledmm.core.tables import aligned
 from scaledmm.errors import InvalidProgramError, Origin, UnsupportedProgramError
-from scaledmm.tables import aligned
+from scaledmm.ops import registry
 
 Report = dict[str, Any]
-_COLUMNS = ("layer", "recipe", "m", "n", "k", "layout", "verdict", "kernel")
+_KEYS = {op.name: op.name for op in registry.OPS} | {registry.MATMUL.name: "calls"}  # of each op's rows in a report
+_NO_COLUMNS = ("op", "file", "line", "reason", "sum_error")
 _REFUSALS = {"invalid": InvalidProgramError, "unsupported": UnsupportedProgramError}
 
 
@@ -36,21 +39,19 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(report, indent=2))
     else:
         print("\n".join(_model_lines(report) if compiled else _source_lines(report)))
-    verdicts = {call.get("verdict") for call in report["calls"]}
+    verdicts = {call.get("verdict") for rows in _tables(report) for call in rows}
     return next((error._exit_status for verdict, error in _REFUSALS.items() if verdict in verdicts), 0)
 
 
 def _of_source(arguments: argparse.Namespace) -> Report:
-    from scaledmm import inspection
+    from scaledmm.driver import inspection
 
     options = common.options(arguments)
-    calls = inspection.calls_and_kernels(common.source(arguments), options)
-    rows = [dataclasses.asdict(call) | {"kernel": kernel} for call, kernel in calls]
-    return {"target": options.target.name, "calls": rows}
+    return {"target": options.target.name, **_by_op(inspection.rows(common.source(arguments), options))}
 
 
 def _of_model(arguments: argparse.Namespace) -> Report:
-    from scaledmm.runtime import folder, stock
+    from scaledmm.runtime.artifact import folder, upstream_command
 
     opened = folder.read(Path(arguments.source))
     manifest = opened.manifest
@@ -62,19 +63,32 @@ def _of_model(arguments: argparse.Namespace) -> Report:
         "conditions": manifest.signature.conditions(),
         "files": {name: file.size for name, file in manifest.files.items()},
         "versions": manifest.versions,
-        "calls": list(manifest.calls),
-        "command": stock.command(opened),
+        **_by_op(manifest.calls),
+        "command": upstream_command.command(opened),
     }
 
 
+def _by_op(rows: Iterable[Report]) -> dict[str, list[Report]]:
+    """The first folders name no op, and hold only matmuls."""
+    tables: dict[str, list[Report]] = {"calls": []}
+    for row in rows:
+        name: str = row.get("op", registry.MATMUL.name)
+        tables.setdefault(_KEYS.get(name, name), []).append(row)
+    return tables
+
+
+def _tables(report: Report) -> list[list[Report]]:
+    return [report[key] for key in _KEYS.values() if report.get(key)]
+
+
 def _source_lines(report: Report) -> list[str]:
-    calls = report["calls"]
     reasons = [
         f"{str(Origin(call['layer'], call['file'], call['line'])) or 'a call'}: {line}"
-        for call in calls
+        for rows in _tables(report)
+        for call in rows
         for line in call["reason"].splitlines()
     ]
-    return [f"target  {report['target']}", "", *_call_lines(calls), *([""] if reasons else []), *reasons]
+    return [f"target  {report['target']}", "", *_op_lines(report), *([""] if reasons else []), *reasons]
 
 
 def _model_lines(report: Report) -> list[str]:
@@ -88,19 +102,24 @@ def _model_lines(report: Report) -> list[str]:
         "made by": [", ".join(f"{name} {version}" for name, version in report["versions"].items())],
     }
     rows = [("" if i else label, text) for label, texts in facts.items() for i, text in enumerate(texts) if text]
-    return [*aligned(rows), "", *_call_lines(report["calls"]), "", "To run it with IREE alone:", report["command"]]
+    return [*aligned(rows), "", *_op_lines(report), "", "To run it with IREE alone:", report["command"]]
 
 
-def _call_lines(calls: list[Report]) -> list[str]:
-    if not calls:
-        return ["There is no matmul for scaledmm's kernels."]
-    columns = [column for column in _COLUMNS if column in calls[0]]
-    header = [column.upper() if len(column) == 1 else column for column in columns]
-    return aligned([header, *([_cell(call, column) for column in columns] for call in calls)])
+def _op_lines(report: Report) -> list[str]:
+    lines = [] if report["calls"] else ["", "There is no matmul for scaledmm's kernels."]
+    for rows in _tables(report):
+        columns = [column for column in rows[0] if column not in _NO_COLUMNS]
+        columns += ["sum_error"] * any(row.get("sum_error") for row in rows)
+        header = [column.upper() if len(column) == 1 else column for column in columns]
+        title = [] if rows is report["calls"] else [rows[0]["op"].replace("_", " ").capitalize() + ":"]
+        lines += ["", *title, *aligned([header, *([_cell(row, column) for column in columns] for row in rows)])]
+    return lines[1:]
 
 
 def _cell(call: Report, column: str) -> str:
     if column == "layer" and not call.get("layer") and call.get("file"):
         return f"{Path(call['file']).name}:{call['line']}"
     value = call.get(column)
+    if column == "sum_error":
+        return f"2^{math.log2(value):.0f}" if value else "-"
     return "?" if value is None else str(value) or "-"

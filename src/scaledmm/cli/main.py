@@ -10,7 +10,8 @@ import sys
 from collections.abc import Callable, Sequence
 
 import scaledmm
-from scaledmm import versions
+from scaledmm import patches
+from scaledmm.core import versions
 
 _COMMANDS = ("compile", "run", "verify", "inspect", "bench", "generate", "targets")
 _EXIT_STATUSES = """\
@@ -35,7 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def guarded(program: str, command: Callable[[], int]) -> int:
     """The exit status of `command`. A failure becomes a short message, never a traceback."""
     try:
-        return command()
+        with patches.torchao_notices_hidden():
+            return command()
     except scaledmm.Error as error:
         message, status = str(error), error._exit_status
     except KeyboardInterrupt:

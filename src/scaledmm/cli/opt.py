@@ -7,46 +7,19 @@ Example:
 from __future__ import annotations
 
 import argparse
-import inspect
-import pkgutil
+import dataclasses
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from scaledmm.cli import common, expectations
 from scaledmm.cli.main import guarded
+from scaledmm.core.options import Options
+from scaledmm.driver.passes import PASSES
 from scaledmm.errors import Diagnostic, InputError, InvalidProgramError, Origin, UnsupportedProgramError
-from scaledmm.options import Options
 
 _SEPARATOR = "// -----"
-
-
-@dataclass(frozen=True)
-class Pass:
-    name: str
-    function: str  # imported only when the pass runs
-    summary: str
-
-
-PASSES = (
-    Pass("hoist-literals", "importer.literals:hoist_literals", "make large literals weights, outside the IR"),
-    Pass("name-entry-point", "importer.entry_point:name_entry_point", "rename the one public function @main"),
-    Pass("upgrade-legacy-calls", "importer.legacy:upgrade_legacy_calls", "rewrite _scaled_mm as _scaled_mm_v2"),
-    Pass("verify-calls", "verifiers:verify", "report every invalid scaled matmul, and change nothing"),
-    Pass("describe-calls", "verifiers:describe_calls", "verify, then make each call a scaledmm.matmul"),
-    Pass("describe-tosa-calls", "verifiers.tosa:describe_tosa_calls", "the same for TOSA's block-scaled matmuls"),
-    Pass("describe-linears", "verifiers.linears:describe_linears", "the same for weight-only and unquantised linears"),
-    Pass("absorb-quantisers", "verifiers.quantised:absorb_quantisers", "move the quantiser of A into its matmul"),
-    Pass("lower-attention", "lowering.attention:lower_attention", "give cached attention its kernel"),
-    Pass("check-indices", "lowering.indices:check_indices", "check the indices that come from data"),
-    Pass("legalise", "lowering.surroundings:legalise", "make narrow floats bytes, and the ops around matmuls exact"),
-    Pass("bind-kernels", "lowering.calls:bind_kernels", "call a tuned kernel or a TOSA function for each matmul"),
-    Pass("lower-tosa", "lowering.portable:lower_tosa", "lower TOSA to linalg and arith"),
-    Pass("bind-weights", "lowering.parameters:bind_weights", "make weights IREE's named parameters"),
-    Pass("describe-device", "lowering.gpu:describe_device", "describe a GPU that IREE has no right entry for"),
-)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -76,9 +49,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def _run(arguments: argparse.Namespace) -> int:
     from scaledmm.importer.mlir_text import decoded
-    from scaledmm.runtime.staging import replacing_file
+    from scaledmm.runtime.artifact.staging import replacing_file
 
-    options, name = common.options(arguments), "<stdin>" if arguments.file == "-" else arguments.file
+    options = dataclasses.replace(common.options(arguments), decode_entry=True)  # for the pass of that name
+    name = "<stdin>" if arguments.file == "-" else arguments.file
     text = decoded(sys.stdin.buffer.read() if arguments.file == "-" else Path(name).read_bytes(), name)
     outputs, status = [], 0
     for part in _parts(text) if arguments.split_input_file else [text]:
@@ -117,8 +91,7 @@ def _transformed(text: str, name: str, arguments: argparse.Namespace, options: O
     program = mlir_text.parse(text, name)
     with program.editing():
         for entry in arguments.passes or ():
-            function = pkgutil.resolve_name(f"scaledmm.{entry.function}")
-            function(program, *([options] if "options" in inspect.signature(function).parameters else []))
+            entry.run(program, options)
         return mlir_text.printed(program, arguments.mlir_print_op_generic, arguments.mlir_print_debuginfo)
 
 

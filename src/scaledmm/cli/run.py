@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     output = arguments.output
     tensor_files.check_suffix(output)
-    executable = runtime.load(arguments.model, arguments.threads, check_weights=arguments.check_weights)._executable
+    executable = runtime.open_executable(arguments.model, arguments.threads, check_weights=arguments.check_weights)
     inputs = tensor_files.read_inputs(arguments.input, executable.signature.inputs)
     sources = [*arguments.input, *(arguments.model / name for name in executable.folder.contents)]
     if output.exists() and any(map(output.samefile, sources)):

@@ -12,9 +12,10 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator
 
-from scaledmm import dtypes, recipes
-from scaledmm.description import Matmul, Operand
-from scaledmm.tables import aligned
+from scaledmm.core import dtypes, recipes
+from scaledmm.core.operands import Operand
+from scaledmm.core.tables import aligned
+from scaledmm.ops.matmul import Matmul
 from scaledmm.targets import cpu, gpu
 
 _SIZE = 4096
@@ -37,8 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _recipes_by_kernel(row: gpu.Gpu) -> dict[str, str]:
-    from scaledmm.lowering.gpu.labels import unit_names
-    from scaledmm.lowering.gpu.plan import make_plans
+    from scaledmm.kernels.gpu.labels import unit_names
+    from scaledmm.kernels.gpu.plan import make_plans
 
     if not row.units:
         return {"the portable lowering": "every recipe"}

@@ -11,7 +11,7 @@ from scaledmm import api, targets
 from scaledmm.comparison import inputs
 from scaledmm.comparison.compare import compare, traced
 from scaledmm.comparison.report import Report
-from scaledmm.options import Options
+from scaledmm.core.options import Options
 
 __all__ = ["Report", "verify"]
 

@@ -1,4 +1,4 @@
-"""Compiles a program with and without its taps, runs both beside eager, and fills the report."""
+"""Compiles a program with and without its probes, runs both beside eager, and fills the report."""
 
 from __future__ import annotations
 
@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from scaledmm import api, pipeline
-from scaledmm.comparison import taps, tolerances
+from scaledmm.comparison import probes, tolerances
 from scaledmm.comparison.lockstep import Compiled, Lockstep, worst
 from scaledmm.comparison.report import Report, Row
+from scaledmm.core.options import Options
+from scaledmm.driver import pipeline
 from scaledmm.errors import InputError
 from scaledmm.importer.trace import Trace
-from scaledmm.options import Options
 from scaledmm.runtime.boundary import TORCH
 from scaledmm.targets import gpu
 
 if TYPE_CHECKING:
-    from scaledmm.pipeline import Source
+    from scaledmm.driver.pipeline import Source
 
 _Calls = Sequence[Mapping[str, Any]]  # the manifest's row for each matmul
 
@@ -32,24 +32,24 @@ def traced(source: Source, options: Options) -> Trace:
 
 def compare(trace: Trace, inputs: Sequence[Tensor], options: Options) -> Report:
     shipped, calls = _run(trace, inputs, options)
-    chosen = taps.choose(trace)
-    outputs = taps.output_names(trace)
+    chosen = probes.choose(trace)
+    outputs = probes.output_names(trace)
     inner = [name for name in chosen.names if name not in outputs]
-    results = _run(taps.returning(trace, inner), inputs, options)[0] if inner else shipped
-    tapped, values = results[: len(shipped)], dict(zip([*outputs, *inner], results, strict=True))
-    compiled = Compiled({name: values[name] for name in chosen.names}, chosen.matmuls, calls)
+    results = _run(probes.returning(trace, inner), inputs, options)[0] if inner else shipped
+    probed, values = results[: len(shipped)], dict(zip([*outputs, *inner], results, strict=True))
+    compiled = Compiled({name: values[name] for name in chosen.names}, chosen.references, calls)
     lockstep = Lockstep(trace, options.v1_scales, compiled)
     followed = lockstep.outputs(inputs)
     eager = Lockstep(trace, options.v1_scales).outputs(inputs)
     rows = _summarised(lockstep.rows)
-    for spec, *versions in zip(trace.signature.outputs, shipped, tapped, followed, eager, strict=True):
+    for spec, *versions in zip(trace.signature.outputs, shipped, probed, followed, eager, strict=True):
         rows += _output_rows(spec.name, chosen.requantises, *versions)
     return Report(options.target.name, tuple(rows))
 
 
 def _run(trace: Trace, inputs: Sequence[Tensor], options: Options) -> tuple[list[Tensor], _Calls]:
     gpu.check_device(options.target.name)
-    executable = api.compile_trace(trace, options, None)._executable
+    executable = pipeline.compile_executable(trace, options, None)
     return executable.call(inputs, TORCH)[0], executable.folder.manifest.calls
 
 
@@ -57,14 +57,14 @@ def _summarised(rows: Sequence[Row]) -> list[Row]:
     """One row stands for all the operations that are right."""
     right = [row.error for row in rows if row.kind == "operation" and row.ok]
     summary = [Row("operation", "", f"other values ({len(right)})", (), max(right))] if right else []
-    return [row for row in rows if row.kind == "matmul" or not row.ok] + summary
+    return [row for row in rows if row.kind != "operation" or not row.ok] + summary
 
 
 def _output_rows(
-    name: str, requantises: bool, shipped: Tensor, tapped: Tensor, followed: Tensor, eager: Tensor
+    name: str, requantises: bool, shipped: Tensor, probed: Tensor, followed: Tensor, eager: Tensor
 ) -> Iterator[Row]:
     shape = tuple(shipped.shape)
-    yield Row("output", name, "step by step", shape, worst(tolerances.elementwise(tapped, followed)))
-    error, allowed = tolerances.end_to_end(shipped, tapped, eager, requantises)
+    yield Row("output", name, "step by step", shape, worst(tolerances.elementwise(probed, followed)))
+    error, allowed = tolerances.end_to_end(shipped, probed, eager, requantises)
     share = error / allowed if allowed else math.inf if error else 0.0
     yield Row("end to end", name, f"end to end ({error:.1e})", shape, share)

@@ -30,7 +30,9 @@ def from_files(trace: Trace, paths: Sequence[Path]) -> list[Tensor]:
 
 def _checked(trace: Trace, values: Sequence[Any]) -> list[Tensor]:
     """Refuses a bad call before anything is compiled."""
-    tensors = [_tensor(value, host.Port(spec)) for value, spec in zip(values, trace.signature.inputs, strict=True)]
+    tensors = [
+        _tensor(value, host.TensorTypes(spec)) for value, spec in zip(values, trace.signature.inputs, strict=True)
+    ]
     shapes = [tensor.shape for tensor in tensors]
     trace.signature.bind(shapes)
     assert trace.exported is not None
@@ -42,9 +44,9 @@ def _checked(trace: Trace, values: Sequence[Any]) -> list[Tensor]:
     return tensors
 
 
-def _tensor(value: Any, port: host.Port) -> Tensor:
+def _tensor(value: Any, types: host.TensorTypes) -> Tensor:
     if isinstance(value, Tensor):
-        host.dense_tensor(value, port)  # only its checks: eager may depend on the strides
+        host.dense_tensor(value, types)  # only its checks: eager may depend on the strides
         return value.detach().cpu()
-    array = host.aligned_copy(host.dense_array(value, port))
-    return port.as_torch(array.reshape(-1).view(np.uint8), array.shape)
+    array = host.aligned_copy(host.dense_array(value, types))
+    return types.as_torch(array.reshape(-1).view(np.uint8), array.shape)

@@ -1,8 +1,8 @@
-"""Runs a program in eager PyTorch, and at each tap compares with the compiled value and continues from it."""
+"""Runs a program in eager PyTorch, and at each probe compares with the compiled value and continues from it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 from torch.fx import Node
 
-from scaledmm.comparison import matmuls, tolerances
+from scaledmm.comparison import tolerances
+from scaledmm.comparison.expectation import Reference
 from scaledmm.comparison.report import Row
 from scaledmm.errors import Diagnostic, Error, InputError
 from scaledmm.importer.origins import origin_of
 from scaledmm.importer.trace import Trace
-from scaledmm.lowering import gpu
+from scaledmm.ops.registry import Op
 from scaledmm.reference.emulation import emulate
 
 
@@ -25,8 +26,8 @@ class Compiled:
     """What a run of the compiled model gave."""
 
     values: Mapping[str, Tensor]  # by the name of the node
-    matmuls: Set[str]
-    calls: Sequence[Mapping[str, Any]]  # the manifest's row for each matmul that got a kernel
+    references: Mapping[str, tuple[Op, Reference]]
+    calls: Sequence[Mapping[str, Any]]  # the manifest's row for each op that got a kernel
 
 
 class Lockstep(torch.fx.Interpreter):
@@ -39,7 +40,7 @@ class Lockstep(torch.fx.Interpreter):
         self.rows: list[Row] = []
         self._exported, self._v1_scales = trace.exported, v1_scales
         self._constants = {node.name: constant for node, constant in trace.constants.items()}
-        self._compiled = compiled or Compiled({}, set(), ())
+        self._compiled = compiled or Compiled({}, {}, ())
         self._calls_left = list(self._compiled.calls)
 
     def outputs(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -53,34 +54,30 @@ class Lockstep(torch.fx.Interpreter):
             if n.name not in self._compiled.values:
                 return super().run_node(n)
             got = self._compiled.values[n.name]
-            return self._matmul(n, got) if n.name in self._compiled.matmuls else self._other(n, got)
+            return self._with_kernel(n, got) if n.name in self._compiled.references else self._other(n, got)
         except Error:
             raise
         except (RuntimeError, IndexError, ValueError) as error:
             message = f"eager PyTorch fails in {n.target} on these inputs: {str(error).partition(chr(10))[0]}"
             raise InputError(str(Diagnostic(origin_of(n), message))) from error
 
-    def _matmul(self, node: Node, got: Tensor) -> Tensor:
-        args, kwargs = self.fetch_args_kwargs_from_env(node)
-        product = matmuls.read(node, args, kwargs, self._v1_scales)
-        pytorch = matmuls.pytorch_result(node, args, kwargs, product)
-        layer, sizes = origin_of(node).layer, (len(product.a.elements), len(product.b.elements), product.a.k)
-        recipe, kernel = self._next_call(layer, sizes)
-        error = worst(matmuls.errors(got, product, pytorch, gpu.sum_error(kernel)))
+    def _with_kernel(self, node: Node, got: Tensor) -> Tensor:
+        (op, reference), layer = self._compiled.references[node.name], origin_of(node).layer
+        expected = reference(node, *self.fetch_args_kwargs_from_env(node), self._v1_scales)
+        call, shape = self._next_call(op, layer, expected.sizes), tuple(expected.sizes.values())
+        error = worst(expected.errors(got, call["sum_error"]))
         self.rows.append(
-            Row("matmul", layer, recipe, sizes, error, kernel, "reference" if pytorch is None else "PyTorch")
+            Row(op.name, layer, call.get("recipe", op.name), shape, error, call["kernel"], expected.source)
         )
         return got
 
-    def _next_call(self, layer: str, sizes: tuple[int, ...]) -> tuple[str, str]:
-        """The recipe and the kernel of the first call left that fits."""
+    def _next_call(self, op: Op, layer: str, sizes: Mapping[str, int]) -> Mapping[str, Any]:
+        """The first row left in the manifest that fits."""
         for call in self._calls_left:
-            if call["layer"] == layer and all(
-                call[axis] in (None, size) for axis, size in zip("mnk", sizes, strict=True)
-            ):
+            if (call["op"], call["layer"]) == (op.name, layer) and all(call[n] in (None, sizes[n]) for n in sizes):
                 self._calls_left.remove(call)
-                return call["recipe"], call["kernel"]
-        return "unquantised", "IREE's own"
+                return call
+        return {"recipe": "unquantised", "kernel": "IREE's own", "sum_error": 0.0}
 
     def _other(self, node: Node, got: Tensor) -> Tensor:
         eager = super().run_node(node)

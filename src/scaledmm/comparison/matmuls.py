@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from scaledmm.comparison.expectation import Expectation, Reference
+from scaledmm.importer.editing import is_scaled_mm
 from scaledmm.ir import dialect
 from scaledmm.reference import eager, floats
 from scaledmm.reference.linears import read_linear, read_weight_only
@@ -24,9 +27,13 @@ _LINEARS: dict[str, tuple[int, Callable[..., Product]]] = {
 }
 
 
-def is_matmul(node: Node, constant: Set[Node]) -> bool:
+def reference_of(node: Node, constant: Set[Node]) -> Reference | None:
+    return _expected if _is_matmul(node, constant) else None
+
+
+def _is_matmul(node: Node, constant: Set[Node]) -> bool:
     """A scaled matmul, or a linear with a constant weight. Other products count as ordinary operations."""
-    if node.target in eager.OPS or str(node.target) == _WEIGHT_ONLY:
+    if is_scaled_mm(node) or str(node.target) == _WEIGHT_ONLY:
         return True
     if str(node.target) not in _LINEARS or node.kwargs or node in constant:
         return False
@@ -35,7 +42,7 @@ def is_matmul(node: Node, constant: Set[Node]) -> bool:
     weight, result = arguments[position], node.meta["val"]
     biases = [bias.meta["val"].shape for bias in arguments[: position - 1] + arguments[position + 1 :]]
     one_row = all(len(shape) in (1, 2) and str(list(shape)) in _rows(result) for shape in biases)
-    return weight in constant and weight.meta["val"].dim() == 2 and result.dtype in floats.WIDE and one_row
+    return weight in constant and weight.meta["val"].dim() == 2 and result.dtype in floats.HIGH_PRECISION and one_row
 
 
 def _rows(result: Tensor) -> tuple[str, str]:
@@ -43,21 +50,30 @@ def _rows(result: Tensor) -> tuple[str, str]:
     return str([result.shape[-1]]), str([1, result.shape[-1]])
 
 
-def read(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any], v1_scales: str) -> Product:
-    if node.target in eager.OPS:
+def _expected(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any], v1_scales: str) -> Expectation:
+    product = _read(node, args, kwargs, v1_scales)
+    pytorch = _pytorch_result(node, args, kwargs, product)
+    sizes = {"m": len(product.a.elements), "n": len(product.b.elements), "k": product.a.k}
+    return Expectation(
+        sizes, "reference" if pytorch is None else "PyTorch", functools.partial(_errors, product, pytorch)
+    )
+
+
+def _read(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any], v1_scales: str) -> Product:
+    if is_scaled_mm(node):
         return eager.read(node.target, args, kwargs, v1_scales)
     reader = read_weight_only if str(node.target) == _WEIGHT_ONLY else _LINEARS[str(node.target)][1]
     return reader(*args, **kwargs)
 
 
-def pytorch_result(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any], product: Product) -> Tensor | None:
-    if node.target in eager.OPS:
+def _pytorch_result(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any], product: Product) -> Tensor | None:
+    if is_scaled_mm(node):
         return eager.pytorch_result(node.target, args, kwargs, product)
     target: Any = node.target
     return None if str(target) == _WEIGHT_ONLY else target(*args, **kwargs)
 
 
-def errors(got: Tensor, product: Product, pytorch: Tensor | None, sum_error: float) -> Tensor:
+def _errors(product: Product, pytorch: Tensor | None, got: Tensor, sum_error: float) -> Tensor:
     """As shares of the bound. PyTorch's result has an error of its own, so it may be two bounds away."""
     exact = product.exact(sum_error)
     got = got.reshape(exact.value.shape)

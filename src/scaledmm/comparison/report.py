@@ -8,14 +8,14 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from scaledmm.tables import aligned
+from scaledmm.core.tables import aligned
 
 
 @dataclass(frozen=True)
 class Row:
     """One comparison. `error` is the worst element's error as a share of its bound, so above 1 is wrong."""
 
-    kind: Literal["matmul", "operation", "output", "end to end"]
+    kind: str  # an op of the registry, such as "matmul", or else "operation", "output" or "end to end"
     layer: str  # or the name of an output
     recipe: str  # for a row that is no matmul, what was compared
     shape: tuple[int, ...]  # M, N and K of a matmul

@@ -13,10 +13,13 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from scaledmm import dtypes, pipeline, runtime
-from scaledmm.comparison import taps
+from scaledmm import runtime
+from scaledmm.comparison import probes
 from scaledmm.comparison.lockstep import Lockstep
-from scaledmm.description import Argument, Matmul, Role
+from scaledmm.core import dtypes
+from scaledmm.core.options import Options
+from scaledmm.core.weights import Array, Weight
+from scaledmm.driver import pipeline
 from scaledmm.importer.origins import origin_of
 from scaledmm.importer.trace import Trace
 from scaledmm.ir import control, dialect
@@ -24,12 +27,11 @@ from scaledmm.ir.bindings import mlir, new_context
 from scaledmm.ir.program import Program, origin
 from scaledmm.ir.types import tensor
 from scaledmm.ir.values import Value
-from scaledmm.lowering import selection
-from scaledmm.options import Options
-from scaledmm.recipes import recipe_name
+from scaledmm.kernels import selection
+from scaledmm.ops.description import Argument
+from scaledmm.ops.matmul import Matmul, Role, recipe_name
 from scaledmm.runtime.host import aligned_copy
 from scaledmm.runtime.stopwatch import median_seconds
-from scaledmm.weights import Array, Weight
 
 Rows = Mapping[tuple[str, int], int]  # M, by layer and N
 
@@ -41,12 +43,12 @@ class LayerTime:
     sizes: tuple[int, int, int]
     kernel: str
     seconds: float
-    wide_seconds: float  # of the faster of eager float32 and bfloat16, unquantised
+    unquantised_seconds: float  # of the faster of eager float32 and bfloat16, unquantised
 
 
 def eager_run(trace: Trace, inputs: Sequence[torch.Tensor], options: Options) -> tuple[Callable[[], object], Rows]:
     """A function that runs the program in eager, and the number of rows that each matmul has on these inputs."""
-    matmuls, rows = taps.choose(trace).matmuls, {}
+    matmuls, rows = probes.choose(trace).references, {}
 
     class Measuring(Lockstep):
         def run_node(self, n: Node) -> Any:
@@ -62,9 +64,9 @@ def eager_run(trace: Trace, inputs: Sequence[torch.Tensor], options: Options) ->
 def layer_times(source: Trace | Path, rows: Rows, options: Options, threads: int) -> list[LayerTime]:
     """Compiles each distinct matmul alone, and times it on made-up values. A size that nothing gives is 1."""
     program = pipeline.read(source, options)
-    pipeline.describe(program)
+    pipeline.describe(program, options)
     alone = functools.cache(lambda matmul: _time_alone(matmul, options, threads))
-    wide, found = functools.cache(_time_wide), []
+    wide, found = functools.cache(_time_unquantised), []
     for operation in program.operations(dialect.MATMUL):
         matmul, layer = dialect.description_of(operation), origin(operation).layer
         n = matmul.n or 1
@@ -87,13 +89,13 @@ def _time_alone(matmul: Matmul, options: Options, threads: int) -> float:
             argument, array = matmul.arguments[role], _made_up(matmul.arguments[role])
             program.weights[role.value] = Weight(argument.dtype, array.shape, array.view)
             arguments[role] = dialect.weight(role.value, tensor(argument.shape, argument.dtype))
-        return [dialect.matmul(matmul, arguments, tensor((matmul.m, matmul.n), matmul.result))]
+        return [dialect.described(matmul, arguments, tensor((matmul.m, matmul.n), matmul.result))]
 
     with program.editing(), mlir.InsertionPoint(program.module.body):
         control.function("main", [tensor(item.shape, item.dtype) for item in given.values()], main, public=True)
     with tempfile.TemporaryDirectory(prefix="scaledmm-") as folder:
         pipeline.build(program, options, Path(folder))
-        executable = runtime.load(folder, threads)._executable
+        executable = runtime.open_executable(folder, threads)
         pairs = zip(given.values(), executable.signature.inputs, strict=True)
         inputs = [_made_up(argument).view(spec.dtype.numpy) for argument, spec in pairs]
         return median_seconds(lambda: executable.run(inputs))
@@ -106,6 +108,6 @@ def _made_up(argument: Argument) -> Array:
     return aligned_copy(array)
 
 
-def _time_wide(m: int, n: int, k: int) -> float:
+def _time_unquantised(m: int, n: int, k: int) -> float:
     operands = ((torch.ones(m, k, dtype=t), torch.ones(n, k, dtype=t).t()) for t in (torch.float32, torch.bfloat16))
     return min(median_seconds(functools.partial(torch.mm, a, b)) for a, b in operands)

@@ -14,10 +14,10 @@ _ONE_FLIPPED_CODE = 2.0**-6
 
 
 def elementwise(got: Tensor, eager: Tensor) -> Tensor:
-    """Wide floats may be off by two last places, plus one of a typical element. All else must be the same."""
+    """High-precision floats may be off by two last places, plus one of a typical element. All else must be the same."""
     if (got.shape, got.dtype) != (eager.shape, eager.dtype):
         return torch.tensor(math.inf)
-    if not _is_wide(eager):
+    if not _is_high_precision(eager):
         return torch.where(_same(got, eager), 0.0, math.inf)
     size = eager.double().nan_to_num(0, 0, 0).abs()
     typical = size[size < torch.finfo(eager.dtype).max / 2].square().mean().nan_to_num(0).sqrt()  # but for masks
@@ -26,25 +26,25 @@ def elementwise(got: Tensor, eager: Tensor) -> Tensor:
     return errors.masked_fill(_same(got, eager), 0)
 
 
-def end_to_end(shipped: Tensor, tapped: Tensor, eager: Tensor, requantises: bool) -> tuple[float, float]:
-    """The relative error of an output of the untapped model against a plain eager run, and what is allowed.
+def end_to_end(shipped: Tensor, probed: Tensor, eager: Tensor, requantises: bool) -> tuple[float, float]:
+    """The relative error of an output of the unprobed model against a plain eager run, and what is allowed.
 
-    A permitted rounding can flip a code in the next quantiser, and such flips grow from layer to layer. The tapped
+    A permitted rounding can flip a code in the next quantiser, and such flips grow from layer to layer. The probed
     model, which is right at every step, shows how far that takes this program on these inputs.
     """
-    if not shipped.shape == tapped.shape == eager.shape:
+    if not shipped.shape == probed.shape == eager.shape:
         return math.inf, 0.0
-    floor = _precision(eager.dtype) if _is_wide(eager) else 0.0
-    shipped, tapped, eager = map(floats.widen, (shipped, tapped, eager))
-    finite = tapped.isfinite() & eager.isfinite()
+    floor = _precision(eager.dtype) if _is_high_precision(eager) else 0.0
+    shipped, probed, eager = map(floats.widen, (shipped, probed, eager))
+    finite = probed.isfinite() & eager.isfinite()
     norm = float(eager[finite].norm()) or 1.0
-    error, drift = (float((each - eager)[finite].norm()) / norm for each in (shipped, tapped))
-    agrees = (_same(shipped, tapped) | (shipped.isfinite() & tapped.isfinite())).all()
+    error, drift = (float((each - eager)[finite].norm()) / norm for each in (shipped, probed))
+    agrees = (_same(shipped, probed) | (shipped.isfinite() & probed.isfinite())).all()
     return error if agrees else math.inf, 2 * drift + max(floor, _ONE_FLIPPED_CODE * requantises)
 
 
-def _is_wide(tensor: Tensor) -> bool:
-    return tensor.dtype in (*floats.WIDE, torch.float64)
+def _is_high_precision(tensor: Tensor) -> bool:
+    return tensor.dtype in (*floats.HIGH_PRECISION, torch.float64)
 
 
 def _precision(dtype: torch.dtype) -> float:

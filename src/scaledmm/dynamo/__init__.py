@@ -45,7 +45,7 @@ def _compile(settings: pieces.Settings, module: GraphModule, example_inputs: Seq
     preparation.prepare(module.graph)
     metadata = TracingContext.get().fw_metadata
     weights = preparation.weights(module.graph, metadata.static_input_indices if metadata else ())
-    return make_boxed_func(pieces.divided(partition.Plan(module, weights), settings))
+    return make_boxed_func(pieces.divided(partition.Partition(module, weights), settings))
 
 
 def _refuse_gradients(*_: torch.Tensor) -> NoReturn:

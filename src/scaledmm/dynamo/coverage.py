@@ -9,13 +9,15 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from scaledmm.dtypes import F64, TORCH_DTYPES
+from scaledmm.core import views
+from scaledmm.core.dtypes import F64, TORCH_DTYPES
+from scaledmm.ops import registry
 
 # What stands between the matmuls of a quantised model. PyTorch has faster kernels than IREE for most of the rest.
-_OPS = frozenset(
-    """_scaled_mm _scaled_mm_v2 choose_scale_float8 quantise sym_size
-    _unsafe_view alias detach expand permute select slice split split_with_sizes squeeze t transpose unsqueeze view
-    _to_copy cat clone constant_pad_nd copy lift_fresh_copy select_scatter slice_scatter stack where masked_fill
+_OPS = (views.SAME_ORDER | views.PERMUTATIONS).union(
+    """choose_scale_float8 quantise sym_size
+    expand select slice split split_with_sizes
+    _to_copy cat constant_pad_nd copy select_scatter slice_scatter stack where masked_fill
     full full_like ones ones_like scalar_tensor zeros zeros_like new_zeros
     abs add ceil clamp clamp_max clamp_min div floor maximum minimum mul neg reciprocal rsub sub
     exp exp2 gelu log2 pow relu rsqrt sigmoid silu sqrt tanh amax amin mean sum
@@ -36,7 +38,7 @@ def obstacle(node: Node) -> str | None:
         return "it is no tensor operation"
     if "c10d" in target.namespace:
         return "it is a collective"
-    if target.namespace not in _NAMESPACES or target._opname not in _OPS:
+    if not registry.of_target(target) and (target.namespace not in _NAMESPACES or target._opname not in _OPS):
         return "it is not among the operations that go to IREE"
     values = pytree.tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
     for tensor in (value for value in values if isinstance(value, torch.Tensor)):

@@ -11,23 +11,23 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from scaledmm import backend, cache, pipeline, runtime
+from scaledmm.core.options import Options
+from scaledmm.core.signature import Signature, TensorSpec
+from scaledmm.driver import cache, iree_compile, pipeline
 from scaledmm.importer import fusion, signatures
 from scaledmm.importer.trace import Constant, Trace, copy_graph
 from scaledmm.ir.program import Program
-from scaledmm.options import Options
-from scaledmm.runtime import folder
+from scaledmm.runtime.artifact import folder
+from scaledmm.runtime.artifact.manifest import MODULE
 from scaledmm.runtime.executable import Executable
-from scaledmm.runtime.manifest import MODULE
-from scaledmm.signature import Signature, TensorSpec
 
 
-def compile_graph(graph: Graph, constants: Mapping[Node, Tensor], options: Options, threads: int) -> runtime.Model:
+def compile_graph(graph: Graph, constants: Mapping[Node, Tensor], options: Options, threads: int) -> Executable:
     """The model takes the placeholders that are not among `constants`."""
     program = pipeline.read(_trace(graph, constants, options), options)
     with tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
         pipeline.build(program, options, Path(scratch), compile_module=_cached_module)
-        return runtime.Model(Executable(folder.read(Path(scratch)), threads))  # mapped, so it outlives its files
+        return Executable(folder.read(Path(scratch)), threads)  # mapped, so it outlives its files
 
 
 def _trace(source: Graph, constants: Mapping[Node, Tensor], options: Options) -> Trace:
@@ -51,11 +51,11 @@ def _spec(node: Node) -> TensorSpec:
 def _cached_module(program: Program, options: Options, scratch: Path) -> Path:
     """The key is the IR, which holds no weight. So other weights are only repacked, and the cache stays small."""
     key = cache.key(options, "module", program.text(generic=True))
-    model = cache.load_or_build(key, functools.partial(_build_entry, program, options, scratch))
-    (scratch / MODULE).write_bytes(model._executable.folder.contents[MODULE])
+    entry = cache.load_or_build(key, functools.partial(_build_entry, program, options, scratch))
+    (scratch / MODULE).write_bytes(entry.contents[MODULE])
     return scratch / MODULE
 
 
 def _build_entry(program: Program, options: Options, scratch: Path, entry: Path) -> None:
     assert program.signature is not None
-    folder.write(entry, backend.compile_module(program, options, scratch), {}, program.signature, options.target)
+    folder.write(entry, iree_compile.compile_module(program, options, scratch), {}, program.signature, options.target)

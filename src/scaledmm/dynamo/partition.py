@@ -9,10 +9,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from scaledmm.dynamo import coverage
-from scaledmm.importer.editing import MATMULS
+from scaledmm.importer.editing import has_kernels
 
 
-class Plan:
+class Partition:
     """Even stages are PyTorch's, and odd ones are IREE's.
 
     Views, sizes and what follows from weights alone are *floating*: they belong to no stage, and each stage that
@@ -37,7 +37,7 @@ class Plan:
             if node not in self.floating:
                 members.setdefault(stage, []).append(node)
         return [
-            (stage % 2 == 1 and any(node.target in MATMULS for node in members[stage]), members[stage])
+            (stage % 2 == 1 and any(has_kernels(node) for node in members[stage]), members[stage])
             for stage in sorted(members)
         ]
 
@@ -66,14 +66,14 @@ class Plan:
         elif self._floats(node):
             self.floating.add(node)
             return stage
-        elif node.target in MATMULS or not self.matmuls_only:
+        elif has_kernels(node) or not self.matmuls_only:
             return stage | 1
         self._latest = max(self._latest, stage + stage % 2)
         return self._latest
 
     def _floats(self, node: Node) -> bool:
         tensors = [source for source in node.all_input_nodes if not _is_number(source)]
-        if node.target not in MATMULS and self._from_weights.issuperset(tensors):
+        if not has_kernels(node) and self._from_weights.issuperset(tensors):
             self._from_weights.add(node)
             return True
         return _is_number(node) or getattr(node.target, "is_view", False)

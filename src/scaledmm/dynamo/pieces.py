@@ -1,4 +1,4 @@
-"""Turns a plan into a function: PyTorch's stages as they are, and a compiled piece for each of IREE's."""
+"""Turns a partition into a function: PyTorch's stages as they are, and a compiled piece for each of IREE's."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from scaledmm import targets
+from scaledmm.core.options import Options
 from scaledmm.dynamo import modules
-from scaledmm.dynamo.partition import Plan
+from scaledmm.dynamo.partition import Partition
 from scaledmm.dynamo.snapshots import Snapshot, Watch
 from scaledmm.errors import CompilerError, InputError, UnsupportedProgramError
-from scaledmm.importer.editing import MATMULS, hint
-from scaledmm.options import Options
+from scaledmm.importer.editing import has_kernels, hint
 from scaledmm.runtime import workers
 from scaledmm.runtime.boundary import TORCH
 
@@ -45,8 +45,8 @@ class Settings:
         return cls(Options(targets.resolve(target), kernels, v1_scales), workers.count(threads))
 
 
-def divided(plan: Plan, settings: Settings) -> _Function:
-    """A function with the arguments and results of the plan's graph."""
+def divided(partition: Partition, settings: Settings) -> _Function:
+    """A function with the arguments and results of the partition's graph."""
     graph, values = Graph(), dict[Node, Node]()
 
     def value(node: Node) -> Node:
@@ -54,27 +54,27 @@ def divided(plan: Plan, settings: Settings) -> _Function:
             values[node] = graph.node_copy(node, value)
         return values[node]
 
-    stages = plan.stages()
-    for node in plan.module.graph.find_nodes(op="placeholder"):
+    stages = partition.stages()
+    for node in partition.module.graph.find_nodes(op="placeholder"):
         value(node)
     for compiled, members in stages:
         if compiled:
-            piece, inputs, outputs = _cut(plan, members, settings)
+            piece, inputs, outputs = _cut(partition, members, settings)
             results = graph.call_function(piece.run, tuple(map(value, inputs)))
             values |= {node: graph.call_function(operator.getitem, (results, i)) for i, node in enumerate(outputs)}
         else:
             for node in members:
                 value(node)
-    graph.output(map_arg(plan.module.graph.output_node().args[0], value))
-    _log_division(plan, sum(compiled for compiled, _ in stages))
-    return GraphModule(plan.module, graph).forward
+    graph.output(map_arg(partition.module.graph.output_node().args[0], value))
+    _log_division(partition, sum(compiled for compiled, _ in stages))
+    return GraphModule(partition.module, graph).forward
 
 
-def _cut(plan: Plan, members: Sequence[Node], settings: Settings) -> tuple[Piece, list[Node], list[Node]]:
+def _cut(partition: Partition, members: Sequence[Node], settings: Settings) -> tuple[Piece, list[Node], list[Node]]:
     """The piece of one stage, and the nodes that it takes and gives."""
-    nodes, own, needed = plan.module.graph.nodes, set(members), plan.needed_by(members)
-    inside = own | (needed & plan.floating)
-    needed_outside = plan.needed_by(node for node in nodes if node not in own and node not in plan.floating)
+    nodes, own, needed = partition.module.graph.nodes, set(members), partition.needed_by(members)
+    inside = own | (needed & partition.floating)
+    needed_outside = partition.needed_by(node for node in nodes if node not in own and node not in partition.floating)
     inputs = [node for node in nodes if node in needed and node not in inside]
     outputs = [node for node in members if node in needed_outside]
     graph = Graph()
@@ -85,13 +85,13 @@ def _cut(plan: Plan, members: Sequence[Node], settings: Settings) -> tuple[Piece
         if node in inside:
             copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[node] for node in outputs))
-    weights = [copies[node] for node in inputs if node in plan.weights]
-    return Piece(GraphModule({}, graph), weights, settings, plan.matmuls_only), inputs, outputs
+    weights = [copies[node] for node in inputs if node in partition.weights]
+    return Piece(GraphModule({}, graph), weights, settings, partition.matmuls_only), inputs, outputs
 
 
-def _log_division(plan: Plan, pieces: int) -> None:
+def _log_division(partition: Partition, pieces: int) -> None:
     _log.info("torch.compile: IREE runs %d piece(s) of this graph", pieces)
-    for (name, reason), count in Counter((_name(node), why) for node, why in plan.obstacles.items()).items():
+    for (name, reason), count in Counter((_name(node), why) for node, why in partition.obstacles.items()).items():
         _log.info("torch.compile: %s (%d) stays in PyTorch: %s", name, count, reason)
 
 
@@ -110,7 +110,7 @@ class Piece:
         self._watches = [(self._inputs.index(node), Watch(self._drop)) for node in weights]
         self._functions: dict[tuple[Snapshot | None, ...], _Function] = {}
         operations = [node for node in module.graph.nodes if node.op == "call_function"]
-        self._divisible = not matmuls_only and any(node.target not in MATMULS for node in operations)
+        self._divisible = not matmuls_only and any(not has_kernels(node) for node in operations)
         self._divided: _Function | None = None
 
     def run(self, *tensors: Tensor) -> Sequence[Tensor]:
@@ -130,7 +130,7 @@ class Piece:
                 if not self._divisible:
                     raise
                 _log.warning("torch.compile: the ops around the matmuls stay in PyTorch, because %s", error)
-                self._divided = divided(Plan(self._module, set(self._weights), matmuls_only=True), self._settings)
+                self._divided = divided(Partition(self._module, set(self._weights), matmuls_only=True), self._settings)
                 return self._divided
 
     def _compile(self, fixed: Mapping[int, Tensor]) -> _Function:
@@ -141,7 +141,7 @@ class Piece:
                 unpacked,
             )
         constants = {self._inputs[index]: tensor for index, tensor in fixed.items()}
-        call = modules.compile_graph(graph, constants, self._settings.options, self._settings.threads)._executable.call
+        call = modules.compile_graph(graph, constants, self._settings.options, self._settings.threads).call
         outputs: Any = graph.output_node().args[0]
         orders = {index: order for index, node in enumerate(outputs) if (order := _unusual_order(node.meta["val"]))}
 

@@ -11,7 +11,7 @@ from torch import SymInt, Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from scaledmm.importer.editing import MATMULS, aten, named_arguments
+from scaledmm.importer.editing import aten, is_scaled_mm, named_arguments
 
 _ROOT = re.compile(r"^L\['\w+'\]\.?")
 _A_SIDE, _B_SIDE = ("self",), ("mat2", "scale_b", "bias")
@@ -39,7 +39,7 @@ def weights(graph: Graph, of_modules: Collection[int]) -> set[Node]:
 
 
 def _matmuls(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if node.target in MATMULS]
+    return [node for node in graph.nodes if is_scaled_mm(node)]
 
 
 def _operands(matmul: Node, names: Iterable[str]) -> list[Node]:
@@ -52,7 +52,7 @@ def _inputs_behind(graph: Graph, names: Iterable[str]) -> set[Node]:
     """The graph's inputs that reach these arguments of a matmul without passing through another."""
     reached = {operand for matmul in _matmuls(graph) for operand in _operands(matmul, names)}
     for node in reversed(graph.nodes):
-        if node in reached and node.target not in MATMULS:
+        if node in reached and not is_scaled_mm(node):
             reached.update(node.all_input_nodes)
     return {node for node in reached if node.op == "placeholder"}
 

@@ -7,15 +7,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from scaledmm import dtypes
+from scaledmm.core import dtypes
+from scaledmm.core.scale_shapes import Shape
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, operands, producer
 from scaledmm.ir.torch_ops import LIST, integer, is_none
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.values import Value
-from scaledmm.scale_shapes import Shape
+from scaledmm.ops import matmul
 
-V1, V2 = "torch.aten._scaled_mm", "torch.aten._scaled_mm_v2"
+V1, V2 = f"torch.{matmul.V1}", f"torch.{matmul.V2}"
 ARGUMENTS = {
     V1: ("self", "mat2", "scale_a", "scale_b", "bias", "scale_result", "out_dtype", "use_fast_accum"),
     V2: (
@@ -53,7 +54,7 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Side:
+class CallOperand:
     """An operand with the arguments that scale it."""
 
     name: str  # a or b
@@ -74,7 +75,7 @@ class Side:
     def first_swizzle(self) -> int | None:
         return None if self.swizzle is None else (*self.swizzle, 0)[0]
 
-    def with_shapes(self, operand: Shape, first_scale: Shape) -> Side:
+    def with_shapes(self, operand: Shape, first_scale: Shape) -> CallOperand:
         scales = self.scales and (replace(self.scales[0], shape=first_scale), *self.scales[1:])
         return replace(self, operand=replace(self.operand, shape=operand), scales=scales)
 
@@ -83,8 +84,8 @@ class Side:
 class Site:
     """One call. The older op has no recipes and swizzles until `legacy_recipes` has worked them out."""
 
-    a: Side
-    b: Side
+    a: CallOperand
+    b: CallOperand
     bias: Tensor | None
     out_element: str | None
     contraction_dim: Ints | None
@@ -96,7 +97,7 @@ class Site:
     examples: tuple[Shape, ...] | None = None  # of a, b, scale_a and scale_b
 
     @property
-    def sides(self) -> tuple[Side, Side]:
+    def sides(self) -> tuple[CallOperand, CallOperand]:
         return self.a, self.b
 
     @property
@@ -170,14 +171,14 @@ class _Reader:
             _examples(attributes[EXAMPLE_SHAPES]) if EXAMPLE_SHAPES in attributes else None,
         )
 
-    def _side(self, name: str, operand: Value, given: dict[str, Value]) -> Side:
+    def _side(self, name: str, operand: Value, given: dict[str, Value]) -> CallOperand:
         scale = given[f"scale_{name}"]
         if f"recipe_{name}" not in given:
-            return Side(name, self._tensor(operand), (self._tensor(scale),))
+            return CallOperand(name, self._tensor(operand), (self._tensor(scale),))
         items = self._items(scale.raw)
         scales = None if items is None else tuple(self._tensor(_refined(item)) for item in items)
         recipe, swizzle = self._ints(given[f"recipe_{name}"]), self._ints(given[f"swizzle_{name}"])
-        return Side(name, self._tensor(operand), scales, recipe, swizzle)
+        return CallOperand(name, self._tensor(operand), scales, recipe, swizzle)
 
     def _tensor(self, value: Value) -> Tensor:
         type, mutable = self._type(value.raw.type)

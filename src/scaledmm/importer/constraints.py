@@ -12,9 +12,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._sympy.printers import PythonPrinter
 
-from scaledmm import expressions
+from scaledmm.core import expressions
+from scaledmm.core.signature import Range, Signature, TensorSpec, Tree
 from scaledmm.errors import UnsupportedProgramError
-from scaledmm.signature import Range, Signature, TensorSpec, Tree
 
 _SPECIALISED_BELOW = 2  # export traces as if sizes were at least this, yet eager accepts 0 and 1
 _LAYOUT_QUERIES = (".stride()", ".storage_offset()")  # inputs are made contiguous, so these guards say nothing

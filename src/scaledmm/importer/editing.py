@@ -9,9 +9,20 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from scaledmm.ops import registry
+from scaledmm.reference import eager
+
 aten = torch.ops.aten
-V1, V2 = MATMULS = aten._scaled_mm.default, aten._scaled_mm_v2.default
+V1, V2 = eager.V1, eager.V2
 _PROVENANCE = ("stack_trace", "nn_module_stack")
+
+
+def has_kernels(node: Node) -> bool:
+    return registry.of_target(node.target) is not None
+
+
+def is_scaled_mm(node: Node) -> bool:
+    return registry.of_target(node.target) is registry.MATMUL
 
 
 def example(node: Node) -> torch.Tensor:

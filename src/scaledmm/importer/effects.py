@@ -14,11 +14,11 @@ _SWITCHES = ("train", "training", "p", "dropout", "dropout_p")  # at False or 0,
 
 def refuse_random(graph: Graph) -> None:
     """IREE would draw the same numbers on every call."""
-    cure = "call .eval() on the module before exporting it, or pass the random numbers in as an input"
+    suggestion = "call .eval() on the module before exporting it, or pass the random numbers in as an input"
     for node in graph.nodes:
         if node.users and _is_random(node):
             cause = f"{node.target} draws random numbers, which a compiled model cannot do"
-            raise UnsupportedProgramError(Diagnostic(origin_of(node), f"{cause}; {cure}"))
+            raise UnsupportedProgramError(Diagnostic(origin_of(node), f"{cause}; {suggestion}"))
 
 
 def _is_random(node: Node) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from scaledmm.dtypes import BY_MLIR, BY_NAME, MXINT8, DType
+from scaledmm.core.dtypes import BY_MLIR, BY_NAME, MXINT8, DType
+from scaledmm.core.signature import Signature, TensorSpec
 from scaledmm.errors import InputError, UnsupportedProgramError
 from scaledmm.ir import control
 from scaledmm.ir.bindings import mlir
@@ -10,7 +11,6 @@ from scaledmm.ir.program import Program
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.types import Type
 from scaledmm.ir.values import attribute
-from scaledmm.signature import Signature, TensorSpec
 
 _BUILTIN = {**BY_MLIR, **{f"i{bits}": BY_NAME[f"int{bits}"] for bits in (8, 16, 32, 64)}, "!tosa.mxint8": MXINT8}
 
@@ -26,6 +26,10 @@ def name_entry_point(program: Program) -> None:
     if len(public) != 1:
         raise InputError(f"the module has {len(public)} public functions {list(public)}; name the one to compile @main")
     public.popitem()[1].attributes["sym_name"] = attribute("main")
+
+
+def read_signature(program: Program) -> None:
+    program.signature = signature_of(program)
 
 
 def signature_of(program: Program) -> Signature:

@@ -9,7 +9,6 @@ import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
@@ -17,6 +16,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_map_only
 
+from scaledmm import patches
 from scaledmm.errors import Diagnostic, Error, InvalidProgramError, Origin, UnsupportedProgramError
 from scaledmm.importer import signatures
 from scaledmm.importer.decompositions import decompositions
@@ -44,7 +44,7 @@ def export(
 
 def trace(original: ExportedProgram, functional: bool = False) -> Trace:
     """`functional` vouches that nothing is mutated and no tensor is a subclass, which saves a second, slow trace."""
-    with _tracing(), _keeping_copies():
+    with _tracing(), patches.export_keeping_copies():
         # This also makes the graph functional, and opens tensor subclasses: torchao's matmuls hide inside them.
         exported = original if functional else original.run_decompositions(decompositions(original))
     graph, _ = copy_graph(exported.graph)
@@ -93,11 +93,6 @@ def _share_tied(constants: dict[Node, Constant], state: Mapping[Node, Node]) -> 
         if node not in state and type(tensor) is torch.Tensor and tensor.data_ptr():
             identity = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
             constants[node] = first.setdefault(identity, constant)
-
-
-def _keeping_copies() -> contextlib.AbstractContextManager[object]:
-    """Export would replace a copy into a buffer by its source, and lose the copy's cast and its broadcast."""
-    return mock.patch("torch.export.exported_program._remove_unnecessary_copy_op_pass", lambda *given: given)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,6 @@ import copy
 import importlib
 import io
 import os
-import threading
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -15,16 +14,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
-from torch._export.serde import serialize
 from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import load_pt2
 
+from scaledmm import patches
 from scaledmm.errors import InputError, UnsupportedProgramError
-from scaledmm.runtime import staging
-from scaledmm.runtime.folder import as_path
+from scaledmm.runtime.artifact import staging
+from scaledmm.runtime.artifact.folder import as_path
 
-_FP4_CODE: Any = 1004  # in place of a number of PyTorch's own, and far from any that it will assign
-_TABLES_LOCK = threading.RLock()
 _EXPORT_IT = "export the model with torch.export.export, and write the result with scaledmm.save_program"
 
 
@@ -36,7 +33,7 @@ def save_program(program: ExportedProgram, path: str | os.PathLike[str]) -> None
     if not isinstance(program, ExportedProgram):
         raise InputError(f"expected an ExportedProgram, not a {type(program).__name__}; {_EXPORT_IT}")
     try:
-        with _replacing(as_path(path)) as file, _knowing_fp4():
+        with _replacing(as_path(path)) as file, patches.serialiser_knowing_fp4():
             torch.export.save(_without_mixed_aliases(program), file)
     except (InputError, MemoryError):
         raise
@@ -81,7 +78,8 @@ def _checked_graphs(file: BinaryIO, path: object) -> bytes:
 
 def _load(file: BinaryIO, path: object, graphs: bytes) -> ExportedProgram:
     try:
-        with _knowing_fp4(), warnings.catch_warnings(action="ignore", category=FutureWarning):
+        with patches.serialiser_knowing_fp4(), patches.torchao_notices_hidden():
+            warnings.simplefilter("ignore", FutureWarning)  # until that block ends
             if b"torch.ops.torchao." in graphs:
                 importlib.import_module("torchao.quantization")  # registers those ops
             return load_pt2(file).exported_programs["model"]
@@ -92,19 +90,6 @@ def _load(file: BinaryIO, path: object, graphs: bytes) -> ExportedProgram:
             f"PyTorch {torch.__version__} cannot load {path}: {_first_line(error)}. Import the package that defines "
             "any custom op or type in it first, or export it again with this PyTorch"
         ) from error
-
-
-@contextlib.contextmanager
-def _knowing_fp4() -> Iterator[None]:
-    """The serialiser's dtype tables lack FP4."""
-    with _TABLES_LOCK, contextlib.ExitStack() as undo:
-        fp4 = torch.float4_e2m1fn_x2
-        tables: tuple[Any, Any] = serialize._TORCH_TO_SERIALIZE_DTYPE, serialize._SERIALIZE_TO_TORCH_DTYPE
-        for table, key, value in zip(tables, (fp4, _FP4_CODE), (_FP4_CODE, fp4), strict=True):
-            if key not in table:
-                table[key] = value
-                undo.callback(table.pop, key)
-        yield
 
 
 def _without_mixed_aliases(program: ExportedProgram) -> ExportedProgram:

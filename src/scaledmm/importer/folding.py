@@ -16,7 +16,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from scaledmm.errors import Diagnostic, Error, Origin, UnsupportedProgramError
-from scaledmm.importer.editing import MATMULS
+from scaledmm.importer.editing import has_kernels
 from scaledmm.importer.origins import origin_of
 from scaledmm.importer.trace import Constant, Trace
 
@@ -102,7 +102,7 @@ def _is_foldable(node: Node) -> bool:
     target, value = node.target, node.meta.get("val")
     if target is operator.getitem:
         return True
-    if not isinstance(target, torch._ops.OpOverload) or target in MATMULS or target.namespace == "scaledmm":
+    if not isinstance(target, torch._ops.OpOverload) or has_kernels(node) or target.namespace == "scaledmm":
         return False
     results = value if isinstance(value, (list, tuple)) else [value]
     static = all(isinstance(item, torch.Tensor) and isinstance(item.numel(), int) for item in results)
@@ -112,7 +112,7 @@ def _is_foldable(node: Node) -> bool:
 def _is_worth_folding(node: Node, value: _Deferred) -> bool:
     if not isinstance(node.meta["val"], torch.Tensor):
         return False
-    return any(user.target in MATMULS for user in node.users) or 0 < _bytes(node) <= value.source_bytes
+    return any(has_kernels(user) for user in node.users) or 0 < _bytes(node) <= value.source_bytes
 
 
 def _bytes(node: Node) -> int:

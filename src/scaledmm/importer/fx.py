@@ -8,11 +8,13 @@ import torch
 from torch.fx import Graph, Node
 from torch_mlir.extras.fx_importer import ContextCache, FxImporter
 
-from scaledmm import dtypes
+from scaledmm import patches
+from scaledmm.core import dtypes
+from scaledmm.core.weights import Array, Weight
 from scaledmm.errors import Diagnostic, InputError, Origin, UnsupportedProgramError
 from scaledmm.importer import effects, workarounds
 from scaledmm.importer.call_sites import ARGUMENTS, EXAMPLE_SHAPES
-from scaledmm.importer.editing import MATMULS, example, hint, named_arguments
+from scaledmm.importer.editing import example, hint, is_scaled_mm, named_arguments
 from scaledmm.importer.folding import fold_constants
 from scaledmm.importer.origins import origin_of
 from scaledmm.importer.trace import Constant, Trace
@@ -20,7 +22,6 @@ from scaledmm.ir import control, dialect
 from scaledmm.ir.bindings import mlir, new_context, within
 from scaledmm.ir.program import Program, before, erase_dead, location
 from scaledmm.ir.values import Value, attribute, create, emit
-from scaledmm.weights import Array, Weight
 
 _SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -68,9 +69,10 @@ class _Locations(ContextCache):
 
 def _import(graph: Graph) -> tuple[mlir.Module, mlir.Operation]:
     importer = FxImporter(context=mlir.Context.current)
-    locations = importer._cc = _Locations(mlir.Context.current)
+    locations = _Locations(mlir.Context.current)
     try:
-        return importer.module, importer.import_stateless_graph(graph).operation
+        with patches.importer_locating_by(importer, locations):
+            return importer.module, importer.import_stateless_graph(graph).operation
     except Exception as error:
         node = locations.node
         cause = str(error).partition("{")[0].strip(" ,\n")
@@ -122,7 +124,7 @@ def _weight(node: Node, constant: Constant) -> Weight:
 
 def _record_example_shapes(program: Program, graph: Graph) -> None:
     """The older op names its recipe by its scales' shapes, and the verifier checks those. The IR hides dynamic ones."""
-    nodes = [node for node in graph.nodes if node.target in MATMULS]
+    nodes = [node for node in graph.nodes if is_scaled_mm(node)]
     operations = program.operations(*ARGUMENTS)
     for node, operation in zip(nodes, operations, strict=True):
         arguments = named_arguments(node)

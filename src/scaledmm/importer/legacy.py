@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from scaledmm import recipes
+from scaledmm.core import recipes
+from scaledmm.core.layouts import K_FIRST, ceil_div, round_up
+from scaledmm.core.options import Options
 from scaledmm.importer.call_sites import (
     ARGUMENTS,
     DEFAULT_V1_SWIZZLE,
@@ -12,7 +14,7 @@ from scaledmm.importer.call_sites import (
     V1,
     V1_SWIZZLE,
     V2,
-    Side,
+    CallOperand,
     Site,
     read_sites,
 )
@@ -23,8 +25,6 @@ from scaledmm.ir.program import Program, before, operands, replace
 from scaledmm.ir.torch_ops import torch_int, torch_list
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.values import Value, attribute, emit
-from scaledmm.layouts import K_FIRST, ceil_div, round_up
-from scaledmm.options import Options
 
 
 def upgrade_legacy_calls(program: Program, options: Options) -> None:
@@ -72,7 +72,7 @@ def _upgraded(program: Program, operation: mlir.Operation, site: Site, recipe: L
     return emit(V2, [given[name] for name in ARGUMENTS[V2]], operation.result.type, **attributes)
 
 
-def _reoriented(program: Program, side: Side, scaling: recipes.Scaling, k: int) -> Value:
+def _reoriented(program: Program, side: CallOperand, scaling: recipes.ScalingType, k: int) -> Value:
     """The older op lays scales out like their operand. The newer wants K second for 1x128, and first for 128x128."""
     assert side.scales is not None
     scale = side.scales[0].value

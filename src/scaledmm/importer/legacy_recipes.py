@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from scaledmm import recipes
-from scaledmm.dtypes import E2M1
+from scaledmm.core import recipes
+from scaledmm.core.dtypes import E2M1
+from scaledmm.core.layouts import PLAIN
+from scaledmm.core.recipes import ScalingType
+from scaledmm.core.scale_shapes import ScaleShape, needed, scale_matrix
 from scaledmm.importer.call_sites import Site
-from scaledmm.layouts import PLAIN
-from scaledmm.recipes import Scaling
-from scaledmm.scale_shapes import Need, needed, scale_matrix
 
 
 @dataclass(frozen=True)
 class LegacyRecipe:
-    a: Scaling
-    b: Scaling
+    a: ScalingType
+    b: ScalingType
 
     @property
     def name(self) -> str:
         return "/".join(dict.fromkeys((self.a.name, self.b.name)))
 
-    def needs(self, site: Site) -> tuple[Need, Need]:
+    def needs(self, site: Site) -> tuple[ScaleShape, ScaleShape]:
         """For float32 scales, which are oriented like their operands and have no padding."""
         m, n, k = site.a.rows, site.b.rows, site.k
         if self.a is recipes.TENSOR_WISE:

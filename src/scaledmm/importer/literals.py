@@ -5,16 +5,16 @@ from __future__ import annotations
 import functools
 import math
 
-from scaledmm.dtypes import E2M1
+from scaledmm.core import views
+from scaledmm.core.dtypes import E2M1
+from scaledmm.core.weights import Array, Weight
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
 from scaledmm.ir import dialect
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.literals import LARGEST_INLINE, LiteralReader
 from scaledmm.ir.program import Program, before, operands, origin, replace
+from scaledmm.ir.torch_ops import of_families
 from scaledmm.ir.torch_types import TorchTensor
-from scaledmm.weights import Array, Weight
-
-_VIEWS = ("torch.aten.view.dtype", "torch.aten.view", "torch.aten.reshape", "torch.aten.flatten.using_ints")
 
 
 def hoist_literals(program: Program) -> None:
@@ -29,7 +29,7 @@ def hoist_literals(program: Program) -> None:
         if type.dtype.encoding is not None or math.prod(shape) > LARGEST_INLINE:
             elements = reader.read(operation.attributes["value"], type.dtype)
             _make_weight(program, operation, f"literal_{index}", Weight(type.dtype, shape, elements.view))
-    for index, operation in enumerate(program.operations(*_VIEWS)):
+    for index, operation in enumerate(of_families(program, views.RESHAPES)):
         _fold_view(program, operation, index)
 
 

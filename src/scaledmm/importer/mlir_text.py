@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from scaledmm import children
+from scaledmm import subprocesses
 from scaledmm.errors import InputError
 from scaledmm.importer.call_sites import ARGUMENTS, EXAMPLE_SHAPES, V1_SWIZZLE
 from scaledmm.ir.bindings import mlir, new_context, within
@@ -72,7 +72,7 @@ def decoded(data: bytes, filename: str) -> str:
 
 
 def printed(program: Program, generic: bool = False, locations: bool = False) -> str:
-    """As `Program.text`, which falls back to the generic form once the stock verifier dislikes a scaled matmul."""
+    """As `Program.text`, which falls back to the generic form once the upstream verifier dislikes a scaled matmul."""
     has_calls = bool(program.operations(*ARGUMENTS))
     asm = program.module.operation.get_asm(
         print_generic_op_form=generic, enable_debug_info=locations, assume_verified=has_calls
@@ -133,7 +133,7 @@ def _parse_as_iree(text: str) -> mlir.Module | None:
     """Custom syntax changes between builds of MLIR. IREE's build may know this one, and can print it generically."""
     flags = ["--mlir-print-op-generic", "--mlir-print-debuginfo", "--allow-unregistered-dialect"]
     command = [sys.executable, "-m", "iree.compiler.tools.scripts.iree_opt", *flags]
-    printed = children.run(command, text=text)
+    printed = subprocesses.run(command, text=text)
     try:
         return mlir.Module.parse(printed.stdout) if printed.returncode == 0 else None
     except mlir.MLIRError:

@@ -15,11 +15,11 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 
-from scaledmm import dtypes
-from scaledmm.dtypes import BY_NAME
+from scaledmm.core import dtypes
+from scaledmm.core.dtypes import BY_NAME
+from scaledmm.core.signature import TENSOR, Signature, Size, TensorSpec, Tree
 from scaledmm.errors import InputError, UnsupportedProgramError
 from scaledmm.importer.constraints import constrained
-from scaledmm.signature import TENSOR, Signature, Size, TensorSpec, Tree
 
 
 def from_exported(exported: ExportedProgram, original: ExportedProgram | None = None) -> Signature:

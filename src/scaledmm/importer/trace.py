@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch.export import ExportedProgram
 
-from scaledmm.signature import Signature
+from scaledmm.core.signature import Signature
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from scaledmm.dtypes import E4M3, F32, SCALAR_TYPES
+from scaledmm.core.dtypes import E4M3, F32, SCALAR_TYPES
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
 from scaledmm.importer.editing import Inserter, aten, example, named_arguments
 from scaledmm.importer.origins import origin_of
 from scaledmm.importer.trace import Trace
 
-# PyTorch would decompose these into ops that torch-mlir lacks too. lowering.surroundings has them as they are.
+# PyTorch would decompose these into ops that torch-mlir lacks too. lowering.torch has them as they are.
 _KEPT = (aten.bitwise_left_shift, aten.bitwise_right_shift)
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     getattr(op, overload): lambda *args, **kwargs: NotImplemented

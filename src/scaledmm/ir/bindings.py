@@ -36,5 +36,5 @@ def within(context: mlir.Context) -> Iterator[None]:
 
 
 def run_passes(module: mlir.Module, *passes: str) -> None:
-    """Runs stock passes. Write a function pass as `func.func(name)`: a bare one aborts the process."""
+    """Runs upstream passes. Write a function pass as `func.func(name)`: a bare one aborts the process."""
     PassManager.parse(f"builtin.module({','.join(passes)})", module.context).run(module.operation)

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from scaledmm.core.weights import Array, Weight
 from scaledmm.ir import dialect
 from scaledmm.ir.program import Program, operands, producer
 from scaledmm.ir.torch_ops import integer, items
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.values import Value, emit
-from scaledmm.weights import Array, Weight
 
 
 def derived(

@@ -1,4 +1,4 @@
-"""Reads the contents of tensor literals. The bindings expose no buffer for bfloat16 or the narrow floats."""
+"""Reads the contents of tensor literals. The bindings expose no buffer for bfloat16 or the low-precision floats."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ import re
 
 import numpy as np
 
-from scaledmm.dtypes import DType
+from scaledmm.core.dtypes import DType
+from scaledmm.core.weights import Array, number_type
 from scaledmm.errors import InputError
 from scaledmm.ir.bindings import mlir
-from scaledmm.weights import Array, number_type
 
 _LITERAL = re.compile(r"dense(?P<resource>_resource)?<(?P<body>.*)> : (?:tensor|vector)<", re.DOTALL)
 _RESOURCE = re.compile(r'^\s+(?P<name>"[^"]*"|[\w.$-]+): "0x(?P<hex>[0-9A-Fa-f]*)"', re.MULTILINE)

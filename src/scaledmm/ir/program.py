@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from scaledmm.core.signature import Signature
+from scaledmm.core.weights import Weight
 from scaledmm.errors import Origin
 from scaledmm.ir.bindings import mlir, within
 from scaledmm.ir.values import Value
-from scaledmm.signature import Signature
-from scaledmm.weights import Weight
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Program:
     module: mlir.Module
     weights: dict[str, Weight] = field(default_factory=dict)
     signature: Signature | None = None  # None until it is read from the types of `@main`
+    calls: list[dict[str, Any]] = field(default_factory=list)  # a row for each op that has been given its kernel
 
     def editing(self) -> contextlib.AbstractContextManager[None]:
         """Passes expect to run inside this."""
@@ -94,7 +96,7 @@ def is_used(value: mlir.Value) -> bool:
 
 
 def erase_dead(program: Program) -> None:
-    """Erases unused pure operations. Stock passes would run the stock verifier, and keep unregistered operations."""
+    """Erases unused pure operations. Upstream passes would run their verifier, and keep unregistered ones."""
     for operation in reversed(program.operations()):
         if len(operation.results) and not any(map(is_used, operation.results)) and _is_pure(operation):
             operation.erase()

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from scaledmm.dtypes import DType
+from scaledmm.core.dtypes import DType
+from scaledmm.core.scale_shapes import Shape
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import operands, producer
+from scaledmm.ir.program import Program, operands, producer
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.types import I64
 from scaledmm.ir.values import Value, emit
-from scaledmm.scale_shapes import Shape
 
 OPAQUE = "torch.operator"  # stands for any operation that torch-mlir does not know
 LIST = "torch.prim.ListConstruct"
@@ -87,6 +87,10 @@ def family(operation: mlir.Operation) -> str:
     """Such as `add` for `aten.add.Tensor`, and the whole name outside ATen."""
     namespace, _, rest = name_of(operation).partition(".")
     return rest.partition(".")[0] if namespace in ("aten", "prims") else operation.name
+
+
+def of_families(program: Program, families: Collection[str]) -> list[mlir.Operation]:
+    return [operation for operation in program.operations() if family(operation) in families]
 
 
 def torch_int(number: int) -> Value:

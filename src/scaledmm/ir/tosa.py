@@ -6,19 +6,19 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from scaledmm import dtypes
-from scaledmm.dtypes import DType
+from scaledmm.core import dtypes
+from scaledmm.core.dtypes import DType
+from scaledmm.core.weights import Array
 from scaledmm.errors import Diagnostic
 from scaledmm.ir import control, tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, is_used, operands, origin, producer
 from scaledmm.ir.types import I8, I32, INDEX, Type, tensor
 from scaledmm.ir.values import Value, as_value, create, emit, scalar_attribute
-from scaledmm.weights import Array
 
 BLOCK = 32
 MX_ELEMENTS = (dtypes.E4M3, dtypes.E5M2, dtypes.E2M1, dtypes.E2M3, dtypes.E3M2, dtypes.MXINT8)
-ORDINARY_FP8 = (dtypes.E4M3, dtypes.E5M2)  # the only narrow types that TOSA can cast, reshape or pad
+ORDINARY_FP8 = (dtypes.E4M3, dtypes.E5M2)  # the only low-precision types that TOSA can cast, reshape or pad
 RETYPE = "builtin.unrealized_conversion_cast"
 
 Size = int | tuple[Value, int]  # a number, or an axis of a tensor
@@ -56,9 +56,9 @@ def scales_type(elements: Type) -> Type:
 
 
 def stored_type(type: Type) -> Type:
-    """The tensor that IREE sees: narrow elements are bytes, and FP4 comes two to a byte along the last axis."""
+    """The tensor that IREE sees: low-precision elements are bytes, and FP4 comes two to a byte along the last axis."""
     dtype = dtype_of(type)
-    if dtype is None or type.container != "tensor" or not (dtype.narrow or dtype == dtypes.MXINT8):
+    if dtype is None or type.container != "tensor" or not (dtype.low_precision or dtype == dtypes.MXINT8):
         return type
     return tensor((*type.shape[:-1], *(k and k // dtype.per_byte for k in type.shape[-1:])), I8)
 

@@ -1,4 +1,4 @@
-"""The diagnostics of the stock TOSA passes, in the user's terms. Their locations are readable only as text."""
+"""The diagnostics of the upstream TOSA passes, in the user's terms. Their locations are readable only as text."""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from scaledmm.dtypes import DType
+from scaledmm.core.dtypes import DType
 from scaledmm.ir.bindings import mlir
 
 
@@ -57,5 +57,5 @@ def vector(lanes: int, element: Type) -> Type:
 
 
 def tensor(shape: tuple[int | None, ...], element: Type | DType) -> Type:
-    """A tensor type. A DType stands for the element that stores it, so a narrow float gives bytes."""
+    """A tensor type. A DType stands for the element that stores it, so a low-precision float gives bytes."""
     return Type(element.storage if isinstance(element, DType) else element.scalar, tuple(shape), "tensor")

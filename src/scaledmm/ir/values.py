@@ -22,11 +22,13 @@ def build_type(type: AnyType) -> mlir.Type:
 
 
 def attribute(value: Any) -> mlir.Attribute:
-    """An attribute from a bool, an int (as i64), a str, a type, or a list or dict of those."""
+    """An attribute from a bool, an int (as i64), a float (as f64), a str, a type, or a list or dict of those."""
     if isinstance(value, bool):
         return mlir.BoolAttr.get(value)
     if isinstance(value, int):
         return mlir.IntegerAttr.get(mlir.IntegerType.get_signless(64), value)
+    if isinstance(value, float):
+        return mlir.FloatAttr.get(mlir.F64Type.get(), value)
     if isinstance(value, str):
         return mlir.StringAttr.get(value)
     if isinstance(value, (Type, mlir.Type)):
@@ -196,7 +198,7 @@ class Value:
         return emit("vector.bitcast", [self], Type(element.scalar, (lanes * source.bits // element.bits,), "vector"))
 
     def to(self, element: Type, signed: bool = False) -> Value:
-        """Converts the number with IREE's own conversion. Narrow floats and bfloat16 need lowering.codecs."""
+        """Converts the number with IREE's own conversion. Low-precision floats and bfloat16 need kernels.codecs."""
         source, sign = self.type.element, "s" if signed else "u"
         if source == element:
             return self

@@ -13,15 +13,15 @@ from scaledmm.errors import InvalidProgramError, UnsupportedProgramError
 from scaledmm.reference import floats, scales
 from scaledmm.reference.floats import FP4, FP8
 from scaledmm.reference.product import Factor, Product
-from scaledmm.reference.scales import Side
+from scaledmm.reference.scales import ScaledOperand
 from scaledmm.reference.swizzles import SWIZZLES
 
 
 @dataclass(frozen=True)
 class _Pair:
     name: str
-    read_a: Callable[[Side], Factor]
-    read_b: Callable[[Side], Factor]
+    read_a: Callable[[ScaledOperand], Factor]
+    read_b: Callable[[ScaledOperand], Factor]
     elements: tuple[torch.dtype, ...] = FP8
     swizzles: tuple[int, ...] = ()  # the layouts that a call may name; none where the shape says it all
 
@@ -61,8 +61,8 @@ def read_v2(
             raise InvalidProgramError(f"{name} must hold one tensor for each entry of its recipe, {len(recipe_a)} here")
     swizzle = _swizzle(pair, len(recipe_a), swizzle_a, swizzle_b)
     k = a.shape[1] * (2 if a.dtype == b.dtype == FP4 else 1)
-    left = _factor(pair.read_a, Side("scale_a", a, scale_a[0], k, swizzle), scale_a[1:])
-    right = _factor(pair.read_b, Side("scale_b", b.T, scale_b[0], k, swizzle), scale_b[1:])
+    left = _factor(pair.read_a, ScaledOperand("scale_a", a, scale_a[0], k, swizzle), scale_a[1:])
+    right = _factor(pair.read_b, ScaledOperand("scale_b", b.T, scale_b[0], k, swizzle), scale_b[1:])
     _check_bias(bias, b.shape[1])
     if not (a.dtype in pair.elements and b.dtype in pair.elements and (a.dtype == FP4) == (b.dtype == FP4)):
         raise UnsupportedProgramError(f"no kernel multiplies {a.dtype} by {b.dtype} under {pair.name}")
@@ -88,9 +88,11 @@ def read_v1(
     swizzle = [int(swizzled and scale_a.dtype != torch.float32)]
     product = read_v2(a, b, [scale_a], [recipe_a], swizzle, [scale_b], [recipe_b], swizzle, bias, out_dtype)
     if scale_result is not None:
-        Side("scale_result", a, scale_result).counted(torch.float32, 1)
+        ScaledOperand("scale_result", a, scale_result).counted(torch.float32, 1)
         if product.dtype in FP8:
-            raise UnsupportedProgramError("PyTorch's kernels disagree on scale_result; scale a wide result yourself")
+            raise UnsupportedProgramError(
+                "PyTorch's kernels disagree on scale_result; scale a high-precision result yourself"
+            )
     return replace(product, bias=bias)
 
 
@@ -158,7 +160,7 @@ def _swizzle(pair: _Pair, levels: int, swizzle_a: Sequence[int], swizzle_b: Sequ
     return first
 
 
-def _factor(read: Callable[[Side], Factor], side: Side, second_level: Sequence[Tensor]) -> Factor:
+def _factor(read: Callable[[ScaledOperand], Factor], side: ScaledOperand, second_level: Sequence[Tensor]) -> Factor:
     return scales.with_second_level(read(side), side, *second_level) if second_level else read(side)
 
 
@@ -167,13 +169,13 @@ def _check_bias(bias: Tensor | None, n: int) -> None:
         return
     if not isinstance(bias, Tensor) or bias.numel() != n:
         raise InvalidProgramError(f"the bias must be a tensor of N = {n} elements")
-    if tuple(bias.shape) not in ((n,), (1, n)) or bias.dtype not in floats.WIDE:
+    if tuple(bias.shape) not in ((n,), (1, n)) or bias.dtype not in floats.HIGH_PRECISION:
         raise UnsupportedProgramError(
             f"the bias is {bias.dtype} {list(bias.shape)}; give it as [{n}] in float32, bfloat16 or float16"
         )
 
 
 def _result_dtype(dtype: torch.dtype) -> torch.dtype:
-    if dtype not in (*floats.WIDE, *FP8):
+    if dtype not in (*floats.HIGH_PRECISION, *FP8):
         raise UnsupportedProgramError(f"no kernel gives a {dtype} result; ask for float32, bfloat16, float16 or FP8")
     return dtype

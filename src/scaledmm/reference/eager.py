@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from scaledmm.ops import matmul
 from scaledmm.reference.contract import read_v1, read_v2
 from scaledmm.reference.product import Product
 
-V1, V2 = torch.ops.aten._scaled_mm.default, torch.ops.aten._scaled_mm_v2.default
-OPS = (V1, V2)
+V1, V2 = OPS = tuple(operator.attrgetter(name)(torch.ops).default for name in (matmul.V1, matmul.V2))
 
 # Taken at import, before `emulate` can have replaced them.
 _KERNELS = {op: torch.library.get_kernel(op, "CPU") for op in OPS}

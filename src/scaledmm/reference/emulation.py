@@ -4,24 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 
+from scaledmm import patches
+from scaledmm.core.options import V1_SCALES
 from scaledmm.errors import InputError
-from scaledmm.options import V1_SCALES
 from scaledmm.reference import eager
-
-# Where torchao's configs insist on a GPU that has the recipe, by module. They need none to quantise.
-_TORCHAO_CHECKS = {
-    "torchao.quantization.quant_api": "_check_hardware_support",
-    "torchao.prototype.mx_formats.inference_workflow": "is_sm_at_least_100",
-}
 
 
 class _Override:
@@ -56,9 +49,7 @@ class _Override:
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for op in eager.OPS:
                 library.impl(op, functools.partial(self._run, op), "CPU", allow_override=True)
-        for module, check in _TORCHAO_CHECKS.items():
-            if hasattr(sys.modules.get(module), check):
-                self._library.enter_context(mock.patch.object(sys.modules[module], check, lambda *_: True))
+        self._library.enter_context(patches.torchao_without_a_gpu())
 
     def _run(self, op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         with self._lock:

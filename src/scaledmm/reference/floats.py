@@ -8,11 +8,11 @@ from torch import Tensor
 FP4 = torch.float4_e2m1fn_x2
 E8M0 = torch.float8_e8m0fnu
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
-WIDE = (torch.float32, torch.bfloat16, torch.float16)
+HIGH_PRECISION = (torch.float32, torch.bfloat16, torch.float16)
 
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # Stated here because `torch.finfo` gives a wrong `eps` for float8_e5m2fnuz.
-_MANTISSA_BITS = dict(zip((*FP8, *WIDE, torch.float64), (3, 2, 3, 2, 23, 7, 10, 52), strict=True))
+_MANTISSA_BITS = dict(zip((*FP8, *HIGH_PRECISION, torch.float64), (3, 2, 3, 2, 23, 7, 10, 52), strict=True))
 
 
 def widen(stored: Tensor) -> Tensor:

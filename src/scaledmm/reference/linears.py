@@ -1,4 +1,4 @@
-"""Linears whose activations stay wide, as Products."""
+"""Linears whose activations stay unquantised, as Products."""
 
 from __future__ import annotations
 

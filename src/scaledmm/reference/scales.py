@@ -15,7 +15,7 @@ from scaledmm.reference.swizzles import SWIZZLES
 
 
 @dataclass(frozen=True)
-class Side:
+class ScaledOperand:
     """One operand of a call, as [rows, stored K], with its first scale."""
 
     name: str  # the scale's argument
@@ -47,45 +47,45 @@ class Side:
         return stored
 
 
-def per_tensor(side: Side) -> Factor:
+def per_tensor(side: ScaledOperand) -> Factor:
     return Factor(side.elements, side.counted(torch.float32, 1).reshape(1, 1).expand(side.rows, 1))
 
 
-def per_row(side: Side) -> Factor:
+def per_row(side: ScaledOperand) -> Factor:
     return Factor(side.elements, side.stored(torch.float32, (side.rows, 1)))
 
 
-def per_column(side: Side) -> Factor:
+def per_column(side: ScaledOperand) -> Factor:
     if side.scale.shape != (1, side.rows) and side.scale.dim() == 2 and side.scale.numel() == side.rows:
         raise UnsupportedProgramError(f"{side.name} has shape {list(side.scale.shape)}; reshape it to [1, {side.rows}]")
     return Factor(side.elements, side.stored(torch.float32, (1, side.rows)).T)
 
 
-def per_1x128(side: Side) -> Factor:
+def per_1x128(side: ScaledOperand) -> Factor:
     return Factor(side.elements, side.stored(torch.float32, (side.rows, side.blocks(128))), 128)
 
 
-def per_128x128(side: Side) -> Factor:
+def per_128x128(side: ScaledOperand) -> Factor:
     blocks = side.blocks(128)
     stored = side.stored(torch.float32, (blocks + -blocks % 4, math.ceil(side.rows / 128)))
     return Factor(side.elements, stored[:blocks].T.repeat_interleave(128, 0)[: side.rows], 128)
 
 
-def per_1x32(side: Side) -> Factor:
+def per_1x32(side: ScaledOperand) -> Factor:
     return _laid_out(side, floats.E8M0, 32)
 
 
-def per_1x16(side: Side) -> Factor:
+def per_1x16(side: ScaledOperand) -> Factor:
     return _laid_out(side, torch.float8_e4m3fn, 16)
 
 
-def with_second_level(factor: Factor, side: Side, scale: Tensor) -> Factor:
+def with_second_level(factor: Factor, side: ScaledOperand, scale: Tensor) -> Factor:
     second = per_tensor(replace(side, name=f"{side.name}[1]", scale=scale))
     assert factor.scales is not None and second.scales is not None
     return replace(factor, scales=factor.scales * second.scales)
 
 
-def _laid_out(side: Side, dtype: torch.dtype, block: int) -> Factor:
+def _laid_out(side: ScaledOperand, dtype: torch.dtype, block: int) -> Factor:
     swizzle, grid = SWIZZLES[side.swizzle], (side.rows, side.blocks(block))
     if side.swizzle:
         stored = side.counted(dtype, math.prod(swizzle.padded(*grid)))

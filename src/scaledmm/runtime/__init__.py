@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import os
-import tempfile
-from pathlib import Path
 
-from scaledmm.runtime import folder
+from scaledmm.runtime.artifact import folder
 from scaledmm.runtime.executable import Executable
 from scaledmm.runtime.model import Model
 
-__all__ = ["Model", "load", "open_temporary"]
+__all__ = ["Model", "open_executable"]
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None, *, check_weights: bool = False) -> Model:
-    """As `scaledmm.load`, but a compiled checkpoint too comes back as a plain model."""
+def open_executable(
+    path: str | os.PathLike[str], threads: int | None = None, *, check_weights: bool = False
+) -> Executable:
+    """A folder, loaded on its device, to be called on flat lists of tensors."""
     executable = Executable(folder.read(folder.as_path(path)), threads)
     if check_weights:
         executable.folder.check_weights()
     executable.open()
-    return Model(executable)
-
-
-def open_temporary(directory: tempfile.TemporaryDirectory[str], threads: int | None) -> Model:
-    """A model that keeps `directory` alive. It needs its device only once called, so any machine can save it."""
-    return Model(Executable(folder.read(Path(directory.name)), threads), directory)
+    return executable

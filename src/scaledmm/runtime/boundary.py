@@ -10,9 +10,9 @@ import iree.runtime as iree
 
 from scaledmm.errors import DeviceError, InputError
 from scaledmm.runtime import devices, host, resident
-from scaledmm.runtime.host import Port
+from scaledmm.runtime.artifact.safetensors import ALIGNMENT
+from scaledmm.runtime.host import TensorTypes
 from scaledmm.runtime.resident import DeviceTensor
-from scaledmm.runtime.safetensors import ALIGNMENT
 
 # Where an input is. Results go to the last of these that any input is in.
 NUMPY, TORCH, TORCH_GPU, DEVICE = range(4)
@@ -27,10 +27,10 @@ class Boundary:
         self._backend = backend
         self._stateful = stateful  # then a result may be a buffer that the next call changes
 
-    def take(self, value: Any, port: Port) -> Taken:
+    def take(self, value: Any, types: TensorTypes) -> Taken:
         """Checks the type. The usual case comes first, as this runs for every input of every call."""
         torch = sys.modules.get("torch")
-        if torch is not None and type(value) is torch.Tensor and value.dtype is port.torch_dtype and value.is_cpu:
+        if torch is not None and type(value) is torch.Tensor and value.dtype is types.torch_dtype and value.is_cpu:
             try:
                 address = value.data_ptr()
                 if address and not address % ALIGNMENT and value.is_contiguous() and not value.is_neg():
@@ -38,13 +38,13 @@ class Boundary:
             except RuntimeError:  # it has no plain memory, which the general case explains
                 pass
         if type(value) is DeviceTensor:
-            if value._device is not self._device or value._port.dtype is not port.dtype:
-                raise InputError(f"input {port.spec.name!r} is not a {port.dtype.name} tensor on this model's device")
+            if value._device is not self._device or value._types.dtype is not types.dtype:
+                raise InputError(f"input {types.spec.name!r} is not a {types.dtype.name} tensor on this model's device")
             return DEVICE, value, value._view.get_buffer(), value.shape
         if not host.is_torch(value):
-            array = host.dense_array(value, port)
+            array = host.dense_array(value, types)
             return NUMPY, array, host.address(array), array.shape
-        tensor = host.dense_tensor(value, port)
+        tensor = host.dense_tensor(value, types)
         if resident.shares_memory(tensor.device, self._backend):
             buffer = resident.borrow(self._device, tensor)
             if buffer is not None:
@@ -52,44 +52,44 @@ class Boundary:
         tensor = tensor.cpu()
         return TORCH if value.is_cpu else TORCH_GPU, tensor, tensor.data_ptr(), tensor.shape
 
-    def view(self, taken: Taken, port: Port, size: int) -> iree.HalBufferView:
+    def view(self, taken: Taken, types: TensorTypes, size: int) -> iree.HalBufferView:
         _, _, where, shape = taken
-        return iree.HalBufferView(self._device.take(where, size) if type(where) is int else where, shape, port.element)
+        return iree.HalBufferView(self._device.take(where, size) if type(where) is int else where, shape, types.element)
 
-    def to_device(self, value: Any, port: Port) -> DeviceTensor:
-        taken = self.take(value, port)
-        view = self.view(taken, port, port.byte_count(taken[-1]))
-        return resident.copy_of(self._device, view, port, host.is_torch(value))
+    def to_device(self, value: Any, types: TensorTypes) -> DeviceTensor:
+        taken = self.take(value, types)
+        view = self.view(taken, types, types.byte_count(taken[-1]))
+        return resident.copy_of(self._device, view, types, host.is_torch(value))
 
     def deliver(
-        self, views: Sequence[iree.HalBufferView], ports: Sequence[Port], place: int, inputs: Sequence[Any]
+        self, views: Sequence[iree.HalBufferView], all_types: Sequence[TensorTypes], place: int, inputs: Sequence[Any]
     ) -> list[Any]:
         """Results that share no memory with the inputs, the weights, the model's state or each other."""
         results = []
         addresses = set()
-        for view, port in zip(views, ports, strict=True):
+        for view, types in zip(views, all_types, strict=True):
             shape = view.shape
-            size = port.byte_count(shape)
+            size = types.byte_count(shape)
             if size != view.byte_length:
-                raise DeviceError(f"the module does not return {port.spec.name} as {port.spec}")
+                raise DeviceError(f"the module does not return {types.spec.name} as {types.spec}")
             if place > TORCH:
-                results.append(self._deliver_away(view, port, place, inputs))
+                results.append(self._deliver_away(view, types, place, inputs))
                 continue
             data = self._device.fetch(view, size, self._stateful)
-            if len(ports) > 1:  # IREE returns equal results in one buffer
+            if len(all_types) > 1:  # IREE returns equal results in one buffer
                 data = host.aligned_copy(data) if host.address(data) in addresses else data
                 addresses.add(host.address(data))
-            results.append(port.as_torch(data, shape) if place == TORCH else port.as_numpy(data, shape))
+            results.append(types.as_torch(data, shape) if place == TORCH else types.as_numpy(data, shape))
         return results
 
-    def _deliver_away(self, view: iree.HalBufferView, port: Port, place: int, inputs: Sequence[Any]) -> Any:
+    def _deliver_away(self, view: iree.HalBufferView, types: TensorTypes, place: int, inputs: Sequence[Any]) -> Any:
         if place == DEVICE:
             from_torch = any(x._from_torch if type(x) is DeviceTensor else host.is_torch(x) for x in inputs)
-            return resident.copy_of(self._device, view, port, from_torch)
+            return resident.copy_of(self._device, view, types, from_torch)
         gpu = next(x.device for x in inputs if host.is_torch(x) and not x.is_cpu)
         tensor = (
-            resident.to_torch(self._device, view, port, gpu) if resident.shares_memory(gpu, self._backend) else None
+            resident.to_torch(self._device, view, types, gpu) if resident.shares_memory(gpu, self._backend) else None
         )
         if tensor is None:
-            return port.as_torch(self._device.fetch(view, view.byte_length), view.shape).to(gpu)
+            return types.as_torch(self._device.fetch(view, view.byte_length), view.shape).to(gpu)
         return tensor

@@ -10,10 +10,11 @@ from collections.abc import Iterable
 
 import iree.runtime as iree
 
-from scaledmm import versions
+from scaledmm.core import versions
 from scaledmm.errors import DeviceError, Error, InputError
-from scaledmm.runtime import devices, manifest
-from scaledmm.runtime.folder import PARAMETER_SCOPE, Folder
+from scaledmm.runtime import devices
+from scaledmm.runtime.artifact import manifest
+from scaledmm.runtime.artifact.folder import PARAMETER_SCOPE, Folder
 
 _USUAL_INPUTS = 8
 
@@ -45,12 +46,12 @@ class Contexts:
             raise self._unloadable(error) from None
         self._main = module.lookup_function("main")
         if self._main is None:
-            raise InputError(f"{folder.path / manifest.MODULE} has no function main; {manifest.CURE}")
-        self._single = module.lookup_function(manifest.SINGLE) or self._main
+            raise InputError(f"{folder.path / manifest.MODULE} has no function main; {manifest.SUGGESTION}")
+        self._decode = module.lookup_function(manifest.DECODE_ENTRY) or self._main
         self._idle = [self._new_context()]
 
-    def invoke(self, inputs: Iterable[iree.HalBufferView], count: int, single: bool) -> list[iree.HalBufferView]:
-        """Returns the `count` results. `single` says that every dynamic size is 1. Call it with `turn` held."""
+    def invoke(self, inputs: Iterable[iree.HalBufferView], count: int, decoding: bool) -> list[iree.HalBufferView]:
+        """Returns the `count` results. `decoding` says that every dynamic size is 1. Call it with `turn` held."""
         try:
             context = self._idle.pop()
         except IndexError:
@@ -59,7 +60,7 @@ class Contexts:
         try:
             for view in inputs:
                 arguments.push_ref(view)
-            context.invoke(self._single if single else self._main, arguments, results)
+            context.invoke(self._decode if decoding else self._main, arguments, results)
             return [results.get_as_object(index, iree.HalBufferView) for index in range(count)]
         except devices.IREE_ERRORS as error:
             raise self._failed(error) from None

@@ -13,11 +13,11 @@ from typing import TypeVar
 import iree.runtime as iree
 import numpy as np
 
+from scaledmm.core.weights import Array
 from scaledmm.errors import DeviceError
 from scaledmm.runtime import host, workers
-from scaledmm.runtime.manifest import Needs
+from scaledmm.runtime.artifact.manifest import Requirements
 from scaledmm.targets import cpu, gpu
-from scaledmm.weights import Array
 
 _T = TypeVar("_T")
 IREE_ERRORS = (RuntimeError, ValueError, IndexError)
@@ -105,11 +105,11 @@ def immortal(value: _T) -> _T:
     return value
 
 
-def driver_name(needs: Needs, threads: int = 0) -> str:
+def driver_name(needs: Requirements, threads: int = 0) -> str:
     return _DRIVERS.get(needs.backend) or ("local-sync" if threads == 1 else "local-task")
 
 
-def open_device(needs: Needs, threads: int) -> Device:
+def open_device(needs: Requirements, threads: int) -> Device:
     """Raises DeviceError if this machine cannot run the model. Models share a device, and so its threads."""
     _check(needs)
     driver = driver_name(needs, threads)
@@ -129,7 +129,7 @@ def open_device(needs: Needs, threads: int) -> Device:
         return _open[key]
 
 
-def _check(needs: Needs) -> None:
+def _check(needs: Requirements) -> None:
     if needs.backend != "cpu":
         gpu.check_device(needs.name)
     elif missing := sorted(set(needs.features) - cpu.host_features()):

@@ -12,37 +12,38 @@ from typing import Any
 
 import iree.runtime as iree
 
-from scaledmm import expressions
+from scaledmm.core import expressions
+from scaledmm.core.signature import Signature, TensorSpec
 from scaledmm.errors import InputError
 from scaledmm.runtime import devices, workers
+from scaledmm.runtime.artifact.folder import Folder
 from scaledmm.runtime.boundary import NUMPY, Boundary, Taken
 from scaledmm.runtime.contexts import Contexts
-from scaledmm.runtime.folder import Folder
-from scaledmm.runtime.host import Port
-from scaledmm.signature import Signature, TensorSpec
+from scaledmm.runtime.host import TensorTypes
 
 _REMEMBERED_SHAPES = 1024
 Shape = Sequence[int]
 
 
 @dataclass(frozen=True)
-class Plan:
+class CallShapes:
     """All that follows from the shapes of a call, worked out once."""
 
     symbols: dict[str, int]
     input_bytes: list[int]
     empty_results: list[Shape] | None  # their shapes, if the call has nothing to compute
-    single: bool  # whether every dynamic size is 1
-    race: workers.Race = field(default_factory=workers.Race)
+    decoding: bool  # whether every dynamic size is 1
+    times: workers.CallTimes = field(default_factory=workers.CallTimes)
 
 
 class Executable:
-    def __init__(self, folder: Folder, threads: int | None) -> None:
+    def __init__(self, folder: Folder, threads: int | None, owner: object = None) -> None:
         self.folder = folder
+        self._owner = owner  # of a temporary folder
         self.signature = folder.manifest.signature
         self.threads = workers.count(threads)
-        self._inputs = [Port(spec) for spec in self.signature.inputs]
-        self._outputs = [Port(spec) for spec in self.signature.outputs]
+        self._inputs = [TensorTypes(spec) for spec in self.signature.inputs]
+        self._outputs = [TensorTypes(spec) for spec in self.signature.outputs]
         plan = functools.partial(_plan, self.signature, self._inputs + self._outputs)
         self._plan = functools.lru_cache(_REMEMBERED_SHAPES)(plan)
         self._process = 0  # that opened the device: a forked child opens its own
@@ -58,7 +59,7 @@ class Executable:
                 # State, and a GPU's weights, live in one context. With workers, one call has every thread anyway.
                 movable = needs.backend == "cpu" and not stateful
                 self._contexts = Contexts(self.folder, self._device, parallel=movable and self.threads == 1)
-                self._races = movable and self.threads > 1
+                self._compares_times = movable and self.threads > 1
                 self._process = os.getpid()
 
     @functools.cached_property
@@ -78,47 +79,47 @@ class Executable:
         if self._process != os.getpid():
             self.open()
         boundary = self.boundary
-        taken = [boundary.take(tensor, port) for tensor, port in zip(tensors, self._inputs, strict=True)]
+        taken = [boundary.take(tensor, types) for tensor, types in zip(tensors, self._inputs, strict=True)]
         places, _, _, shapes = zip(*taken, strict=True) if taken else ((default_place,), (), (), ())
         plan = self._plan(shapes)
-        contexts = self._inline_contexts if plan.race.inline else self._contexts
+        contexts = self._inline_contexts if plan.times.inline else self._contexts
         with contexts.turn:
             empty = plan.empty_results
             views = self._invoke(contexts, taken, plan) if empty is None else self._nothing(empty)
             return boundary.deliver(views, self._outputs, max(places), tensors), plan.symbols
 
-    def _invoke(self, contexts: Contexts, taken: list[Taken], plan: Plan) -> list[iree.HalBufferView]:
+    def _invoke(self, contexts: Contexts, taken: list[Taken], plan: CallShapes) -> list[iree.HalBufferView]:
         views = map(self.boundary.view, taken, self._inputs, plan.input_bytes)
         start = time.perf_counter()
         try:
-            results = contexts.invoke(views, len(self._outputs), plan.single)
+            results = contexts.invoke(views, len(self._outputs), plan.decoding)
         except BaseException:
             self._failed_inputs = taken  # work that was queued before the failure may still read them
             raise
-        if self._races:
-            plan.race.record(contexts is not self._contexts, time.perf_counter() - start)
+        if self._compares_times:
+            plan.times.record(contexts is not self._contexts, time.perf_counter() - start)
         return results
 
     def _nothing(self, shapes: list[Shape]) -> list[iree.HalBufferView]:
-        ports = zip(shapes, self._outputs, strict=True)
-        return [iree.HalBufferView(self._device.allocate(0), shape, port.element) for shape, port in ports]
+        all_types = zip(shapes, self._outputs, strict=True)
+        return [iree.HalBufferView(self._device.allocate(0), shape, types.element) for shape, types in all_types]
 
 
-def _plan(signature: Signature, ports: list[Port], shapes: Sequence[Shape]) -> Plan:
+def _plan(signature: Signature, all_types: list[TensorTypes], shapes: Sequence[Shape]) -> CallShapes:
     symbols = signature.bind(shapes)
     results = [_known_sizes(spec, symbols) for spec in signature.outputs]
-    for port, shape in zip(ports, [*shapes, *results], strict=True):
-        port.check_size(shape)
+    for types, shape in zip(all_types, [*shapes, *results], strict=True):
+        types.check_size(shape)
     # GPU drivers refuse to launch work on an empty buffer.
     empty = all(0 in shape and len(shape) == len(s.shape) for shape, s in zip(results, signature.outputs, strict=True))
-    sizes = [port.byte_count(shape) for port, shape in zip(ports, shapes, strict=False)]
+    sizes = [types.byte_count(shape) for types, shape in zip(all_types, shapes, strict=False)]
     axes = (
         pair
         for spec, shape in zip(signature.inputs, shapes, strict=True)
         for pair in zip(spec.shape, shape, strict=True)
     )
-    single = all(isinstance(size, int) or given == 1 for size, given in axes)
-    return Plan(symbols, sizes, results if empty and not signature.stateful else None, single)
+    decoding = all(isinstance(size, int) or given == 1 for size, given in axes)
+    return CallShapes(symbols, sizes, results if empty and not signature.stateful else None, decoding)
 
 
 def _known_sizes(spec: TensorSpec, symbols: dict[str, int]) -> Shape:

@@ -12,17 +12,17 @@ import iree.runtime as iree
 import ml_dtypes
 import numpy as np
 
-from scaledmm import dtypes
-from scaledmm.dtypes import E2M1, TORCH_DTYPES
+from scaledmm.core import dtypes
+from scaledmm.core.dtypes import E2M1, TORCH_DTYPES
+from scaledmm.core.signature import TensorSpec
+from scaledmm.core.weights import Array
 from scaledmm.errors import InputError
-from scaledmm.runtime.safetensors import ALIGNMENT
-from scaledmm.signature import TensorSpec
-from scaledmm.weights import Array
+from scaledmm.runtime.artifact.safetensors import ALIGNMENT
 
 MAX_ELEMENTS = 2**31 - 1  # some of IREE's back ends index with 32 bits
 
 
-class Port:
+class TensorTypes:
     """One tensor of a signature, with its type as each library names it. Nothing here imports torch."""
 
     def __init__(self, spec: TensorSpec) -> None:
@@ -76,30 +76,30 @@ def aligned_copy(array: Array) -> Array:
     return copy
 
 
-def dense_array(value: Any, port: Port) -> Array:
+def dense_array(value: Any, types: TensorTypes) -> Array:
     """The values of a NumPy array, contiguous and aligned."""
     if not isinstance(value, np.ndarray | np.generic) or (hasattr(value, "mask") and np.ma.is_masked(value)):
-        wanted = f"a torch tensor or a NumPy array, {port.spec}"
-        raise InputError(f"input {port.spec.name!r} is a {type(value).__name__}; pass {wanted}")
+        wanted = f"a torch tensor or a NumPy array, {types.spec}"
+        raise InputError(f"input {types.spec.name!r} is a {type(value).__name__}; pass {wanted}")
     array = np.asarray(value)
-    port.check_size(array.shape)
-    if array.dtype != port.numpy_dtype:
-        array = _converted(array, port.spec)
+    types.check_size(array.shape)
+    if array.dtype != types.numpy_dtype:
+        array = _converted(array, types.spec)
     return array if array.flags.c_contiguous and not address(array) % ALIGNMENT else aligned_copy(array)
 
 
-def dense_tensor(tensor: Any, port: Port) -> Any:
+def dense_tensor(tensor: Any, types: TensorTypes) -> Any:
     """The values of a torch tensor, contiguous and aligned, on the device where they are."""
     torch = sys.modules["torch"]
-    if tensor.dtype is not port.torch_dtype:
-        raise InputError(wrong_dtype(dtypes.name_of(tensor.dtype), port.spec))
+    if tensor.dtype is not types.torch_dtype:
+        raise InputError(wrong_dtype(dtypes.name_of(tensor.dtype), types.spec))
     wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if wrapper or tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or not _has_memory(tensor):
-        raise InputError(f"input {port.spec.name!r} is not a dense tensor with data of its own; convert it to one")
-    port.check_size(tensor.shape)
+        raise InputError(f"input {types.spec.name!r} is not a dense tensor with data of its own; convert it to one")
+    types.check_size(tensor.shape)
     tensor = tensor.detach().resolve_neg()
-    if port.dtype.narrow:
-        tensor = tensor.view(torch.uint8)  # torch cannot copy every narrow type
+    if types.dtype.low_precision:
+        tensor = tensor.view(torch.uint8)  # torch cannot copy every low-precision type
     usable = tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT
     return tensor if usable else tensor.clone(memory_format=torch.contiguous_format)
 

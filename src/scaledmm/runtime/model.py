@@ -6,23 +6,23 @@ import os
 import sys
 from typing import Any
 
-from scaledmm import dtypes
-from scaledmm.dtypes import BY_NAME
+from scaledmm.core import dtypes
+from scaledmm.core.dtypes import BY_NAME
+from scaledmm.core.signature import TENSOR, TensorSpec
 from scaledmm.errors import InputError
-from scaledmm.runtime import folder, trees
+from scaledmm.runtime import trees
+from scaledmm.runtime.artifact import folder
 from scaledmm.runtime.boundary import NUMPY, TORCH
 from scaledmm.runtime.executable import Executable
-from scaledmm.runtime.host import Port
+from scaledmm.runtime.host import TensorTypes
 from scaledmm.runtime.resident import DeviceTensor
-from scaledmm.signature import TENSOR, TensorSpec
 
 
 class Model:
     """What `compile` and `load` return. It may be called from several threads."""
 
-    def __init__(self, executable: Executable, owner: object = None) -> None:
+    def __init__(self, executable: Executable) -> None:
         self._executable = executable
-        self._owner = owner  # of the folder
         self._signature = signature = executable.signature
         only_tensors = signature.arguments.children == (TENSOR,) * signature.positional
         self._flat_count = signature.positional if only_tensors else None
@@ -44,7 +44,7 @@ class Model:
         if name not in BY_NAME:
             raise InputError(f"to_device takes a torch tensor or a NumPy array of a type that models use, not {name}")
         self._executable.open()
-        return self._executable.boundary.to_device(tensor, Port(TensorSpec("tensor", BY_NAME[name], ())))
+        return self._executable.boundary.to_device(tensor, TensorTypes(TensorSpec("tensor", BY_NAME[name], ())))
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{spec.name}: {spec}" for spec in self._signature.inputs)

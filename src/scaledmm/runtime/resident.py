@@ -9,7 +9,7 @@ from typing import Any
 import iree.runtime as iree
 
 from scaledmm.runtime import devices
-from scaledmm.runtime.host import Port
+from scaledmm.runtime.host import TensorTypes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -17,26 +17,26 @@ class DeviceTensor:
     """A tensor in the memory of a model's device. A model that is given one returns its results as such."""
 
     shape: tuple[int, ...]
-    _port: Port
+    _types: TensorTypes
     _view: iree.HalBufferView
     _device: devices.Device
     _from_torch: bool
 
     def to_host(self) -> Any:
         """A copy: a torch tensor if the inputs were, and otherwise a NumPy array."""
-        data = self._device.fetch(self._view, self._port.byte_count(self.shape), copy=True)
-        return (self._port.as_torch if self._from_torch else self._port.as_numpy)(data, self.shape)
+        data = self._device.fetch(self._view, self._types.byte_count(self.shape), copy=True)
+        return (self._types.as_torch if self._from_torch else self._types.as_numpy)(data, self.shape)
 
     def __repr__(self) -> str:
-        return f"<{self._port.dtype.name}{list(self.shape)} on the device>"
+        return f"<{self._types.dtype.name}{list(self.shape)} on the device>"
 
 
-def copy_of(device: devices.Device, view: iree.HalBufferView, port: Port, from_torch: bool) -> DeviceTensor:
+def copy_of(device: devices.Device, view: iree.HalBufferView, types: TensorTypes, from_torch: bool) -> DeviceTensor:
     """A copy, because `view` may be the caller's memory or the model's state."""
     buffer = device.allocate(view.byte_length)
     device.copy(view.get_buffer(), buffer, view.byte_length)
     return DeviceTensor(
-        tuple(view.shape), port, iree.HalBufferView(buffer, view.shape, port.element), device, from_torch
+        tuple(view.shape), types, iree.HalBufferView(buffer, view.shape, types.element), device, from_torch
     )
 
 
@@ -61,9 +61,9 @@ def borrow(device: devices.Device, tensor: Any) -> iree.HalBuffer | None:
         return None
 
 
-def to_torch(device: devices.Device, view: iree.HalBufferView, port: Port, place: Any) -> Any:
+def to_torch(device: devices.Device, view: iree.HalBufferView, types: TensorTypes, place: Any) -> Any:
     """A result as a tensor that torch owns, copied within the device. None if IREE's driver cannot do that."""
-    tensor = sys.modules["torch"].empty(view.shape, dtype=port.torch_dtype, device=place)
+    tensor = sys.modules["torch"].empty(view.shape, dtype=types.torch_dtype, device=place)
     if (target := borrow(device, tensor)) is None:
         return None
     device.copy(view.get_buffer(), target, view.byte_length)

@@ -13,18 +13,19 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from scaledmm.dtypes import BF16, E2M1, F32, TORCH_DTYPES, U8, DType
+from scaledmm.core.dtypes import BF16, E2M1, F32, TORCH_DTYPES, U8, DType
+from scaledmm.core.signature import TensorSpec
+from scaledmm.core.weights import Array, Weight
 from scaledmm.errors import InputError
-from scaledmm.runtime import host, safetensors, staging
-from scaledmm.signature import TensorSpec
-from scaledmm.weights import Array, Weight
+from scaledmm.runtime import host
+from scaledmm.runtime.artifact import safetensors, staging
 
 SUFFIXES = (".safetensors", ".npy", ".npz")
 MAX_NPZ_BYTES = 2**34  # an .npz is unpacked in memory
 _NPY_HEADERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
 _NPY_HEADER_BYTES = 2**14
-# NumPy's files cannot name bfloat16 or a narrow float. They hold its bits as these types.
-_UNNAMED = DType("a narrow float of ml_dtypes", "ui8", "uint8", "")
+# NumPy's files cannot name bfloat16 or a low-precision float. They hold its bits as these types.
+_UNNAMED = DType("a low-precision float of ml_dtypes", "ui8", "uint8", "")
 _BITS = {"|V1": _UNNAMED, "<u2": BF16, "|V2": BF16}
 _NATIVE = {np.dtype(dtype.numpy).str: dtype for dtype in TORCH_DTYPES if dtype.name == dtype.numpy}
 
@@ -87,14 +88,14 @@ def in_memory(dtype: DType, array: Array) -> Weight:
 
 
 def _for_numpy(tensor: Weight) -> Array:
-    """bfloat16 is widened, exactly, so that nobody takes its bits for numbers. Narrow floats stay bytes."""
+    """bfloat16 is widened, exactly, so that nobody takes its bits for numbers. Low-precision floats stay bytes."""
     array = tensor.load()
     return (array.astype(np.uint32) << 16).view(np.float32) if tensor.dtype is BF16 else array
 
 
 def _as_input(path: Path, tensor: Weight, spec: TensorSpec) -> Array:
     untyped = path.suffix.lower() != ".safetensors"
-    bytes_allowed = spec.dtype.narrow and (untyped or spec.dtype is E2M1)
+    bytes_allowed = spec.dtype.low_precision and (untyped or spec.dtype is E2M1)
     if tensor.dtype is _UNNAMED and spec.dtype is E2M1:
         raise InputError(f"{path}: input {spec.name!r} has a value to a byte; save FP4 packed in pairs, as uint8")
     if tensor.dtype.safetensors == spec.dtype.safetensors or (tensor.dtype in (U8, _UNNAMED) and bytes_allowed):

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from scaledmm import expressions
+from scaledmm.core import expressions
+from scaledmm.core.signature import Signature, Tree
 from scaledmm.errors import InputError
-from scaledmm.signature import Signature, Tree
 
 
 class Record(dict[Any, Any]):

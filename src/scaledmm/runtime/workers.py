@@ -61,7 +61,7 @@ def configured(threads: int) -> Iterator[None]:
         iree.flags.parse_flags("--task_topology_group_count=0")
 
 
-class Race:
+class CallTimes:
     """Finds whether calls of one shape end sooner on the caller's thread. Both ways give the same bits.
 
     Waking the workers costs tens of microseconds, which is more than they save on a small model.

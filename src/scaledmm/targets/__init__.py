@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from scaledmm.core.target import Target
 from scaledmm.errors import InputError
 from scaledmm.targets import cpu, gpu
-from scaledmm.targets.target import Target
 
 __all__ = ["Target", "resolve"]
 

@@ -7,8 +7,8 @@ import platform
 import re
 from pathlib import Path
 
+from scaledmm.core.target import Target
 from scaledmm.errors import DeviceError
-from scaledmm.targets.target import Target
 
 STACK_BYTES = 65536  # what one kernel may use: half the stack of an IREE worker thread
 

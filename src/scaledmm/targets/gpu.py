@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from scaledmm.dtypes import BF16, E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, F16, DType
+from scaledmm.core.dtypes import BF16, E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, F16, DType
+from scaledmm.core.target import Target
 from scaledmm.errors import DeviceError
 from scaledmm.targets import drivers
-from scaledmm.targets.target import Target
 
 
 @dataclass(frozen=True)

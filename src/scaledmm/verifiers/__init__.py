@@ -1,6 +1,6 @@
-"""From calls in the IR to descriptions, or to the reasons why there is none."""
+"""PyTorch's rules for each call, and the diagnostics of those that break them. Nothing here changes a program."""
 
-from scaledmm.verifiers.calls import describe_calls, verify
+from scaledmm.verifiers.findings import examine, require_valid, verify
 from scaledmm.verifiers.verdicts import Call
 
-__all__ = ["Call", "describe_calls", "verify"]
+__all__ = ["Call", "examine", "require_valid", "verify"]

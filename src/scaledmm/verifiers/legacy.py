@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from scaledmm.dtypes import F32
+from scaledmm.core.dtypes import F32
+from scaledmm.core.scale_shapes import Extent, may_hold, shape_text
 from scaledmm.importer.call_sites import Site
 from scaledmm.importer.legacy_recipes import LegacyRecipe, has_fp4_operand, possible_recipes, recipes_of_dtype
-from scaledmm.scale_shapes import Extent, may_hold, shape_text
+from scaledmm.verifiers.hints import sizes_text
 from scaledmm.verifiers.rules import Faults
-from scaledmm.verifiers.slips import sizes_text
 
 
 def with_recipe(site: Site) -> Site:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from scaledmm import dtypes, recipes
+from scaledmm.core import dtypes, recipes
+from scaledmm.core.scale_shapes import Extent, ScaleShape, shape_text
 from scaledmm.importer.call_sites import Site, Tensor
-from scaledmm.scale_shapes import Extent, Need, shape_text
 from scaledmm.verifiers.rules import Faults, element_name, has_listed_elements, pair_of, scales_of, swizzle_name
 
-_RESULT_ELEMENTS = {dtype.mlir for dtype in (*dtypes.WIDE, *dtypes.FP8)}
+_RESULT_ELEMENTS = {dtype.mlir for dtype in (*dtypes.HIGH_PRECISION, *dtypes.FP8)}
 
 
 def _kinds(site: Site) -> list[str]:
@@ -34,7 +34,7 @@ def _other_contraction(site: Site) -> Faults:
 
 
 def _is_row(tensor: Tensor, n: int | None) -> bool:
-    return Need((Extent("1", 1), Extent("N", n))).admits(tensor.shape)
+    return ScaleShape((Extent("1", 1), Extent("N", n))).admits(tensor.shape)
 
 
 def _row_wise_column(site: Site) -> Faults:
@@ -49,7 +49,7 @@ def _other_bias(site: Site) -> Faults:
         return
     if bias.shape is not None and len(bias.shape) != 1 and not _is_row(bias, site.b.rows):
         yield f"the bias is {shape_text(bias.shape)}, which PyTorch's kernels read differently; reshape it to [N]"
-    if bias.element is not None and bias.dtype not in dtypes.WIDE:
+    if bias.element is not None and bias.dtype not in dtypes.HIGH_PRECISION:
         yield f"the bias is {bias.dtype_name}; convert it to float32, bfloat16 or float16"
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from scaledmm import dtypes, recipes
-from scaledmm.importer.call_sites import Ints, Side, Site, Tensor
-from scaledmm.recipes import RECIPES, SCALINGS, SWIZZLES, Recipe, Scaling
-from scaledmm.scale_shapes import Extent, may_hold, needed, shape_text
-from scaledmm.verifiers.slips import likely_slip, sizes_text
+from scaledmm.core import dtypes, recipes
+from scaledmm.core.recipes import RECIPES, SCALINGS, SWIZZLES, Recipe, ScalingType
+from scaledmm.core.scale_shapes import Extent, may_hold, needed, shape_text
+from scaledmm.importer.call_sites import CallOperand, Ints, Site, Tensor
+from scaledmm.verifiers.hints import likely_hint, sizes_text
 
 Faults = Iterator[str]
 OPERAND_TYPES = (*dtypes.FP8, *recipes.FP4)
@@ -19,7 +19,7 @@ def possible_pairs(site: Site) -> list[Recipe]:
     return [pair for pair in RECIPES if _agrees(site.a.recipe, pair.a) and _agrees(site.b.recipe, pair.b)]
 
 
-def _agrees(given: Ints | None, levels: tuple[Scaling, ...]) -> bool:
+def _agrees(given: Ints | None, levels: tuple[ScalingType, ...]) -> bool:
     if given is None:
         return True
     return len(given) == len(levels) and all(n in (None, s.number) for n, s in zip(given, levels, strict=True))
@@ -30,12 +30,12 @@ def pair_of(site: Site) -> Recipe | None:
     return next(iter(possible_pairs(site)), None) if literal else None
 
 
-def scalings_of(site: Site, side: Side) -> list[Scaling | None]:
+def scalings_of(site: Site, side: CallOperand) -> list[ScalingType | None]:
     """One for each entry of the side's recipe list. None at all if the lists break R5, for the rest would be noise."""
     return [None if n is None else SCALINGS[n] for n in side.recipe or ()] if possible_pairs(site) else []
 
 
-def scales_of(site: Site) -> Iterator[tuple[Side, str, Tensor, Scaling]]:
+def scales_of(site: Site) -> Iterator[tuple[CallOperand, str, Tensor, ScalingType]]:
     """Each scale whose recipe is known, with its side and its name."""
     for side in site.sides:
         scalings = scalings_of(site, side)
@@ -54,17 +54,22 @@ def _matrices(site: Site) -> Faults:
     for side in site.sides:
         shape = side.operand.shape
         if shape is not None and len(shape) != 2:
-            cure = "; flatten its leading sizes into M" if side.name == "a" and len(shape) > 2 else ""
-            yield f"{side.name} must be a matrix, but it is {shape_text(shape)}{cure}"
+            suggestion = "; flatten its leading sizes into M" if side.name == "a" and len(shape) > 2 else ""
+            yield f"{side.name} must be a matrix, but it is {shape_text(shape)}{suggestion}"
 
 
 def _narrow_operands(site: Site) -> Faults:
-    cures = {dtypes.U8: "; view the bytes as the type that they hold", dtypes.E8M0: ", which is a type for scales"}
+    suggestions = {
+        dtypes.U8: "; view the bytes as the type that they hold",
+        dtypes.E8M0: ", which is a type for scales",
+    }
     for side in site.sides:
         dtype = side.operand.dtype
         if side.operand.element is not None and dtype not in OPERAND_TYPES:
-            cure = "; quantise it first" if dtype in dtypes.WIDE else cures.get(dtype, "") if dtype else ""
-            yield f"{side.name} must be of an FP8 or FP4 type, but it is {side.operand.dtype_name}{cure}"
+            suggestion = (
+                "; quantise it first" if dtype in dtypes.HIGH_PRECISION else suggestions.get(dtype, "") if dtype else ""
+            )
+            yield f"{side.name} must be of an FP8 or FP4 type, but it is {side.operand.dtype_name}{suggestion}"
 
 
 def _contraction(site: Site) -> Faults:
@@ -82,11 +87,11 @@ def _contraction(site: Site) -> Faults:
     if size_a is not None and size_b is not None and size_a != size_b:
         yield (
             f"the contracted sizes must be equal, but a is {shape_text(a.shape)} and b is {shape_text(b.shape)}: "
-            f"{size_a} against {size_b}{_contraction_slip(site, size_a, size_b)}"
+            f"{size_a} against {size_b}{_contraction_hint(site, size_a, size_b)}"
         )
 
 
-def _contraction_slip(site: Site, size_a: int, size_b: int) -> str:
+def _contraction_hint(site: Site, size_a: int, size_b: int) -> str:
     a, b = site.a.operand, site.b.operand
     if a.dtype and b.dtype and size_a * a.dtype.per_byte == size_b * b.dtype.per_byte:
         return ". Sizes are compared as stored, an FP4 pair as one element; no recipe multiplies FP4 by FP8"
@@ -108,8 +113,8 @@ def _listed_pair(site: Site) -> Faults:
         near = [pair for pair in RECIPES if _agrees(site.a.recipe, pair.a)]
         lists = dict.fromkeys(pair.b if near else pair.a for pair in near or RECIPES)
         choices = " or ".join(_recipe_text(tuple(level.number for level in levels)) for levels in lists)
-        cure = "With this recipe_a, recipe_b" if near else "recipe_a"
-        yield f"{given} are not a pair that PyTorch has. {cure} must be {choices}"
+        suggestion = "With this recipe_a, recipe_b" if near else "recipe_a"
+        yield f"{given} are not a pair that PyTorch has. {suggestion} must be {choices}"
 
 
 def _recipe_text(recipe: Ints | None) -> str:
@@ -153,16 +158,16 @@ def _scale_dtypes(site: Site) -> Faults:
     for _, name, scale, scaling in scales_of(site):
         dtype = scaling.scale.dtype
         if scale.element not in (None, dtype.mlir) and not _takes_other_scales(site):
-            cure = f"; view the bytes as {dtype.name}" if dtype.narrow and scale.dtype is dtypes.U8 else ""
-            yield f"{name} must be {dtype.name} for {scaling.name}, but it is {scale.dtype_name}{cure}"
+            suggestion = f"; view the bytes as {dtype.name}" if dtype.low_precision and scale.dtype is dtypes.U8 else ""
+            yield f"{name} must be {dtype.name} for {scaling.name}, but it is {scale.dtype_name}{suggestion}"
 
 
 def _single_scales(site: Site) -> Faults:
     for side, name, scale, scaling in scales_of(site):
         if scaling is recipes.TENSOR_WISE and scale.shape is not None and not may_hold(scale.shape, Extent("1", 1)):
             by_row = len(side.recipe or ()) == 1 and side.rows and may_hold(scale.shape, Extent("", side.rows))
-            slip = f". It has {side.rows_name} elements: that is RowWise" if by_row else ""
-            yield f"{name} must have one element for TensorWise, but it is {shape_text(scale.shape)}{slip}"
+            hint = f". It has {side.rows_name} elements: that is RowWise" if by_row else ""
+            yield f"{name} must have one element for TensorWise, but it is {shape_text(scale.shape)}{hint}"
 
 
 def _scale_sizes(site: Site) -> Faults:
@@ -179,8 +184,8 @@ def _scale_sizes(site: Site) -> Faults:
                 f"{name} is {shape_text(tensor.shape)}, but {scaling.name}{layout} needs {need} "
                 f"({sizes_text({side.rows_name: side.rows, 'K': site.k})})"
             )
-            slip = likely_slip(site, side, scaling, tensor.shape)
-            yield f"{fault}. {slip}" if slip else fault
+            hint = likely_hint(site, side, scaling, tensor.shape)
+            yield f"{fault}. {hint}" if hint else fault
 
 
 def has_listed_elements(site: Site) -> bool:
@@ -192,8 +197,8 @@ def has_listed_elements(site: Site) -> bool:
 def _bias_size(site: Site) -> Faults:
     n, shape = site.b.rows, site.bias.shape if site.bias else None
     if shape is not None and not may_hold(shape, Extent("N", n)):
-        slip = ". It has M elements: the bias is added to each row" if may_hold(shape, Extent("M", site.a.rows)) else ""
-        yield f"the bias must have N = {n} elements, but it is {shape_text(shape)}{slip if site.a.rows else ''}"
+        hint = ". It has M elements: the bias is added to each row" if may_hold(shape, Extent("M", site.a.rows)) else ""
+        yield f"the bias must have N = {n} elements, but it is {shape_text(shape)}{hint if site.a.rows else ''}"
 
 
 def _result_type(site: Site) -> Faults:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from scaledmm.description import Matmul, Operand
+from scaledmm.core.operands import Operand
+from scaledmm.core.recipes import SWIZZLE_LAYOUTS, layout_name, pair_name
 from scaledmm.errors import Origin
 from scaledmm.importer.call_sites import Site
-from scaledmm.recipes import SWIZZLE_LAYOUTS, pair_name, recipe_name
+from scaledmm.ops.matmul import Matmul
 from scaledmm.verifiers import legacy
 from scaledmm.verifiers.limits import LIMITS
 from scaledmm.verifiers.rules import OPERAND_TYPES, RULES, Faults, pair_of
@@ -34,9 +35,7 @@ class Call:
 
 
 def valid_call(origin: Origin, matmul: Matmul) -> Call:
-    sizes = matmul.m, matmul.n, matmul.k
-    layout = _layout_name(matmul.a, matmul.b)
-    return Call(origin.layer, origin.file, origin.line, recipe_name(matmul), *sizes, layout, "valid", "")
+    return Call(origin.layer, origin.file, origin.line, **matmul.summary(), verdict="valid", reason="")
 
 
 def judge(origin: Origin, site: Site) -> Call:
@@ -72,8 +71,4 @@ def _names(site: Site) -> tuple[str, str]:
     if operands is None:
         return "", ""
     one_layout = site.a.first_swizzle == site.b.first_swizzle and site.a.first_swizzle in SWIZZLE_LAYOUTS
-    return pair_name(*operands), _layout_name(*operands) if one_layout else ""
-
-
-def _layout_name(a: Operand, b: Operand) -> str:
-    return "/".join(dict.fromkeys(operand.scale.layout.name for operand in (a, b) if operand.scale))
+    return pair_name(*operands), layout_name(*operands) if one_layout else ""

@@ -10,7 +10,7 @@ from support.checkpoints import eager_logits, error, random_model
 
 import scaledmm
 from scaledmm import checkpoints, targets
-from scaledmm.options import Options
+from scaledmm.core.options import Options
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"rope_theta": 5e5, "original_max_position_embeddings": 64}

@@ -1,4 +1,4 @@
-"""Linears with wide activations get a matmul's kernels, in a checkpoint and in any program."""
+"""Linears with high-precision activations get a matmul's kernels, in a checkpoint and in any program."""
 
 import pytest
 import torch
@@ -46,7 +46,7 @@ def calls(model):
 
 def test_each_weight_only_format():
     torch.manual_seed(0)
-    module = Each(layers.WideLinear(format.scale) for format in FORMATS)
+    module = Each(layers.WeightOnlyLinear(format.scale) for format in FORMATS)
     weights = list(map(fill, module, FORMATS))
     model = scaledmm.compile(module, (torch.randn(4, K),), dynamic_shapes=({0: Dim("rows")},), threads=1)
     for x in (torch.randn(1, K), torch.randn(19, K)):

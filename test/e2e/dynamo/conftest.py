@@ -4,7 +4,7 @@ import logging
 import pytest
 import torch
 
-from scaledmm import backend
+from scaledmm.driver import iree_compile
 from scaledmm.dynamo import modules
 
 
@@ -29,7 +29,7 @@ def builds(monkeypatch):
 def iree_runs(monkeypatch, tmp_path):
     """An entry for each run of IREE's compiler, starting from an empty cache."""
     monkeypatch.setenv("SCALEDMM_CACHE_DIR", str(tmp_path))
-    return _recorded(monkeypatch, backend, "compile_module")
+    return _recorded(monkeypatch, iree_compile, "compile_module")
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from support import calls, folders
 
 import scaledmm
 from scaledmm.cli.main import main
-from scaledmm.runtime import folder
+from scaledmm.runtime.artifact import folder
 from scaledmm.runtime.executable import Executable
 
 LIGHT = ("iree-base-runtime", "ml-dtypes", "numpy")

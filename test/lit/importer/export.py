@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch.nn.functional import ScalingType, SwizzleType
 
-from scaledmm import pipeline, targets
+from scaledmm import targets
+from scaledmm.core.options import Options
+from scaledmm.driver import pipeline
 from scaledmm.importer import mlir_text
-from scaledmm.options import Options
 
 E4M3, E8M0, FP4 = torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
 SWIZZLED = SwizzleType.SWIZZLE_32_4_4

@@ -10,8 +10,10 @@ from unittest import mock
 
 from support.calls import assert_within_bound
 
-from scaledmm import api, pipeline, runtime, targets
-from scaledmm.options import Options
+from scaledmm import runtime, targets
+from scaledmm.core.options import Options
+from scaledmm.driver import pipeline
+from scaledmm.runtime.artifact import folder as artifact
 
 # What the vendors call the instructions that `scaledmm targets` names.
 _INSTRUCTIONS = {
@@ -52,7 +54,7 @@ class Build:
         return sum(counts)
 
     def labels(self):
-        return [call["kernel"] for call in runtime.folder.read(self.folder).manifest.calls]
+        return [call["kernel"] for call in artifact.read(self.folder).manifest.calls]
 
 
 def _ptxas(file):
@@ -70,19 +72,21 @@ def exported(module, dynamic_m=False):
 
 def build(folder, program, target, kernels="tuned"):
     made = Build(folder / "model", folder / "dump")
-    api.compile_trace(program, Options(targets.resolve(target), kernels, dump_dir=made.dump), None).save(made.folder)
+    options = Options(targets.resolve(target), kernels, dump_dir=made.dump)
+    runtime.Model(pipeline.compile_executable(program, options, None)).save(made.folder)
     return made
 
 
 def on_the_cpu(program, target):
     """A model of the very IR that `target` gets, compiled by IREE's CPU back end."""
-    cpu, write = targets.resolve("cpu"), runtime.folder.write
+    cpu, write = targets.resolve("cpu"), artifact.write
 
     def write_for_the_cpu(output, module, weights, signature, _, *rest):
         write(output, module, weights, signature, cpu, *rest)
 
-    with mock.patch.object(pipeline.folder, "write", write_for_the_cpu):
-        return api.compile_trace(program, Options(replace(targets.resolve(target), iree_flags=cpu.iree_flags)), 1)
+    with mock.patch.object(artifact, "write", write_for_the_cpu):
+        options = Options(replace(targets.resolve(target), iree_flags=cpu.iree_flags))
+        return runtime.Model(pipeline.compile_executable(program, options, 1))
 
 
 def assert_all_within_bound(results, calls):

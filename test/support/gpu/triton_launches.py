@@ -11,7 +11,7 @@ os.environ["TRITON_INTERPRET"] = "1"
 import triton.language as tl
 from triton.runtime import interpreter
 
-from scaledmm.lowering.gpu import triton_kernel
+from scaledmm.kernels.gpu import triton_kernel
 
 _NUMPY = {
     tl.float32: np.float32,

@@ -10,9 +10,9 @@ import pytest
 from support.checkpoints import edited, save_tokenizer
 
 import scaledmm
-from scaledmm.checkpoints import settings
 from scaledmm.checkpoints.assembly import assemble
-from scaledmm.checkpoints.text import Tokenizer
+from scaledmm.runtime.llm import settings
+from scaledmm.runtime.llm.text import Tokenizer
 
 CASES = int(os.environ.get("SCALEDMM_FUZZ_CASES", "60"))
 VALUES = [None, True, False, 0, -1, 1, 3, 2**40, 10**30, 0.5, float("nan"), float("inf"), "", "x", "re:(", "*[", "\0"]

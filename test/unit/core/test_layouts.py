@@ -3,7 +3,7 @@ import pytest
 import torch
 from torchao.prototype.mx_formats.utils import to_blocked
 
-from scaledmm import layouts
+from scaledmm.core import layouts
 
 
 @pytest.mark.parametrize("layout", layouts.LAYOUTS.values(), ids=str)

@@ -14,7 +14,8 @@ from support import folders
 
 import scaledmm
 from scaledmm import targets
-from scaledmm.runtime import folder, manifest, safetensors, stock, tensor_files, trees
+from scaledmm.runtime import tensor_files, trees
+from scaledmm.runtime.artifact import folder, manifest, safetensors, upstream_command
 
 ROUNDS = int(os.environ.get("SCALEDMM_FUZZ_ROUNDS", 400))
 ODD = [
@@ -98,7 +99,7 @@ def test_a_wrong_manifest_with_a_right_checksum_raises_only_our_errors(tmp_path)
         with contextlib.suppress(scaledmm.InputError):
             opened = folder.read(tmp_path)
             signature = opened.manifest.signature
-            stock.command(opened)
+            upstream_command.command(opened)
             shapes = trees.flatten(signature, ((5, 16), (512,)), {})
             trees.unflatten(signature.result, iter(signature.outputs), signature.bind(shapes))
             accepted += 1

@@ -24,7 +24,7 @@ def test_the_default_is_the_allowed_physical_cores_within_the_quota(quota, expec
     ids=["tiny", "short but parallel", "long"],
 )
 def test_only_short_calls_try_the_callers_thread_and_the_faster_way_stays(on_workers, inline, expected):
-    race, taken = workers.Race(), ""
+    race, taken = workers.CallTimes(), ""
     for _ in expected:
         taken += "I" if race.inline else "W"
         race.record(race.inline, inline if race.inline else on_workers)

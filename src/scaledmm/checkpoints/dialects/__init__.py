@@ -7,7 +7,7 @@ from pathlib import Path
 
 from scaledmm.checkpoints.dialects import compressed_tensors, fine_grained, modelopt
 from scaledmm.checkpoints.dialects.patterns import SchemeOf
-from scaledmm.checkpoints.fields import Fields
+from scaledmm.core.fields import Fields
 
 DIALECTS: dict[str, Callable[[Fields], SchemeOf]] = {
     "compressed-tensors": compressed_tensors.read,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from scaledmm.checkpoints.dialects.patterns import SchemeOf, matches
-from scaledmm.checkpoints.fields import Fields
 from scaledmm.checkpoints.schemes import FP8_BLOCK, FP8_ROW, FP8_TENSOR, MXFP4, MXFP8, NVFP4, Scheme
+from scaledmm.core.fields import Fields
 from scaledmm.errors import UnsupportedProgramError
 
 
@@ -87,9 +87,8 @@ def _scheme(group: Fields) -> Scheme:
     activations = _arguments(inputs) if inputs.values else None
     scheme = SCHEMES.get((weights, activations)) if activations else _WEIGHT_ONLY.get((weights, None))
     if scheme is None:
-        raise UnsupportedProgramError(
-            f"{group.place[:-1]}: scaledmm does not run {weights} weights with {activations or 'wide'} activations"
-        )
+        pair = f"{weights} weights with {activations or 'unquantised'} activations"
+        raise UnsupportedProgramError(f"{group.place[:-1]}: scaledmm does not run {pair}")
     return scheme
 
 

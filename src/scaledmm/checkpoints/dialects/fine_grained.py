@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from scaledmm.checkpoints.dialects.patterns import SchemeOf, matches
-from scaledmm.checkpoints.fields import Fields
 from scaledmm.checkpoints.schemes import FP8_BLOCK, Scheme
+from scaledmm.core.fields import Fields
 
 # Whatever its name says, this scale multiplies.
 SCHEME = Scheme(FP8_BLOCK, "transformers.fp8_block", scales="weight_scale_inv")

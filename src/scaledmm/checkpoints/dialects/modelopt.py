@@ -5,8 +5,8 @@ from __future__ import annotations
 import fnmatch
 
 from scaledmm.checkpoints.dialects.patterns import SchemeOf
-from scaledmm.checkpoints.fields import Fields
 from scaledmm.checkpoints.schemes import FP8_TENSOR, NVFP4, Scheme
+from scaledmm.core.fields import Fields
 
 _NVFP4 = Scheme(NVFP4, "modelopt.nvfp4", global_scale="weight_scale_2", calibration="input_scale")
 SCHEMES = {

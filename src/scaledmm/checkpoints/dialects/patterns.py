@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from scaledmm.checkpoints.fields import Fields
 from scaledmm.checkpoints.schemes import Scheme
+from scaledmm.core.fields import Fields
 
 SchemeOf = Callable[[str], Scheme | None]  # from a linear's name; None if it is not quantised
 

@@ -7,12 +7,13 @@ from typing import Any
 
 from torch.fx import Node
 
-from scaledmm.importer import custom_ops, workarounds
-from scaledmm.importer.editing import V1, V2, Inserter, aten, example, named_arguments
+from scaledmm.core.recipes import SCALINGS
+from scaledmm.importer import workarounds
+from scaledmm.importer.custom_ops.quantisers import QUANTISE
+from scaledmm.importer.editing import V1, V2, Inserter, aten, example, is_scaled_mm, named_arguments
 from scaledmm.importer.fusion import guards, swizzle
 from scaledmm.importer.fusion.matmuls import Quantised, first_scale, recognise
 from scaledmm.importer.trace import Trace
-from scaledmm.recipes import SCALINGS
 
 
 def fuse_quantisers(trace: Trace) -> None:
@@ -20,7 +21,7 @@ def fuse_quantisers(trace: Trace) -> None:
     workarounds.rewrite(trace)
     fused = []
     for node in list(trace.graph.nodes):
-        if node.target in (V1, V2) and (found := recognise(trace, node)):
+        if is_scaled_mm(node) and (found := recognise(trace, node)):
             _fuse(node, found)
             fused.append(found)
     if fused:
@@ -34,7 +35,7 @@ def _fuse(matmul: Node, found: Quantised) -> None:
     x = found.x
     if [str(size) for size in example(x).shape[1:]] != [str(found.k)]:
         x = insert(aten.reshape.default, x, [-1, found.k])
-    both = insert(custom_ops.QUANTISE, x, found.rule.name, found.calibration)
+    both = insert(QUANTISE, x, found.rule.name, found.calibration)
     arguments["self"], scales = insert(operator.getitem, both, 0), insert(operator.getitem, both, 1)
     if found.swizzled:
         arguments = _with_plain_scales(insert, matmul, arguments, found)

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import float32, int32, uint8
 
-from scaledmm.dtypes import E2M1
+from scaledmm.core.dtypes import E2M1
+from scaledmm.core.quantisers import Method, Rule
 from scaledmm.importer.fusion.patterns import Pattern
-from scaledmm.quantisers import Method, Rule
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from scaledmm import expressions
+from scaledmm.core import expressions
 from scaledmm.importer.trace import Trace
 
 _TILE_ROWS = 128

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from scaledmm import dtypes
-from scaledmm.dtypes import E2M1, E8M0, F32
+from scaledmm.core import dtypes
+from scaledmm.core.dtypes import E2M1, E8M0, F32
+from scaledmm.core.layouts import SWIZZLE_32_4_4
+from scaledmm.core.quantisers import RULES, Rule
 from scaledmm.importer.editing import V2, example, hint, named_arguments
 from scaledmm.importer.fusion import swizzle
 from scaledmm.importer.fusion.graphs import graph_of
 from scaledmm.importer.fusion.patterns import Matcher, same_sequence
 from scaledmm.importer.trace import Trace
-from scaledmm.layouts import SWIZZLE_32_4_4
-from scaledmm.quantisers import RULES, Rule
 
 _SOURCES = (torch.bfloat16, torch.float32, torch.float16)
 

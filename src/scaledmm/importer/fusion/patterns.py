@@ -14,11 +14,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from scaledmm.core import views
 from scaledmm.importer.editing import aten, example, named_arguments
 from scaledmm.importer.trace import Trace
 
-_RESHAPES = {"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "flatten", "unflatten"}
-_COPIES = {"clone", "contiguous", "alias", "detach", "lift_fresh_copy"}
 _SPELLINGS = {
     "__and__": "bitwise_and",
     "__or__": "bitwise_or",
@@ -92,7 +91,7 @@ def same_sequence(node: Node) -> list[Node]:
     elif name == "mul":
         same = old == new and isinstance(node.args[1], float) and node.args[1] == 1
     else:
-        same = name in _RESHAPES | _COPIES
+        same = name in views.SAME_ORDER
     return [node, *same_sequence(source)] if same else [node]
 
 

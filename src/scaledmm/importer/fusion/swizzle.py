@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torch.fx import Node
 
+from scaledmm.core.layouts import SWIZZLE_32_4_4
 from scaledmm.importer.editing import Inserter, aten, example, hint, named_arguments
 from scaledmm.importer.fusion.patterns import family, same_sequence
-from scaledmm.layouts import SWIZZLE_32_4_4
 
 
 def before_swizzle(scales: Node, rows: int, columns: int) -> Node | None:

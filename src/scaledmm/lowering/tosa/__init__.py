@@ -1,27 +1,52 @@
-"""Each matmul as a function of pure TOSA, which is the call's meaning."""
+"""Lowers TOSA to linalg, for every target. No FP8, FP6 or FP4 type is left for IREE to get wrong."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 
-from scaledmm.description import Matmul, Role
-from scaledmm.ir import control, dialect
+from scaledmm.core.options import Options
+from scaledmm.errors import Diagnostic, UnsupportedProgramError
+from scaledmm.ir import tosa, tosa_faults
+from scaledmm.ir.bindings import mlir, run_passes
+from scaledmm.ir.program import Program, before, origin, replace
 from scaledmm.ir.values import Value
-from scaledmm.lowering.kernel import Kernel
-from scaledmm.lowering.tosa import body, boundary, interface
+from scaledmm.lowering.tosa import block_casts, elementwise, matmuls, shapes, storage
+from scaledmm.targets import Target
+
+# A rule returns the values that replace its operation, or None to leave it to the upstream passes.
+Rule = Callable[[mlir.Operation, Target], Sequence[Value] | None]
+
+_RULES: dict[str, Rule] = {**block_casts.RULES, **elementwise.RULES, **matmuls.RULES, **shapes.RULES}
+_UPSTREAM_PASSES = (
+    "func.func(tosa-to-scf)",
+    "func.func(tosa-to-linalg-named)",
+    "func.func(tosa-to-linalg)",
+    "func.func(tosa-to-tensor)",
+    "func.func(tosa-to-arith{include-apply-rescale=true})",
+)
 
 
-def portable_kernel(matmul: Matmul) -> Kernel:
-    """The kernel that calls the TOSA function. It serves every description that has no quantiser or empty size."""
-    inner = interface.expressible(matmul)
-    parameters = interface.parameters(inner)
+def lower_tosa(program: Program, options: Options) -> None:
+    elementwise.compute_in_float32(program)
+    # Users come first, so that a rule still sees the TOSA that makes its operands.
+    for operation in reversed(tosa.operations(program)):
+        if tosa.is_dead(operation):
+            operation.erase()
+        elif operation.name in _RULES:
+            with before(operation):
+                if (values := _RULES[operation.name](operation, options.target)) is not None:
+                    replace(operation, values)
+    storage.use_stored_types(program)
+    if tosa.operations(program):
+        _run_upstream_passes(program)
 
-    def compute(*values: Value) -> list[Value]:
-        return [body.build(inner, dict(zip(parameters, values, strict=True)))]
 
-    def build(symbol: str, arguments: Mapping[Role, Value]) -> Value:
-        function = control.function(f"{symbol}_tosa", list(parameters.values()), compute, **dialect.tag(matmul))
-        (result,) = control.call(function, boundary.enter(matmul, arguments))
-        return boundary.leave(matmul, result)
-
-    return Kernel("portable", build)
+def _run_upstream_passes(program: Program) -> None:
+    for name in _UPSTREAM_PASSES:
+        try:
+            run_passes(program.module, name)
+        except mlir.MLIRError as error:
+            raise UnsupportedProgramError(*tosa_faults.faults(error, "this TOSA has no lowering to linalg: ")) from None
+    tosa.erase_dead(program)
+    if left := tosa.operations(program):
+        raise UnsupportedProgramError(*(Diagnostic(origin(op), f"{op.name} has no lowering to linalg") for op in left))

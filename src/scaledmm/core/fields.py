@@ -1,0 +1,66 @@
+"""A checkpoint's JSON files, read with every field's type checked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from scaledmm.core import documents
+from scaledmm.errors import InputError, UnsupportedProgramError
+
+_REQUIRED: Any = object()
+_KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer", float: "a number", bool: "a boolean"}
+
+
+@dataclass(frozen=True)
+class Fields:
+    """A JSON object that knows where it is, so that a message can name the field. Null counts as absent."""
+
+    values: dict[str, Any]
+    place: str
+
+    @classmethod
+    def read(cls, path: Path, optional: bool = False) -> Fields:
+        return cls({} if optional and not path.exists() else documents.read_json(path), f"{path}: ")
+
+    def get(self, key: str, *kinds: type, default: Any = _REQUIRED) -> Any:
+        value = self.values.get(key)
+        if value is None and default is _REQUIRED:
+            raise self.invalid(key, "is missing")
+        if value is not None and type(value) not in kinds:
+            raise self.invalid(key, f"is {value!r:.80}, but must be {' or '.join(_KINDS[kind] for kind in kinds)}")
+        return default if value is None else value
+
+    def child(self, key: str, optional: bool = False) -> Fields:
+        return Fields(self.get(key, dict, default={} if optional else _REQUIRED), f"{self.place}{key}.")
+
+    def items(self, key: str, kind: type, default: Any = _REQUIRED) -> list[Any]:
+        """A list of values of one type. A lone value counts as a list of one."""
+        found = self.get(key, list, kind, default=default)
+        found = found if isinstance(found, (list, tuple)) else [found]
+        if any(type(item) is not kind for item in found):
+            raise self.invalid(key, f"is {found!r:.80}, but each entry must be {_KINDS[kind]}")
+        return list(found)
+
+    def invalid(self, key: str, fault: str) -> InputError:
+        return InputError(f"{self.place}{key} {fault}")
+
+    def unsupported(self, key: str, what: str, suggestion: str = "") -> UnsupportedProgramError:
+        message = f"{self.place}{key} is {self.values.get(key)!r:.80}: scaledmm does not run {what}"
+        return UnsupportedProgramError(f"{message}; {suggestion}" if suggestion else message)
+
+    def refuse(self, features: dict[str, str]) -> None:
+        """Raises if any of these keys, each given with the name of its feature, is set."""
+        for key, what in features.items():
+            if self.values.get(key):
+                raise self.unsupported(key, what)
+
+
+def read_text(path: Path) -> str:
+    with documents.open_file(path) as file:
+        data = file.read()
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text") from None

@@ -1,0 +1,157 @@
+"""How a compiled model is called, and which sizes it accepts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from scaledmm.core import expressions
+from scaledmm.core.dtypes import DType
+from scaledmm.errors import InputError
+
+Size = int | str  # a number, or an expression of symbols
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: DType
+    shape: tuple[Size | None, ...]  # as stored: an FP4 pair is one element. None: any size
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}[{', '.join('?' if size is None else str(size) for size in self.shape)}]"
+
+
+@dataclass(frozen=True)
+class Tree:
+    """An argument or a result. Its `tensor` leaves, in order, are the module's inputs or outputs."""
+
+    kind: Literal["tensor", "constant", "size", "tuple", "list", "dict", "record"]
+    value: bool | int | float | str | None = None  # a constant, a size's expression, or a record's `module:class`
+    children: tuple[Tree, ...] = ()
+    keys: tuple[int | str, ...] = ()  # of a dict or a record, one for each child
+
+    def walk(self) -> Iterator[Tree]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+TENSOR = Tree("tensor")
+
+
+@dataclass(frozen=True)
+class Range:
+    lower: int = 0
+    upper: int | None = None
+
+    def __contains__(self, size: int) -> bool:
+        return self.lower <= size and (self.upper is None or size <= self.upper)
+
+    def __str__(self) -> str:
+        return f"at least {self.lower}" if self.upper is None else f"from {self.lower} to {self.upper}"
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[TensorSpec, ...]  # the arguments of `@main`
+    outputs: tuple[TensorSpec, ...]  # its results
+    arguments: Tree  # a dict of the original's parameters, in order
+    positional: int  # how many of them may be passed by position
+    result: Tree
+    ranges: dict[str, Range] = field(default_factory=dict)  # by symbol
+    guards: tuple[str, ...] = ()  # conditions on the symbols that the program was traced under
+    example: dict[str, int] = field(default_factory=dict)  # the symbols' values in the exported call
+    stateful: bool = False  # whether a call changes buffers that later calls read
+
+    @classmethod
+    def flat(cls, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> Signature:
+        """Of a function that takes tensors, and returns one or a tuple of them."""
+        result = TENSOR if len(outputs) == 1 else Tree("tuple", children=(TENSOR,) * len(outputs))
+        arguments = Tree("dict", children=(TENSOR,) * len(inputs), keys=tuple(spec.name for spec in inputs))
+        return cls(tuple(inputs), tuple(outputs), arguments, len(inputs), result)
+
+    def with_outputs(self, extra: Sequence[TensorSpec]) -> Signature:
+        """`@main` returns `extra` after its outputs, and a call gives `(the original result, tuple of extras)`."""
+        result = Tree("tuple", children=(self.result, Tree("tuple", children=(TENSOR,) * len(extra))))
+        return replace(self, outputs=(*self.outputs, *extra), result=result)
+
+    def with_range(self, symbol: str, lower: int = 0, upper: int | None = None) -> Signature:
+        return replace(self, ranges={**self.ranges, symbol: Range(lower, upper)})
+
+    def without_guards(self, dropped: Iterable[str]) -> Signature:
+        dropped = set(dropped)
+        return replace(self, guards=tuple(guard for guard in self.guards if guard not in dropped))
+
+    def bind(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+        """The symbols' values for inputs of these shapes. Raises InputError if the model does not take them."""
+        for spec, shape in zip(self.inputs, shapes, strict=True):
+            if len(shape) != len(spec.shape):
+                raise InputError(
+                    f"input {spec.name!r} has shape {list(shape)}, but must have rank {len(spec.shape)}: {spec}"
+                )
+        sources = self.sources()
+        values: dict[str, int] = {}
+        try:
+            for symbol, (index, axis) in sources.items():
+                values[symbol] = _solve(str(self.inputs[index].shape[axis]), symbol, values, shapes[index][axis])
+            self._check(shapes, values)
+        except ValueError as error:
+            raise InputError(f"the model does not take inputs of shapes {[list(s) for s in shapes]}: {error}") from None
+        return values
+
+    def sources(self) -> dict[str, tuple[int, int]]:
+        """For each symbol, the input and axis that give its value once the symbols before it are known."""
+        axes = [(size, (i, axis)) for i, spec in enumerate(self.inputs) for axis, size in enumerate(spec.shape)]
+        symbolic = [(size, place) for size, place in axes if isinstance(size, str)]
+        found: dict[str, tuple[int, int]] = {}
+        for size, place in sorted(symbolic, key=lambda axis: (not axis[0].isidentifier(), len(axis[0]))):
+            unknown = expressions.symbols(size) - found.keys()
+            if len(unknown) == 1:
+                found[unknown.pop()] = place
+        return found
+
+    def spelled(self, expression: Size) -> str:
+        """The expression in the caller's terms: `x.shape[0]` for a symbol."""
+        places = self.sources().items()
+        direct = {
+            s: f"{self.inputs[i].name}.shape[{axis}]" for s, (i, axis) in places if self.inputs[i].shape[axis] == s
+        }
+        return expressions.renamed(expression, direct)
+
+    def conditions(self) -> list[str]:
+        """What a call's sizes must meet, beyond the shapes of the inputs."""
+        ranges = [f"{symbol} is {allowed}" for symbol, allowed in self.ranges.items() if allowed != Range()]
+        return [*ranges, *self.guards]
+
+    def example_shapes(self) -> list[tuple[int, ...]]:
+        """The inputs' shapes in the exported call. A size that nothing is known of is 1."""
+        values = {s: self.example.get(s, max(1, self.ranges.get(s, Range()).lower)) for s in self.sources()}
+        return [tuple(1 if s is None else expressions.evaluate(s, values) for s in spec.shape) for spec in self.inputs]
+
+    def _check(self, shapes: Sequence[Sequence[int]], values: dict[str, int]) -> None:
+        for spec, shape in zip(self.inputs, shapes, strict=True):
+            for axis, (size, given) in enumerate(zip(spec.shape, shape, strict=True)):
+                if size is not None and (needed := expressions.evaluate(size, values)) != given:
+                    why = (
+                        f"was compiled for {size}"
+                        if isinstance(size, int)
+                        else f"needs {self.spelled(size)} = {needed}"
+                    )
+                    suggestion = "; export with dynamic_shapes to let a size vary" if isinstance(size, int) else ""
+                    raise InputError(f"{spec.name}.shape[{axis}] is {given}, but the model {why}{suggestion}")
+        again = "pass such a size, or export the model again for this one"
+        for symbol, value in values.items():
+            if value not in (allowed := self.ranges.get(symbol, Range())):
+                raise InputError(f"{self.spelled(symbol)} is {value}, but must be {allowed}; {again}")
+        for guard in self.guards:
+            if not expressions.evaluate(guard, values):
+                given_sizes = ", ".join(f"{self.spelled(s)} is {values[s]}" for s in sorted(expressions.symbols(guard)))
+                raise InputError(f"{given_sizes}, but the model was exported for {self.spelled(guard)}; {again}")
+
+
+def _solve(expression: str, symbol: str, known: dict[str, int], size: int) -> int:
+    """Export derives a size from a symbol as `a * symbol + b`. The caller checks that the answer is exact."""
+    offset, at_one = (expressions.evaluate(expression, {**known, symbol: value}) for value in (0, 1))
+    return int((size - offset) // (at_one - offset)) if at_one != offset else 0

@@ -1,0 +1,108 @@
+"""Compiled folders on disk, by key: bounded in size, and safe for several processes at once.
+
+An entry is built beside the cache's others and renamed into place, so it is whole or absent. An opened folder is
+mapped, so evicting it harms nobody.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from scaledmm.core import records, versions
+from scaledmm.core.options import Options
+from scaledmm.errors import InputError
+from scaledmm.runtime.artifact import folder, staging
+
+PLACE_VARIABLE, SIZE_VARIABLE = "SCALEDMM_CACHE_DIR", "SCALEDMM_CACHE_GB"
+_DEFAULT_GB = 20.0
+_ENTRY = re.compile(r"[0-9a-f]{64}")
+_log = logging.getLogger("scaledmm")
+
+
+def key(options: Options, *parts: str | bytes) -> str:
+    """`parts` identify the program and its weights. The options, the tools and scaledmm's own source are added."""
+    digest = hashlib.sha256(_toolchain())
+    for part in (repr(records.encode(options)), *parts):
+        digest.update(hashlib.sha256(part.encode(errors="surrogatepass") if isinstance(part, str) else part).digest())
+    return digest.hexdigest()
+
+
+def load_or_build(key: str, build: Callable[[Path], None]) -> folder.Folder:
+    """The cached model, or else the one that `build` writes into the empty folder that it is given."""
+    root, limit = place(), _limit()
+    with contextlib.suppress(InputError):  # absent, or damaged: either way it is built
+        found = folder.read(root / key)
+        with contextlib.suppress(OSError):
+            os.utime(root / key)
+        return found
+    with _scratch(root if limit else None) as scratch:
+        entry = scratch / key
+        entry.mkdir()
+        build(entry)
+        built = folder.read(entry)
+        if scratch.parent == root and _size(entry) <= limit:
+            _admit(entry, root, limit)
+    return built
+
+
+def place() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (never raises)
+    return Path(os.environ.get(PLACE_VARIABLE) or Path(home, "scaledmm")).absolute()
+
+
+def _limit() -> float:
+    text = os.environ.get(SIZE_VARIABLE) or str(_DEFAULT_GB)
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text) * 1e9
+    raise InputError(f"{SIZE_VARIABLE} is {text!r}; it must be a number of gigabytes, or 0 to keep nothing")
+
+
+@functools.cache
+def _toolchain() -> bytes:
+    tools = versions.installed((*versions.TOOLCHAIN, "triton", "torchao", "transformers"))
+    digest = hashlib.sha256(repr(tools).encode())
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(hashlib.sha256(source.read_bytes()).digest())
+    return digest.digest()
+
+
+@contextlib.contextmanager
+def _scratch(root: Path | None) -> Iterator[Path]:
+    """A folder inside the cache, or a temporary one if the cache is off or cannot be written."""
+    with contextlib.ExitStack() as stack:
+        scratch = None
+        if root is not None:
+            try:
+                root.mkdir(mode=0o700, parents=True, exist_ok=True)  # what is in it gets run
+                scratch = stack.enter_context(staging.stage(root))
+            except OSError as error:
+                _log.warning("not caching in %s (%s); set %s to another folder", root, error.strerror, PLACE_VARIABLE)
+        yield scratch or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="scaledmm-")))
+
+
+def _admit(entry: Path, root: Path, limit: float) -> None:
+    """Moves `entry` in, after evicting its namesake and then the least recently used."""
+    with staging.locked(root, exclusive=True), contextlib.suppress(OSError):
+        others = [path for path in root.iterdir() if _ENTRY.fullmatch(path.name) and folder.is_model(path)]
+        others.sort(key=lambda path: path.stat().st_mtime_ns, reverse=True)
+        total = _size(entry)
+        for other in others:
+            total += 0 if other.name == entry.name else _size(other)
+            if other.name == entry.name or total > limit:
+                shutil.rmtree(other.rename(entry.with_name(f"evicted-{other.name}")))
+        os.utime(entry)
+        entry.rename(root / entry.name)
+
+
+def _size(entry: Path) -> int:
+    return sum(path.stat().st_size for path in entry.iterdir())

@@ -1,0 +1,89 @@
+"""Has IREE compile a program, and words its failures in the user's terms."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+from pathlib import Path
+
+from scaledmm import subprocesses
+from scaledmm.core.options import Options
+from scaledmm.errors import CompilerError, Diagnostic, Error, InputError, Origin, UnsupportedProgramError
+from scaledmm.ir.bindings import mlir
+from scaledmm.ir.program import Program, origin
+
+_INPUT, _OUTPUT = "input.mlir", "module.vmfb"
+_FLAGS = (
+    "--iree-input-type=torch",
+    "--iree-input-demote-f64-to-f32=false",
+    "--iree-opt-const-eval=false",  # it would fold with the compiler's arithmetic, not with eager's
+    "--mlir-print-op-on-diagnostic=false",
+    # IREE may blame a constant for an op that it left unconverted. Only the IR at that point shows the op.
+    "--mlir-print-ir-after-failure",
+    "--mlir-print-debuginfo",
+    "--mlir-print-local-scope",
+)
+_ERROR = re.compile(rf"^(?:{_INPUT}:(?P<line>\d+):\d+: |.*?: )?error: (?P<message>.*)", re.MULTILINE | re.IGNORECASE)
+_CRASHED_KERNEL = re.compile(r"on function '@\"?(?P<name>[^'\"]+)")
+_UNCONVERTED = re.compile(rf'= "?torch\.(?:aten|prims)\..* loc\(.*?"{_INPUT}":(?P<line>\d+)')
+
+
+def compile_module(program: Program, options: Options, scratch: Path) -> Path:
+    """Compiles `program` in the folder `scratch`, and returns the path of the module."""
+    (scratch / _INPUT).write_text(program.text(generic=True), encoding="utf-8")
+    flags = [_INPUT, *_FLAGS, *options.target.iree_flags, f"--verify={options.verify_passes:d}", "-o", _OUTPUT]
+    kinds = ("intermediates", "binaries")  # PTX counts as a binary
+    dump = [f"--iree-hal-dump-executable-{kind}-to={options.dump_dir.resolve()}" for kind in kinds if options.dump_dir]
+    done = subprocesses.run([_compiler(), *flags, *dump], cwd=scratch)
+    if done.returncode:
+        raise _failure(program, scratch, flags, done)
+    return scratch / _OUTPUT
+
+
+def _compiler() -> Path:
+    """The binary itself: its Python wrapper would stand between us and a signal."""
+    package = importlib.util.find_spec("iree.compiler")
+    if package is None or package.origin is None:
+        raise InputError("IREE's compiler is not installed; install scaledmm with its dependencies to compile")
+    return Path(package.origin).parent / "_mlir_libs" / "iree-compile"
+
+
+def _failure(program: Program, scratch: Path, flags: list[str], done: subprocesses.Finished) -> Error:
+    log = done.stderr
+    if "No space left on device" in log:
+        return InputError(f"no space is left in {scratch.parent} to compile in; free some, or set TMPDIR")
+    error = _ERROR.search(log)
+    unsupported = error is not None and "failed to legalize operation 'torch." in error["message"]
+    blamed = _UNCONVERTED.search(log) if error and unsupported and "'torch.constant" in error["message"] else error
+    line = int(blamed["line"]) if blamed and blamed["line"] else _line_of_crash(log, flags, scratch)
+    operation = None if line is None else _operation_at(program, scratch / _INPUT, line)
+    where = Origin() if operation is None else origin(operation)
+    if unsupported and operation is not None:
+        name = operation.name.removeprefix("torch.")
+        suggestion = "rewrite it with other ops, or use torch.compile, which leaves such ops to PyTorch"
+        return UnsupportedProgramError(
+            Diagnostic(where, f"IREE cannot compile {name} with these arguments; {suggestion}")
+        )
+    reproducer = subprocesses.keep_reproducer(done, ["iree-compile", *flags], [scratch / _INPUT])
+    cause = f"failed: {error['message'][:300]}" if error else f"crashed ({subprocesses.ending(done)})"
+    return CompilerError(str(Diagnostic(where, f"IREE's compiler {cause}; {reproducer} reproduces it")), reproducer)
+
+
+def _line_of_crash(log: str, flags: list[str], scratch: Path) -> int | None:
+    """LLVM names only the kernel that it died on. IREE's earlier stages, run again, show where that is launched."""
+    kernel = _CRASHED_KERNEL.search(log)
+    if kernel is None:
+        return None
+    flow = subprocesses.run([_compiler(), *flags[: flags.index("-o")], "--compile-to=flow"], cwd=scratch).stdout
+    launch = re.search(rf'flow\.dispatch .*::@"?{re.escape(kernel["name"])}\b.*?"{_INPUT}":(\d+)', flow)
+    return int(launch[1]) if launch else None
+
+
+def _operation_at(program: Program, file: Path, line: int) -> mlir.Operation | None:
+    """Reading the text back gives the same operations in the same order, each located at its line."""
+    try:
+        printed = Program(mlir.Module.parse(file.read_text(encoding="utf-8"), program.module.context))
+    except mlir.MLIRError:
+        return None
+    pairs = zip(program.operations(), printed.operations(), strict=True)
+    return next((operation for operation, copy in pairs if origin(copy).line == line), None)

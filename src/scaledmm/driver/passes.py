@@ -1,0 +1,72 @@
+"""The one table of passes. A compile runs it from top to bottom, and `scaledmm-opt` has a flag for each row."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from scaledmm.core.lazy import LazyFunction
+from scaledmm.core.options import Options
+
+if TYPE_CHECKING:
+    from scaledmm.ir.program import Program
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    function: str  # takes the program, and the options if it has a parameter of that name
+    summary: str
+    parsed_only: bool = False  # whether a compile runs it only on MLIR that was read from a file
+
+    def run(self, program: Program, options: Options) -> None:
+        function = LazyFunction(self.function).resolve()
+        with program.editing():
+            function(program, *([options] if "options" in inspect.signature(function).parameters else []))
+
+
+# `--dump-dir` keeps the IR after each stage.
+STAGES = {
+    "torch": (
+        Pass("hoist-literals", "importer.literals:hoist_literals", "make large literals weights", parsed_only=True),
+        Pass("upgrade-legacy-calls", "importer.legacy:upgrade_legacy_calls", "rewrite _scaled_mm as _scaled_mm_v2"),
+    ),
+    "described": (
+        Pass("describe-calls", "lowering.describing.calls:describe_calls", "verify, and describe each scaled matmul"),
+        Pass("describe-tosa-calls", "importer.tosa:describe_tosa_calls", "describe TOSA's block-scaled matmuls"),
+        Pass("describe-linears", "lowering.describing.linears:describe_linears", "describe linears of a constant"),
+        Pass("absorb-quantisers", "lowering.describing.quantised:absorb_quantisers", "move quantisers into matmuls"),
+        Pass(
+            "describe-cached-attention",
+            "lowering.describing.cached_attention:describe_cached_attention",
+            "describe the attention of a checkpoint",
+        ),
+    ),
+    "bytes": (
+        Pass("name-entry-point", "importer.entry_point:name_entry_point", "rename the one public function @main"),
+        Pass("read-signature", "importer.entry_point:read_signature", "read how @main is called", parsed_only=True),
+        Pass("check-indices", "lowering.torch.indices:check_indices", "check the indices that come from data"),
+        Pass("legalise", "lowering.torch:legalise", "make low-precision floats bytes, and round as eager does"),
+    ),
+    "kernels": (Pass("bind-kernels", "lowering.binding.kernels:bind_kernels", "call a kernel for each described op"),),
+    "iree": (
+        Pass("lower-tosa", "lowering.tosa:lower_tosa", "lower TOSA to linalg and arith"),
+        Pass("bind-weights", "lowering.binding.parameters:bind_weights", "make weights IREE's named parameters"),
+        Pass("protect-inputs", "lowering.inputs:protect_inputs", "keep IREE from updating an input in place"),
+        Pass("add-decode-entry", "lowering.decode_entry:add_decode_entry", "copy @main for dynamic sizes of 1"),
+        Pass("describe-device", "kernels.gpu.device:describe_device", "describe a GPU that IREE has no entry for"),
+    ),
+}
+# A compile has no use for these, since other passes do their work.
+_EXTRAS = (
+    Pass("verify-calls", "verifiers:verify", "report every invalid call, and change nothing"),
+    Pass("lower-attention", "lowering.describing.cached_attention:lower_attention", "describe and bind attention"),
+)
+PASSES = (*(entry for stage in STAGES.values() for entry in stage), *_EXTRAS)
+
+
+def run_stage(stage: str, program: Program, options: Options) -> None:
+    for entry in STAGES[stage]:
+        if program.signature is None or not entry.parsed_only:  # an exported program brings its signature
+            entry.run(program, options)

@@ -1,0 +1,90 @@
+"""From a source to a compiled folder, through the stages of the table of passes."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeGuard
+
+from scaledmm.core.options import Options
+from scaledmm.driver import iree_compile, passes
+from scaledmm.driver.dumps import Dumps
+from scaledmm.importer import mlir_text
+from scaledmm.ir.program import Program
+from scaledmm.runtime import workers
+from scaledmm.runtime.artifact import folder, staging
+from scaledmm.runtime.executable import Executable
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+    from scaledmm.importer.trace import Trace
+
+    Source = ExportedProgram | Trace | Path
+
+
+def is_mlir(source: Source) -> TypeGuard[Path]:
+    return isinstance(source, Path) and source.suffix == ".mlir"
+
+
+def read(source: Source, options: Options) -> Program:
+    """Any source, as Torch dialect or TOSA with its weights beside it."""
+    if is_mlir(source):
+        program = mlir_text.read(source)
+    else:
+        from scaledmm.importer import fx  # imports torch, which MLIR sources can do without
+
+        program = fx.to_program(trace(source, options))
+    passes.run_stage("torch", program, options)
+    return program
+
+
+def trace(source: Source, options: Options) -> Trace:
+    """An exported program as a graph, with its activations' quantisation recognised for the tuned kernels."""
+    from scaledmm.importer import export, files, fusion, trace
+
+    if isinstance(source, trace.Trace):
+        return source
+    traced = export.trace(files.load_program(source) if isinstance(source, Path) else source)
+    if options.kernels == "tuned":
+        fusion.fuse_quantisers(traced)
+    return traced
+
+
+def describe(program: Program, options: Options) -> None:
+    """Verifies each op that has kernels, and replaces it by its description."""
+    passes.run_stage("described", program, options)
+
+
+def build(
+    program: Program,
+    options: Options,
+    output: Path,
+    extra_files: Mapping[str, Path] = {},
+    compile_module: Callable[[Program, Options, Path], Path] = iree_compile.compile_module,
+) -> None:
+    """Compiles what `read` returned into the folder `output`."""
+    staging.check_destination(output)
+    first, *later = passes.STAGES
+    with program.editing(), tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
+        dump = Dumps(program, options.dump_dir)
+        dump(first)
+        for stage in later:
+            passes.run_stage(stage, program, options)
+            dump(stage, generic=stage == later[-1])  # so that iree-compile reads the last
+        assert program.signature is not None
+        module = compile_module(program, options, Path(scratch))
+        folder.write(output, module, program.weights, program.signature, options.target, extra_files, program.calls)
+
+
+def compile_executable(source: Source, options: Options, threads: int | None) -> Executable:
+    """It needs its device only once called, so any machine can compile and save it."""
+    workers.count(threads)  # refuses a bad count before the work, not after
+    directory = tempfile.TemporaryDirectory(prefix="scaledmm-")
+    try:
+        build(read(source, options), options, Path(directory.name))
+        return Executable(folder.read(Path(directory.name)), threads, owner=directory)
+    except BaseException:
+        directory.cleanup()
+        raise

@@ -1,0 +1,48 @@
+"""The words that tell a reader of the module what to pass for each argument."""
+
+from __future__ import annotations
+
+from scaledmm.core.layouts import PLAIN
+from scaledmm.core.operands import Operand
+from scaledmm.ir import tosa
+from scaledmm.ir.types import Type
+from scaledmm.kernels.portable.matmul import interface
+from scaledmm.ops.matmul import Matmul, Role
+
+
+def argument_note(matmul: Matmul, role: Role, type: Type) -> str:
+    """What an argument of the TOSA is, and how it differs from the one that PyTorch's op takes."""
+    inner = interface.expressible(matmul)
+    operand, wanted = matmul.operand(role), inner.operand(role)
+    side, rows = ("A", "M") if role.of_a else ("B", "N")
+    if role is Role.BIAS:
+        return "the bias"
+    if role in (Role.A_GLOBAL, Role.B_GLOBAL):
+        return f"the global scale of {side}"
+    if role in (Role.A_SCALE, Role.B_SCALE):
+        return ", ".join([f"the scales of {side}", *_scale_changes(operand, wanted, rows, matmul.k, inner.k)])
+    parts = [f"{side} as [1, {rows}, K]"]
+    if operand.element.per_byte > 1:
+        parts.append("one FP4 value an element (a byte's low nibble first)")
+    if operand.element != wanted.element:
+        parts.append(f"converted from {operand.element}")
+    if inner.k != matmul.k:
+        parts.append(f"K padded with zeros from {matmul.k}")
+    if tosa.block_element(type) and interface.is_mx(wanted):
+        parts += ["with its scales", *_scale_changes(operand, wanted, rows, matmul.k, inner.k)]
+    elif tosa.block_element(type):
+        parts.append("with E8M0 scales that are all 1")
+    return ", ".join(parts)
+
+
+def _scale_changes(operand: Operand, wanted: Operand, rows: str, k: int, padded_k: int) -> list[str]:
+    scale, plain = operand.scale, wanted.scale
+    assert scale is not None and plain is not None
+    changes = {
+        f"as [1, {rows}, blocks along K]": plain.block_rows,
+        f"unswizzled from the layout {scale.layout.name}": scale.layout != PLAIN,
+        "repeated for each row of a block": scale.block_rows != plain.block_rows,
+        f"converted from {scale.dtype}": scale.dtype != plain.dtype,
+        "zero for the block of padding": scale.grid(1, k)[1] != plain.grid(1, padded_k)[1],
+    }
+    return [text for text, applies in changes.items() if applies]

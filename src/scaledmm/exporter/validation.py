@@ -1,0 +1,47 @@
+"""Holds a module to the TOSA specification, for a target with just the extensions that it needs."""
+
+from __future__ import annotations
+
+import re
+
+from scaledmm.errors import Diagnostic, UnsupportedProgramError
+from scaledmm.ir import tosa, tosa_faults
+from scaledmm.ir.bindings import mlir, run_passes
+from scaledmm.ir.program import Program
+
+SUGGESTION = "--matmuls-only writes just the matmuls' functions"
+
+# Each extension, and what shows the need for it among the operations' names and types.
+_EXTENSIONS = {
+    "bf16": "xbf16",
+    "fp8e4m3": "xf8E4M3FN>",
+    "fp8e5m2": "xf8E5M2>",
+    "int64": "xi64",
+    "mxfp": r"_block_scaled|x(f4|f6|f8E8M0|!tosa\.mxint8)",
+    "shape": r"tosa\.dim|(?<!const)_shape",
+    "controlflow": "cond_if|while_loop",
+    "mx_common": r"!tosa\.block_scaled",
+    "mx_fp4e2m1": ":f4E2M1FN",
+    "mx_fp6e2m3": ":f6E2M3FN",
+    "mx_fp6e3m2": ":f6E3M2FN",
+    "mx_fp8e4m3": ":f8E4M3FN",
+    "mx_fp8e5m2": ":f8E5M2",
+    "mx_int8": r":!tosa\.mxint8",
+}
+
+
+def refusal(*faults: Diagnostic) -> UnsupportedProgramError:
+    return UnsupportedProgramError(*dict.fromkeys(faults), f"The whole program cannot be written as TOSA; {SUGGESTION}")
+
+
+def attach_target_and_validate(program: Program) -> None:
+    operations = tosa.operations(program)
+    types = {str(value.type) for operation in operations for value in (*operation.operands, *operation.results)}
+    words = " ".join({operation.name for operation in operations} | types)
+    extensions = ",".join(name for name, sign in _EXTENSIONS.items() if re.search(sign, words))
+    profiles = "pro_int,pro_fp" if re.search(r"xi(16|32|64)>", words) else "pro_fp"
+    target = f"specification_version=1.1.draft profiles={profiles}" + (extensions and f" extensions={extensions}")
+    try:
+        run_passes(program.module, f"tosa-attach-target{{{target}}}", "tosa-validate{strict-op-spec-alignment}")
+    except mlir.MLIRError as error:
+        raise refusal(*tosa_faults.faults(error)) from None

@@ -1,0 +1,1 @@
+"""The operators that scaledmm registers with PyTorch. Importing a module registers its operators."""

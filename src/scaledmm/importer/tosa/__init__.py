@@ -1,0 +1,61 @@
+"""Reads TOSA that anyone wrote, so that its matmuls get the same kernels as PyTorch's."""
+
+from __future__ import annotations
+
+from scaledmm.errors import Diagnostic, UnsupportedProgramError
+from scaledmm.importer.tosa import matmuls, planes
+from scaledmm.importer.tosa.constants import Constants
+from scaledmm.importer.tosa.inlining import inline_tosa_functions
+from scaledmm.ir import dialect, tosa, tosa_checksums
+from scaledmm.ir.bindings import mlir
+from scaledmm.ir.program import Program, origin
+from scaledmm.ir.types import Type
+
+
+def describe_tosa_calls(program: Program) -> None:
+    """Replaces each TOSA matmul of a transposed B by a `scaledmm.matmul`, and large constants by weights.
+
+    A `!tosa.block_scaled` argument or result of a function becomes two: its elements, then its scales.
+    """
+    if not tosa.operations(program):
+        return
+    inline_tosa_functions(program)
+    for function in program.operations("func.func"):
+        if dialect.DESCRIPTION in function.attributes:  # nothing vouches for it
+            del function.attributes[dialect.DESCRIPTION]
+    _refuse_unreadable(program)
+    planes.split_producers(program)
+    constants = Constants(program)
+    for operation in tosa.operations(program):
+        if tosa_checksums.CHECKSUM in operation.attributes and (
+            checksummed := tosa_checksums.read_checksummed(operation)
+        ):
+            matmuls.describe_checksummed(operation, checksummed, constants)
+    tosa.erase_dead(program)
+    for operation in program.operations("tosa.matmul_t_block_scaled", "tosa.matmul_t"):
+        matmuls.describe(operation, constants)
+    planes.split_users(program)
+    constants.hoist()
+
+
+def _refuse_unreadable(program: Program) -> None:
+    faults = [
+        Diagnostic(origin(operation), f"{operation.name} cannot take or give {value.type}: {reason}")
+        for operation in tosa.operations(program)
+        for value in (*operation.operands, *operation.results)
+        if (reason := _fault(value.type))
+    ]
+    if faults:
+        raise UnsupportedProgramError(*dict.fromkeys(faults))
+
+
+def _fault(type: mlir.Type) -> str | None:
+    if isinstance(type, mlir.UnrankedTensorType):
+        return "give every tensor a rank, for instance with --tosa-infer-shapes"
+    found = Type.of(type)
+    if found.scalar.startswith(("ui", "si")):
+        return "TOSA's integers are signless; tosa-opt --tosa-convert-integer-type-to-signless makes them so"
+    dtype = tosa.dtype_of(found)
+    if dtype is not None and dtype.per_byte > 1 and (not found.shape or (found.shape[-1] or 0) % dtype.per_byte):
+        return "FP4 is stored in pairs, so its last size must be even"
+    return None

@@ -1,0 +1,53 @@
+"""Inlines TOSA functions, so that a constant that is passed to one is still seen as a constant.
+
+The upstream inliner would verify the module, fold operations, and bury each operation's line in a call site.
+"""
+
+from __future__ import annotations
+
+from scaledmm.errors import Diagnostic, UnsupportedProgramError
+from scaledmm.ir import control, tosa
+from scaledmm.ir.bindings import mlir
+from scaledmm.ir.program import Program, operands, origin, replace
+
+
+def inline_tosa_functions(program: Program) -> None:
+    functions = program.functions()
+    if any(operation.name.startswith("torch.") for operation in program.operations()):
+        functions = {name: functions[name] for name in {_function_name(op) for op in tosa.operations(program)} if name}
+    straight = {name: function for name, function in functions.items() if len(function.regions[0].blocks) == 1}
+    inlined = set()
+    for _ in range(len(straight) + 1):  # no chain of calls is longer, unless it is a cycle
+        calls = [call for call in program.operations("func.call") if _callee(call) in straight]
+        for call in calls:
+            if _callee(call) == _function_name(call):
+                reason = f"@{_callee(call)} calls itself, which a TOSA graph cannot do"
+                raise UnsupportedProgramError(Diagnostic(origin(call), reason))
+            inlined.add(_callee(call))
+            _inline(call, straight[_callee(call)])
+        if not calls:
+            break
+    for name in inlined - {"main"}:
+        functions[name].erase()
+
+
+def _callee(call: mlir.Operation) -> str:
+    return str(call.attributes["callee"].value)
+
+
+def _function_name(operation: mlir.Operation) -> str:
+    while operation is not None and operation.name != "func.func":
+        operation = operation.parent
+    return "" if operation is None else control.symbol_of(operation)
+
+
+def _inline(call: mlir.Operation, function: mlir.Operation) -> None:
+    copy = function.clone(ip=mlir.InsertionPoint(function)).operation
+    block = copy.regions[0].blocks[0]
+    for argument, operand in zip(block.arguments, call.operands, strict=True):
+        argument.replace_all_uses_with(operand)
+    *body, terminator = [operation.operation for operation in block.operations]
+    for operation in body:
+        operation.move_before(call)
+    replace(call, operands(terminator))
+    copy.erase()

@@ -1,0 +1,98 @@
+"""Exact conversions between float32 and the narrower floats, on scalars and vectors.
+
+They work on the bits, because IREE's own conversions round some values wrongly, lose NaNs, drop a round trip
+through bfloat16, and do not compile for every target.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from scaledmm.core import dtypes
+from scaledmm.core.dtypes import DType, Encoding, Specials
+from scaledmm.ir.types import F32, I16, I32, Type
+from scaledmm.ir.values import Value, select
+from scaledmm.kernels.exact import BIAS, INFINITY, MAGNITUDE, MANTISSA_BITS, NAN, round_off
+
+_HALF = 1 << MANTISSA_BITS - 1
+
+
+def decode(stored: Value, dtype: DType) -> Value:
+    """The float32 that a stored element means. For FP4 and FP6, the code is in the low bits and the rest is ignored."""
+    if dtype in (dtypes.F32, dtypes.F16):
+        return stored.to(F32)
+    if dtype == dtypes.MXINT8:
+        return stored.to(F32, signed=True) * 2.0**-6
+    if dtype == dtypes.BF16:
+        return (stored.bitcast(I16).to(I32) << 16).bitcast(F32)
+    code = stored.to(I32)
+    if dtype == dtypes.E8M0:
+        return select(code.eq(255), NAN, (code << MANTISSA_BITS).max(1 << MANTISSA_BITS - 1)).bitcast(F32)
+    assert dtype.encoding is not None
+    return _decode_small(code, dtype.encoding).bitcast(F32)
+
+
+def _decode_small(code: Value, encoding: Encoding) -> Value:
+    sign_bit = 1 << encoding.magnitude_bits
+    magnitude = code & sign_bit - 1
+    normal = (magnitude << MANTISSA_BITS - encoding.mantissa_bits) + (BIAS - encoding.bias << MANTISSA_BITS)
+    subnormal = magnitude.to(F32, signed=True) * 2.0 ** (1 - encoding.bias - encoding.mantissa_bits)
+    bits = select(magnitude < 1 << encoding.mantissa_bits, subnormal.bitcast(I32), normal)
+    if encoding.specials is Specials.NEGATIVE_ZERO:
+        bits = select(code.eq(sign_bit), NAN, bits)
+    elif encoding.specials is not Specials.NONE:
+        bits = select(magnitude > encoding.largest_code, NAN, bits)
+    if encoding.specials is Specials.IEEE:
+        bits = select(magnitude.eq(encoding.largest_code + 1), INFINITY, bits)
+    return bits | (code & sign_bit) << 31 - encoding.magnitude_bits
+
+
+def encode(value: Value, dtype: DType) -> Value:
+    """A float32 rounded to nearest even, as its storage type. Overflow and NaN are as in PyTorch's casts.
+
+    Types without infinities saturate, except the fnuz ones, which give NaN. FP4 and FP6 codes take one byte each.
+    """
+    storage = Type(dtype.storage)
+    if dtype in (dtypes.F32, dtypes.F16):
+        return value.to(storage)
+    bits = value.bitcast(I32)
+    is_nan = (bits & MAGNITUDE) > INFINITY
+    if dtype == dtypes.BF16:
+        return select(is_nan, NAN >> 16, round_off(bits, 16)).to(I16).bitcast(storage)
+    if dtype == dtypes.E8M0:
+        # The sign is ignored, and a tie rounds up.
+        size = bits & MAGNITUDE
+        return select(size < _least_above_e8m0_zero(), 0, (size.min(INFINITY) + _HALF) >> MANTISSA_BITS).to(storage)
+    assert dtype.encoding is not None
+    return _encode_small(bits, is_nan, dtype.encoding).to(storage)
+
+
+@functools.cache
+def _least_above_e8m0_zero() -> int:
+    """The bits of the least float32 that eager does not cast to 2^-127. It differs between PyTorch 2.14 and 2.16."""
+    import torch
+
+    just_above = torch.tensor(_HALF + 1, dtype=torch.int32, device="cpu").view(torch.float32)
+    return _HALF + 1 if just_above.to(torch.float8_e8m0fnu).view(torch.uint8).item() else _HALF + _HALF // 2
+
+
+def _encode_small(bits: Value, is_nan: Value, encoding: Encoding) -> Value:
+    magnitude, sign_bit = bits & MAGNITUDE, 1 << encoding.magnitude_bits
+    dropped, rebias = MANTISSA_BITS - encoding.mantissa_bits, BIAS - encoding.bias
+    normal = round_off(magnitude - (rebias << MANTISSA_BITS), dropped)
+    # Adding a float whose last place is the smallest subnormal leaves the rounded code in the low bits.
+    anchor = rebias + 1 + dropped
+    subnormal = (magnitude.bitcast(F32) + 2.0 ** (anchor - BIAS)).bitcast(I32) - (anchor << MANTISSA_BITS)
+    code = select(magnitude < rebias + 1 << MANTISSA_BITS, subnormal, normal)
+    sign = bits >> 31 << encoding.magnitude_bits
+    if encoding.specials is Specials.NEGATIVE_ZERO:
+        return select(code > encoding.largest_code, sign_bit, select(code.eq(0), 0, code | sign))
+    code = code.min(encoding.largest_code + (encoding.specials is Specials.IEEE))
+    if encoding.specials is not Specials.NONE:
+        code = select(is_nan, sign_bit - 1, code)
+    return code | sign
+
+
+def round_to(value: Value, dtype: DType) -> Value:
+    """The float32 that `value` becomes when it is stored as `dtype`."""
+    return decode(encode(value, dtype), dtype)

@@ -1,0 +1,1 @@
+"""Tuned CPU kernels, written as dispatches on the typed builder."""

@@ -1,0 +1,47 @@
+"""Reads and writes that stop at the ragged end of a row."""
+
+from __future__ import annotations
+
+from scaledmm.core.dtypes import DType
+from scaledmm.ir import vectors
+from scaledmm.ir.control import when
+from scaledmm.ir.dispatch import Buffer
+from scaledmm.ir.tensors import Size
+from scaledmm.ir.types import vector
+from scaledmm.ir.values import Value
+from scaledmm.kernels import codecs
+
+
+def load_padded(buffer: Buffer, row: Size, at: Value, lanes: int, length: int) -> Value:
+    """Elements from position `at` of the row of `length` that starts at `row`, and zeros past its end.
+
+    `at` is a multiple of `lanes`, and lies within the row.
+    """
+    if length % lanes == 0:
+        return buffer.load(at + row, lanes)
+
+    def last() -> list[Value]:
+        return [vectors.zero_padded(buffer.load(at + row, length % lanes), lanes)]
+
+    if length < lanes:
+        return last()[0]
+    return when(at <= length - lanes, lambda: [buffer.load(at + row, lanes)], last, [vector(lanes, buffer.element)])[0]
+
+
+def store_clipped(buffer: Buffer, row: Size, at: Value, value: Value, length: int) -> None:
+    """The inverse of `load_padded`."""
+    lanes = vectors.lanes_of(value)
+    if length % lanes == 0:
+        buffer.store(at + row, value)
+        return
+    kept = range(length % lanes)
+    when(
+        at <= length - lanes,
+        lambda: buffer.store(at + row, value),
+        lambda: buffer.store(at + row, vectors.shuffle(value, kept)),
+    )
+
+
+def widen(stored: Value, dtype: DType) -> Value:
+    """Elements of a buffer as float32. An FP4 byte gives two."""
+    return codecs.decode(vectors.interleave(stored, stored >> 4) if dtype.per_byte == 2 else stored, dtype)

@@ -1,0 +1,38 @@
+"""Tuned CPU matmuls, from one generator in which format, scaling and instruction set are parameters."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+
+from scaledmm.ir import tensors
+from scaledmm.ir.values import Value
+from scaledmm.kernels.cpu import isa
+from scaledmm.kernels.cpu.matmul import multiply, packing, prepare
+from scaledmm.kernels.cpu.matmul.plan import CpuPlan
+from scaledmm.kernels.kernel import Kernel, NoKernel
+from scaledmm.ops.matmul import Matmul, Role
+from scaledmm.targets import Target
+
+_BLOCKS = (16, 32, 64, 128, 256)
+
+
+def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
+    if matmul.n is None:
+        return NoKernel("N is dynamic")
+    plan = CpuPlan(matmul, matmul.n, isa.best_for(target))
+    if len({(scale.dtype, scale.block_k) for scale in plan.block_scales}) > 1:
+        return NoKernel("the operands' block scales differ in type or size")
+    if plan.block not in _BLOCKS:
+        return NoKernel(f"its blocks have {plan.block} values along K, not a power of two from 16 to 256")
+    remarks = ", fused quantiser" * bool(matmul.a.quantiser) + ", B packed on each call" * (not matmul.b.constant)
+    name = f"{plan.isa.name} {plan.engine.name}{remarks}"
+    return Kernel(name, functools.partial(_build, plan), packing.ahead_of_time(plan) if matmul.b.constant else None)
+
+
+def _build(plan: CpuPlan, symbol: str, arguments: Mapping[Role, Value]) -> list[Value]:
+    m, packed = tensors.dim(arguments[Role.A], 0), arguments[Role.B]
+    if not plan.matmul.b.constant:
+        packed = packing.on_each_call(plan, f"{symbol}_pack", packed, arguments.get(Role.B_SCALE))
+    prepared = prepare.activation(plan, f"{symbol}_prepare", arguments, m)
+    return [multiply.product(plan, f"{symbol}_multiply", prepared, packed, arguments, m)]

@@ -1,0 +1,127 @@
+"""B in the layout of `CpuPlan`: packed by NumPy when it is constant, and by a dispatch when it is an argument."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from scaledmm.core.layouts import ceil_div, round_up
+from scaledmm.core.operands import Scale
+from scaledmm.core.weights import Array, number_type
+from scaledmm.ir import vectors
+from scaledmm.ir.control import loop, when
+from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup
+from scaledmm.ir.types import F32, I8, I32, Type, vector
+from scaledmm.ir.values import Value, as_value, constant, select
+from scaledmm.kernels import codecs, exact
+from scaledmm.kernels.cpu.access import load_padded
+from scaledmm.kernels.cpu.matmul.plan import CpuPlan, block_scale, outer_scale
+from scaledmm.kernels.kernel import Packing
+
+_BYTES_AT_ONCE = 1 << 19  # of the source, so that temporaries stay in the cache
+
+
+def ahead_of_time(plan: CpuPlan) -> Packing:
+    name = f"panel{plan.panel}.unit{plan.decoder.unit}.streams{plan.streams}x{plan.share}.k{plan.k}"
+    name += ".factors" * plan.has_column_factors + ".nans" * bool(plan.decoder.missed)
+    return Packing(name, plan.packed_bytes, functools.partial(_pack, plan))
+
+
+def _pack(plan: CpuPlan, elements: Array, scales: Array | None) -> Array:
+    packed = np.zeros(plan.packed_bytes, np.uint8)
+    step = max(1, _BYTES_AT_ONCE // (plan.strips * plan.strip_bytes))
+    for first in range(0, plan.panels, step):
+        last = min(first + step, plan.panels)
+        columns = np.arange(first * plan.panel, last * plan.panel).clip(max=plan.n - 1)
+        rows = np.ascontiguousarray(elements[first * plan.panel : last * plan.panel]).view(np.uint8)
+        padding = (0, len(columns) - len(rows)), (0, plan.strips * plan.decoder.unit - rows.shape[1])
+        rows = np.pad(rows, padding) if np.any(padding) else rows
+        rounds = rows.view(f"u{plan.decoder.unit}").reshape(len(rows), -1, plan.streams, plan.share // plan.strip_bytes)
+        for stream in range(plan.streams):
+            at = plan.round_at(first, 0) + stream * plan.stream_bytes
+            _interleave(plan, packed, at, rounds[:, :, stream].reshape(len(rows), -1))
+        if scale := block_scale(plan.matmul.b):
+            _interleave(plan, packed, plan.scales_at(first, 0), _scales_of(plan, scale, scales, columns))
+        if plan.has_column_factors:
+            _interleave(plan, packed, plan.column_factors_at(first), _factors_of(plan, rows, scales, columns))
+    return packed
+
+
+def _interleave(plan: CpuPlan, packed: Array, at: object, rows: Array) -> None:
+    """Writes [column][item] as [panel][item][column]."""
+    assert isinstance(at, int)
+    panels = rows.reshape(-1, plan.panel, rows.shape[1]).transpose(0, 2, 1)
+    packed[at : at + rows.nbytes].view(rows.dtype).reshape(panels.shape)[...] = panels
+
+
+def _scales_of(plan: CpuPlan, scale: Scale, scales: Array | None, columns: Array) -> Array:
+    assert scales is not None
+    blocks = np.arange(scale.grid(plan.n, plan.matmul.k)[1])
+    return scales[scale.offset(columns[:, None], blocks, plan.n, plan.matmul.k)]
+
+
+def _factors_of(plan: CpuPlan, rows: Array, scales: Array | None, columns: Array) -> Array:
+    factors = np.ones((len(columns), 1), np.float32)
+    if scale := outer_scale(plan.matmul.b):
+        stored = _scales_of(plan, scale, scales, columns)
+        factors[...] = stored.view(number_type(scale.dtype))
+    if missed := plan.decoder.missed:
+        factors[((rows | missed.ignored) == missed.pattern).any(axis=1)] = np.nan
+    return factors
+
+
+def on_each_call(plan: CpuPlan, symbol: str, elements: Value, scales: Value | None) -> Value:
+    def body(elements: Buffer, *rest: Buffer) -> None:
+        *scales, packed = rest
+        nans = scratch(plan.panel, I32)
+        loop(0, plan.panel, plan.isa.lanes, lambda first: _pack_elements(plan, elements, packed, nans, first))
+        loop(0, plan.panel, 1, lambda column: _pack_scales(plan, scales, packed, nans, column))
+
+    inputs = [elements] if scales is None else [elements, scales]
+    return dispatch(symbol, [plan.panels], [], inputs, [([plan.packed_bytes], I8)], body)[0]
+
+
+def _column(plan: CpuPlan, within_panel: Value) -> Value:
+    """Columns past the last repeat it."""
+    return (workgroup() * plan.panel + within_panel).min(plan.n - 1)
+
+
+def _pack_elements(plan: CpuPlan, elements: Buffer, packed: Buffer, nans: Buffer, first: Value) -> None:
+    """Transposes squares of units, and notes in `nans` which of these columns hold a NaN that the decoder misses."""
+    side, unit, missed = plan.isa.lanes, Type(f"i{8 * plan.decoder.unit}"), plan.decoder.missed
+    length, per_unit = plan.matmul.k // plan.matmul.b.element.per_byte, unit.bits // elements.element.bits
+    starts = [_column(plan, first + column) * length for column in range(side)]
+
+    def store(strip: Value, units: Value) -> None:
+        put = functools.partial(packed.store, plan.strip_at(workgroup(), strip) + first * plan.decoder.unit, units)
+        when(strip < plan.strips, put) if plan.strips % side else put()
+
+    def square(strip: Value, found: Value) -> list[Value]:
+        rows = [load_padded(elements, start, strip * per_unit, side * per_unit, length) for start in starts]
+        for index, units in enumerate(vectors.transpose([row.bitcast(unit) for row in rows])):
+            store(strip + index, units)
+            if missed:
+                found = found | (units.bitcast(I8) | missed.ignored).eq(missed.pattern).to(I8).bitcast(unit)
+        return [found]
+
+    filled = round_up(ceil_div(length, per_unit), side)
+    (found,) = loop(0, filled, side, square, [constant(0, vector(side, unit))])
+    loop(filled, plan.strips, 1, lambda strip: store(strip, constant(0, vector(side, unit))))
+    nans.store(first, found.to(I32))
+
+
+def _pack_scales(plan: CpuPlan, scales: list[Buffer], packed: Buffer, nans: Buffer, column: Value) -> None:
+    def stored(scale: Scale, block: Value) -> Value:
+        return scales[0].item(scale.offset(_column(plan, column), block, plan.n, plan.matmul.k))
+
+    if blockwise := block_scale(plan.matmul.b):
+        within = column * (plan.scale_bytes // plan.panel)
+        loop(
+            0, plan.blocks, 1, lambda at: packed.store(plan.scales_at(workgroup(), at) + within, stored(blockwise, at))
+        )
+    if plan.has_column_factors:
+        outer = outer_scale(plan.matmul.b)
+        factor = codecs.decode(stored(outer, as_value(0)), outer.dtype) if outer else constant(1.0, F32)
+        factor = select(nans.item(column).eq(0), factor.bitcast(I32), exact.NAN)
+        packed.store(plan.column_factors_at(workgroup()) + column * 4, factor)

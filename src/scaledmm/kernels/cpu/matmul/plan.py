@@ -1,0 +1,228 @@
+"""One kernel's choices, and the layout in memory of its packed B and its prepared A.
+
+B is cut into panels of columns, two registers wide, and K into chunks.
+
+Packed B, in bytes:    elements [stream][panel][round][strip][column][unit], block scales [panel][block][column],
+                       factors [column]
+Prepared A, in words:  records [chunk][row], factors [row]
+A record:              elements, the scales' parts [part][block], the words that sums start from [block]
+
+A factor is a float32 that multiplies a whole row or column of the result. A round is a few values along K, whose
+strips are dealt out among the streams: a core fetches four places in memory at once much faster than one.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from scaledmm.core.layouts import ceil_div, round_up
+from scaledmm.core.operands import Operand, Scale
+from scaledmm.ir.tensors import Size
+from scaledmm.ir.values import select
+from scaledmm.kernels.cpu.isa import Isa
+from scaledmm.kernels.cpu.matmul.decoders import Decoder, decoder_for
+from scaledmm.kernels.cpu.matmul.engines import Bytes, Engine, engine_for
+from scaledmm.kernels.cpu.matmul.scalings import BlockScaling, scaling_for
+from scaledmm.ops.matmul import Matmul
+
+CHUNK = 256  # values along K: a decoded chunk of a panel stays in L1, and short sums keep the error small
+SHORT = 2  # rows of the tile that takes what the tall ones leave, or a whole small batch
+_MOST_GAIN = 2.0**111  # by which any low-precision float can be multiplied
+LINE = 64  # bytes of a cache line
+_STREAMS = 4
+_UNROLLED = 96  # panel-wide multiply-adds in a loop's body, at most
+
+
+def block_scale(operand: Operand) -> Scale | None:
+    """The operand's scale, if it changes along K."""
+    return operand.scale if operand.scale and operand.scale.block_k else None
+
+
+def outer_scale(operand: Operand) -> Scale | None:
+    """The operand's scale, if it can wait until the sum is complete."""
+    return None if block_scale(operand) else operand.scale
+
+
+@dataclass(frozen=True)
+class CpuPlan:
+    matmul: Matmul
+    n: int
+    isa: Isa
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        return engine_for(self.matmul, self.isa)
+
+    @functools.cached_property
+    def decoder(self) -> Decoder:
+        return decoder_for(self.matmul, self.engine)
+
+    @property
+    def a_gain(self) -> float:
+        """A prepared value of A over the true one. As far as float32 allows, it cancels the decoder's gain."""
+        return 2.0 if isinstance(self.engine, Bytes) else min(1 / self.decoder.gain, _MOST_GAIN)
+
+    @property
+    def sum_gain(self) -> float:
+        """A sum of products over the true one."""
+        return self.a_gain * self.decoder.gain
+
+    @functools.cached_property
+    def block_scales(self) -> list[Scale]:
+        return [scale for scale in map(block_scale, (self.matmul.a, self.matmul.b)) if scale]
+
+    @functools.cached_property
+    def scaling(self) -> BlockScaling | None:
+        scales = self.block_scales
+        return scaling_for(scales[0].dtype, self.isa) if scales else None
+
+    @property
+    def parts(self) -> int:
+        """How many floats each of A's block scales becomes."""
+        return self.scaling.parts if self.scaling and block_scale(self.matmul.a) else 0
+
+    @property
+    def block(self) -> int:
+        """How many values along K are summed before a scale is applied."""
+        return next((scale.block_k for scale in self.block_scales), None) or CHUNK
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.matmul.k, self.block)
+
+    @property
+    def grain(self) -> int:
+        """K is padded with zeros to a multiple of this."""
+        return min(self.block, 32)
+
+    @property
+    def k(self) -> int:
+        return round_up(self.matmul.k, self.grain)
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.k, CHUNK)
+
+    @property
+    def panel(self) -> int:
+        return 2 * self.isa.lanes
+
+    @property
+    def panels(self) -> int:
+        return ceil_div(self.n, self.panel)
+
+    @property
+    def tall(self) -> int:
+        """The rows of a tile whose sums fill the registers. With block scales, each sum has a total beside it."""
+        if self.isa.registers == 16:  # floats need twelve sums in flight, even if their totals must go to the stack
+            return 4 if isinstance(self.engine, Bytes) else 6
+        return 6 if self.scaling else 12
+
+    def step(self, height: int) -> int:
+        """How many values along K the innermost loop of a tile of this height takes at a time."""
+        words = 16 if height * 16 <= _UNROLLED else 8
+        return min(self.grain, words * self.engine.depth)
+
+    # Packed B.
+
+    @property
+    def strip_depth(self) -> int:
+        return len(self.decoder.order)
+
+    @property
+    def strip_bytes(self) -> int:
+        return self.panel * self.decoder.unit
+
+    @property
+    def strips(self) -> int:
+        return self.k // self.strip_depth
+
+    @property
+    def round(self) -> int:
+        """How many values along K are read together: those of a step of the tallest tile."""
+        return self.step(self.tall)
+
+    @property
+    def round_strips(self) -> int:
+        return self.round // self.strip_depth
+
+    @property
+    def streams(self) -> int:
+        return max(1, min(_STREAMS, self.round_strips, self.round_strips * self.strip_bytes // LINE))
+
+    @property
+    def share(self) -> int:
+        """The bytes of one round that lie together in each stream."""
+        return self.round_strips // self.streams * self.strip_bytes
+
+    @property
+    def scale_bytes(self) -> int:
+        """Of one block of a panel."""
+        scale = block_scale(self.matmul.b)
+        return self.panel * np.dtype(scale.dtype.numpy).itemsize if scale else 0
+
+    @property
+    def has_column_factors(self) -> bool:
+        return bool(outer_scale(self.matmul.b) or self.decoder.missed)
+
+    @property
+    def stream_bytes(self) -> int:
+        return self.panels * (self.k // self.round) * self.share
+
+    def round_at(self, panel: Size, round: Size) -> Size:
+        """In the first stream."""
+        return (panel * (self.k // self.round) + round) * self.share
+
+    def within_round(self, strip: Size) -> Size:
+        """From `round_at` to one of the round's strips."""
+        byte = strip * self.strip_bytes
+        return byte // self.share * self.stream_bytes + byte % self.share
+
+    def strip_at(self, panel: Size, strip: Size) -> Size:
+        return self.round_at(panel, strip // self.round_strips) + self.within_round(strip % self.round_strips)
+
+    def scales_at(self, panel: Size, block: Size) -> Size:
+        return self.streams * self.stream_bytes + (panel * self.blocks + block) * self.scale_bytes
+
+    def column_factors_at(self, panel: Size) -> Size:
+        return self.scales_at(self.panels, 0) + panel * (self.panel * 4)
+
+    @property
+    def packed_bytes(self) -> int:
+        size = self.column_factors_at(self.panels * self.has_column_factors)
+        assert isinstance(size, int)
+        return size
+
+    # Prepared A.
+
+    @property
+    def has_starts(self) -> bool:
+        return isinstance(self.engine, Bytes) and self.engine.offset != 0
+
+    def part_at(self, part: int) -> int:
+        """Within a record. The words that sums start from follow the last part."""
+        return CHUNK // self.engine.depth + part * (CHUNK // self.block)
+
+    @property
+    def starts_at(self) -> int:
+        return self.part_at(self.parts)
+
+    @property
+    def record(self) -> int:
+        return self.part_at(self.parts + self.has_starts)
+
+    def record_at(self, chunk: Size, row: Size, m: Size) -> Size:
+        return (chunk * prepared_rows(m) + row) * self.record
+
+    def row_factor_at(self, row: Size, m: Size) -> Size:
+        return self.record_at(self.chunks, 0, m) + row
+
+
+def prepared_rows(m: Size) -> Size:
+    """The last row is repeated to fill a short tile. A lone row has a tile of its own."""
+    if isinstance(m, int):
+        return m if m == 1 else round_up(m, SHORT)
+    return select(m.eq(1), m, round_up(m, SHORT))

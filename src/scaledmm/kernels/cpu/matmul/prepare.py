@@ -1,0 +1,163 @@
+"""The one pass over A: quantises it if it is unquantised, and decodes it into the records of `CpuPlan`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from scaledmm.core.layouts import ceil_div
+from scaledmm.core.operands import Quantiser, Scale
+from scaledmm.core.quantisers import RULES, Method
+from scaledmm.ir import vectors
+from scaledmm.ir.control import loop
+from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup
+from scaledmm.ir.tensors import Size
+from scaledmm.ir.types import F32, I32, vector
+from scaledmm.ir.values import Value, constant, select
+from scaledmm.kernels import codecs
+from scaledmm.kernels.cpu.access import load_padded, widen
+from scaledmm.kernels.cpu.matmul.engines import Bytes
+from scaledmm.kernels.cpu.matmul.plan import CHUNK, CpuPlan, block_scale, outer_scale, prepared_rows
+from scaledmm.kernels.quantise import rules
+from scaledmm.ops.matmul import Role
+
+_ROWS = 8  # of one workgroup
+
+
+def activation(plan: CpuPlan, symbol: str, arguments: Mapping[Role, Value], m: Size) -> Value:
+    given = {role: arguments[role] for role in (Role.A, Role.A_SCALE, Role.A_CALIBRATION) if role in arguments}
+    if _needs_largest_of_all(plan):
+        given[Role.A_SCALE] = _largest_of_all(plan, f"{symbol}_largest", arguments[Role.A], m)
+
+    def body(m: Size, *buffers: Buffer) -> None:
+        slots = CHUNK // plan.block
+        rows = _Rows(
+            plan, m, dict(zip(given, buffers, strict=False)), buffers[-1], scratch(slots, I32), scratch(slots, F32)
+        )
+        first = workgroup() * _ROWS
+        with plan.isa.with_subnormals():
+            loop(first, (first + _ROWS).min(prepared_rows(m)), 1, rows.prepare)
+
+    rows = prepared_rows(m)
+    outputs = [([plan.row_factor_at(rows, m)], I32)]
+    return dispatch(symbol, [ceil_div(rows, _ROWS)], [m], list(given.values()), outputs, body)[0]
+
+
+def _needs_largest_of_all(plan: CpuPlan) -> bool:
+    a = plan.matmul.a
+    return bool(a.quantiser and a.scale and not a.scale.block_rows and RULES[a.quantiser.rule].method != Method.STATIC)
+
+
+def _largest_of_all(plan: CpuPlan, symbol: str, a: Value, m: Size) -> Value:
+    def body(m: Size, a: Buffer, result: Buffer) -> None:
+        def step(row: Value, largest: Value) -> list[Value]:
+            return [largest.max(_largest(plan, a, row, 0, plan.k))]
+
+        result.store(0, loop(0, m, 1, step, [constant(0, I32)])[0])
+
+    return dispatch(symbol, [1], [m], [a], [([1], I32)], body)[0]
+
+
+def _values(plan: CpuPlan, a: Buffer, row: Value, at: Value) -> Value:
+    """One grain of a row of the argument, as float32."""
+    dtype = plan.matmul.arguments[Role.A].dtype
+    length = plan.matmul.k // dtype.per_byte
+    return widen(load_padded(a, row * length, at // dtype.per_byte, plan.grain // dtype.per_byte, length), dtype)
+
+
+def _largest(plan: CpuPlan, a: Buffer, row: Value, start: Size, stop: Size) -> Value:
+    def step(at: Value, largest: Value) -> list[Value]:
+        return [largest.max(rules.magnitude(_values(plan, a, row, at)))]
+
+    return vectors.reduce("maxsi", loop(start, stop, plan.grain, step, [constant(0, vector(plan.grain, I32))])[0])
+
+
+@dataclass(frozen=True)
+class _Rows:
+    plan: CpuPlan
+    m: Size
+    given: Mapping[Role, Buffer]  # under a tensor-wide quantiser, A_SCALE holds the largest magnitude
+    prepared: Buffer
+    largest: Buffer  # of each block of the current chunk
+    factors: Buffer  # what the quantiser takes for each of them
+
+    def prepare(self, row: Value) -> None:
+        source = row.min(self.m - 1)
+        if scale := outer_scale(self.plan.matmul.a):
+            stored = self._outer_scale(scale, source)
+            self.prepared.store(self.plan.row_factor_at(row, self.m), codecs.decode(stored, scale.dtype))
+        loop(
+            0,
+            self.plan.chunks,
+            1,
+            lambda chunk: self._chunk(source, chunk * CHUNK, self.plan.record_at(chunk, row, self.m)),
+        )
+
+    def _outer_scale(self, scale: Scale, row: Value) -> Value:
+        plan, quantiser = self.plan, self.plan.matmul.a.quantiser
+        if quantiser is None:
+            return self.given[Role.A_SCALE].item(scale.offset(row, 0, self.m, plan.matmul.k))
+        if scale.block_rows:
+            largest = _largest(plan, self.given[Role.A], row, 0, plan.k)
+        else:
+            largest = self.given[Role.A_SCALE].item(0) if _needs_largest_of_all(plan) else constant(0, I32)
+        return vectors.lane(self._quantiser_scales(quantiser, vectors.splat(largest, self.slots)), 0)
+
+    @property
+    def slots(self) -> int:
+        return CHUNK // self.plan.block
+
+    def _chunk(self, row: Value, start: Value, record: Size) -> None:
+        plan = self.plan
+        length = (plan.k - start).min(CHUNK)
+        if plan.scaling and (scale := block_scale(plan.matmul.a)):
+            scales = plan.scaling.decode(self._block_scales(scale, row, start))
+            for part, values in enumerate(plan.scaling.split(scales, 1 / plan.sum_gain)):
+                self.prepared.store(record + plan.part_at(part), values)
+        loop(0, length, plan.grain, lambda at: self._grain(row, start, at, record))
+
+    def _block_scales(self, scale: Scale, row: Value, start: Value) -> Value:
+        """The stored scales of a chunk. Slots past the end of K repeat the last block, and are never used."""
+        plan, quantiser = self.plan, self.plan.matmul.a.quantiser
+
+        def block(slot: Size) -> Value:
+            return (start // plan.block + slot).min(plan.blocks - 1)
+
+        def measure(slot: Value) -> None:
+            first = block(slot) * plan.block
+            last = first + plan.block if plan.k % plan.block == 0 else (first + plan.block).min(plan.k)
+            self.largest.store(slot, _largest(plan, self.given[Role.A], row, first, last))
+
+        if quantiser is None:
+            offsets = (scale.offset(row, block(slot), self.m, plan.matmul.k) for slot in range(self.slots))
+            return vectors.from_lanes([self.given[Role.A_SCALE].item(offset) for offset in offsets])
+        loop(0, self.slots, 1, measure)
+        return self._quantiser_scales(quantiser, self.largest.load(0, self.slots))
+
+    def _quantiser_scales(self, quantiser: Quantiser, largest: Value) -> Value:
+        given = self.given.get(Role.A_CALIBRATION)
+        calibration = vectors.splat(given.item(0), self.slots) if given else None
+        stored, factors = rules.block_scale(quantiser, largest, calibration)
+        self.factors.store(0, factors)
+        return stored
+
+    def _grain(self, row: Value, start: Value, at: Value, record: Size) -> None:
+        plan, engine = self.plan, self.plan.engine
+        values = _values(plan, self.given[Role.A], row, start + at)
+        if quantiser := plan.matmul.a.quantiser:
+            factor = vectors.splat(self.factors.item(at // plan.block), plan.grain)
+            values = codecs.decode(rules.element_code(quantiser, values, factor), plan.matmul.a.element)
+            values = self._without_padding(values, start + at)
+        elements = engine.narrow(values * plan.a_gain)
+        order = [strip + k for strip in range(0, plan.grain, plan.strip_depth) for k in plan.decoder.order]
+        self.prepared.store(at // engine.depth + record, vectors.shuffle(elements, order))
+        if isinstance(engine, Bytes) and plan.has_starts:
+            self.prepared.store(at // plan.block + record + plan.starts_at, engine.start(elements))
+
+    def _without_padding(self, values: Value, at: Value) -> Value:
+        """A scale of zero turns the padding's zeros into NaN."""
+        plan = self.plan
+        if plan.k == plan.matmul.k:
+            return values
+        left = vectors.splat((plan.matmul.k - at).to(I32), plan.grain)
+        return select(constant(range(plan.grain), vector(plan.grain, I32)) < left, values, 0.0)

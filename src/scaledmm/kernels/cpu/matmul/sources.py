@@ -1,0 +1,97 @@
+"""Where a tile gets one chunk of one panel of B from. `at` counts values from the chunk's start."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from scaledmm.ir.control import loop
+from scaledmm.ir.dispatch import Buffer, stored_as
+from scaledmm.ir.tensors import Size
+from scaledmm.ir.types import F32, I32, Type
+from scaledmm.ir.values import Value
+from scaledmm.kernels.cpu.matmul.plan import CHUNK, LINE, CpuPlan, block_scale
+
+_AHEAD = 512  # bytes of each stream of packed B that are asked for before they are needed
+_SCALES_AHEAD = 512
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Decodes B as it is read from memory."""
+
+    plan: CpuPlan
+    packed: Buffer
+    panel: Value
+    chunk: Value
+
+    def words(self, at: Value, count: int) -> Iterator[Value]:
+        """The words of `count` values, each emitted only when it is asked for, so that few are live at once."""
+        plan, start = self.plan, self.prefetch(at, count, _AHEAD, level=1)
+        for strip in range(count // plan.strip_depth):
+            raw = self.packed.load(start + plan.strip_at(0, strip), plan.strip_bytes)
+            yield from (word.bitcast(I32) for word in plan.decoder.decode(raw))
+
+    def scales(self, at: Value) -> list[Value]:
+        """The decoded scales of the block that starts here, if B has any."""
+        plan, scale = self.plan, block_scale(self.plan.matmul.b)
+        if scale is None or plan.scaling is None:
+            return []
+        start = plan.scales_at(self.panel, self.chunk * (CHUNK // plan.block) + at // plan.block)
+        for line in range(0, plan.scale_bytes, LINE):
+            self.packed.prefetch(start + (_SCALES_AHEAD + line))
+        return [plan.scaling.decode(self.packed.load_as(start, plan.panel, stored_as(Type(scale.dtype.storage))))]
+
+    def prefetch(self, at: Value, count: int, ahead: int, level: int) -> Size:
+        """Asks for what lies `ahead` bytes after these whole rounds in each stream, and returns where they start."""
+        plan = self.plan
+        start = plan.round_at(self.panel, self.chunk * (CHUNK // plan.round) + at // plan.round)
+        for line in range(0, count // plan.round * plan.share, LINE):
+            for stream in range(plan.streams):
+                self.packed.prefetch(start + (stream * plan.stream_bytes + ahead + line), level)
+        return start
+
+
+@dataclass(frozen=True)
+class Staged:
+    """B decoded once into a buffer on the stack, for many tiles to read: the words, and then the scales."""
+
+    plan: CpuPlan
+    origin: Packed
+    buffer: Buffer
+
+    @staticmethod
+    def size(plan: CpuPlan) -> int:
+        return (CHUNK // plan.engine.depth + CHUNK // plan.block) * plan.panel
+
+    def fill(self, length: Value) -> None:
+        count = self.plan.round
+
+        def words(at: Value) -> None:
+            for index, word in enumerate(self.origin.words(at, count)):
+                self.buffer.store(self._word_at(at, index), word)
+
+        def scales(at: Value) -> None:
+            for decoded in self.origin.scales(at):
+                self.buffer.store(self._scales_at(at), decoded)
+
+        loop(0, length, count, words)
+        loop(0, length, self.plan.block, scales)
+
+    def words(self, at: Value, count: int) -> Iterator[Value]:
+        plan = self.plan
+        # While the tiles work, the next chunk comes from memory.
+        self.origin.prefetch(at, count, CHUNK // plan.round * plan.share, level=2)
+        return (self.buffer.load(self._word_at(at, index), plan.panel) for index in range(count // plan.engine.depth))
+
+    def scales(self, at: Value) -> list[Value]:
+        return [self.buffer.load_as(self._scales_at(at), self.plan.panel, F32)] if self.plan.scale_bytes else []
+
+    def _word_at(self, at: Value, index: int) -> Value:
+        return at * (self.plan.panel // self.plan.engine.depth) + index * self.plan.panel
+
+    def _scales_at(self, at: Value) -> Value:
+        return (at // self.plan.block + CHUNK // self.plan.engine.depth) * self.plan.panel
+
+
+Source = Packed | Staged

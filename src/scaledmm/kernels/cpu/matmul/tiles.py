@@ -1,0 +1,91 @@
+"""The microkernel: some rows of prepared A times one chunk of one panel of B."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from scaledmm.core.layouts import ceil_div
+from scaledmm.ir import vectors
+from scaledmm.ir.control import loop
+from scaledmm.ir.dispatch import Buffer
+from scaledmm.ir.tensors import Size
+from scaledmm.ir.types import F32, I32, vector
+from scaledmm.ir.values import Value, as_value, constant
+from scaledmm.kernels.cpu.matmul.engines import Bytes
+from scaledmm.kernels.cpu.matmul.plan import CHUNK, LINE, CpuPlan
+from scaledmm.kernels.cpu.matmul.sources import Packed, Source
+
+_CHAINS = 4  # sums in flight, of two registers each, that hide the latency of a multiply-add
+
+
+@dataclass(frozen=True)
+class Tile:
+    plan: CpuPlan
+    prepared: Buffer
+    record: Size  # of the first row
+    height: int
+    b: Source
+
+    def multiply(self, length: Value) -> list[Value]:
+        """For each row, its scaled sums with the panel's columns over the chunk's `length` values."""
+        if self.plan.scaling is None:
+            return self._sums(as_value(0), length)
+        zeros = [constant(0.0, vector(self.plan.panel, F32))] * self.height
+        return loop(0, length, self.plan.block, lambda at, *totals: self._add_block(at, length, totals), zeros)
+
+    def _add_block(self, at: Value, length: Value, totals: Sequence[Value]) -> list[Value]:
+        plan, scaling = self.plan, self.plan.scaling
+        assert scaling is not None
+        sums, b = self._sums(at, (at + plan.block).min(length)), self.b.scales(at)
+
+        def a(row: int) -> list[Value]:
+            return [self._word(row, at // plan.block, plan.part_at(part)).bitcast(F32) for part in range(plan.parts)]
+
+        return [scaling.add(totals[row], sums[row], a(row), b) for row in range(self.height)]
+
+    def _sums(self, start: Value, stop: Value) -> list[Value]:
+        """The unscaled sums of one block."""
+        plan, engine = self.plan, self.plan.engine
+        if isinstance(engine, Bytes):
+            zero = constant(0, vector(plan.panel, I32))
+            rows = range(self.height)
+            sums = [self._word(row, start // plan.block, plan.starts_at) if plan.has_starts else zero for row in rows]
+        else:
+            # Short blocks need fewer chains: the processor overlaps one block with the next.
+            wanted = _CHAINS if plan.block > 32 else _CHAINS // 2 // engine.depth
+            chains = max(1, wanted // self.height)
+            sums = [constant(0.0, vector(plan.panel, F32))] * (self.height * chains)
+        sums = self._step(start, *sums) if self._run == plan.block else loop(start, stop, self._run, self._step, sums)
+        sums = [engine.total(functools.reduce(operator.add, sums[row :: self.height])) for row in range(self.height)]
+        # A's block scales, if it has any, undo the gain for free.
+        return sums if plan.parts or plan.sum_gain == 1 else [row * (1 / plan.sum_gain) for row in sums]
+
+    @property
+    def _run(self) -> int:
+        return self.plan.step(self.height)
+
+    def _step(self, at: Value, *carried: Value) -> list[Value]:
+        engine, sums = self.plan.engine, list(carried)
+        self._prefetch_next_tile(at)
+        for index, b in enumerate(self.b.words(at, self._run)):
+            for row in range(self.height):
+                chain = (index * self.height + row) % len(sums)
+                sums[chain] = engine.dot(sums[chain], b, self._word(row, at // engine.depth, index))
+        return sums
+
+    def _prefetch_next_tile(self, at: Value) -> None:
+        if isinstance(self.b, Packed):  # then A is small enough to be in the cache
+            return
+        words = self.height * self.plan.record
+        share = ceil_div(words, CHUNK // self._run)
+        for line in range(0, share, LINE // 4):
+            self.prepared.prefetch(at // self._run * share + self.record + (words + line))
+
+    def _word(self, row: int, variable: Value, fixed: int) -> Value:
+        """A word of a row's record, in every lane."""
+        return vectors.splat(
+            self.prepared.item(variable + self.record + (row * self.plan.record + fixed)), self.plan.panel
+        )

@@ -1,0 +1,169 @@
+"""Brings operands into the one form that GPU kernels read: padded rows of elements, and a plain row of scales each.
+
+A constant B gets that form at compile time. Anything else gets it on the device, and only if it has another.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from scaledmm.core.dtypes import DType
+from scaledmm.core.layouts import PLAIN, round_up
+from scaledmm.core.operands import Operand, Scale
+from scaledmm.core.weights import Array
+from scaledmm.ir import tensors
+from scaledmm.ir.tensors import Size
+from scaledmm.ir.types import Type
+from scaledmm.ir.values import Value, as_value, select
+from scaledmm.kernels.gpu import flow
+from scaledmm.kernels.gpu.plan import GpuPlan, ScalePlacement, padded_rows
+from scaledmm.kernels.kernel import Packing
+from scaledmm.ops.matmul import Matmul, Role
+
+_ALIGNMENT = 256  # of the scales in a packed weight, so that a kernel can bind them where they lie
+
+
+@dataclass(frozen=True)
+class DeviceOperand:
+    """One operand, with as many rows as its kernel asked for. Padding is zero."""
+
+    operand: Operand
+    elements: Value  # [rows, padded stored K]
+    scales: Value | None  # [rows, blocks], with one block for a scale that spans K; [1, 1] for a whole tensor's
+
+
+def storage(dtype: DType) -> Type:
+    return Type(dtype.storage)
+
+
+def result_sizes(matmul: Matmul, arguments: Mapping[Role, Value]) -> tuple[Size, Size]:
+    """M and N. A packed B does not show its rows, but then N is static."""
+    return tensors.dim(arguments[Role.A], 0), matmul.n or tensors.dim(arguments[Role.B], 0)
+
+
+def is_single(scale: Scale) -> bool:
+    return scale.block_rows is None and scale.block_k is None
+
+
+def padded_matrix(source: Value, rows: Size, columns: int) -> Value:
+    """`source` with zeros below it and to its right."""
+    have_rows, have_columns = tensors.sizes(source)
+    if have_columns == columns and _same(rows, source):
+        return source
+
+    def element(row: Value, column: Value) -> Value:
+        found = tensors.extract(source, flow.clamped(row, have_rows), flow.clamped(column, have_columns))
+        return select((row < have_rows) & (column < have_columns), found, 0)
+
+    return flow.gather([rows, columns], source.type.element, element)
+
+
+def _same(rows: Size, source: Value) -> bool:
+    return isinstance(rows, int) and rows == source.type.shape[0]
+
+
+def arrange(plan: GpuPlan, operand: Operand, elements: Value, scales: Value | None, rows: Size | None) -> DeviceOperand:
+    """An operand as it was passed, padded to `rows` rows. None keeps the rows that it has."""
+    have, columns = tensors.dim(elements, 0), plan.padded_k // operand.element.per_byte
+    same, wanted = rows is None or _same(rows, elements), have if rows is None else rows
+    if not same or elements.type.shape[1] != columns:
+        elements = padded_matrix(elements, wanted, columns)
+    if scales is None or operand.scale is None:
+        return DeviceOperand(operand, elements, None)
+    shape = _scale_shape(plan, operand, wanted)
+    if is_single(operand.scale) or (same and _is_plain(plan, operand)):
+        return DeviceOperand(operand, elements, tensors.reshape(scales, shape))
+    return DeviceOperand(operand, elements, _gather_scales(plan, operand.scale, scales, have, shape))
+
+
+def arrange_b(plan: GpuPlan, arguments: Mapping[Role, Value], rows: Size | None) -> DeviceOperand:
+    """As `arrange`, except that a packed B has `padded_rows`, whatever `rows` is."""
+    operand = plan.matmul.b
+    if not _needs_packing(plan):
+        return arrange(plan, operand, arguments[Role.B], arguments.get(Role.B_SCALE), rows)
+    parts = [
+        flow.view(tensors.part(arguments[Role.B], [piece.start], [piece.nbytes]), piece.shape, storage(piece.dtype))
+        for piece in _pieces(plan)
+    ]
+    return DeviceOperand(operand, parts[0], parts[1] if operand.scale else None)
+
+
+def _scale_shape(plan: GpuPlan, operand: Operand, rows: Size) -> list[Size]:
+    if operand.scale and is_single(operand.scale):
+        return [1, 1]
+    return [rows, 1 if plan.scaling(operand) is ScalePlacement.RESULT else plan.padded_k // (plan.block or 1)]
+
+
+def _is_plain(plan: GpuPlan, operand: Operand) -> bool:
+    scale = operand.scale
+    if scale is None or is_single(scale):
+        return True
+    columns = scale.grid(1, plan.matmul.k)[1]
+    return scale.layout == PLAIN and scale.block_rows == 1 and columns == _scale_shape(plan, operand, 1)[1]
+
+
+def _gather_scales(plan: GpuPlan, scale: Scale, stored: Value, rows: Size, shape: list[Size]) -> Value:
+    k, block = plan.matmul.k, plan.block or 1
+
+    def element(row: Value, column: Value) -> Value:
+        own_block = flow.clamped(column * block, k) // (scale.block_k or k)
+        found = tensors.extract(stored, scale.offset(flow.clamped(row, rows), own_block, as_value(rows), k))
+        return select(column * block < k, found, 0)
+
+    return flow.gather(shape, stored.type.element, element)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """The elements or the scales, in a packed weight."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    start: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype.numpy).itemsize
+
+
+def _pieces(plan: GpuPlan) -> list[_Piece]:
+    assert plan.matmul.n is not None
+    operand, count = plan.matmul.b, padded_rows(plan.matmul.n)
+    pieces = [_Piece(operand.element, (count, plan.padded_k // operand.element.per_byte))]
+    if operand.scale:
+        shape = tuple(size for size in _scale_shape(plan, operand, count) if isinstance(size, int))
+        pieces.append(_Piece(operand.scale.dtype, shape, round_up(pieces[0].nbytes, _ALIGNMENT)))
+    return pieces
+
+
+def _needs_packing(plan: GpuPlan) -> bool:
+    matmul = plan.matmul
+    if not matmul.b.constant or matmul.n is None:
+        return False
+    return padded_rows(matmul.n) != matmul.n or plan.padded_k != matmul.k or not _is_plain(plan, matmul.b)
+
+
+def packing(plan: GpuPlan) -> Packing | None:
+    """None if B is not constant, or already has the form."""
+    if not _needs_packing(plan):
+        return None
+    pieces, scale, k, block = _pieces(plan), plan.matmul.b.scale, plan.matmul.k, plan.block or plan.matmul.k
+
+    def pack(elements: Array, scales: Array | None) -> Array:
+        matrices = [elements]
+        if scale and scales is not None:
+            row = np.arange(1 if is_single(scale) else len(elements))[:, None]
+            first_k = np.arange(0, k, block if scale.block_k else k)
+            matrices.append(scales[scale.offset(row, first_k // (scale.block_k or k), len(elements), k)])
+        packed = np.zeros(pieces[-1].start + pieces[-1].nbytes, np.uint8)
+        for piece, matrix in zip(pieces, matrices, strict=True):
+            place = packed[piece.start : piece.start + piece.nbytes].view(matrix.dtype).reshape(piece.shape)
+            place[: matrix.shape[0], : matrix.shape[1]] = matrix
+        return packed
+
+    name = "gpu." + ".".join("x".join(map(str, piece.shape)) for piece in pieces)
+    return Packing(name, pieces[-1].start + pieces[-1].nbytes, pack)

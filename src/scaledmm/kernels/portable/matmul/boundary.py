@@ -1,0 +1,80 @@
+"""What TOSA cannot say, done around its function: unswizzling, padding a ragged K, and the types that it lacks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from scaledmm.core.dtypes import DType
+from scaledmm.core.operands import Scale
+from scaledmm.ir import tensors, tosa
+from scaledmm.ir.bindings import mlir
+from scaledmm.ir.control import fill_region
+from scaledmm.ir.types import F32, INDEX, Type
+from scaledmm.ir.values import Value, as_value, create, segments, select
+from scaledmm.kernels import codecs
+from scaledmm.kernels.portable.matmul import interface
+from scaledmm.ops.matmul import SIDES, Matmul, Role
+
+
+def enter(matmul: Matmul, arguments: Mapping[Role, Value]) -> list[Value]:
+    """The arguments of the TOSA function, from those of the kernel."""
+    inner, found = interface.expressible(matmul), dict(arguments)
+    for operand, wanted, (elements, scales, _) in zip((matmul.a, matmul.b), (inner.a, inner.b), SIDES, strict=True):
+        rows = tensors.dim(arguments[elements], 0)
+        found[elements] = _padded(
+            _as(found[elements], operand.element, wanted.element), inner.k // wanted.element.per_byte
+        )
+        if operand.scale and wanted.scale:
+            plain = _plain(found[scales], operand.scale, wanted.scale, rows, matmul.k, inner.k)
+            found[scales] = _as(plain, operand.scale.dtype, wanted.scale.dtype)
+    return [_as_parameter(found[role], type) for role, type in interface.parameters(inner).items()]
+
+
+def leave(matmul: Matmul, result: Value) -> Value:
+    """The kernel's [M, N] result, from that of the TOSA function."""
+    result = tosa.stored(result)
+    result = tensors.reshape(result, tensors.sizes(result)[1:])
+    if interface.expressible(matmul).result == matmul.result:
+        return result
+    return tensors.elementwise([result], Type(matmul.result.storage), lambda x: codecs.encode(x, matmul.result))
+
+
+def _as(value: Value, dtype: DType, wanted: DType) -> Value:
+    return value if dtype == wanted else tensors.elementwise([value], F32, lambda x: codecs.decode(x, dtype))
+
+
+def _padded(matrix: Value, columns: int) -> Value:
+    rows, found = matrix.type.shape
+    if found is None or found == columns:
+        return matrix
+    operation = create(
+        "tensor.pad",
+        [matrix],
+        [Type(matrix.type.scalar, (rows, columns), "tensor")],
+        regions=1,
+        static_low=mlir.DenseI64ArrayAttr.get([0, 0]),
+        static_high=mlir.DenseI64ArrayAttr.get([0, columns - found]),
+        operandSegmentSizes=segments(1, 0, 0),
+    )
+    zero = matrix.type.element
+    fill_region(operation.regions[0], [INDEX, INDEX], lambda *_: [as_value(0, zero)], "tensor.yield")
+    return Value(operation.result)
+
+
+def _plain(flat: Value, scale: Scale, wanted: Scale, rows: tensors.Size, k: int, padded_k: int) -> Value:
+    """The logical matrix of scales. Blocks of padding get zeros, never what the layout holds there."""
+    shape = [rows if wanted.block_rows else 1, wanted.grid(1, padded_k)[1]]
+    blocks = scale.grid(1, k)[1]
+    if scale == wanted and blocks == shape[1]:
+        return tensors.reshape(flat, shape)
+
+    def entry(row: Value, block: Value) -> Value:
+        found = tensors.extract(flat, scale.offset(row, block.min(blocks - 1), rows, k))
+        return found if blocks == shape[1] else select(block < blocks, found, 0)
+
+    return tensors.generate(shape, flat.type.element, entry)
+
+
+def _as_parameter(value: Value, type: Type) -> Value:
+    sizes = tensors.sizes(value)
+    return tosa.retyped(tensors.reshape(value, [1] * (3 - len(sizes)) + sizes), type)

@@ -1,0 +1,169 @@
+"""The arithmetic of each quantiser, on scalars and vectors alike. To quantise a block of float32 values:
+
+    largest = max(magnitude(x) for x in block)          # an integer maximum, from 0
+    stored, factor = block_scale(quantiser, largest, calibration)
+    codes = [element_code(quantiser, x, factor) for x in block]
+
+The arguments of one call have one shape. The bytes are eager's for every input, whether or not the hardware flushes
+subnormals, except for the FP4 codes of a block whose scale is NaN.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from scaledmm.core.dtypes import E2M1, E4M3, DType
+from scaledmm.core.operands import Quantiser
+from scaledmm.core.quantisers import RULES, Method, Rule
+from scaledmm.ir.types import F32, I8, I32
+from scaledmm.ir.values import Value, as_value, select
+from scaledmm.kernels import codecs, exact
+from scaledmm.kernels.exact import BIAS, LEAST_NORMAL, LIFT, MANTISSA_BITS, magnitude
+
+__all__ = ["block_scale", "element_code", "magnitude", "scaled_element"]
+
+
+def block_scale(quantiser: Quantiser, largest: Value, calibration: Value | None = None) -> tuple[Value, Value]:
+    """A block's scale as it is stored (i8 or f32), and the float32 factor that `element_code` takes."""
+    rule = RULES[quantiser.rule]
+    block = _Block(rule, quantiser.source, largest.bitcast(F32), calibration)
+    return _METHODS[rule.method].scale(block)
+
+
+def scaled_element(quantiser: Quantiser, x: Value, factor: Value) -> Value:
+    """The float32 that an element's code is rounded from. It may exceed the range of E4M3 and FP4, which saturate."""
+    rule = RULES[quantiser.rule]
+    scaled = _METHODS[rule.method].apply(x, factor)
+    return scaled if rule.element in (E4M3, E2M1) else scaled.max(-rule.top).min(rule.top)
+
+
+def element_code(quantiser: Quantiser, x: Value, factor: Value) -> Value:
+    """An element's code, as i8. An FP4 code takes the low half."""
+    return codecs.encode(scaled_element(quantiser, x, factor), RULES[quantiser.rule].element)
+
+
+@dataclass(frozen=True)
+class _Block:
+    rule: Rule
+    source: DType
+    largest: Value
+    calibration: Value | None
+
+    @property
+    def g(self) -> Value:
+        assert self.calibration is not None
+        return self.calibration
+
+    def ratio(self) -> Value:
+        return exact.divide(self.largest, self.rule.top)
+
+
+# Results below 2^-60 round to a zero code, so these two need not be exact there, which keeps them short.
+def _divided(x: Value, divisor: Value) -> Value:
+    tiny = exact.is_tiny(divisor)
+    return select(tiny, exact.lift(x), x) / select(tiny, exact.lift(divisor), divisor)
+
+
+def _multiplied(x: Value, factor: Value) -> Value:
+    huge = magnitude(factor) > BIAS + LIFT << MANTISSA_BITS
+    return select(huge, exact.lift(x), x) * select(huge, factor * 2.0**-LIFT, factor)
+
+
+def _multiplied_by_half(x: Value, factor: Value) -> Value:
+    return _multiplied(x, factor) * 0.5
+
+
+def _static(block: _Block) -> tuple[Value, Value]:
+    return block.g, block.g
+
+
+def _ratio(block: _Block) -> tuple[Value, Value]:
+    ratio = block.ratio()
+    scale = select(exact.is_zero(ratio), block.rule.zero_scale, ratio)
+    return scale, scale
+
+
+def _rounded_ratio(block: _Block) -> tuple[Value, Value]:
+    scale = codecs.round_to(block.ratio(), block.source)
+    return scale, scale
+
+
+def _power_of_two(
+    rounds_up_from: Callable[[Rule], float], least_divisor: int
+) -> Callable[[_Block], tuple[Value, Value]]:
+    """The exponent of the largest magnitude, plus one from a given significand on."""
+
+    def scale(block: _Block) -> tuple[Value, Value]:
+        carry = round((2 - rounds_up_from(block.rule)) * LEAST_NORMAL)
+        exponent = (block.largest.bitcast(I32) + carry) >> MANTISSA_BITS
+        code = (exponent - math.floor(math.log2(block.rule.top))).max(0)
+        factor = exact.power_of_two(BIAS - code.max(least_divisor + BIAS))
+        nan = exact.is_nan(block.largest)
+        return select(nan, 255, code).to(I8), select(nan, 0.0, factor)
+
+    return scale
+
+
+def _half_a_step_below_two(rule: Rule) -> float:
+    assert rule.element.encoding is not None
+    return 2 - 0.5 ** (rule.element.encoding.mantissa_bits + 1)
+
+
+def _ratio_ceil(block: _Block) -> tuple[Value, Value]:
+    """The factor is doubled, since 2^-127 is subnormal. torchao does not scale a block whose code is 0."""
+    significand, exponent = exact.split(block.ratio())
+    # Just above a power of two, the float32 logarithm rounds down to the integer. This line is its tangent there.
+    floor = exponent.to(F32, signed=True)
+    above = floor + (significand - 1.0) * math.log2(math.e) > floor
+    code = (exponent + above.to(I32) + BIAS).max(0).min(254)
+    factor = select(code.eq(0), 2.0, exact.power_of_two(BIAS + 1 - code))
+    nan = exact.is_nan(block.largest)
+    return select(nan, 255, code).to(I8), select(nan, math.nan, factor)
+
+
+def _e4m3(value: Value) -> tuple[Value, Value]:
+    code = codecs.encode(value, E4M3)
+    return code, codecs.decode(code, E4M3)
+
+
+def _nv_reciprocal(block: _Block) -> tuple[Value, Value]:
+    if block.calibration is None:
+        code, scale = _e4m3((block.largest / block.rule.top).max(2.0**-6))
+        return code, 1.0 / scale
+    code, scale = _e4m3(_divided(block.ratio(), block.g).max(2.0**-6))
+    return code, exact.divide(exact.divide(as_value(1.0, scale.type), block.g), scale)
+
+
+def _nv_divided(block: _Block) -> tuple[Value, Value]:
+    wanted = _multiplied(block.ratio(), block.g)
+    code, scale = _e4m3(select(wanted <= 2.0**-10, 0.125, wanted))
+    return code, exact.divide(scale, block.g)
+
+
+def _nv_multiplied(block: _Block) -> tuple[Value, Value]:
+    wanted = _divided(block.largest, exact.multiply(block.g, block.rule.top)).max(2.0**-9)
+    code, scale = _e4m3(select(exact.is_zero(block.largest), 1.0, wanted))
+    return code, exact.multiply(scale, block.g)
+
+
+@dataclass(frozen=True)
+class _Arithmetic:
+    scale: Callable[[_Block], tuple[Value, Value]]
+    apply: Callable[[Value, Value], Value]
+
+
+_METHODS = {
+    Method.STATIC: _Arithmetic(_static, _divided),
+    Method.RATIO: _Arithmetic(_ratio, _divided),
+    Method.ROUNDED_RATIO: _Arithmetic(_rounded_ratio, _divided),
+    Method.MX_FLOOR: _Arithmetic(_power_of_two(lambda rule: 2, -126), _multiplied),
+    Method.MX_CEIL: _Arithmetic(_power_of_two(lambda rule: 1 + 2.0**-23, -126), _multiplied),
+    Method.MX_EVEN: _Arithmetic(_power_of_two(_half_a_step_below_two, -126), _multiplied),
+    Method.MX_THREE_QUARTERS: _Arithmetic(_power_of_two(lambda rule: 1.75, -127), _multiplied),
+    Method.MX_RATIO_CEIL: _Arithmetic(_ratio_ceil, _multiplied_by_half),
+    Method.NV_RECIPROCAL: _Arithmetic(_nv_reciprocal, _multiplied),
+    Method.NV_DIVIDED: _Arithmetic(_nv_divided, _divided),
+    Method.NV_MULTIPLIED: _Arithmetic(_nv_multiplied, _divided),
+}

@@ -1,0 +1,38 @@
+"""Which kernel an op gets on a target."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from scaledmm.core.options import Options
+from scaledmm.kernels.kernel import Kernel, NoKernel
+from scaledmm.ops import registry
+from scaledmm.ops.description import Description
+
+
+@dataclass(frozen=True)
+class Choice:
+    kernel: Kernel
+    computes: Description  # without the quantiser, if that runs on its own
+    remark: str = ""  # why the kernel is not a faster one
+
+    @property
+    def label(self) -> str:
+        return f"{self.kernel.name} ({self.remark})" if self.remark else self.kernel.name
+
+    def summary(self) -> dict[str, Any]:
+        return {"kernel": self.label, "sum_error": self.kernel.sum_error}
+
+
+def choose(description: Description, options: Options) -> Choice:
+    op, plain, target = registry.of_description(description), description.without_quantiser(), options.target
+    if description.is_empty or options.kernels == "portable":
+        return Choice(op.portable(plain), plain)
+    select = op.kernels.get(target.backend, lambda *_: NoKernel(f"{target.name} has only the portable lowering"))
+    if description != plain and isinstance(fused := select(description, target), Kernel):
+        return Choice(fused, description)
+    kernel = select(plain, target)
+    if isinstance(kernel, NoKernel):
+        return Choice(op.portable(plain), plain, f"no tuned kernel: {kernel.reason}")
+    return Choice(kernel, plain, "quantised in a pass of its own" if description != plain else "")

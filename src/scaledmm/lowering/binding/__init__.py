@@ -1,0 +1,1 @@
+"""Binds described ops to their kernels, and weights to IREE's parameters."""

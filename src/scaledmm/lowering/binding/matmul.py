@@ -1,0 +1,91 @@
+"""Brings a matmul's operands into the form that its kernel takes: checked, quantised and repacked."""
+
+from __future__ import annotations
+
+import math
+
+from scaledmm.core import dtypes
+from scaledmm.core.weights import Array, Weight
+from scaledmm.errors import Diagnostic, Origin, UnsupportedProgramError
+from scaledmm.ir import control, dialect, tensors
+from scaledmm.ir.program import Program
+from scaledmm.ir.torch_types import to_builtin
+from scaledmm.ir.types import tensor
+from scaledmm.ir.values import Value, as_value
+from scaledmm.kernels.kernel import Packing
+from scaledmm.kernels.quantise.tensors import quantise
+from scaledmm.lowering.binding.kernels import Binding
+from scaledmm.ops.matmul import Matmul, Role
+
+Arguments = dict[Role, Value]
+
+
+def bind(binding: Binding) -> Value:
+    matmul, given, where, choice = binding.description, binding.given, binding.where, binding.choice
+    arguments = _checked(matmul, {role: to_builtin(value) for role, value in given.items()}, where)
+    _require_addressable(arguments, matmul.k, where, on_each_call=binding.options.target.backend != "cpu")
+    if choice.computes != matmul:
+        arguments = _quantised(matmul, arguments)
+    if choice.kernel.packing:
+        arguments[Role.B] = _packed(binding.program, matmul, given, choice.kernel.packing)
+        arguments.pop(Role.B_SCALE, None)
+    return binding.call(arguments)[0]
+
+
+def _checked(matmul: Matmul, given: Arguments, where: Origin) -> Arguments:
+    """The arguments in the kernel's shapes. A size that the verifier could not know is checked on each call."""
+    m = tensors.dim(given[Role.A], 0) if matmul.m is None else matmul.m
+    n = tensors.dim(given[Role.B], 0) if matmul.n is None else matmul.n
+    arguments = {}
+    for role, argument in matmul.arguments.items():
+        value, type = given[role], tensor(argument.shape, argument.dtype)
+        rows, scale = m if role.of_a else n, matmul.operand(role).scale
+        if role in (Role.A, Role.B):
+            for axis, size in enumerate(argument.shape):
+                if size is not None:
+                    _require_size(tensors.dim(value, axis), size, where, f"axis {axis} of {role} must be {size}")
+        else:
+            count = argument.shape[0] or (rows if role is Role.BIAS or scale is None else scale.size(rows, matmul.k))
+            found = math.prod(tensors.sizes(value))
+            _require_size(found, count, where, f"{role} has the wrong number of elements for the operands' sizes")
+            value = tensors.reshape(value, [count])
+        arguments[role] = tensors.cast(value, type)
+    return arguments
+
+
+def _require_size(found: tensors.Size, needed: tensors.Size, where: Origin, fault: str) -> None:
+    if isinstance(found, Value) or isinstance(needed, Value):
+        control.require(as_value(found).eq(needed), str(Diagnostic(where, fault)))
+
+
+def _require_addressable(arguments: Arguments, k: int, where: Origin, on_each_call: bool) -> None:
+    """GPU kernels index with 32 bits. A CPU's use 64, and are spared a check that would split their command buffer."""
+    m, n = tensors.dim(arguments[Role.A], 0), tensors.dim(arguments[Role.B], 0)
+    for name, count in ("M x K", m * k), ("N x K", n * k), ("M x N", m * n):
+        fault = Diagnostic(where, f"{name} must be under 2^31 elements; split the matmul, or the batch")
+        if isinstance(count, int) and count >= 2**31:
+            raise UnsupportedProgramError(fault)
+        if isinstance(count, Value) and on_each_call:
+            control.require(count < 2**31, str(fault))
+
+
+def _quantised(matmul: Matmul, arguments: Arguments) -> Arguments:
+    assert matmul.a.quantiser is not None
+    elements, scales = quantise(arguments[Role.A], matmul.a.quantiser, matmul.a, arguments.get(Role.A_CALIBRATION))
+    made = arguments | {Role.A: elements, Role.A_SCALE: scales}
+    needed = matmul.without_quantiser().arguments
+    return {role: tensors.cast(made[role], tensor(item.shape, item.dtype)) for role, item in needed.items()}
+
+
+def _packed(program: Program, matmul: Matmul, given: Arguments, packing: Packing) -> Value:
+    names = [str(dialect.weight_name(given[role])) for role in (Role.B, Role.B_SCALE) if role in given]
+    elements, *scales = (program.weights[name] for name in names)
+
+    def load() -> Array:
+        return packing.pack(elements.load(), scales[0].load().reshape(-1) if scales else None)
+
+    scale = matmul.b.scale
+    reading = [f"{scale.block_rows}x{scale.block_k}.{scale.layout.name}"] if scale else []
+    name = "+".join([*names, *reading, packing.name])
+    program.weights[name] = Weight(dtypes.U8, (packing.nbytes,), load)
+    return dialect.weight(name, tensor((packing.nbytes,), dtypes.U8))

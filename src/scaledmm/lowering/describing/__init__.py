@@ -1,0 +1,1 @@
+"""The passes that replace calls in the Torch dialect by described ops."""

@@ -1,0 +1,93 @@
+"""Constants and reshapes, where the upstream passes cannot take low-precision elements or dynamic sizes."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from scaledmm.errors import Diagnostic, UnsupportedProgramError
+from scaledmm.ir import control, tensors, tosa
+from scaledmm.ir.bindings import mlir
+from scaledmm.ir.literals import LiteralReader
+from scaledmm.ir.program import operands, origin, producer
+from scaledmm.ir.types import Type
+from scaledmm.ir.values import Value, as_value, emit
+from scaledmm.targets import Target
+
+
+def _const(operation: mlir.Operation, target: Target) -> list[Value] | None:
+    type = Type.of(operation.result.type)
+    dtype, stored = tosa.dtype_of(type), tosa.stored_type(type)
+    if dtype is None or stored == type:
+        return None
+    codes = tosa.packed(LiteralReader(control.enclosing_module()).read(operation.attributes["values"], dtype), dtype)
+    literal = mlir.DenseElementsAttr.get(np.ascontiguousarray(codes).view(np.int8), type=stored.build())
+    return [tosa.retyped(emit("arith.constant", [], stored, value=literal), type)]
+
+
+def _sizes(shape: Value) -> list[tensors.Size]:
+    operation = producer(shape)
+    if operation is not None and operation.name == "tosa.const_shape":
+        return np.array(list(operation.attributes["values"]), np.uint64).view(np.int64).tolist()  # read as unsigned
+    if operation is not None and operation.name == "tosa.dim":
+        return [tensors.dim(tosa.stored(operands(operation)[0]), operation.attributes["axis"].value)]
+    if operation is not None and operation.name == "tosa.concat_shape":
+        return [size for part in operands(operation) for size in _sizes(part)]
+    reason = "a shape must come from tosa.const_shape, tosa.dim and tosa.concat_shape"
+    raise UnsupportedProgramError(reason if operation is None else Diagnostic(origin(operation), reason))
+
+
+def _reshaped(value: Value, sizes: list[tensors.Size], result: mlir.Value, operation: mlir.Operation) -> Value:
+    """`sizes` are those of the stored result. One of them may be -1, which stands for whatever is left."""
+    value = tosa.stored(value)
+    total = math.prod(tensors.sizes(value))
+    known = math.prod(size for size in sizes if isinstance(size, Value) or size >= 0)
+    sizes = [size if isinstance(size, Value) or size >= 0 else _quotient(total, known) for size in sizes]
+    tosa.require_equal(math.prod(sizes), total, operation)
+    return tosa.as_result(tensors.reshape(value, sizes), result)
+
+
+def _quotient(total: tensors.Size, part: tensors.Size) -> tensors.Size:
+    return total // part if isinstance(part, int) else as_value(total) // part.max(1)
+
+
+def _reshape(operation: mlir.Operation, target: Target) -> list[Value] | None:
+    value, shape = operands(operation)
+    is_static = None not in value.type.shape and producer(shape, "tosa.const_shape") is not None
+    if is_static or tosa.stored_type(value.type).shape != value.type.shape:
+        return None
+    return [_reshaped(value, _sizes(shape), operation.result, operation)]
+
+
+def _reshape_block_scaled(operation: mlir.Operation, target: Target) -> list[Value]:
+    *values, shape = operands(operation)
+    *rows, k = _sizes(shape)
+    dtype = tosa.dtype_of(values[0].type)
+    divisors = (dtype.per_byte if dtype else 1, tosa.BLOCK)
+    return [
+        _reshaped(value, [*rows, k // divisor], result, operation)
+        for value, result, divisor in zip(values, operation.results, divisors, strict=False)
+    ]
+
+
+def _tile(operation: mlir.Operation, target: Target) -> list[Value] | None:
+    value, multiples = operands(operation)
+    if producer(multiples, "tosa.const_shape") is not None:
+        return None
+    source = tosa.stored(value)
+    sizes = tensors.sizes(source)
+    shape = [size * count for size, count in zip(sizes, _sizes(multiples), strict=True)]
+
+    def entry(*index: Value) -> Value:
+        return tensors.extract(source, *(at % size for at, size in zip(index, sizes, strict=True)))
+
+    return [tosa.as_result(tensors.generate(shape, source.type.element, entry), operation.result)]
+
+
+RULES = {
+    "tosa.const": _const,
+    "tosa.reshape": _reshape,
+    "tosa.reshape_block_scaled": _reshape_block_scaled,
+    "tosa.tile": _tile,
+}

@@ -1,0 +1,1 @@
+"""The ops that have kernels: their registry, and each one's description."""

@@ -1,0 +1,102 @@
+"""The description of a matmul by its two operands, which every stage after the verifier works from.
+
+Both operands are [rows, K], so the result is
+
+    cast((decode(a) * scale_a) @ (decode(b) * scale_b).T * global_a * global_b + bias)
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, replace
+from typing import Any
+
+from scaledmm.core.dtypes import F32, DType
+from scaledmm.core.operands import Operand
+from scaledmm.core.recipes import layout_name, pair_name
+from scaledmm.ops.description import Argument, Description
+
+V1, V2 = "aten._scaled_mm", "aten._scaled_mm_v2"
+
+
+class Role(enum.StrEnum):
+    """What an argument of a matmul is for."""
+
+    A = "a"
+    A_SCALE = "a_scale"
+    A_CALIBRATION = "a_calibration"
+    A_GLOBAL = "a_global"
+    B = "b"
+    B_SCALE = "b_scale"
+    B_GLOBAL = "b_global"
+    BIAS = "bias"
+
+    @property
+    def of_a(self) -> bool:
+        """Whether it goes with A and its M rows. The others, the bias too, go with B and its N."""
+        return self.startswith("a")
+
+
+SIDES = ((Role.A, Role.A_SCALE, Role.A_GLOBAL), (Role.B, Role.B_SCALE, Role.B_GLOBAL))
+
+
+@dataclass(frozen=True)
+class Matmul(Description):
+    """M and N are None when dynamic; K counts values, not bytes."""
+
+    a: Operand
+    b: Operand
+    m: int | None
+    n: int | None
+    k: int
+    result: DType
+    bias: DType | None = None
+    fast_accum: bool = False
+
+    @property
+    def arguments(self) -> dict[Role, Argument]:
+        """The arguments in order. Elements are [rows, stored K]; all else is flat. Only A may have a quantiser."""
+        found: dict[Role, Argument | None] = {
+            Role.A: self._elements(self.a, self.m),
+            Role.A_SCALE: self._scales(self.a, self.m),
+            Role.A_CALIBRATION: _ONE_FLOAT if self.a.quantiser and self.a.quantiser.calibrated else None,
+            Role.A_GLOBAL: _ONE_FLOAT if self.a.global_scale else None,
+            Role.B: self._elements(self.b, self.n),
+            Role.B_SCALE: self._scales(self.b, self.n),
+            Role.B_GLOBAL: _ONE_FLOAT if self.b.global_scale else None,
+            Role.BIAS: Argument(self.bias, (self.n,)) if self.bias else None,
+        }
+        return {role: argument for role, argument in found.items() if argument}
+
+    def summary(self) -> dict[str, Any]:
+        sizes = {"m": self.m, "n": self.n, "k": self.k}
+        return {"recipe": recipe_name(self), **sizes, "layout": layout_name(self.a, self.b)}
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.m, self.n, self.k)
+
+    def operand(self, role: Role) -> Operand:
+        return self.a if role.of_a else self.b
+
+    def without_quantiser(self) -> Matmul:
+        return replace(self, a=replace(self.a, quantiser=None))
+
+    def _elements(self, operand: Operand, rows: int | None) -> Argument:
+        dtype = operand.quantiser.source if operand.quantiser else operand.element
+        return Argument(dtype, (rows, self.k // dtype.per_byte))
+
+    def _scales(self, operand: Operand, rows: int | None) -> Argument | None:
+        scale = operand.scale
+        if scale is None or operand.quantiser:
+            return None
+        unknown = rows is None and scale.block_rows is not None
+        return Argument(scale.dtype, (None if unknown else scale.size(rows, self.k),))
+
+
+_ONE_FLOAT = Argument(F32, (1,))
+
+
+def recipe_name(matmul: Matmul) -> str:
+    """What users call a matmul's format, such as `MXFP4`, `1x128/128x128` or `NVFP4 weight-only`."""
+    return pair_name(matmul.a, matmul.b)

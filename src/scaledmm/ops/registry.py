@@ -1,0 +1,64 @@
+"""One record for each op that has kernels. Every stage and every command asks here, and names no op itself."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from scaledmm.core.lazy import LazyFunction
+from scaledmm.ops import matmul
+from scaledmm.ops.cached_attention import CachedAttention
+from scaledmm.ops.description import Description
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str  # stored in manifests
+    description: type[Description]
+    torch_ops: tuple[str, ...]  # those that always yield it, without their overloads
+    kernels: Mapping[str, LazyFunction]  # by back end: (description, target) -> Kernel | NoKernel
+    portable: LazyFunction  # (description) -> the Kernel that serves every target
+    bind: LazyFunction  # (Binding) -> the result of a call of its kernel
+    verifier: LazyFunction | None = None  # (program) -> a Finding for each call, if PyTorch has rules for them
+    reference: LazyFunction | None = None  # (node, constant nodes) -> how `verify` checks the node, if it is this op
+
+    @property
+    def ir_name(self) -> str:
+        return f"scaledmm.{self.name}"
+
+
+MATMUL = Op(
+    "matmul",
+    matmul.Matmul,
+    (matmul.V1, matmul.V2),
+    {
+        "cpu": LazyFunction("kernels.cpu.matmul:select"),
+        **dict.fromkeys(("cuda", "rocm"), LazyFunction("kernels.gpu:select")),
+    },
+    portable=LazyFunction("kernels.portable.matmul:portable_kernel"),
+    bind=LazyFunction("lowering.binding.matmul:bind"),
+    verifier=LazyFunction("verifiers.matmuls:examine"),
+    reference=LazyFunction("comparison.matmuls:reference_of"),
+)
+CACHED_ATTENTION = Op(
+    "cached_attention",
+    CachedAttention,
+    ("scaledmm.attend",),
+    {"cpu": LazyFunction("kernels.cpu.cached_attention:kernel_for")},
+    portable=LazyFunction("kernels.portable.cached_attention:portable_kernel"),
+    bind=LazyFunction("lowering.binding.cached_attention:bind"),
+)
+OPS = (MATMUL, CACHED_ATTENTION)
+
+BY_IR_NAME = {op.ir_name: op for op in OPS}
+_BY_DESCRIPTION = {op.description: op for op in OPS}
+BY_TORCH_OP = {name: op for op in OPS for name in op.torch_ops}
+
+
+def of_description(description: Description) -> Op:
+    return _BY_DESCRIPTION[type(description)]
+
+
+def of_target(target: object) -> Op | None:
+    """The op that the target of an FX node always yields, if there is one."""
+    return BY_TORCH_OP.get(str(getattr(target, "overloadpacket", "")))

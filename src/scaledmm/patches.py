@@ -1,0 +1,96 @@
+"""Every change that scaledmm makes to another package's private parts. Each lasts only for its block.
+
+Each has a test that fails once the package no longer needs it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+_FP4_CODE = 1004  # in place of a number of PyTorch's own, and far from any that it will assign
+_TABLES_LOCK = threading.RLock()
+# Where torchao's configs insist on a GPU that has the recipe, by module. They need none to quantise.
+TORCHAO_CHECKS = {
+    "torchao.quantization.quant_api": "_check_hardware_support",
+    "torchao.prototype.mx_formats.inference_workflow": "is_sm_at_least_100",
+}
+
+
+def _replaced(owner: object, name: str, value: object) -> contextlib.AbstractContextManager[object]:
+    from unittest import mock  # it imports asyncio, which a command's start can do without
+
+    return mock.patch.object(owner, name, value)
+
+
+def export_keeping_copies() -> contextlib.AbstractContextManager[object]:
+    """Export would replace a copy into a buffer by its source, and lose the copy's cast and its broadcast."""
+    from torch.export import exported_program
+
+    return _replaced(exported_program, "_remove_unnecessary_copy_op_pass", lambda *given: given)
+
+
+@contextlib.contextmanager
+def serialiser_knowing_fp4() -> Iterator[None]:
+    """The dtype tables of `torch.export.save` and `load` lack FP4."""
+    import torch
+    from torch._export.serde import serialize
+
+    with _TABLES_LOCK, contextlib.ExitStack() as undo:
+        fp4 = torch.float4_e2m1fn_x2
+        tables: tuple[Any, Any] = serialize._TORCH_TO_SERIALIZE_DTYPE, serialize._SERIALIZE_TO_TORCH_DTYPE
+        for table, key, value in zip(tables, (fp4, _FP4_CODE), (_FP4_CODE, fp4), strict=True):
+            if key not in table:
+                table[key] = value
+                undo.callback(table.pop, key)
+        yield
+
+
+def importer_locating_by(importer: Any, cache: object) -> contextlib.AbstractContextManager[object]:
+    """torch-mlir's FX importer names no layer in a location, and has no hook for one."""
+    return _replaced(importer, "_cc", cache)
+
+
+@contextlib.contextmanager
+def torchao_without_a_gpu() -> Iterator[None]:
+    """Applies to those of torchao's modules that have been imported."""
+    with contextlib.ExitStack() as undo:
+        for module, check in TORCHAO_CHECKS.items():
+            if hasattr(sys.modules.get(module), check):
+                undo.enter_context(_replaced(sys.modules[module], check, lambda *_: True))
+        yield
+
+
+@contextlib.contextmanager
+def torchao_notices_hidden() -> Iterator[None]:
+    """Whoever imports torchao gets notices about its enums and, once, about a docstring."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return "is an Enum subclass" not in record.getMessage()
+
+    logger = logging.getLogger("torch.utils._pytree")
+    logger.addFilter(is_shown)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*invalid escape sequence", SyntaxWarning, r".*\btorchao\b")
+            yield
+    finally:
+        logger.removeFilter(is_shown)
+
+
+@contextlib.contextmanager
+def rotation_replaced(model: object, replacement: Any) -> Iterator[None]:
+    """transformers has no hook for the rotation of queries and keys. Other threads keep the model's own."""
+    home = sys.modules[type(model).__module__]
+    original, thread = home.apply_rotary_pos_emb, threading.get_ident()
+
+    def rotate(*args: Any, **kwargs: Any) -> Any:
+        return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
+
+    with _replaced(home, "apply_rotary_pos_emb", rotate):
+        yield

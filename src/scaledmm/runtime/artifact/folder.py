@@ -1,0 +1,142 @@
+"""A compiled model on disk: writing it, and opening it with every file checked."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+from scaledmm.core import documents, versions
+from scaledmm.core.signature import Signature
+from scaledmm.core.weights import Weight
+from scaledmm.errors import InputError
+from scaledmm.runtime.artifact import manifest, safetensors, staging
+from scaledmm.runtime.artifact.manifest import MANIFEST, MODULE, SUGGESTION, WEIGHTS, File, Manifest, Requirements
+from scaledmm.targets import Target
+
+PARAMETER_SCOPE = "model"
+_ID_KEY = "scaledmm_compile_id"
+_ID_LENGTH = 32
+
+
+@dataclass(frozen=True)
+class Folder:
+    """An opened folder. Its files are mapped, so it stays whole if they are replaced or deleted."""
+
+    path: Path
+    manifest: Manifest
+    contents: dict[str, safetensors.Contents]  # by file name, for all but the manifest
+    weights: safetensors.Archive
+    weights_file: BinaryIO
+
+    def __post_init__(self) -> None:
+        weakref.finalize(self, self.weights_file.close)
+
+    @property
+    def weights_path(self) -> str:
+        """A name for the weights that lasts as long as this object, whatever happens to the folder."""
+        return f"/dev/fd/{self.weights_file.fileno()}"
+
+    def check_weights(self) -> None:
+        """Reads every weight, which opening does not."""
+        data = memoryview(self.contents[WEIGHTS])[self.weights.data_offset :]
+        if _sha256(data) != self.manifest.files[WEIGHTS].sha256:
+            raise InputError(f"{self.path / WEIGHTS} is damaged: its hash is not the manifest's; {SUGGESTION}")
+
+    def copy_to(self, destination: Path) -> None:
+        with staging.replacing_model(destination, [*self.contents, MANIFEST]) as stage:
+            for name, contents in self.contents.items():
+                (stage / name).write_bytes(contents)
+            (stage / MANIFEST).write_text(self.manifest.text())
+
+
+def as_path(path: object) -> Path:
+    """A user's name for a folder or a file."""
+    if not isinstance(path, str | os.PathLike) or not str(path) or "\0" in str(path):
+        raise InputError(f"expected a path, not {path!r:.80}")
+    return Path(path)
+
+
+def is_model(path: Path) -> bool:
+    """Whether `path` is meant as a compiled folder, whole or not."""
+    return (path / MODULE).exists() or ((path / MANIFEST).exists() and (path / WEIGHTS).exists())
+
+
+def write(
+    folder: Path,
+    module: Path,
+    weights: Mapping[str, Weight],
+    signature: Signature,
+    target: Target,
+    extra_files: Mapping[str, Path] = {},
+    calls: Sequence[dict[str, Any]] = (),
+) -> None:
+    """Replaces an earlier model in `folder`, and keeps every other file. A failure changes nothing."""
+    assert all(map(manifest.is_plain_name, extra_files)) and not {MANIFEST, MODULE, WEIGHTS} & extra_files.keys()
+    copied = {MODULE: module, **extra_files}
+    with staging.replacing_model(Path(folder), [*copied, WEIGHTS, MANIFEST]) as stage:
+        files = {name: _write(stage / name, [safetensors.map_file(source)]) for name, source in copied.items()}
+        tensors = safetensors.aligned(weights)
+        # The id depends on the data, so the header is written last, into the space left for it.
+        space = len(safetensors.header(tensors, {_ID_KEY: "0" * _ID_LENGTH}))
+        files[WEIGHTS] = _write(stage / WEIGHTS, safetensors.data(tensors), start=space)
+        compile_id = _sha256((files[MODULE].sha256 + files[WEIGHTS].sha256).encode())[:_ID_LENGTH]
+        header = safetensors.header(tensors, {_ID_KEY: compile_id})
+        with (stage / WEIGHTS).open("r+b") as file:
+            file.write(header)
+        needs = Requirements(target.name, cast("Any", target.backend), tuple(sorted(target.features)))
+        record = Manifest(compile_id, needs, versions.installed(), files, _sha256(header), signature, tuple(calls))
+        (stage / MANIFEST).write_text(record.text())
+
+
+def read(path: Path) -> Folder:
+    """Checks everything but the weights' data. Needs no device, so it suits a model for another machine."""
+    if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+        state = "is not a folder" if os.path.lexists(path) else "does not exist"
+        raise InputError(f"{path} {state}; give a folder that `scaledmm compile` or `save` wrote")
+    with staging.locked(path, exclusive=False):
+        if not os.path.lexists(path / MANIFEST):
+            raise InputError(f"{path} has no {MANIFEST}; give a folder that `scaledmm compile` or `save` wrote")
+        record = manifest.read(path / MANIFEST)
+        try:
+            contents = {name: safetensors.map_file(path / name) for name in record.files}
+        except InputError as error:
+            raise InputError(f"{error}; {SUGGESTION}") from None
+        for name in sorted(record.files.keys() - {WEIGHTS}):
+            _check_file(path / name, contents[name], record.files[name])
+        weights = _checked_weights(path / WEIGHTS, contents[WEIGHTS], record)
+        return Folder(path, record, contents, weights, documents.open_file(path / WEIGHTS))
+
+
+def _check_file(path: Path, contents: safetensors.Contents, file: File) -> None:
+    if len(contents) != file.size or _sha256(contents) != file.sha256:
+        size = f"it has {len(contents):,} bytes, not {file.size:,}"
+        fault = size if len(contents) != file.size else "its hash is not the manifest's"
+        raise InputError(f"{path} is cut short, altered or from another compile: {fault}; {SUGGESTION}")
+
+
+def _checked_weights(path: Path, contents: safetensors.Contents, record: Manifest) -> safetensors.Archive:
+    archive = safetensors.parse(contents, str(path))
+    if archive.metadata.get(_ID_KEY) != record.compile_id:
+        raise InputError(f"{path} is from another compile than {MANIFEST} and {MODULE}; {SUGGESTION}")
+    if _sha256(contents[: archive.data_offset]) != record.weights_header_sha256:
+        raise InputError(f"the header of {path} was altered; {SUGGESTION}")
+    return archive
+
+
+def _write(path: Path, pieces: Iterable[Any], start: int = 0) -> File:
+    digest = hashlib.sha256()
+    with path.open("wb") as file:
+        file.seek(start)
+        for piece in pieces:
+            digest.update(piece)
+            file.write(piece)
+        return File(file.tell(), digest.hexdigest())
+
+
+def _sha256(data: Any) -> str:
+    return hashlib.sha256(data).hexdigest()

@@ -1,0 +1,22 @@
+"""`scaledmm.load`, which needs neither torch nor a compiler."""
+
+from __future__ import annotations
+
+import os
+
+from scaledmm import runtime
+from scaledmm.runtime.llm import settings
+from scaledmm.runtime.llm.language_model import LanguageModel
+
+
+def load(
+    path: str | os.PathLike[str], threads: int | None = None, *, check_weights: bool = False
+) -> runtime.Model | LanguageModel:
+    """Opens a folder that `scaledmm compile` or `save` wrote. The weights are mapped, not read.
+
+    A compiled checkpoint comes back as `from_pretrained` returns it. `threads` is the number of CPU threads, by
+    default one a core. `check_weights` reads every weight and compares its hash. Raises InputError for a damaged
+    folder, and DeviceError if this machine cannot run the model.
+    """
+    executable = runtime.open_executable(path, threads, check_weights=check_weights)
+    return LanguageModel(executable) if settings.is_language_model(executable.folder) else runtime.Model(executable)

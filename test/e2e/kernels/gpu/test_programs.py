@@ -1,0 +1,132 @@
+"""Whole models, high-precision activations, unusual sizes, and calls that broke PyTorch on ROCm."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import torchao_models
+from support.calls import E4M3, E8M0, FP4, Matmuls, draw
+from support.gpu import simulation
+from support.gpu.builds import assert_all_within_bound, build, on_the_cpu
+from torch.export import Dim
+
+import scaledmm
+from scaledmm.importer.custom_ops.checkpoints import linear
+from scaledmm.reference.product import Factor, Product
+
+F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+
+
+def as_tensor(array, dtype):
+    return torch.tensor(array.view(f"i{array.itemsize}")).view(dtype)
+
+
+def test_a_16_by_16_call_with_0d_scales_on_gfx1200(tmp_path):
+    ones, one = torch.ones(16, 16).to(E4M3), [torch.tensor(1.0)]
+    module = Matmuls([replace(draw("tensorwise", 16, 16, 16), a=ones, b=ones, scale_a=one, scale_b=one)], "")
+    assert build(tmp_path, module.export(), "rocm:gfx1200").matrix_instructions() == ["wmma fp8"]
+    assert on_the_cpu(module.export(), "rocm:gfx1200")(*module.inputs())[0].eq(16).all()
+
+
+def test_mxfp4_with_unswizzled_scales_on_gfx950(tmp_path):
+    """At this size, both layouts of the scales have the same shape."""
+    module = Matmuls([draw("mxfp4", 128, 128, 128, swizzle=0)], "")
+    assert build(tmp_path, module.export(), "rocm:gfx950").matrix_instructions() == ["mfma block-scaled"]
+    assert_all_within_bound(on_the_cpu(module.export(), "rocm:gfx950")(*module.inputs()), module.calls)
+
+
+class WeightOnly(torch.nn.Module):
+    def __init__(self, dtype, element, scale=None, block_rows=None, block_k=None, n=40, k=200):
+        super().__init__()
+        self.dtype, self.blocks, self.n = dtype, (block_rows, block_k), n
+        random = torch.Generator().manual_seed(0)
+        narrow = draw("mxfp4", 1, n, k).b if element == FP4 else None
+        grid = -(-n // (block_rows or n)), -(-k // (block_k or k))
+        self.register_buffer("weight", torch.randn(n, k, generator=random).to(element) if narrow is None else narrow)
+        self.register_buffer("scales", scale and torch.randn(grid, generator=random).exp2().to(scale))
+
+    def forward(self, x):
+        return linear(x.to(self.dtype), self.weight, self.scales, None, None, *self.blocks)
+
+    def errors(self, x, got):
+        scales = self.scales
+        scales = None if scales is None else scales.double().repeat_interleave(self.blocks[0] or self.n, 0)[: self.n]
+        product = Product(Factor(x.to(self.dtype)), Factor(self.weight, scales, self.blocks[1]), None, self.dtype)
+        return product.exact().errors(as_tensor(got, self.dtype))
+
+
+class Each(torch.nn.ModuleList):
+    def forward(self, x):
+        return tuple(layer(x) for layer in self)
+
+
+def test_wide_activations_use_16_bits_only_where_that_is_exact(tmp_path):
+    cases = {
+        WeightOnly(BF16, FP4, E8M0, 1, 32): "mma.sync bf16",
+        WeightOnly(F16, FP4, E4M3, 1, 16): "mma.sync f16",
+        WeightOnly(BF16, E4M3, BF16, 16, 128): "mma.sync bf16",
+        WeightOnly(BF16, BF16): "mma.sync bf16",
+        WeightOnly(F32, FP4, E8M0, 1, 32): "float32, as no 16-bit type holds both operands",
+    }
+    x = torch.randn(3, 200, generator=torch.Generator().manual_seed(1))
+    made = build(tmp_path, torch.export.export(Each(cases), (x,)), "a100")
+    assert made.labels() == list(cases.values())
+    for layer, got in zip(cases, simulation.run(made.folder, [(x,)], "cuda:sm_80").results[0], strict=True):
+        assert layer.errors(x, got).max() <= 1
+
+
+@pytest.mark.parametrize("constant", ["b", ""])
+def test_no_wide_copy_of_the_weight_is_made(constant, tmp_path):
+    module = Matmuls([draw("nvfp4", 1, 512, 512)], constant)
+    run = simulation.run(build(tmp_path, module.export(), "a100").folder, [module.inputs()], "cuda:sm_80")
+    assert_all_within_bound(run.results[0], module.calls)
+    assert 512 * 512 // 2 <= run.largest_allocation < 512 * 512
+
+
+class AnySize(torch.nn.Module):
+    """The second result is never empty, so that every call reaches the device."""
+
+    def forward(self, a, b, a_scale, b_scale, bias):
+        return torch._scaled_mm(a, b.t(), a_scale, b_scale, bias, out_dtype=F32), bias + 1
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_89", "cuda:sm_90"])
+def test_a_dynamic_n_and_a_dynamic_m_of_zero(target, tmp_path):
+    calls = [draw("rowwise", m, n, 128, bias=F32, result=F32) for m, n in ((5, 7), (70, 150), (0, 9))]
+    inputs = [(call.a, call.b, *call.scale_a, *call.scale_b, call.bias) for call in calls]
+    m, n = Dim("m"), Dim("n")
+    program = torch.export.export(AnySize(), inputs[0], dynamic_shapes=({0: m}, {0: n}, {0: m}, {1: n}, {0: n}))
+    run = simulation.run(build(tmp_path, program, target).folder, inputs, target)
+    assert_all_within_bound([product for product, _ in run.results], calls)
+
+
+class Slices(torch.nn.Module):
+    def forward(self, a, b, a_scale, b_scale):
+        doubled = a_scale * 2
+        return torch._scaled_mm(a[1:], b.t(), doubled[1:], b_scale, out_dtype=F32), doubled.sum()
+
+
+def test_slices_reach_triton_as_aligned_as_it_was_promised(tmp_path):
+    call = draw("rowwise", 6, 32, 512, result=F32)
+    inputs = (call.a, call.b, *call.scale_a, *call.scale_b)
+    run = simulation.run(build(tmp_path, torch.export.export(Slices(), inputs), "h100").folder, [inputs], "cuda:sm_90")
+    assert_all_within_bound(run.results[0][:1], [replace(call, a=call.a[1:], scale_a=[call.scale_a[0][1:] * 2])])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "target", "instruction"),
+    [("fp8_per_row", "cuda:sm_90", "wgmma fp8"), ("mxfp4", "cuda:sm_80", "mma.sync bf16")],
+)
+def test_a_model_that_torchao_quantised(recipe, target, instruction, tmp_path):
+    made = build(tmp_path, torchao_models.exported_mlp(recipe, rows=4, width=128), target)
+    assert made.matrix_instructions() == [instruction] * 2
+    x = torchao_models.activations(4, 128)
+    with scaledmm.emulate():
+        expected = torchao_models.quantised_mlp(recipe, 128)(x)
+    got = as_tensor(simulation.run(made.folder, [(x,)], target).results[0], BF16)
+    torch.testing.assert_close(got, expected, rtol=2**-7, atol=2**-14)
+
+
+def test_a_whole_model_compiles_for_rocm(tmp_path):
+    made = build(tmp_path, torchao_models.exported_mlp("mxfp8", rows=4, width=128), "mi355x")
+    assert made.matrix_instructions() == ["mfma bf16"] * 2

@@ -1,0 +1,85 @@
+"""The examples of the manual run, and its links lead somewhere."""
+
+import os
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+import transformers
+from support.checkpoints import random_model
+
+from scaledmm.cli.main import main
+
+ROOT = Path(__file__).parents[2]
+README, *_ = PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SETTING_UP = ("python3 -m venv ", "pip install ", "test/run", "pytest ", ".ci/run")  # what runs these tests
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True) for line in lines if not line.startswith(SETTING_UP)]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.fixture(scope="module")
+def readme_run(tmp_path_factory):
+    """The README's Python in a process of its own, and the files that it leaves, which other pages use."""
+    folder = tmp_path_factory.mktemp("readme")
+    (folder / "example.py").write_text("\n".join(blocks(README, "python")))
+    return folder, subprocess.run([sys.executable, "example.py"], cwd=folder, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """One random layer with the real tokenizer. A folder of a hub id's name takes its place."""
+    folder = tmp_path_factory.mktemp("hub")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(CHECKPOINT)
+    tokenizer.save_pretrained(folder / CHECKPOINT)
+    random_model("llama", num_hidden_layers=1, vocab_size=len(tokenizer)).save_pretrained(folder / CHECKPOINT)
+    return folder / Path(CHECKPOINT).parent
+
+
+def test_the_readme_s_example_prints_what_it_shows_and_no_warning(readme_run):
+    def words(text):
+        """The kernel and the target depend on the machine."""
+        return re.sub(r"[\w-]+ \w+, fused|cpu:[\w-]+", "", text).split()
+
+    _, done = readme_run
+    assert (done.returncode, done.stderr) == (0, "")
+    assert words(done.stdout) == words(blocks(README, "text")[0])
+    assert blocks(README, "python")[0] in (ROOT / "examples/quickstart.py").read_text()
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") or commands(p)], ids=lambda page: page.name)
+def test_the_examples_of_a_page_run_in_order(page, readme_run, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(readme_run[0], tmp_path, dirs_exist_ok=True))
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    Path(checkpoint.name).symlink_to(checkpoint)
+    if page != README:
+        Path("example.py").write_text("\n".join(blocks(page, "python")))
+        runpy.run_path("example.py", run_name="example")
+    for command in commands(page):
+        assert (main(command[1:]) if command[0] == "scaledmm" else subprocess.run(command).returncode) == 0, command
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        assert not anchor or anchor in anchors(linked), f"{target}#{anchor}"

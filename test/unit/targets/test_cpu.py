@@ -1,0 +1,43 @@
+import re
+
+import iree.compiler
+import pytest
+
+from scaledmm import targets
+from scaledmm.kernels.cpu import isa
+from scaledmm.targets import cpu
+
+# LLVM emits these only for their own intrinsics, or every x86-64 has them.
+NEVER_EMITTED = """64bit aes clflushopt clwb clzero crc32 cx16 cx8 fsgsbase fxsr invpcid mmx
+    movdir64b movdiri mwaitx pclmul pconfig pku prefetchi rdpid rdpru rdrnd rdseed sgx sha shstk vaes vpclmulqdq
+    wbnoinvd x87 xsave xsavec xsaveopt xsaves reserve-x18"""
+
+
+@pytest.mark.parametrize("target", cpu.TARGETS.values(), ids=cpu.TARGETS)
+def test_a_target_names_every_feature_that_llvm_may_use(target):
+    flags = [*target.iree_flags, "--compile-to=preprocessing"]
+    text = iree.compiler.compile_str("func.func @f() { return }", extra_args=flags).decode()
+    enabled = set(re.findall(r"\+([\w.-]+)", re.search(r'cpu_features = "(.*?)"', text)[1]))
+    assert enabled <= {*target.features, *NEVER_EMITTED.split()}
+
+
+@pytest.mark.parametrize(
+    ("name", "best"),
+    [
+        ("x86-64", "sse2"),
+        ("x86-64-v3", "avx2"),
+        ("znver3", "avx2-zen"),
+        ("icelake-server", "avx512-vnni"),
+        ("znver5", "avx512-bf16"),
+    ],
+)
+def test_a_host_gets_the_best_target_that_it_can_run(monkeypatch, name, best):
+    monkeypatch.setattr(cpu, "host_features", lambda: cpu.TARGETS[f"cpu:{name}"].features)
+    assert targets.resolve("cpu").arch == name
+    assert isa.best_for(targets.resolve("cpu")).name == best
+
+
+def test_features_are_read_under_the_names_that_linux_gives_them(monkeypatch):
+    listing = "model\t: 1\nflags\t\t: fpu pni sse4_1 abm bmi1 avx512_vnni avx_vnni hypervisor\nbugs\t: avx2\n"
+    monkeypatch.setattr(cpu.Path, "read_text", lambda path: listing)
+    assert cpu.host_features.__wrapped__() == {"sse3", "sse4.1", "lzcnt", "bmi", "avx512vnni", "avxvnni"}

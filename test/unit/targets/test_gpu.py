@@ -1,0 +1,88 @@
+import ctypes
+from types import SimpleNamespace
+
+import pytest
+
+from scaledmm import DeviceError, targets
+from scaledmm.cli.main import main
+from scaledmm.core import recipes
+from scaledmm.core.dtypes import BF16, E4M3, E4M3FNUZ, E5M2
+from scaledmm.core.operands import Operand, Quantiser
+from scaledmm.kernels import gpu as lowering
+from scaledmm.kernels.kernel import NoKernel
+from scaledmm.ops.matmul import Matmul
+from scaledmm.targets import drivers, gpu
+
+ROW_WISE = recipes.ROW_WISE.scale
+
+
+def test_names_and_products_are_distinct():
+    assert len(gpu.BY_NAME) == sum(1 + len(row.products) for row in gpu.GPUS)
+    assert [targets.resolve(name).name for name in ("H100", "mi355x")] == ["cuda:sm_90", "rocm:gfx950"]
+
+
+@pytest.mark.parametrize(
+    ("arch", "target"), [("sm_90", "sm_90"), ("sm_87", "sm_86"), ("sm_103", "sm_89"), ("sm_120", "sm_120")]
+)
+def test_bare_cuda_is_the_latest_target_that_the_gpu_runs(arch, target, monkeypatch):
+    monkeypatch.setattr(drivers, "first_device", lambda *_: drivers.Device(arch, "a GPU"))
+    assert targets.resolve("cuda").arch == target
+    gpu.check_device("cuda:sm_80")
+
+
+def test_a_gpu_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.setattr(drivers, "first_device", lambda *_: drivers.Device("sm_75", "Tesla T4"))
+    with pytest.raises(DeviceError, match=r"no target runs on Tesla T4 \(sm_75\)"):
+        targets.resolve("cuda")
+
+
+def test_rocm_is_asked_for_its_architecture(monkeypatch):
+    def properties(buffer, index):
+        record = b"Instinct".ljust(1160, b"\0") + b"gfx942:sramecc+:xnack-"
+        ctypes.memmove(buffer, record, len(record))
+
+    library = SimpleNamespace(hipInit=lambda flags: 0, hipGetDeviceProperties=properties)
+    monkeypatch.setattr(drivers, "_load", lambda names: library)
+    assert targets.resolve("rocm").name == "rocm:gfx942"
+    with pytest.raises(DeviceError, match=r"needs rocm:gfx950, but the GPU is Instinct \(gfx942\)"):
+        gpu.check_device("rocm:gfx950")
+
+
+@pytest.mark.parametrize("backend", ["cuda", "rocm"])
+def test_a_bare_name_without_a_driver_says_how_to_compile_anyway(backend, monkeypatch):
+    monkeypatch.setattr(drivers, "_load", lambda names: None)
+    with pytest.raises(DeviceError, match=rf"name one, such as {backend}:.* was not found"):
+        targets.resolve(backend)
+
+
+def select(target, a=E4M3, b=E4M3, k=8192, quantiser=None, **options):
+    matmul = Matmul(Operand(a, ROW_WISE, quantiser=quantiser), Operand(b, ROW_WISE), 256, 256, k, BF16, **options)
+    return lowering.select(matmul, targets.resolve(target))
+
+
+@pytest.mark.parametrize(
+    ("target", "a", "b", "name"),
+    [
+        ("mi300x", E4M3, E4M3FNUZ, "mfma bf16"),
+        ("mi355x", E4M3, E5M2, "mfma fp8"),
+        ("rtx5090", E4M3, E5M2, "mma.sync bf16"),
+    ],
+)
+def test_bytes_go_to_a_unit_only_as_their_own_type(target, a, b, name):
+    assert select(target, a, b).name == name
+
+
+def test_a_narrow_accumulator_states_its_bound():
+    kernels = [select("h100"), select("h100", fast_accum=True), select("l4", k=512), select("b200")]
+    assert [kernel.sum_error for kernel in kernels] == [2**-10, 2**-7, 2**-9, 0]
+
+
+def test_a_quantiser_is_left_to_a_pass_of_its_own():
+    assert isinstance(select("h100", quantiser=Quantiser("torchao.fp8_row", BF16)), NoKernel)
+
+
+def test_the_command_lists_every_target(capsys):
+    assert main(["targets"]) == 0
+    shown = capsys.readouterr().out
+    assert all(name in shown for name in [*targets.cpu.TARGETS, *gpu.BY_NAME])
+    assert "mi355x): compiled, not run on a GPU" in shown and "  mfma block-scaled: MXFP4\n" in shown
