@@ -13,12 +13,12 @@ from torch import Tensor
 
 from scaledmm.checkpoints import architectures, attention, linears
 from scaledmm.checkpoints.dialects import read_quantisation
-from scaledmm.checkpoints.dialects.patterns import SchemeOf
+from scaledmm.checkpoints.dialects.quantisation import SchemeOf
 from scaledmm.checkpoints.schemes import CONVERSIONS
 from scaledmm.checkpoints.stored import Lazy, Tensors
 from scaledmm.core.dtypes import HIGH_PRECISION
 from scaledmm.core.fields import Fields
-from scaledmm.errors import InputError
+from scaledmm.errors import InputError, UnsupportedProgramError
 
 _HEAD, _EMBEDDING = "lm_head", "model.embed_tokens"
 _LARGEST_CACHE = 4 << 30  # in bytes; it shortens the longest contexts
@@ -72,7 +72,10 @@ def assemble(folder: Path, quantize: str | None, dtype_name: str | None) -> Asse
     """Checks the config against every tensor's name, type and shape. It reads no weight."""
     config = Fields.read(folder / "config.json")
     architectures.refuse_unsupported(config)
-    scheme_of = read_quantisation(folder, config)
+    quantisation = read_quantisation(folder, config)
+    if quantisation and quantisation.cache:
+        raise UnsupportedProgramError(f"{folder}: scaledmm does not run quantised KV caches")
+    scheme_of = quantisation.scheme_of if quantisation else None
     if scheme_of and quantize:
         raise InputError(f"{folder} is quantised already; quantize applies only to an ordinary checkpoint")
     tensors = Tensors(folder)

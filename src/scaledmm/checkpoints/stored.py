@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import mmap
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,6 +88,12 @@ class Tensors:
         if not 0 < scale.item() < torch.inf:
             raise InputError(f"{self._folder}: the scale {name} is {scale.item()}; was that layer calibrated?")
         return scale
+
+    def skip(self, pattern: str) -> list[str]:
+        """Lets the tensors whose names start with this regular expression go unused, and returns those that were."""
+        skipped = sorted(name for name in self._unused if re.match(pattern, name))
+        self._unused.difference_update(skipped)
+        return skipped
 
     def check_all_used(self) -> None:
         if self._unused:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from scaledmm.checkpoints.dialects.patterns import SchemeOf, matches
+from scaledmm.checkpoints.dialects.patterns import matches
+from scaledmm.checkpoints.dialects.quantisation import Quantisation
 from scaledmm.checkpoints.schemes import FP8_BLOCK, FP8_ROW, FP8_TENSOR, MXFP4, MXFP8, NVFP4, Scheme
 from scaledmm.core.fields import Fields
 from scaledmm.errors import UnsupportedProgramError
@@ -52,7 +53,7 @@ _WEIGHT_ONLY = {(weights, None): scheme.weight_only for (weights, _), scheme in 
 _CLASSES = ("Linear", "Module")
 
 
-def read(config: Fields) -> SchemeOf:
+def read(config: Fields) -> Quantisation:
     config.refuse({"kv_cache_scheme": "quantised KV caches", "moe_sparsity_config": "experts"})
     if config.child("transform_config", optional=True).values.get("config_groups"):
         raise config.unsupported("transform_config", "rotations")
@@ -72,7 +73,7 @@ def read(config: Fields) -> SchemeOf:
             return None
         return next((by_target[target] for target in targets if _selects(target, name, config, "config_groups")), None)
 
-    return scheme_of
+    return Quantisation(scheme_of)
 
 
 def _selects(target: str, name: str, config: Fields, key: str) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from scaledmm.checkpoints.dialects.patterns import SchemeOf, matches
+from scaledmm.checkpoints.dialects.patterns import is_listed
+from scaledmm.checkpoints.dialects.quantisation import Quantisation
 from scaledmm.checkpoints.schemes import FP8_BLOCK, Scheme
 from scaledmm.core.fields import Fields
 
@@ -15,7 +16,7 @@ _SETTINGS = {
 }
 
 
-def read(config: Fields) -> SchemeOf:
+def read(config: Fields) -> Quantisation:
     config.refuse({"kv_cache_scheme": "quantised KV caches", "modules_to_convert": "quantised embeddings"})
     if config.values.get("weight_block_size") != [128, 128]:
         raise config.unsupported("weight_block_size", "fine-grained FP8 in other blocks than [128, 128]")
@@ -23,9 +24,4 @@ def read(config: Fields) -> SchemeOf:
         if config.get(setting, str, default=supported).lower() != supported:
             raise config.unsupported(setting, otherwise)
     key = "modules_to_not_convert" if config.values.get("modules_to_not_convert") else "ignored_layers"
-    skipped = ["lm_head", *config.items(key, str, default=[])]
-
-    def skips(pattern: str, name: str) -> bool:
-        return name.endswith(pattern) or matches(rf"(?:{pattern})(?:$|\.|(?<=\.))", name, config, key)
-
-    return lambda name: None if any(skips(pattern, name) for pattern in skipped) else SCHEME
+    return Quantisation(lambda name: None if name.endswith("lm_head") or is_listed(name, config, key) else SCHEME)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 
-from scaledmm.checkpoints.dialects.patterns import SchemeOf
+from scaledmm.checkpoints.dialects.quantisation import CacheScheme, Quantisation
 from scaledmm.checkpoints.schemes import FP8_TENSOR, NVFP4, Scheme
 from scaledmm.core.fields import Fields
 
@@ -16,7 +16,7 @@ SCHEMES = {
 }
 
 
-def read(config: Fields) -> SchemeOf:
+def read(config: Fields) -> Quantisation:
     refuse_extras(config)
     algorithm = config.get("quant_algo", str)
     if algorithm not in SCHEMES:
@@ -27,12 +27,21 @@ def read(config: Fields) -> SchemeOf:
     if block and config.get("group_size", int, default=block) != block:
         raise config.unsupported("group_size", f"{algorithm} in other groups than {block}")
     excluded = [*config.items("exclude_modules", str, default=[]), *config.items("ignore", str, default=[])]
-    return lambda name: None if any(_excludes(pattern, name) for pattern in excluded) else scheme
+    return Quantisation(
+        lambda name: None if any(_excludes(pattern, name) for pattern in excluded) else scheme, cache(config)
+    )
+
+
+def cache(config: Fields) -> CacheScheme | None:
+    key = "kv_cache_quant_algo" if config.values.get("kv_cache_quant_algo") else "kv_cache_scheme"
+    if config.values.get(key) in ("FP8", {"dynamic": False, "num_bits": 8, "type": "float"}):
+        return CacheScheme((("k_proj.k_scale", "v_proj.v_scale"),))
+    config.refuse({key: "KV caches in other formats than FP8"})
+    return None
 
 
 def refuse_extras(config: Fields) -> None:
-    caches = dict.fromkeys(("kv_cache_quant_algo", "kv_cache_scheme"), "quantised KV caches")
-    config.refuse(caches | {"pre_quant_scale": "AWQ", "has_zero_point": "zero points"})
+    config.refuse({"pre_quant_scale": "AWQ", "has_zero_point": "zero points"})
 
 
 def _excludes(pattern: str, name: str) -> bool:

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 
-from scaledmm.checkpoints.schemes import Scheme
 from scaledmm.core.fields import Fields
-
-SchemeOf = Callable[[str], Scheme | None]  # from a linear's name; None if it is not quantised
 
 
 def matches(pattern: str, name: str, config: Fields, key: str) -> bool:
@@ -17,3 +13,11 @@ def matches(pattern: str, name: str, config: Fields, key: str) -> bool:
         return re.match(pattern, name) is not None
     except (re.error, OverflowError, RecursionError) as error:
         raise config.invalid(key, f"holds a bad regular expression: {error}") from None
+
+
+def is_listed(name: str, config: Fields, key: str) -> bool:
+    """As transformers reads `modules_to_not_convert`: an entry is the end of the name, or a pattern for a parent."""
+    return any(
+        name.endswith(pattern) or matches(rf"(?:{pattern})(?:$|\.|(?<=\.))", name, config, key)
+        for pattern in config.items(key, str, default=[])
+    )

@@ -1,0 +1,36 @@
+"""What a dialect reads from a config: how each linear is stored, and how the KV cache is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from scaledmm.checkpoints.schemes import Scheme
+from scaledmm.core.dtypes import HIGH_PRECISION
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from scaledmm.checkpoints.stored import Tensors
+
+SchemeOf = Callable[[str], Scheme | None]  # from a linear's stored name; None if it is not quantised
+
+
+@dataclass(frozen=True)
+class CacheScheme:
+    """A KV cache in E4M3, with one static scale for a layer's keys and one for its values."""
+
+    names: tuple[tuple[str, str], ...]  # of the two scales within an attention module, in each spelling of the tool
+
+    def scales(self, tensors: Tensors, attention: str) -> tuple[Tensor, Tensor] | None:
+        """Those of the keys and of the values, each float32 [1]. The cache holds `fp8(x / scale)`."""
+        names = next((pair for pair in self.names if f"{attention}.{pair[0]}" in tensors), self.names[0])
+        keys, values = (tensors.take_scale(f"{attention}.{name}", HIGH_PRECISION) for name in names)
+        return keys, values
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    scheme_of: SchemeOf
+    cache: CacheScheme | None = None  # None keeps the KV cache in the activations' type
