@@ -20,6 +20,7 @@ class Ours:
     def prefill(self, tokens):
         if self.tokens:
             self.tokens.close()
+        self.model._decoder.forget()  # or a repeated prompt would not be computed
         self.tokens = self.model.stream([tokens], max_new_tokens=sys.maxsize, eos_token_id=[])
         return next(self.tokens)
 

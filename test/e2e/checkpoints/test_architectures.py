@@ -60,8 +60,8 @@ def test_a_deep_model_s_next_token_replays_its_command_buffers(tmp_path):
     assert "@main_single$async" in hal and recording == ["main"]
     llm = scaledmm.load(tmp_path / "compiled")
     llm(prompt[:, :-1])
-    llm._step._executable._contexts._main = None  # so that only the other entry point can answer
-    logits = llm._step(prompt[0, -1:], torch.tensor([6]), torch.tensor([0]))
+    llm._decoder._step._executable._contexts._main = None  # so that only the other entry point can answer
+    logits = llm._decoder._step(prompt[0, -1:], torch.tensor([6]), torch.tensor([0]))
     assert error(logits, model(prompt).logits[0, -1:]) < 2e-5
 
 

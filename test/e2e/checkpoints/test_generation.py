@@ -94,8 +94,8 @@ def test_the_module_guards_its_cache(llm, model):
     )
     for position, count, message in refused:
         with pytest.raises(scaledmm.InputError, match=message):
-            llm._step(np.ones(count, np.int64), np.array([position]), np.array([0]))
-    logits = llm._step(PROMPT[0, -1:], torch.tensor([4]), torch.tensor([0]))
+            llm._decoder._step(np.ones(count, np.int64), np.array([position]), np.array([0]))
+    logits = llm._decoder._step(PROMPT[0, -1:], torch.tensor([4]), torch.tensor([0]))
     torch.testing.assert_close(logits, model(PROMPT).logits[0, -1:])
 
 

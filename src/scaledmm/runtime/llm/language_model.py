@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 from collections.abc import Collection, Generator, Sequence
 from typing import Any
 
@@ -12,31 +11,25 @@ import numpy as np
 
 from scaledmm.core.weights import Array
 from scaledmm.errors import InputError
-from scaledmm.runtime import Model, host
+from scaledmm.runtime import host
 from scaledmm.runtime.executable import Executable
-from scaledmm.runtime.llm import sampling, settings
+from scaledmm.runtime.llm import sampling
+from scaledmm.runtime.llm.decoder import Decoder
 from scaledmm.runtime.llm.sampling import Sampling
-
-_CHUNK = 512  # tokens in one call, which bounds the memory that a long prompt takes
 
 
 class LanguageModel:
     """What `from_pretrained` returns. Calls from several threads take turns, because they share the KV cache."""
 
     def __init__(self, executable: Executable) -> None:
-        self._step, self._settings = Model(executable), settings.of_folder(executable.folder)
-        self._turn = threading.Lock()
+        self._decoder = Decoder(executable)
+        self._settings = self._decoder.settings
 
     def __call__(self, input_ids: Any) -> Any:
         """The float32 logits [batch, tokens, vocabulary] of `input_ids` [batch, tokens]."""
         rows = self._checked(input_ids)
-        logits = np.empty((*rows.shape, self._settings.vocabulary), np.float32)
-        with self._turn:
-            for row, result in zip(rows, logits, strict=True):
-                for start in range(0, len(row), _CHUNK):
-                    tokens = row[start : start + _CHUNK]
-                    result[start : start + _CHUNK] = self._step(tokens, np.array([start]), np.arange(len(tokens)))
-        return _like(input_ids, logits)
+        with self._decoder.turn:
+            return _like(input_ids, np.stack([self._decoder.logits(row) for row in rows]))
 
     def generate(
         self,
@@ -94,7 +87,7 @@ class LanguageModel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a folder, tokenizer included, for `scaledmm.load` and `scaledmm generate`."""
-        self._step.save(path)
+        self._decoder.save(path)
 
     def __repr__(self) -> str:
         return f"<scaledmm language model: vocabulary {self._settings.vocabulary}, context {self._settings.context}>"
@@ -109,17 +102,14 @@ class LanguageModel:
         context = self._settings.context
         if limit and len(prompt) == context:
             raise InputError(f"the prompt fills the model's context of {context} tokens; shorten it")
-        position, pending = 0, prompt
-        with self._turn:
+        text = prompt
+        with self._decoder.turn:
             for _ in range(min(limit, context - len(prompt))):
-                for start in range(0, len(pending), _CHUNK):
-                    tokens = pending[start : start + _CHUNK]
-                    logits = self._step(tokens, np.array([position + start]), np.array([len(tokens) - 1]))
-                token = chooser.choose(logits[0], random)
+                token = chooser.choose(self._decoder.next_logits([text])[0], random)
                 yield token
                 if token in stops:
                     return
-                position, pending = position + len(pending), np.array([token])
+                text = np.append(text, token)
 
     def _checked(self, input_ids: Any) -> Array:
         rows = _array("input_ids", input_ids)

@@ -20,6 +20,7 @@ class Settings:
     vocabulary: int
     stop_tokens: tuple[int, ...]
     pad_token: int | None
+    rows: int = 1  # the sequences that the cache holds at once
 
 
 def of_checkpoint(folder: Path, context: int, vocabulary: int) -> Settings:
