@@ -45,9 +45,25 @@ class Buffer:
         locality = scalar_attribute(4 - level, I32)
         create("memref.prefetch", [self.memref, as_value(at)], isWrite=False, isDataCache=True, localityHint=locality)
 
+    def window(self, start: Size) -> Buffer:
+        """The rest of this buffer, with positions that count from `start`."""
+        return _Window(self.memref, self.element, self.size - start, self, start)
+
     def _place(self, at: Size, count: int) -> list[Value]:
         """Every access of `count` elements passes through here, so that a test can check its bounds."""
         return [self.memref, as_value(at)]
+
+
+@dataclass(frozen=True)
+class _Window(Buffer):
+    whole: Buffer
+    start: Size
+
+    def prefetch(self, at: Size, level: int = 1) -> None:
+        self.whole.prefetch(at + self.start, level)
+
+    def _place(self, at: Size, count: int) -> list[Value]:
+        return self.whole._place(at + self.start, count)
 
 
 def stored_as(element: Type) -> Type:

@@ -26,30 +26,28 @@ _BAND = 256  # rows that share one decoding of B, if the stack holds their sums
 _SPILLS = 8192  # bytes of the stack that are left to the compiler
 _GROUP_BYTES = 1 << 17  # of packed B for one workgroup, so that its prefetches are mostly its own to use
 _LEAST_GROUPS = 32
+EXTRAS = (Role.A_GLOBAL, Role.B_GLOBAL, Role.BIAS)  # the arguments that it takes as they are
 
 
 def product(
     plan: CpuPlan, symbol: str, prepared: Value, packed: Value, arguments: Mapping[Role, Value], m: Size
 ) -> Value:
-    extras = {role: arguments[role] for role in (Role.A_GLOBAL, Role.B_GLOBAL, Role.BIAS) if role in arguments}
-    groups = _group_count(plan)
-    band = min(_BAND, ((STACK_BYTES - _SPILLS) // 4 - Staged.size(plan)) // plan.panel // plan.tall * plan.tall)
+    extras = {role: arguments[role] for role in EXTRAS if role in arguments}
 
     def body(m: Size, prepared: Buffer, packed: Buffer, *rest: Buffer) -> None:
-        buffers = prepared, packed, dict(zip(extras, rest, strict=False)), rest[-1]
-        stack = scratch(band * plan.panel, F32), scratch(Staged.size(plan), I32)
-        first_row = workgroup(1) * band
-        first, last = ((workgroup(0) + end) * plan.panels // groups for end in (0, 1))
-        rows = _Band(plan, m, first_row, (as_value(prepared_rows(m)) - first_row).min(band), *buffers, *stack)
-        with plan.isa.with_subnormals():
-            loop(first, last, 1, rows.multiply)
+        first_row = workgroup(1) * band_height(plan)
+        Band.at(plan, m, first_row, prepared, packed, dict(zip(extras, rest, strict=False)), rest[-1]).run()
 
-    grid = [groups, ceil_div(m, band)]
+    grid = [workgroups_across(plan), ceil_div(m, band_height(plan))]
     output = [m, plan.n], Type(plan.matmul.result.storage)
     return dispatch(symbol, grid, [m], [prepared, packed, *extras.values()], [output], body)[0]
 
 
-def _group_count(plan: CpuPlan) -> int:
+def band_height(plan: CpuPlan) -> int:
+    return min(_BAND, ((STACK_BYTES - _SPILLS) // 4 - Staged.size(plan)) // plan.panel // plan.tall * plan.tall)
+
+
+def workgroups_across(plan: CpuPlan) -> int:
     """A power of two, even if that leaves some empty: IREE's workers take eight at a time, and need equal shares."""
     wanted = min(plan.panels, max(_LEAST_GROUPS, plan.packed_bytes // _GROUP_BYTES))
     return 1 << (wanted - 1).bit_length()
@@ -64,7 +62,7 @@ def _either(condition: Value | bool, then: Callable[[], None], otherwise: Callab
 
 
 @dataclass(frozen=True)
-class _Band:
+class Band:
     plan: CpuPlan
     m: Size
     first: Value
@@ -75,6 +73,29 @@ class _Band:
     result: Buffer
     sums: Buffer  # [row][column], of the current panel
     staged: Buffer
+
+    @classmethod
+    def at(
+        cls,
+        plan: CpuPlan,
+        m: Size,
+        first: Value,
+        prepared: Buffer,
+        packed: Buffer,
+        extras: Mapping[Role, Buffer],
+        result: Buffer,
+    ) -> Band:
+        """Takes its room on the stack, so call it outside any loop or branch."""
+        rows = (as_value(prepared_rows(m)) - first).min(band_height(plan))
+        stack = scratch(band_height(plan) * plan.panel, F32), scratch(Staged.size(plan), I32)
+        return cls(plan, m, first, rows, prepared, packed, extras, result, *stack)
+
+    def run(self) -> None:
+        """Multiplies the panels that fall to this workgroup."""
+        plan = self.plan
+        first, last = ((workgroup(0) + end) * plan.panels // workgroups_across(plan) for end in (0, 1))
+        with plan.isa.with_subnormals():
+            loop(first, last, 1, self.multiply)
 
     def multiply(self, panel: Value) -> None:
         width = self.plan.panel

@@ -73,13 +73,16 @@ def _factors_of(plan: CpuPlan, rows: Array, scales: Array | None, columns: Array
 
 def on_each_call(plan: CpuPlan, symbol: str, elements: Value, scales: Value | None) -> Value:
     def body(elements: Buffer, *rest: Buffer) -> None:
-        *scales, packed = rest
-        nans = scratch(plan.panel, I32)
-        loop(0, plan.panel, plan.isa.lanes, lambda first: _pack_elements(plan, elements, packed, nans, first))
-        loop(0, plan.panel, 1, lambda column: _pack_scales(plan, scales, packed, nans, column))
+        pack_panel(plan, elements, list(rest[:-1]), rest[-1], scratch(plan.panel, I32))
 
     inputs = [elements] if scales is None else [elements, scales]
     return dispatch(symbol, [plan.panels], [], inputs, [([plan.packed_bytes], I8)], body)[0]
+
+
+def pack_panel(plan: CpuPlan, elements: Buffer, scales: list[Buffer], packed: Buffer, nans: Buffer) -> None:
+    """Packs this workgroup's panel. `nans` is room for a word a column."""
+    loop(0, plan.panel, plan.isa.lanes, lambda first: _pack_elements(plan, elements, packed, nans, first))
+    loop(0, plan.panel, 1, lambda column: _pack_scales(plan, scales, packed, nans, column))
 
 
 def _column(plan: CpuPlan, within_panel: Value) -> Value:

@@ -21,39 +21,50 @@ from scaledmm.kernels.cpu.matmul.plan import CHUNK, CpuPlan, block_scale, outer_
 from scaledmm.kernels.quantise import rules
 from scaledmm.ops.matmul import Role
 
-_ROWS = 8  # of one workgroup
+ROWS = 8  # of one workgroup
+SOURCES = (Role.A, Role.A_SCALE, Role.A_CALIBRATION)
 
 
 def activation(plan: CpuPlan, symbol: str, arguments: Mapping[Role, Value], m: Size) -> Value:
-    given = {role: arguments[role] for role in (Role.A, Role.A_SCALE, Role.A_CALIBRATION) if role in arguments}
-    if _needs_largest_of_all(plan):
+    given = {role: arguments[role] for role in SOURCES if role in arguments}
+    if needs_largest_of_all(plan):
         given[Role.A_SCALE] = _largest_of_all(plan, f"{symbol}_largest", arguments[Role.A], m)
 
     def body(m: Size, *buffers: Buffer) -> None:
-        slots = CHUNK // plan.block
-        rows = _Rows(
-            plan, m, dict(zip(given, buffers, strict=False)), buffers[-1], scratch(slots, I32), scratch(slots, F32)
-        )
-        first = workgroup() * _ROWS
-        with plan.isa.with_subnormals():
-            loop(first, (first + _ROWS).min(prepared_rows(m)), 1, rows.prepare)
+        first = workgroup() * ROWS
+        last = (first + ROWS).min(prepared_rows(m))
+        prepare_rows(plan, m, dict(zip(given, buffers, strict=False)), buffers[-1], first, last)
 
     rows = prepared_rows(m)
     outputs = [([plan.row_factor_at(rows, m)], I32)]
-    return dispatch(symbol, [ceil_div(rows, _ROWS)], [m], list(given.values()), outputs, body)[0]
+    return dispatch(symbol, [ceil_div(rows, ROWS)], [m], list(given.values()), outputs, body)[0]
 
 
-def _needs_largest_of_all(plan: CpuPlan) -> bool:
+def prepare_rows(
+    plan: CpuPlan, m: Size, given: Mapping[Role, Buffer], prepared: Buffer, first: Value, last: Value
+) -> None:
+    """Takes room on the stack, so call it outside any loop or branch."""
+    slots = CHUNK // plan.block
+    rows = _Rows(plan, m, given, prepared, scratch(slots, I32), scratch(slots, F32))
+    with plan.isa.with_subnormals():
+        loop(first, last, 1, rows.prepare)
+
+
+def needs_largest_of_all(plan: CpuPlan) -> bool:
     a = plan.matmul.a
     return bool(a.quantiser and a.scale and not a.scale.block_rows and RULES[a.quantiser.rule].method != Method.STATIC)
 
 
+def largest_of_rows(plan: CpuPlan, a: Buffer, m: Size) -> Value:
+    def step(row: Value, largest: Value) -> list[Value]:
+        return [largest.max(_largest(plan, a, row, 0, plan.k))]
+
+    return loop(0, m, 1, step, [constant(0, I32)])[0]
+
+
 def _largest_of_all(plan: CpuPlan, symbol: str, a: Value, m: Size) -> Value:
     def body(m: Size, a: Buffer, result: Buffer) -> None:
-        def step(row: Value, largest: Value) -> list[Value]:
-            return [largest.max(_largest(plan, a, row, 0, plan.k))]
-
-        result.store(0, loop(0, m, 1, step, [constant(0, I32)])[0])
+        result.store(0, largest_of_rows(plan, a, m))
 
     return dispatch(symbol, [1], [m], [a], [([1], I32)], body)[0]
 
@@ -100,7 +111,7 @@ class _Rows:
         if scale.block_rows:
             largest = _largest(plan, self.given[Role.A], row, 0, plan.k)
         else:
-            largest = self.given[Role.A_SCALE].item(0) if _needs_largest_of_all(plan) else constant(0, I32)
+            largest = self.given[Role.A_SCALE].item(0) if needs_largest_of_all(plan) else constant(0, I32)
         return vectors.lane(self._quantiser_scales(quantiser, vectors.splat(largest, self.slots)), 0)
 
     @property
