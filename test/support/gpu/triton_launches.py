@@ -11,7 +11,7 @@ os.environ["TRITON_INTERPRET"] = "1"
 import triton.language as tl
 from triton.runtime import interpreter
 
-from scaledmm.kernels.gpu import triton_kernel
+from scaledmm.kernels.gpu.triton.sources.matmul import matmul
 
 _NUMPY = {
     tl.float32: np.float32,
@@ -61,15 +61,15 @@ interpreter._convert_float, builder.create_fmul, builder.create_dot = _convert_f
 def run(ptx, grid, values, memory):
     """The first line of the PTX says what Triton compiled it from."""
     spec = json.loads(ptx.partition("\n")[0].removeprefix("//"))
-    names = [name for name in triton_kernel.matmul.arg_names if name in spec["parameters"]]
-    arguments = dict.fromkeys(triton_kernel.matmul.arg_names) | spec["constants"]
-    for name, value in zip(names, values, strict=True):
+    names = [name for name in matmul.arg_names if name in spec["parameters"]]
+    arguments = dict.fromkeys(matmul.arg_names) | spec["constants"]
+    for name, value in zip(names, values, strict=False):
         assert value % spec["divisors"].get(name, 1) == 0, f"{name} is {value}, which breaks a promise to Triton"
         type = tl.str_to_ty(spec["parameters"][name], None)
         arguments[name] = _pointer(value, type) if type.is_ptr() else value
     _check_accesses(memory)
     with np.errstate(all="ignore"):
-        triton_kernel.matmul[grid](**arguments)
+        matmul[grid](**arguments)
 
 
 def _pointer(address, type):

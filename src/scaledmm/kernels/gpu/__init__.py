@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from scaledmm.ir import control, tensors
 from scaledmm.ir.types import tensor
 from scaledmm.ir.values import Value
-from scaledmm.kernels.gpu import contraction, embedded, operands, ptx
+from scaledmm.kernels.gpu import contraction, operands, triton, triton_matmul
 from scaledmm.kernels.gpu.labels import sum_error, unit_names
 from scaledmm.kernels.gpu.plan import FEW_ROWS, GpuPlan, make_plans
 from scaledmm.kernels.kernel import Kernel, NoKernel
@@ -22,9 +22,9 @@ def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
     if matmul.a.quantiser:
         return NoKernel("GPU kernels do not quantise")
     plans, remark = make_plans(matmul, gpu.units), ""
-    if any(plan.by_triton for plan in plans.values()) and not ptx.triton_is_installed():
+    if any(plan.by_triton for plan in plans.values()) and not triton.is_installed():
         plans = make_plans(matmul, tuple(unit for unit in gpu.units if not unit.triton))
-        remark = " (a faster kernel needs Triton: install scaledmm[cuda])"
+        remark = f" (a faster kernel needs Triton: install scaledmm[{gpu.backend}])"
     build = functools.partial(_build, matmul, plans, gpu)
     packing = operands.packing(next(iter(plans.values())))
     return Kernel(unit_names(plans.values()) + remark, build, packing, sum_error=sum_error(plans.values()))
@@ -38,7 +38,7 @@ def _build(
 
     def kernel(few_rows: bool) -> list[Value]:
         if plans[few_rows].by_triton:
-            return [embedded.build(plans[few_rows], gpu, symbol, arguments, few_rows)]
+            return [triton_matmul.build(plans[few_rows], gpu, symbol, arguments, few_rows)]
         return [contraction.build(plans[few_rows], arguments, few_rows)]
 
     def by_rows() -> list[Value]:

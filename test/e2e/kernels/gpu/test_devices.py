@@ -11,7 +11,8 @@ from support.gpu.builds import assert_all_within_bound, build, exported
 
 import scaledmm
 from scaledmm.kernels import gpu
-from scaledmm.kernels.gpu import device, ptx
+from scaledmm.kernels.gpu import device
+from scaledmm.kernels.gpu.triton import compiler
 from scaledmm.targets import drivers
 
 MODULE = Matmuls([draw("rowwise", 2, 32, 512, result=torch.float32)])
@@ -54,14 +55,14 @@ def test_without_triton_the_kernel_is_irees_and_says_so(tmp_path, monkeypatch):
 
 
 def test_a_crash_of_triton_is_an_error_with_a_reproducer(tmp_path, monkeypatch):
-    script = tmp_path / "triton_kernel.py"
+    script = tmp_path / "compile_kernel.py"
     script.write_text("import os; os.abort()")
-    monkeypatch.setattr(ptx, "_SCRIPT", script)
+    monkeypatch.setattr(compiler, "_SCRIPT", script)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    ptx.compile_kernel.cache_clear()
+    compiler.compile_kernel.cache_clear()
     with pytest.raises(scaledmm.CompilerError, match=r"Triton crashed \(Aborted\)") as caught:
         scaledmm.compile(exported(MODULE), target="h100")
-    assert '"capability": 90' in (caught.value.reproducer / "spec.json").read_text()
+    assert '"arch": "sm_90"' in (caught.value.reproducer / "spec.json").read_text()
 
 
 def test_iree_still_has_no_description_of_hopper(tmp_path, monkeypatch):

@@ -1,18 +1,10 @@
-"""The Triton kernel, and its compilation for a GPU that need not be present.
-
-This is a script for a child process, and imports nothing of scaledmm's: `python triton_kernel.py SPEC.json OUT.json`.
-"""
+"""The scaled matmul."""
 
 # mypy: disable-error-code="no-untyped-def"
-
-import json
-import sys
-from pathlib import Path
 
 import triton
 import triton.language as tl
 
-_PTX_VERSION = 88  # left alone, Triton stamps Blackwell's PTX with a version that CUDA 13.0 cannot read
 _GROUP = tl.constexpr(8)  # tiles of X that run side by side, so that they share Y's tiles in the L2 cache
 
 
@@ -23,7 +15,7 @@ def matmul(
     X_SCALING: tl.constexpr, Y_SCALING: tl.constexpr, TRANSPOSED: tl.constexpr, PROMOTE: tl.constexpr,
     TILE_X: tl.constexpr, TILE_Y: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
-    """X times Y transposed. Pointers come first and integers last, as IREE passes them; absent pointers are None."""
+    """X times Y transposed."""
     x_index, y_index = _tile_indices(x_rows, y_rows, TILE_X, TILE_Y)
     # Rows past the end read the last row, which keeps masks out of the loop.
     x_row, y_row = tl.minimum(x_index, x_rows - 1).to(tl.int64), tl.minimum(y_index, y_rows - 1).to(tl.int64)
@@ -105,21 +97,3 @@ def _scaled(total, scales, global_scale, rows, SCALING: tl.constexpr):
     if global_scale is not None:
         total *= tl.load(global_scale)
     return total
-
-
-def _compile(spec: dict) -> dict:
-    names = matmul.arg_names
-    signature = {name: spec["parameters"].get(name, "constexpr") for name in names}
-    constants = {name: spec["constants"].get(name) for name in names if name not in spec["parameters"]}
-    aligned = {(names.index(name),): [["tt.divisibility", divisor]] for name, divisor in spec["divisors"].items()}
-    source = triton.compiler.ASTSource(matmul, signature, constants, aligned)
-    target = triton.backends.compiler.GPUTarget("cuda", spec["capability"], 32)
-    options = {"num_warps": spec["warps"], "num_stages": spec["stages"], "ptx_version": _PTX_VERSION}
-    # Shared memory already limits the blocks on a multiprocessor, so ptxas should not spill to fit more.
-    made = triton.compile(source, target, options | {"maxnreg": 255})
-    return {"ptx": made.asm["ptx"], "shared": made.metadata.shared}
-
-
-if __name__ == "__main__":
-    request, answer = map(Path, sys.argv[1:])
-    answer.write_text(json.dumps(_compile(json.loads(request.read_text()))))

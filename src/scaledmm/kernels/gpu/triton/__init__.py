@@ -1,0 +1,9 @@
+"""The one way to put a Triton kernel in a module, for any op and for both vendors.
+
+Write the kernel in `sources/`, and call `launch` where the op's function is being built.
+"""
+
+from scaledmm.kernels.gpu.triton.compiler import Source, is_installed
+from scaledmm.kernels.gpu.triton.embedding import Input, Output, launch
+
+__all__ = ["Input", "Output", "Source", "is_installed", "launch"]

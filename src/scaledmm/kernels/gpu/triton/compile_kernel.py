@@ -1,0 +1,67 @@
+"""Compiles a Triton kernel for a GPU that need not be present, and fits it to IREE's way of launching it.
+
+This is a script for a child process, and imports nothing of scaledmm's:
+
+    python compile_kernel.py FOLDER PACKAGE.MODULE FUNCTION SPEC.json CODE FACTS.json
+"""
+
+import importlib
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+_PTX_VERSION = 88  # left alone, Triton stamps Blackwell's PTX with a version that CUDA 13.0 cannot read
+
+
+def _specialised(kernel: Any, spec: dict) -> Any:
+    names, given = kernel.arg_names, spec["parameters"]
+    if list(given) != [name for name in names if name in given]:
+        sys.exit(f"{kernel.__name__} must take {', '.join(given)} in this order")
+    signature = {name: given.get(name, "constexpr") for name in names}
+    constants = {name: spec["constants"].get(name) for name in names if name not in given}
+    aligned = {(names.index(name),): [["tt.divisibility", divisor]] for name, divisor in spec["divisors"].items()}
+    return triton.compiler.ASTSource(kernel, signature, constants, aligned)
+
+
+def _for_cuda(source: Any, arch: str, options: dict) -> tuple[Any, bytes, int]:
+    # Shared memory already limits the blocks on a multiprocessor, so ptxas should not spill to fit more.
+    options = options | {"ptx_version": _PTX_VERSION, "maxnreg": 255}
+    made = triton.compile(source, GPUTarget("cuda", int(arch.removeprefix("sm_")), 32), options)
+    return made, made.asm["ptx"].encode(), made.metadata.shared
+
+
+def _for_rocm(source: Any, arch: str, options: dict) -> tuple[Any, bytes, int]:
+    """IREE's HIP driver launches with no dynamic LDS, so the kernel is assembled again to claim its own."""
+    target = GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+    made, backend = triton.compile(source, target, options), triton.compiler.make_backend(target)
+    assembly, count = re.subn(r"(group_segment_fixed_size:?) 0\b", rf"\1 {made.metadata.shared}", made.asm["amdgcn"])
+    assert count == 2, "the descriptor and the metadata each state the size of LDS"
+    return made, backend.make_hsaco(assembly, {}, backend.parse_options(options)), 0
+
+
+def _compile(kernel: Any, spec: dict) -> tuple[bytes, dict]:
+    for_backend = {"cuda": _for_cuda, "rocm": _for_rocm}[spec["backend"]]
+    options = {"num_warps": spec["warps"], "num_stages": spec["stages"]}
+    made, code, shared = for_backend(_specialised(kernel, spec), spec["arch"], options)
+    if made.metadata.global_scratch_size or made.metadata.profile_scratch_size:
+        sys.exit(f"{kernel.__name__} needs scratch memory, which IREE cannot pass")
+    header = next(line for line in made.asm["llir"].splitlines() if re.match(r"define .*_kernel void", line))
+    parameters = len(re.findall(r" %\w+[,)]", header))
+    threads = made.metadata.num_warps * made.metadata.target.warp_size
+    return code, {"threads": threads, "dynamic_shared_bytes": shared, "parameters": parameters}
+
+
+def main(folder: str, module: str, function: str, spec: str, code_file: str, facts_file: str) -> None:
+    sys.path.insert(0, folder)
+    code, facts = _compile(getattr(importlib.import_module(module), function), json.loads(Path(spec).read_text()))
+    Path(code_file).write_bytes(code)
+    Path(facts_file).write_text(json.dumps(facts))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

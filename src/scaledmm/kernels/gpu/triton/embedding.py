@@ -1,0 +1,149 @@
+"""Embeds a compiled Triton kernel in the module as an executable of IREE's, and launches it."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from scaledmm.core import dtypes
+from scaledmm.ir import control, tensors
+from scaledmm.ir.bindings import mlir
+from scaledmm.ir.tensors import Size
+from scaledmm.ir.types import I32, INDEX, Type
+from scaledmm.ir.values import Value, as_value, create, scalar_attribute, segments
+from scaledmm.kernels.gpu.triton.compiler import Compiled, Source, compile_kernel
+from scaledmm.targets.gpu import Gpu
+
+_VARIANT = "triton"
+_ALIGNMENT = 16  # the widest access, in bytes
+_FORMATS = {"cuda": ("cuda-nvptx-fb", "ptx"), "rocm": ("rocm-hsaco-fb", "hsaco")}
+_FLOAT_TYPES = {
+    dtypes.F32: "fp32",
+    dtypes.BF16: "bf16",
+    dtypes.F16: "fp16",
+    dtypes.E4M3: "fp8e4nv",
+    dtypes.E5M2: "fp8e5",
+    dtypes.E4M3FNUZ: "fp8e4b8",
+    dtypes.E5M2FNUZ: "fp8e5b16",
+    dtypes.E8M0: "u8",
+    dtypes.E2M1: "u8",
+}
+
+
+@dataclass(frozen=True)
+class Input:
+    tensor: Value  # of the storage type
+    dtype: dtypes.DType
+
+    @property
+    def type(self) -> Type:
+        return self.tensor.type
+
+
+@dataclass(frozen=True)
+class Output:
+    shape: Sequence[Size]
+    dtype: dtypes.DType
+
+    @property
+    def type(self) -> Type:
+        return tensors.shaped(self.shape, Type(self.dtype.storage))
+
+
+def launch(
+    symbol: str,
+    source: Source,
+    gpu: Gpu,
+    *,
+    inputs: Mapping[str, Input],
+    outputs: Mapping[str, Output],
+    integers: Mapping[str, Size],
+    constants: Mapping[str, object],
+    grid: Sequence[Size],
+    warps: int,
+    stages: int,
+) -> list[Value]:
+    """Defines the executable `symbol`, launches it, and returns the outputs. Keys name the kernel's parameters.
+
+    The grid has up to three sizes, and must not be empty. An integer has 32 bits.
+    """
+    pointers: dict[str, Input | Output] = {**inputs, **outputs}
+    divisors = {name: _alignment(pointer.type) for name, pointer in pointers.items()}
+    divisors |= {name: math.gcd(size, _ALIGNMENT) for name, size in integers.items() if isinstance(size, int)}
+    parameters = {name: _pointer_type(pointer.dtype) for name, pointer in pointers.items()}
+    parameters |= dict.fromkeys(integers, "i32")
+    target = {"backend": gpu.backend, "arch": gpu.arch, "warps": warps, "stages": stages}
+    spec = json.dumps(target | {"parameters": parameters, "divisors": divisors, "constants": constants})
+    kernel = compile_kernel(source, spec)
+    # Triton appends pointers to scratch memory, which go unused. IREE gives each integer a slot that is as wide.
+    numbers = [as_value(size).to(I32) for size in (*integers.values(), *[0] * (kernel.parameters - len(parameters)))]
+    layout = _layout(len(inputs), len(outputs), len(numbers))
+    _define(symbol, source.function, kernel, layout, _code(symbol, kernel, gpu, spec), gpu)
+    entry = mlir.SymbolRefAttr.get([symbol, _VARIANT, source.function])
+    arguments = [input.tensor for input in inputs.values()]
+    return _dispatch(entry, [*grid, 1, 1][:3], numbers, arguments, [*outputs.values()])
+
+
+def _pointer_type(dtype: dtypes.DType) -> str:
+    return f"*{_FLOAT_TYPES.get(dtype, dtype.storage)}"
+
+
+def _alignment(type: Type) -> int:
+    """IREE reads and writes a slice of rows where it lies, so a tensor is only as aligned as its rows."""
+    row = math.prod(size or 1 for size in type.shape[1:]) * type.bits // 8
+    return math.gcd(row, _ALIGNMENT)
+
+
+def _layout(inputs: int, outputs: int, integers: int) -> mlir.Attribute:
+    bindings = [f"#hal.pipeline.binding<storage_buffer{flags}>" for flags in [", ReadOnly"] * inputs + [""] * outputs]
+    return mlir.Attribute.parse(f"#hal.pipeline.layout<constants = {integers}, bindings = [{', '.join(bindings)}]>")
+
+
+def _code(symbol: str, kernel: Compiled, gpu: Gpu, spec: str) -> mlir.Attribute:
+    """PTX starts with a comment that says what it was compiled from."""
+    code = f"// {spec}\n".encode() + kernel.code if gpu.backend == "cuda" else kernel.code
+    path, data = f"{symbol}.{_FORMATS[gpu.backend][1]}", f'dense<"0x{code.hex()}"> : vector<{len(code)}xi8>'
+    return mlir.Attribute.parse(f'#hal.executable.object<{{path = "{path}", data = {data}}}>')
+
+
+def _define(symbol: str, entry: str, kernel: Compiled, layout: mlir.Attribute, code: mlir.Attribute, gpu: Gpu) -> None:
+    """An executable whose workload is its grid."""
+
+    def export() -> None:
+        operation = create(
+            "hal.executable.export",
+            regions=2,
+            sym_name=entry,
+            ordinal=scalar_attribute(0, INDEX),
+            layout=layout,
+            workgroup_size=[scalar_attribute(size, INDEX) for size in (kernel.threads, 1, 1)],
+            workgroup_local_memory=scalar_attribute(kernel.dynamic_shared_bytes, INDEX),
+        )
+        types = [mlir.Type.parse("!hal.device"), INDEX, INDEX, INDEX]
+        control.fill_region(operation.regions[0], types, lambda _, *grid: grid, "hal.return")
+
+    def variant() -> None:
+        target = mlir.Attribute.parse(f'#hal.executable.target<"{gpu.backend}", "{_FORMATS[gpu.backend][0]}">')
+        operation = create("hal.executable.variant", regions=1, sym_name=_VARIANT, target=target, objects=[code])
+        control.fill_region(operation.regions[0], [], export, "hal.executable.variant_end")
+
+    with control.at_module_level():
+        executable = create("hal.executable", regions=1, sym_name=symbol, sym_visibility="private")
+    control.fill_region(executable.regions[0], [], variant, "hal.executable_end")
+
+
+def _dispatch(
+    entry: mlir.Attribute, grid: list[Size], numbers: list[Value], inputs: list[Value], outputs: list[Output]
+) -> list[Value]:
+    input_sizes = [size for tensor in inputs for size in tensors.dynamic(tensors.sizes(tensor))]
+    output_sizes = [size for output in outputs for size in tensors.dynamic(output.shape)]
+    operation = create(
+        "flow.dispatch",
+        [*map(as_value, grid), *numbers, *inputs, *input_sizes, *output_sizes],
+        [output.type for output in outputs],
+        entry_points=[entry],
+        operandSegmentSizes=segments(len(grid), len(numbers) + len(inputs), len(input_sizes), len(output_sizes)),
+    )
+    return [Value(result) for result in operation.results]

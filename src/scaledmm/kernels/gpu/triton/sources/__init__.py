@@ -1,0 +1,4 @@
+"""Triton's kernels. Only its child process imports them, and they import nothing of scaledmm's but one another.
+
+A kernel takes its inputs, then its outputs, then its integers, as IREE passes them. An absent pointer is None.
+"""
