@@ -20,6 +20,8 @@ ROOT = Path(__file__).parents[2]
 README, *_ = PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTING_UP = ("python3 -m venv ", "pip install ", "test/run", "pytest ", ".ci/run")  # what runs these tests
+# What torchao prints when the example imports it: about its enums and, on a first import, about a docstring.
+TORCHAO_NOTICES = re.compile(r".*is an Enum subclass.*\n|.*torchao.*SyntaxWarning.*\n.*\n")
 
 
 def blocks(page, language):
@@ -60,7 +62,7 @@ def test_the_readme_s_example_prints_what_it_shows_and_no_warning(readme_run):
         return re.sub(r"[\w-]+ \w+, fused|cpu:[\w-]+", "", text).split()
 
     _, done = readme_run
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, TORCHAO_NOTICES.sub("", done.stderr)) == (0, "")
     assert words(done.stdout) == words(blocks(README, "text")[0])
     assert blocks(README, "python")[0] in (ROOT / "examples/quickstart.py").read_text()
 
@@ -83,3 +85,14 @@ def test_links(page):
         linked = page.parent / target if target else page
         assert linked.exists(), target
         assert not anchor or anchor in anchors(linked), f"{target}#{anchor}"
+
+
+def test_the_architecture_shows_real_ir(tmp_path, monkeypatch):
+    page = ROOT / "docs/architecture.md"
+    monkeypatch.chdir(tmp_path)
+    Path("example.py").write_text(*blocks(page, "python"))
+    runpy.run_path("example.py")
+    assert main(commands(page)[0][1:]) == 0
+    for shown, dump in zip(blocks(page, "mlir"), sorted(Path("stages").glob("?-*.mlir")), strict=True):
+        for piece in re.split(r"[…\n]", shown):
+            assert piece.strip() in dump.read_text(), dump.name

@@ -1,8 +1,10 @@
 """What lit cannot show of `scaledmm-opt`: its failures and their exit statuses."""
 
 import pkgutil
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support.specs import function, recorded
@@ -28,6 +30,12 @@ def expecting(comment, text=INVALID):
 
 def test_every_pass_exists():
     assert all(callable(pkgutil.resolve_name(f"scaledmm.{entry.function}")) for entry in opt.PASSES)
+
+
+def test_every_pass_has_a_lit_test():
+    files = (Path(__file__).parents[2] / "lit").rglob("*.mlir")
+    flags = {word for file in files for line in re.findall("RUN:.*", file.read_text()) for word in line.split()}
+    assert [entry.name for entry in opt.PASSES if f"--{entry.name}" not in flags] == []
 
 
 def test_the_passes_do_not_import_torch():

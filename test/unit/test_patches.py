@@ -1,0 +1,81 @@
+"""Each test shows the fault that a patch works around. When one fails, upstream has mended it: remove the patch."""
+
+import contextlib
+import importlib
+import inspect
+import io
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch_mlir.extras.fx_importer import FxImporter
+from transformers.models.llama import modeling_llama
+
+from scaledmm import patches
+from scaledmm.ir.bindings import new_context
+
+
+class Overwrite(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.state = torch.nn.Buffer(torch.zeros(2, 3))
+
+    def forward(self, x):
+        self.state.copy_(x)
+        return x + 1
+
+
+def test_export_still_drops_a_copy_into_a_buffer():
+    def shape_of_new_state(context):
+        with context:
+            program = torch.export.export(Overwrite(), (torch.ones(3),)).run_decompositions({})
+        return program.graph.output_node().args[0][0].meta["val"].shape
+
+    assert shape_of_new_state(contextlib.nullcontext()) == (3,)
+    assert shape_of_new_state(patches.export_keeping_copies()) == (2, 3)
+
+
+def test_the_serialiser_still_lacks_fp4():
+    program = torch.export.export(torch.nn.Identity(), (torch.zeros(2, dtype=torch.float4_e2m1fn_x2),))
+    with patches.serialiser_knowing_fp4():
+        torch.export.save(program, io.BytesIO())
+    with pytest.raises(Exception, match="float4_e2m1fn_x2"):
+        torch.export.save(program, io.BytesIO())
+
+
+def test_the_fx_importer_still_names_no_layer():
+    program = torch.export.export(torch.nn.Sequential(torch.nn.ReLU()), (torch.ones(1),))
+    importer = FxImporter(context=new_context())
+    importer.import_stateless_graph(program.graph)
+    assert "_cc" in FxImporter.__slots__
+    assert 'loc("0"' not in importer.module.operation.get_asm(enable_debug_info=True)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_torchao_still_insists_on_a_gpu():
+    api, workflow = map(importlib.import_module, patches.TORCHAO_CHECKS)
+    for config in api.Float8DynamicActivationFloat8WeightConfig, workflow.NVFP4DynamicActivationNVFP4WeightConfig:
+        with pytest.raises(AssertionError):
+            api.quantize_(torch.nn.Linear(64, 64).bfloat16(), config())
+
+
+def test_transformers_still_rotates_by_a_global_function():
+    assert " = apply_rotary_pos_emb(" in inspect.getsource(modeling_llama.LlamaAttention.forward)
+
+
+def test_importing_scaledmm_changes_no_filter_and_torchao_still_has_its_notices():
+    script = """
+import logging, warnings
+
+def filters():
+    loggers = logging.root.manager.loggerDict.items()
+    return list(warnings.filters), {name: each.filters for name, each in loggers if getattr(each, "filters", None)}
+
+before = filters()
+import scaledmm
+assert filters() == before
+import torchao.quantization
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0 and "is an Enum subclass" in done.stderr, done.stderr
