@@ -36,6 +36,7 @@ STAGES = {
         Pass("describe-calls", "lowering.describing.calls:describe_calls", "verify, and describe each scaled matmul"),
         Pass("describe-tosa-calls", "importer.tosa:describe_tosa_calls", "describe TOSA's block-scaled matmuls"),
         Pass("describe-linears", "lowering.describing.linears:describe_linears", "describe linears of a constant"),
+        Pass("describe-experts", "lowering.describing.experts:describe_experts", "describe a checkpoint's experts"),
         Pass("absorb-quantisers", "lowering.describing.quantised:absorb_quantisers", "move quantisers into matmuls"),
         Pass(
             "describe-cached-attention",

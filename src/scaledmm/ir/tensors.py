@@ -115,6 +115,28 @@ def part(source: Value, starts: Sequence[Size], shape: Sequence[Size], type: Typ
     return _slicing("tensor.extract_slice", [source], starts, shape, type or shaped(shape, source.type.element))
 
 
+def rows_of(source: Value, start: Size, count: Size) -> Value:
+    """A slice along the first axis. IREE fuses nothing across it, so its folds cannot get a dynamic one wrong."""
+    _, *rest = before = sizes(source)
+    starts, shape = [start, *[0] * len(rest)], [count, *rest]
+    groups = [[source], dynamic(before), list(map(as_value, starts)), list(map(as_value, shape)), dynamic(shape)]
+    operands, type = [value for group in groups for value in group], shaped(shape, source.type.element)
+    return emit("flow.tensor.slice", operands, type, operandSegmentSizes=segments(*map(len, groups)))
+
+
+def with_rows(target: Value, start: Size, source: Value) -> Value:
+    """The inverse of `rows_of`."""
+    starts = [as_value(each) for each in (start, *[0] * (len(target.type.shape) - 1))]
+    groups = [[target], dynamic(sizes(target)), starts, [source], dynamic(sizes(source))]
+    operands = [value for group in groups for value in group]
+    return emit("flow.tensor.update", operands, target.type, operandSegmentSizes=segments(*map(len, groups)))
+
+
+def known_as(source: Value, shape: Sequence[Size]) -> Value:
+    """States the sizes of a tensor that a loop carries or a branch yields, which IREE cannot work out."""
+    return emit("flow.tensor.tie_shape", [source, *dynamic(shape)], source.type) if dynamic(shape) else source
+
+
 def with_part(target: Value, starts: Sequence[Size], shape: Sequence[Size], source: Value) -> Value:
     """`target` with a slice replaced by `source`, which may lack its axes of size 1."""
     return _slicing("tensor.insert_slice", [source, target], starts, shape, target.type)

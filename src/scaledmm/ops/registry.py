@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from scaledmm.core.lazy import LazyFunction
-from scaledmm.ops import matmul
+from scaledmm.ops import grouped_matmul, matmul
 from scaledmm.ops.cached_attention import CachedAttention
 from scaledmm.ops.description import Description
 
@@ -40,6 +40,15 @@ MATMUL = Op(
     verifier=LazyFunction("verifiers.matmuls:examine"),
     reference=LazyFunction("comparison.matmuls:reference_of"),
 )
+GROUPED_MATMUL = Op(
+    "grouped_matmul",
+    grouped_matmul.GroupedMatmul,
+    (grouped_matmul.EXPERTS,),
+    {"cpu": LazyFunction("kernels.cpu.grouped_matmul:select")},
+    portable=LazyFunction("kernels.portable.grouped_matmul:portable_kernel"),
+    bind=LazyFunction("lowering.binding.grouped_matmul:bind"),
+    reference=LazyFunction("comparison.grouped_matmuls:reference_of"),
+)
 CACHED_ATTENTION = Op(
     "cached_attention",
     CachedAttention,
@@ -48,7 +57,7 @@ CACHED_ATTENTION = Op(
     portable=LazyFunction("kernels.portable.cached_attention:portable_kernel"),
     bind=LazyFunction("lowering.binding.cached_attention:bind"),
 )
-OPS = (MATMUL, CACHED_ATTENTION)
+OPS = (MATMUL, GROUPED_MATMUL, CACHED_ATTENTION)
 
 BY_IR_NAME = {op.ir_name: op for op in OPS}
 _BY_DESCRIPTION = {op.description: op for op in OPS}

@@ -5,10 +5,20 @@ from __future__ import annotations
 from scaledmm.core.layouts import ceil_div
 from scaledmm.core.operands import Operand, Quantiser
 from scaledmm.ir import tensors
-from scaledmm.ir.types import F32, I8, I32, Type
+from scaledmm.ir.types import F32, I8, I32, Type, tensor
 from scaledmm.ir.values import Value, select
 from scaledmm.kernels import codecs
 from scaledmm.kernels.quantise import rules
+from scaledmm.ops.matmul import Matmul, Role
+
+
+def with_quantised_a(matmul: Matmul, arguments: dict[Role, Value]) -> dict[Role, Value]:
+    """The arguments of `matmul.without_quantiser()`, from those of `matmul`."""
+    assert matmul.a.quantiser is not None
+    elements, scales = quantise(arguments[Role.A], matmul.a.quantiser, matmul.a, arguments.get(Role.A_CALIBRATION))
+    made = arguments | {Role.A: elements, Role.A_SCALE: scales}
+    needed = matmul.without_quantiser().arguments
+    return {role: tensors.cast(made[role], tensor(item.shape, item.dtype)) for role, item in needed.items()}
 
 
 def quantise(x: Value, quantiser: Quantiser, operand: Operand, calibration: Value | None) -> tuple[Value, Value]:

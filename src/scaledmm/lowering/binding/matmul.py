@@ -13,7 +13,7 @@ from scaledmm.ir.torch_types import to_builtin
 from scaledmm.ir.types import tensor
 from scaledmm.ir.values import Value, as_value
 from scaledmm.kernels.kernel import Packing
-from scaledmm.kernels.quantise.tensors import quantise
+from scaledmm.kernels.quantise.tensors import with_quantised_a
 from scaledmm.lowering.binding.kernels import Binding
 from scaledmm.ops.matmul import Matmul, Role
 
@@ -25,9 +25,9 @@ def bind(binding: Binding) -> Value:
     arguments = _checked(matmul, {role: to_builtin(value) for role, value in given.items()}, where)
     _require_addressable(arguments, matmul.k, where, on_each_call=binding.options.target.backend != "cpu")
     if choice.computes != matmul:
-        arguments = _quantised(matmul, arguments)
+        arguments = with_quantised_a(matmul, arguments)
     if choice.kernel.packing:
-        arguments[Role.B] = _packed(binding.program, matmul, given, choice.kernel.packing)
+        arguments[Role.B] = packed(binding.program, matmul, given, choice.kernel.packing)
         arguments.pop(Role.B_SCALE, None)
     return binding.call(arguments)[0]
 
@@ -43,17 +43,17 @@ def _checked(matmul: Matmul, given: Arguments, where: Origin) -> Arguments:
         if role in (Role.A, Role.B):
             for axis, size in enumerate(argument.shape):
                 if size is not None:
-                    _require_size(tensors.dim(value, axis), size, where, f"axis {axis} of {role} must be {size}")
+                    require_size(tensors.dim(value, axis), size, where, f"axis {axis} of {role} must be {size}")
         else:
             count = argument.shape[0] or (rows if role is Role.BIAS or scale is None else scale.size(rows, matmul.k))
             found = math.prod(tensors.sizes(value))
-            _require_size(found, count, where, f"{role} has the wrong number of elements for the operands' sizes")
+            require_size(found, count, where, f"{role} has the wrong number of elements for the operands' sizes")
             value = tensors.reshape(value, [count])
         arguments[role] = tensors.cast(value, type)
     return arguments
 
 
-def _require_size(found: tensors.Size, needed: tensors.Size, where: Origin, fault: str) -> None:
+def require_size(found: tensors.Size, needed: tensors.Size, where: Origin, fault: str) -> None:
     if isinstance(found, Value) or isinstance(needed, Value):
         control.require(as_value(found).eq(needed), str(Diagnostic(where, fault)))
 
@@ -69,15 +69,7 @@ def _require_addressable(arguments: Arguments, k: int, where: Origin, on_each_ca
             control.require(count < 2**31, str(fault))
 
 
-def _quantised(matmul: Matmul, arguments: Arguments) -> Arguments:
-    assert matmul.a.quantiser is not None
-    elements, scales = quantise(arguments[Role.A], matmul.a.quantiser, matmul.a, arguments.get(Role.A_CALIBRATION))
-    made = arguments | {Role.A: elements, Role.A_SCALE: scales}
-    needed = matmul.without_quantiser().arguments
-    return {role: tensors.cast(made[role], tensor(item.shape, item.dtype)) for role, item in needed.items()}
-
-
-def _packed(program: Program, matmul: Matmul, given: Arguments, packing: Packing) -> Value:
+def packed(program: Program, matmul: Matmul, given: Arguments, packing: Packing) -> Value:
     names = [str(dialect.weight_name(given[role])) for role in (Role.B, Role.B_SCALE) if role in given]
     elements, *scales = (program.weights[name] for name in names)
 
