@@ -29,6 +29,7 @@ def compile(
     threads: int | None = None,
     *,
     v1_scales: str = "swizzled",
+    device: int | str | None = None,
 ) -> runtime.Model:
     """Compiles a program, and returns a model that is called like the original and can be saved.
 
@@ -39,10 +40,12 @@ def compile(
         kernels: "tuned", or "portable" to compile each matmul's TOSA itself.
         threads: How many CPU threads a call may use. By default, all.
         v1_scales: "unswizzled" states that the block scales given to the older `torch._scaled_mm` are row-major.
+        device: The index of the GPU to run on, by default 0.
     """
-    options = Options(targets.resolve(target), kernels, v1_scales)
+    index = targets.device_index(device)
+    options = Options(targets.resolve(target, index), kernels, v1_scales)
     source = as_source(program, args, kwargs, dynamic_shapes)
-    return runtime.Model(pipeline.compile_executable(source, options, threads))
+    return runtime.Model(pipeline.compile_executable(source, options, threads, index))
 
 
 def check(

@@ -15,7 +15,7 @@ from scaledmm.core.dtypes import HIGH_PRECISION
 from scaledmm.core.options import Options
 from scaledmm.driver import cache
 from scaledmm.errors import InputError
-from scaledmm.runtime import workers
+from scaledmm.runtime import opening, workers
 from scaledmm.runtime.executable import Executable
 from scaledmm.runtime.llm.language_model import LanguageModel
 
@@ -33,6 +33,8 @@ def from_pretrained(
     quantize: str | None = None,
     dtype: torch.dtype | str | None = None,
     threads: int | None = None,
+    *,
+    device: int | str | None = None,
 ) -> LanguageModel:
     """Compiles a checkpoint of a causal language model, with its weights still packed. Compiles are cached.
 
@@ -43,25 +45,33 @@ def from_pretrained(
             "mxfp4a16" or "nvfp4a16". The embedding and the output head stay as they are.
         dtype: The type of the activations and the KV cache: float32, bfloat16 or float16. By default, the checkpoint's.
         threads: How many CPU threads a call may use. By default, all.
+        device: The index of the GPU to run on, by default 0.
     """
-    return LanguageModel(executable(folder_or_hub_id, target, quantize, dtype, threads))
+    return LanguageModel(executable(folder_or_hub_id, target, quantize, dtype, threads, device))
 
 
 def executable(
-    source: Source, target: str | None, quantize: str | None, dtype: torch.dtype | str | None, threads: int | None
+    source: Source,
+    target: str | None,
+    quantize: str | None,
+    dtype: torch.dtype | str | None,
+    threads: int | None,
+    device: int | str | None = None,
 ) -> Executable:
     """Of a checkpoint, from the cache if it is there, or of a folder that was compiled from one."""
     choices = _choices(quantize, dtype)
-    options = Options(targets.resolve(target or "cpu"))
+    index = targets.device_index(device)
+    options = Options(targets.resolve(target or "cpu", index))
     workers.count(threads)
     folder = locate(source)
     if not is_checkpoint(folder):
         if any(choices) or target not in (None, "cpu"):
             raise InputError(f"{folder} is compiled already; target, quantize and dtype apply only to a checkpoint")
-        return runtime.open_executable(folder, threads)
+        return runtime.open_executable(folder, threads, device=index)
+    opening.check_index(options.target.backend, index)
     key = cache.key(options, "checkpoint", repr(choices), sources.fingerprint(folder))
     built = cache.load_or_build(key, lambda output: _compiler().compile(folder, output, options, *choices))
-    return Executable(built, threads)
+    return Executable(built, threads, device=index)
 
 
 def traced(source: Source, quantize: str | None = None, dtype: torch.dtype | str | None = None) -> Trace:

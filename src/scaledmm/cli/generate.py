@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--target", help="a name that `scaledmm targets` lists (default: this CPU)")
     parser.add_argument("--threads", metavar="N", type=int, help="CPU threads (default: one a core)")
+    parser.add_argument("--device", metavar="N", help="the index of the GPU to run on (default: 0)")
     parser.add_argument("--max-new-tokens", metavar="N", type=int, default=256, help="(default: %(default)s)")
     parser.add_argument("--temperature", metavar="T", type=float, help="sample at this temperature")
     parser.add_argument("--top-k", metavar="K", type=int, help="sample from the K likeliest tokens")
@@ -47,7 +48,9 @@ def run(arguments: argparse.Namespace) -> int:
     folder = checkpoints.locate(arguments.source)
     tokenizer = Tokenizer(folder)
     prompt = tokenizer.encode(arguments.prompt, chat=not arguments.raw)
-    executable = checkpoints.executable(folder, arguments.target, arguments.quantize, None, arguments.threads)
+    executable = checkpoints.executable(
+        folder, arguments.target, arguments.quantize, None, arguments.threads, arguments.device
+    )
     model, stored = LanguageModel(executable), settings.of_folder(executable.folder)
 
     stops = [*stored.stop_tokens, *tokenizer.stop_tokens]

@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", metavar="OUT", type=Path, required=True, help="the .safetensors, .npz or .npy file to write"
     )
     parser.add_argument("--threads", metavar="N", type=int, help="how many CPU threads to use (default: all cores)")
+    parser.add_argument("--device", metavar="N", help="the index of the GPU to run on (default: 0)")
     parser.add_argument("--check-weights", action="store_true", help="first read every weight and compare its hash")
 
 
@@ -33,7 +34,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     output = arguments.output
     tensor_files.check_suffix(output)
-    executable = runtime.open_executable(arguments.model, arguments.threads, check_weights=arguments.check_weights)
+    executable = runtime.open_executable(
+        arguments.model, arguments.threads, check_weights=arguments.check_weights, device=arguments.device
+    )
     inputs = tensor_files.read_inputs(arguments.input, executable.signature.inputs)
     sources = [*arguments.input, *(arguments.model / name for name in executable.folder.contents)]
     if output.exists() and any(map(output.samefile, sources)):

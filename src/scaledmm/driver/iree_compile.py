@@ -11,6 +11,7 @@ from scaledmm.core.options import Options
 from scaledmm.errors import CompilerError, Diagnostic, Error, InputError, Origin, UnsupportedProgramError
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, origin
+from scaledmm.kernels.gpu import device
 
 _INPUT, _OUTPUT = "input.mlir", "module.vmfb"
 _FLAGS = (
@@ -31,7 +32,8 @@ _UNCONVERTED = re.compile(rf'= "?torch\.(?:aten|prims)\..* loc\(.*?"{_INPUT}":(?
 def compile_module(program: Program, options: Options, scratch: Path) -> Path:
     """Compiles `program` in the folder `scratch`, and returns the path of the module."""
     (scratch / _INPUT).write_text(program.text(generic=True), encoding="utf-8")
-    flags = [_INPUT, *_FLAGS, *options.target.iree_flags, f"--verify={options.verify_passes:d}", "-o", _OUTPUT]
+    flags = [_INPUT, *_FLAGS, *options.target.iree_flags, *device.compiler_flags(program, options)]
+    flags += [f"--verify={options.verify_passes:d}", "-o", _OUTPUT]
     kinds = ("intermediates", "binaries")  # PTX counts as a binary
     dump = [f"--iree-hal-dump-executable-{kind}-to={options.dump_dir.resolve()}" for kind in kinds if options.dump_dir]
     done = subprocesses.run([_compiler(), *flags, *dump], cwd=scratch)

@@ -12,7 +12,7 @@ from scaledmm.driver import iree_compile, passes
 from scaledmm.driver.dumps import Dumps
 from scaledmm.importer import mlir_text
 from scaledmm.ir.program import Program
-from scaledmm.runtime import workers
+from scaledmm.runtime import opening, workers
 from scaledmm.runtime.artifact import folder, staging
 from scaledmm.runtime.executable import Executable
 
@@ -78,13 +78,14 @@ def build(
         folder.write(output, module, program.weights, program.signature, options.target, extra_files, program.calls)
 
 
-def compile_executable(source: Source, options: Options, threads: int | None) -> Executable:
+def compile_executable(source: Source, options: Options, threads: int | None, device: int | None = None) -> Executable:
     """It needs its device only once called, so any machine can compile and save it."""
     workers.count(threads)  # refuses a bad count before the work, not after
+    opening.check_index(options.target.backend, device)
     directory = tempfile.TemporaryDirectory(prefix="scaledmm-")
     try:
         build(read(source, options), options, Path(directory.name))
-        return Executable(folder.read(Path(directory.name)), threads, owner=directory)
+        return Executable(folder.read(Path(directory.name)), threads, owner=directory, device=device)
     except BaseException:
         directory.cleanup()
         raise

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from scaledmm.core import views
 from scaledmm.core.dtypes import F64, TORCH_DTYPES
+from scaledmm.dynamo import devices
 from scaledmm.ops import registry
 
 # What stands between the matmuls of a quantised model. PyTorch has faster kernels than IREE for most of the rest.
@@ -42,8 +43,11 @@ def obstacle(node: Node) -> str | None:
         return "it is not among the operations that go to IREE"
     values = pytree.tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
     for tensor in (value for value in values if isinstance(value, torch.Tensor)):
-        if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.dtype not in _DTYPES:
-            return f"it handles a {tensor.layout} {tensor.dtype} tensor on {tensor.device}".replace("torch.", "")
+        if tensor.layout != torch.strided or tensor.dtype not in _DTYPES:
+            return f"it handles a {tensor.layout} {tensor.dtype} tensor".replace("torch.", "")
         if free_unbacked_symbols(tensor):
             return "a size depends on data"
-    return None
+    places = devices.of_node(node)
+    if len(places) > 1:
+        return "its tensors are on different devices"
+    return next(map(devices.obstacle, places), None)

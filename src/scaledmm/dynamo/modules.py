@@ -8,12 +8,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from scaledmm.core.options import Options
 from scaledmm.core.signature import Signature, TensorSpec
 from scaledmm.driver import cache, iree_compile, pipeline
+from scaledmm.dynamo import devices
 from scaledmm.importer import fusion, signatures
 from scaledmm.importer.trace import Constant, Trace, copy_graph
 from scaledmm.ir.program import Program
@@ -22,24 +24,39 @@ from scaledmm.runtime.artifact.manifest import MODULE
 from scaledmm.runtime.executable import Executable
 
 
-def compile_graph(graph: Graph, constants: Mapping[Node, Tensor], options: Options, threads: int) -> Executable:
+def compile_graph(
+    graph: Graph, constants: Mapping[Node, Tensor], options: Options, threads: int, gpu: int | None
+) -> Executable:
     """The model takes the placeholders that are not among `constants`."""
     program = pipeline.read(_trace(graph, constants, options), options)
     with tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
         pipeline.build(program, options, Path(scratch), compile_module=_cached_module)
-        return Executable(folder.read(Path(scratch)), threads)  # mapped, so it outlives its files
+        return Executable(folder.read(Path(scratch)), threads, device=gpu)  # mapped, so it outlives its files
 
 
 def _trace(source: Graph, constants: Mapping[Node, Tensor], options: Options) -> Trace:
     graph, copies = copy_graph(source)
+    devices.move_to_cpu(graph)
     inputs = [node for node in source.find_nodes(op="placeholder") if node not in constants]
     outputs: Any = source.output_node().args[0]
     signature = Signature.flat([_spec(node) for node in inputs], [_spec(node) for node in outputs])
-    named = {copies[node]: Constant(node.name, tensor.detach) for node, tensor in constants.items()}
+    named = {
+        copies[node]: Constant(node.name, functools.partial(_on_host, tensor)) for node, tensor in constants.items()
+    }
     trace = Trace(None, graph, named, {}, signature)
     if options.kernels == "tuned":
         fusion.fuse_quantisers(trace)
     return trace
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    """A weight is repacked on the host. torch copies some low-precision types only as bytes."""
+    tensor = tensor.detach()
+    return (
+        tensor.view(torch.uint8).cpu().view(tensor.dtype)
+        if tensor.itemsize == 1 and not tensor.is_cpu
+        else tensor.cpu()
+    )
 
 
 def _spec(node: Node) -> TensorSpec:

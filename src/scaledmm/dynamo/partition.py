@@ -8,7 +8,7 @@ from collections.abc import Iterable, Set
 import torch
 from torch.fx import GraphModule, Node
 
-from scaledmm.dynamo import coverage
+from scaledmm.dynamo import coverage, devices
 from scaledmm.importer.editing import has_kernels
 
 
@@ -24,6 +24,7 @@ class Partition:
         self.floating: set[Node] = set()
         self.obstacles: dict[Node, str] = {}
         self._stages: dict[Node, int] = {}
+        self._devices: dict[int, set[torch.device]] = {}
         self._from_weights = set(weights)
         self._latest = 0  # of PyTorch's stages: its operations keep their order, as collectives must
         for node in module.graph.nodes:
@@ -67,9 +68,15 @@ class Partition:
             self.floating.add(node)
             return stage
         elif has_kernels(node) or not self.matmuls_only:
-            return stage | 1
+            return self._compiled_stage(stage | 1, devices.of_node(node))
         self._latest = max(self._latest, stage + stage % 2)
         return self._latest
+
+    def _compiled_stage(self, stage: int, places: set[torch.device]) -> int:
+        """The first from `stage` on that is not another device's."""
+        while self._devices.setdefault(stage, places) != places:
+            stage += 2
+        return stage
 
     def _floats(self, node: Node) -> bool:
         tensors = [source for source in node.all_input_nodes if not _is_number(source)]

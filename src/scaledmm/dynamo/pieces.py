@@ -7,7 +7,7 @@ import operator
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch.fx.node import map_arg
 
 from scaledmm import targets
 from scaledmm.core.options import Options
-from scaledmm.dynamo import modules
+from scaledmm.dynamo import devices, modules
 from scaledmm.dynamo.partition import Partition
 from scaledmm.dynamo.snapshots import Snapshot, Watch
 from scaledmm.errors import CompilerError, InputError, UnsupportedProgramError
@@ -141,16 +141,20 @@ class Piece:
                 unpacked,
             )
         constants = {self._inputs[index]: tensor for index, tensor in fixed.items()}
-        call = modules.compile_graph(graph, constants, self._settings.options, self._settings.threads).call
         outputs: Any = graph.output_node().args[0]
+        device, options = outputs[0].meta["val"].device, self._settings.options
+        options = replace(options, target=devices.target_for(device, options.target))
+        call = modules.compile_graph(graph, constants, options, self._settings.threads, device.index).call
         orders = {index: order for index, node in enumerate(outputs) if (order := _unusual_order(node.meta["val"]))}
 
         def function(*tensors: Tensor) -> list[Tensor]:
             results, _ = call([tensors[index] for index in passed], TORCH)
             for index, order in orders.items():
                 result = results[index]
-                results[index] = torch.empty_permuted(result.shape, order, dtype=result.dtype).copy_(result)
-            return results
+                results[index] = torch.empty_permuted(result.shape, order, dtype=result.dtype, device=device).copy_(
+                    result
+                )
+            return results if passed else [result.to(device) for result in results]
 
         return function
 

@@ -22,9 +22,8 @@ Taken = tuple[int, Any, int | iree.HalBuffer, tuple[int, ...]]
 
 
 class Boundary:
-    def __init__(self, device: devices.Device, backend: str, stateful: bool) -> None:
+    def __init__(self, device: devices.Device, stateful: bool) -> None:
         self._device = device
-        self._backend = backend
         self._stateful = stateful  # then a result may be a buffer that the next call changes
 
     def take(self, value: Any, types: TensorTypes) -> Taken:
@@ -45,10 +44,8 @@ class Boundary:
             array = host.dense_array(value, types)
             return NUMPY, array, host.address(array), array.shape
         tensor = host.dense_tensor(value, types)
-        if resident.shares_memory(tensor.device, self._backend):
-            buffer = resident.borrow(self._device, tensor)
-            if buffer is not None:
-                return TORCH_GPU, tensor, buffer, tensor.shape
+        if resident.shares_memory(self._device, tensor.device):
+            return TORCH_GPU, tensor, resident.borrow(self._device, tensor), tensor.shape
         tensor = tensor.cpu()
         return TORCH if value.is_cpu else TORCH_GPU, tensor, tensor.data_ptr(), tensor.shape
 
@@ -56,10 +53,19 @@ class Boundary:
         _, _, where, shape = taken
         return iree.HalBufferView(self._device.take(where, size) if type(where) is int else where, shape, types.element)
 
+    def wait_for_torch(self) -> None:
+        """Until its stream has written the inputs."""
+        resident.wait_for_torch(self._device)
+
     def to_device(self, value: Any, types: TensorTypes) -> DeviceTensor:
-        taken = self.take(value, types)
-        view = self.view(taken, types, types.byte_count(taken[-1]))
-        return resident.copy_of(self._device, view, types, host.is_torch(value))
+        def copied(taken: Taken) -> DeviceTensor:
+            if taken[0] == TORCH_GPU:
+                self.wait_for_torch()
+            view = self.view(taken, types, types.byte_count(taken[-1]))
+            return resident.copy_of(self._device, view, types, host.is_torch(value))
+
+        with self._device.current():
+            return copied(self.take(value, types))
 
     def deliver(
         self, views: Sequence[iree.HalBufferView], all_types: Sequence[TensorTypes], place: int, inputs: Sequence[Any]
@@ -87,9 +93,6 @@ class Boundary:
             from_torch = any(x._from_torch if type(x) is DeviceTensor else host.is_torch(x) for x in inputs)
             return resident.copy_of(self._device, view, types, from_torch)
         gpu = next(x.device for x in inputs if host.is_torch(x) and not x.is_cpu)
-        tensor = (
-            resident.to_torch(self._device, view, types, gpu) if resident.shares_memory(gpu, self._backend) else None
-        )
-        if tensor is None:
-            return types.as_torch(self._device.fetch(view, view.byte_length), view.shape).to(gpu)
-        return tensor
+        if resident.shares_memory(self._device, gpu):
+            return resident.to_torch(self._device, view, types, gpu)
+        return types.as_torch(self._device.fetch(view, view.byte_length), view.shape).to(gpu)

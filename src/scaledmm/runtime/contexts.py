@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import threading
 from collections.abc import Iterable
@@ -19,16 +18,12 @@ from scaledmm.runtime.artifact.folder import PARAMETER_SCOPE, Folder
 _USUAL_INPUTS = 8
 
 
-@functools.cache
-def _instance() -> iree.VmInstance:
-    return devices.immortal(iree.VmInstance())
-
-
 class Contexts:
     """An IREE context serves one call at a time. Callers take turns, or, if `parallel`, each gets its own."""
 
     def __init__(self, folder: Folder, device: devices.Device, parallel: bool) -> None:
-        self._folder = folder
+        self._folder, self._device = folder, device
+        self._idle: list[iree.VmContext] = []
         self.turn = contextlib.nullcontext() if parallel else threading.Lock()
         if not os.path.exists(folder.weights_path):  # noqa: PTH110 (never raises)
             raise DeviceError(f"the weights are opened as {folder.weights_path}, which is missing here; mount /proc")
@@ -36,10 +31,10 @@ class Contexts:
         try:
             # IREE maps the file itself. A buffer of Python's it would free without the GIL, at times on a worker.
             index.load(folder.weights_path, format="safetensors")
-            module = iree.VmModule.copy_buffer(_instance(), folder.contents[manifest.MODULE])
+            module = iree.VmModule.copy_buffer(devices.instance(), folder.contents[manifest.MODULE])
             self._modules = [
-                iree.create_hal_module(_instance(), device.handle),
-                iree.create_io_parameters_module(_instance(), index.create_provider(scope=PARAMETER_SCOPE)),
+                iree.create_hal_module(devices.instance(), device.handle),
+                iree.create_io_parameters_module(devices.instance(), index.create_provider(scope=PARAMETER_SCOPE)),
                 module,
             ]
         except devices.IREE_ERRORS as error:
@@ -48,7 +43,10 @@ class Contexts:
         if self._main is None:
             raise InputError(f"{folder.path / manifest.MODULE} has no function main; {manifest.SUGGESTION}")
         self._decode = module.lookup_function(manifest.DECODE_ENTRY) or self._main
-        self._idle = [self._new_context()]
+        self._idle.append(self._new_context())
+
+    def __del__(self) -> None:
+        self._device.drop(self._idle)
 
     def invoke(self, inputs: Iterable[iree.HalBufferView], count: int, decoding: bool) -> list[iree.HalBufferView]:
         """Returns the `count` results. `decoding` says that every dynamic size is 1. Call it with `turn` held."""
@@ -70,11 +68,11 @@ class Contexts:
     def restart(self) -> None:
         """Sets the module's mutable globals back to their first values."""
         with self.turn:
-            self._idle.clear()
+            self._device.drop(self._idle)
 
     def _new_context(self) -> iree.VmContext:
         try:
-            return iree.VmContext(_instance(), self._modules)
+            return iree.VmContext(devices.instance(), self._modules)
         except devices.IREE_ERRORS as error:
             raise self._unloadable(error) from None
 

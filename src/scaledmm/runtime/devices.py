@@ -1,37 +1,34 @@
-"""IREE's devices: opening the one that a model needs, and moving memory to it and back."""
+"""IREE's devices, and moving memory to them and back."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import os
+import functools
 import re
 import threading
-from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
 import iree.runtime as iree
 import numpy as np
 
 from scaledmm.core.weights import Array
 from scaledmm.errors import DeviceError
-from scaledmm.runtime import host, workers
-from scaledmm.runtime.artifact.manifest import Requirements
-from scaledmm.targets import cpu, gpu
+from scaledmm.runtime import host
+from scaledmm.targets.drivers import Driver
 
 _T = TypeVar("_T")
 IREE_ERRORS = (RuntimeError, ValueError, IndexError)
-_DRIVERS = {"cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
+_STAGING_BYTES = 16 << 20
 _BYTES = np.dtype(np.uint8)
 _DEVICE_LOCAL = int(iree.MemoryType.DEVICE_LOCAL)
 _HOST_LOCAL = int(iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE)
+_HOST_CACHED = int(iree.MemoryType.HOST_CACHED | iree.MemoryType.HOST_COHERENT)
 _DEFAULT = int(iree.BufferUsage.DEFAULT)
 _MAPPING = int(iree.BufferUsage.MAPPING)
 _SHARED = int(iree.BufferUsage.SHARING_IMMUTABLE)  # IREE marks constants with it, and `take` marks inputs
 _EVERY_ADDRESS = memoryview((ctypes.c_char * 2**57).from_address(0)).cast("B")  # slicing it is the fastest view
-
-_open: dict[tuple[int, str, int], Device] = {}
-_opening = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -43,42 +40,58 @@ def _moving(size: int) -> Iterator[None]:
 
 
 class Device:
-    """A device with memory of its own."""
+    """A device with memory of its own. Use it, and let go of its buffers, only inside `current()`."""
 
-    def __init__(self, handle: iree.HalDevice) -> None:
-        self.handle = handle
-        self.allocator = handle.allocator
+    def __init__(self, handle: iree.HalDevice, vendor: Driver | None = None) -> None:
+        self.handle, self.allocator, self.vendor = handle, handle.allocator, vendor
+        self.current = vendor.current if vendor else contextlib.nullcontext  # IREE binds no thread but its own
+        self._staging_turn = threading.Lock()
 
     def allocate(self, size: int) -> iree.HalBuffer:
         with _moving(size):
             return self.allocator.allocate_buffer(_DEVICE_LOCAL, _DEFAULT, max(size, 4))  # some drivers refuse 0
 
+    def drop(self, holders: list[Any]) -> None:
+        """Empties a list of what holds the device's memory. The garbage collector may call this on any thread."""
+        with contextlib.suppress(DeviceError), self.current():  # a forked child cannot reach its parent's GPU
+            holders.clear()
+
     def take(self, address: int, size: int) -> iree.HalBuffer:
         """A buffer of the host memory at `address`, which must outlive it."""
-        if not size:
-            return self.allocate(0)
-        memory = _EVERY_ADDRESS[address : address + size]
-        with _moving(size):
-            return self.allocator.allocate_buffer_copy(_DEVICE_LOCAL, _DEFAULT, self.handle, memory)
+        buffer, memory = self.allocate(size), _EVERY_ADDRESS[address : address + size]
+        with self._staging_turn:
+            for start in range(0, size, _STAGING_BYTES):
+                (staging, staged), part = self._staging, memory[start : start + _STAGING_BYTES]
+                staged[: len(part)] = part
+                self.copy(staging, buffer, len(part), target_offset=start)
+        return buffer
 
     def fetch(self, view: iree.HalBufferView, size: int, copy: bool = False) -> Array:
         """The bytes of a result, which belong to the caller. With `copy`, the module may still write to `view`."""
-        if not size:
-            return np.empty(0, np.uint8)
-        with _moving(size):
-            staging = self.allocator.allocate_buffer(_HOST_LOCAL, _DEFAULT | _MAPPING, size)
-        self.copy(view.get_buffer(), staging, size)
-        return host.aligned_copy(staging.map().asarray((size,), _BYTES))
+        data = host.aligned_empty((size,), _BYTES)
+        with self._staging_turn:
+            for start in range(0, size, _STAGING_BYTES):
+                (staging, staged), part = self._staging, data[start : start + _STAGING_BYTES]
+                self.copy(view.get_buffer(), staging, len(part), source_offset=start)
+                part[:] = staged[: len(part)]
+        return data
 
-    def copy(self, source: iree.HalBuffer, target: iree.HalBuffer, size: int) -> None:
+    def copy(self, source: iree.HalBuffer, target: iree.HalBuffer, size: int, **offsets: int) -> None:
         if not size:
             return
         with _moving(size):
             commands = iree.HalCommandBuffer(self.handle)
-            commands.copy(source, target, length=size, end=True)
+            commands.copy(source, target, length=size, end=True, **offsets)
             done = self.handle.create_semaphore(0)
             self.handle.queue_execute(commands, [], [(done, 1)])
             done.wait(1)
+
+    @functools.cached_property
+    def _staging(self) -> tuple[iree.HalBuffer, Array]:
+        """Pinned once, as pinning is slow. Without HOST_CACHED it would be write-combined, and very slow to read."""
+        with _moving(_STAGING_BYTES):
+            buffer = self.allocator.allocate_buffer(_HOST_LOCAL | _HOST_CACHED, _DEFAULT | _MAPPING, _STAGING_BYTES)
+            return buffer, buffer.map().asarray((_STAGING_BYTES,), _BYTES)
 
 
 class Cpu(Device):
@@ -105,42 +118,9 @@ def immortal(value: _T) -> _T:
     return value
 
 
-def driver_name(needs: Requirements, threads: int = 0) -> str:
-    return _DRIVERS.get(needs.backend) or ("local-sync" if threads == 1 else "local-task")
-
-
-def open_device(needs: Requirements, threads: int) -> Device:
-    """Raises DeviceError if this machine cannot run the model. Models share a device, and so its threads."""
-    _check(needs)
-    driver = driver_name(needs, threads)
-    key = (os.getpid(), driver, threads if needs.backend == "cpu" else 0)  # a forked child has none of our threads
-    with _opening:
-        if key not in _open:
-            iree._binding.disable_leak_checker()
-            try:
-                with workers.configured(threads):
-                    handle = iree._binding.create_hal_driver(driver).create_default_device()
-            except IREE_ERRORS as error:
-                raise DeviceError(
-                    f"the model needs {needs.name}, but no such device was found ({reason(error)}); "
-                    "install its driver, or compile for another target"
-                ) from None
-            _open[key] = immortal((Cpu if needs.backend == "cpu" else Device)(handle))
-        return _open[key]
-
-
-def _check(needs: Requirements) -> None:
-    if needs.backend != "cpu":
-        gpu.check_device(needs.name)
-    elif missing := sorted(set(needs.features) - cpu.host_features()):
-        raise DeviceError(
-            f"the model needs {needs.name}, but this {os.uname().machine} CPU lacks {_some(missing)}; "
-            "compile it on this machine, or for a target that both machines have, such as cpu:x86-64-v3"
-        )
-
-
-def _some(names: Sequence[str], most: int = 8) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+@functools.cache
+def instance() -> iree.VmInstance:
+    return immortal(iree.VmInstance())
 
 
 def status(error: Exception) -> tuple[str, str]:

@@ -15,9 +15,9 @@ import iree.runtime as iree
 from scaledmm.core import expressions
 from scaledmm.core.signature import Signature, TensorSpec
 from scaledmm.errors import InputError
-from scaledmm.runtime import devices, workers
+from scaledmm.runtime import opening, workers
 from scaledmm.runtime.artifact.folder import Folder
-from scaledmm.runtime.boundary import NUMPY, Boundary, Taken
+from scaledmm.runtime.boundary import NUMPY, TORCH_GPU, Boundary, Taken
 from scaledmm.runtime.contexts import Contexts
 from scaledmm.runtime.host import TensorTypes
 
@@ -37,8 +37,9 @@ class CallShapes:
 
 
 class Executable:
-    def __init__(self, folder: Folder, threads: int | None, owner: object = None) -> None:
-        self.folder = folder
+    def __init__(self, folder: Folder, threads: int | None, owner: object = None, *, device: int | None = None) -> None:
+        opening.check_index(folder.manifest.target.backend, device)
+        self.folder, self._index = folder, device
         self._owner = owner  # of a temporary folder
         self.signature = folder.manifest.signature
         self.threads = workers.count(threads)
@@ -54,17 +55,18 @@ class Executable:
         with self._opening:
             if self._process != os.getpid():
                 needs, stateful = self.folder.manifest.target, self.signature.stateful
-                self._device = devices.open_device(needs, self.threads)
-                self.boundary = Boundary(self._device, needs.backend, stateful)
+                self._device = opening.open_device(self.folder, self.threads, self._index)
+                self.boundary = Boundary(self._device, stateful)
                 # State, and a GPU's weights, live in one context. With workers, one call has every thread anyway.
                 movable = needs.backend == "cpu" and not stateful
-                self._contexts = Contexts(self.folder, self._device, parallel=movable and self.threads == 1)
+                with self._device.current():
+                    self._contexts = Contexts(self.folder, self._device, parallel=movable and self.threads == 1)
                 self._compares_times = movable and self.threads > 1
                 self._process = os.getpid()
 
     @functools.cached_property
     def _inline_contexts(self) -> Contexts:
-        return Contexts(self.folder, devices.open_device(self.folder.manifest.target, threads=1), parallel=True)
+        return Contexts(self.folder, opening.open_device(self.folder, threads=1), parallel=True)
 
     def reset(self) -> None:
         """Gives the buffers that calls change their first values again."""
@@ -78,10 +80,16 @@ class Executable:
         """The results, and the values of the signature's symbols. `default_place` serves a call with no inputs."""
         if self._process != os.getpid():
             self.open()
+        with self._device.current():
+            return self._call(tensors, default_place)
+
+    def _call(self, tensors: Sequence[Any], default_place: int) -> tuple[list[Any], dict[str, int]]:
         boundary = self.boundary
         taken = [boundary.take(tensor, types) for tensor, types in zip(tensors, self._inputs, strict=True)]
         places, _, _, shapes = zip(*taken, strict=True) if taken else ((default_place,), (), (), ())
         plan = self._plan(shapes)
+        if TORCH_GPU in places:
+            boundary.wait_for_torch()
         contexts = self._inline_contexts if plan.times.inline else self._contexts
         with contexts.turn:
             empty = plan.empty_results

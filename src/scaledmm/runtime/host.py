@@ -69,9 +69,13 @@ def address(array: Array) -> int:
     return array.ctypes.data
 
 
+def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> Array:
+    block = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, block, -address(block) % ALIGNMENT)
+
+
 def aligned_copy(array: Array) -> Array:
-    block = np.empty(array.nbytes + ALIGNMENT, np.uint8)
-    copy: Array = np.ndarray(array.shape, array.dtype, block, -address(block) % ALIGNMENT)
+    copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
 

@@ -10,13 +10,17 @@ from scaledmm.runtime.llm.language_model import LanguageModel
 
 
 def load(
-    path: str | os.PathLike[str], threads: int | None = None, *, check_weights: bool = False
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    check_weights: bool = False,
+    device: int | str | None = None,
 ) -> runtime.Model | LanguageModel:
     """Opens a folder that `scaledmm compile` or `save` wrote. The weights are mapped, not read.
 
     A compiled checkpoint comes back as `from_pretrained` returns it. `threads` is the number of CPU threads, by
-    default one a core. `check_weights` reads every weight and compares its hash. Raises InputError for a damaged
-    folder, and DeviceError if this machine cannot run the model.
+    default one a core. `check_weights` reads every weight and compares its hash. `device` is a GPU's index, by
+    default 0. Raises InputError for a damaged folder, and DeviceError if this machine cannot run the model.
     """
-    executable = runtime.open_executable(path, threads, check_weights=check_weights)
+    executable = runtime.open_executable(path, threads, check_weights=check_weights, device=device)
     return LanguageModel(executable) if settings.is_language_model(executable.folder) else runtime.Model(executable)

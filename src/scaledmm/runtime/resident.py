@@ -8,8 +8,9 @@ from typing import Any
 
 import iree.runtime as iree
 
-from scaledmm.runtime import devices
+from scaledmm.runtime import devices, dlpack
 from scaledmm.runtime.host import TensorTypes
+from scaledmm.targets import drivers
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -18,13 +19,21 @@ class DeviceTensor:
 
     shape: tuple[int, ...]
     _types: TensorTypes
-    _view: iree.HalBufferView
+    _holder: list[iree.HalBufferView]
     _device: devices.Device
     _from_torch: bool
 
+    @property
+    def _view(self) -> iree.HalBufferView:
+        return self._holder[0]
+
+    def __del__(self) -> None:
+        self._device.drop(self._holder)
+
     def to_host(self) -> Any:
         """A copy: a torch tensor if the inputs were, and otherwise a NumPy array."""
-        data = self._device.fetch(self._view, self._types.byte_count(self.shape), copy=True)
+        with self._device.current():
+            data = self._device.fetch(self._view, self._types.byte_count(self.shape), copy=True)
         return (self._types.as_torch if self._from_torch else self._types.as_numpy)(data, self.shape)
 
     def __repr__(self) -> str:
@@ -36,35 +45,35 @@ def copy_of(device: devices.Device, view: iree.HalBufferView, types: TensorTypes
     buffer = device.allocate(view.byte_length)
     device.copy(view.get_buffer(), buffer, view.byte_length)
     return DeviceTensor(
-        tuple(view.shape), types, iree.HalBufferView(buffer, view.shape, types.element), device, from_torch
+        tuple(view.shape), types, [iree.HalBufferView(buffer, view.shape, types.element)], device, from_torch
     )
 
 
-def shares_memory(place: Any, backend: str) -> bool:
-    """Whether torch's device `place` is the GPU that IREE opens, the first. torch calls ROCm's GPUs `cuda` too."""
-    return (place.type, place.index) == ("cuda", 0) and backend == (
-        "rocm" if sys.modules["torch"].version.hip else "cuda"
-    )
+def torch_backend() -> str:
+    """torch calls ROCm's GPUs `cuda` too."""
+    return "rocm" if sys.modules["torch"].version.hip else "cuda"
 
 
-def borrow(device: devices.Device, tensor: Any) -> iree.HalBuffer | None:
-    """The memory of a dense torch tensor, through DLPack. None if IREE's driver does not import it."""
-    torch = sys.modules["torch"]
-    if not tensor.numel():
-        return device.allocate(0)
-    if tensor.is_cuda:
-        torch.cuda.current_stream(tensor.device).synchronize()  # IREE works on a stream of its own
-    try:
-        capsule = torch.utils.dlpack.to_dlpack(tensor.reshape(-1).view(torch.uint8))
-        return device.handle.from_dlpack_capsule(capsule, memory_access=int(iree.MemoryAccess.ALL)).get_buffer()
-    except devices.IREE_ERRORS:
-        return None
+def shares_memory(device: devices.Device, place: Any) -> bool:
+    """Whether torch's device `place` is this one."""
+    vendor = device.vendor
+    return isinstance(vendor, drivers.BACKENDS[torch_backend()]) and (place.type, place.index) == ("cuda", vendor.index)
+
+
+def wait_for_torch(device: devices.Device) -> None:
+    """IREE works on a stream of its own, and has ended that work when it returns."""
+    if device.vendor and isinstance(device.vendor, drivers.BACKENDS[torch_backend()]):
+        sys.modules["torch"].cuda.current_stream(device.vendor.index).synchronize()
+
+
+def borrow(device: devices.Device, tensor: Any) -> iree.HalBuffer:
+    """The memory of a dense torch tensor."""
+    return dlpack.buffer_at(device, tensor.data_ptr(), tensor.nbytes)
 
 
 def to_torch(device: devices.Device, view: iree.HalBufferView, types: TensorTypes, place: Any) -> Any:
-    """A result as a tensor that torch owns, copied within the device. None if IREE's driver cannot do that."""
+    """A result as a tensor that torch owns, so that it is freed in the order of torch's stream."""
     tensor = sys.modules["torch"].empty(view.shape, dtype=types.torch_dtype, device=place)
-    if (target := borrow(device, tensor)) is None:
-        return None
-    device.copy(view.get_buffer(), target, view.byte_length)
+    wait_for_torch(device)  # its stream may still be using that memory for an earlier tensor
+    device.copy(view.get_buffer(), borrow(device, tensor), view.byte_length)
     return tensor

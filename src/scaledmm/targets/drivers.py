@@ -1,17 +1,20 @@
-"""Asks the vendors' drivers which GPU comes first, which is the one that IREE opens."""
+"""The vendors' driver libraries: which GPUs they have, and which one a thread works on."""
 
 from __future__ import annotations
 
+import abc
+import contextlib
 import ctypes
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from scaledmm.errors import DeviceError
 
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
-Call = Callable[..., None]
+_POOL_OF_POINTER, _RELEASE_THRESHOLD = 17, 4
 
 
 @dataclass(frozen=True)
@@ -23,56 +26,111 @@ class Device:
         return f"{self.name} ({self.arch})"
 
 
-def _cuda_device(call: Call) -> Device:
-    device, major, minor, name = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(256)
-    call("cuInit", 0)
-    call("cuDeviceGet", ctypes.byref(device), 0)
-    call("cuDeviceGetName", name, len(name), device)
-    call("cuDeviceGetAttribute", ctypes.byref(major), _COMPUTE_CAPABILITY_MAJOR, device)
-    call("cuDeviceGetAttribute", ctypes.byref(minor), _COMPUTE_CAPABILITY_MINOR, device)
-    return Device(f"sm_{major.value}{minor.value}", name.value.decode(errors="replace"))
+class Driver(abc.ABC):
+    """One GPU of a vendor's driver. `needed` starts the message of each DeviceError."""
+
+    title: ClassVar[str]
+    libraries: ClassVar[tuple[str, ...]]  # the last is the name that IREE opens
+    prefix: ClassVar[str]  # of its functions' names
+
+    def __init__(self, index: int, needed: str) -> None:
+        self.index, self._needed = index, needed
+        found = _load(self.libraries)
+        if found is None:
+            raise DeviceError(f"{needed}, but {self.title} ({self.libraries[0]}) was not found on this machine")
+        self.library_name, self._library = found
+        self._call(f"{self.prefix}Init", 0)
+        if index >= (count := self._count()):
+            raise DeviceError(f"{needed} as device {index}, but {self.title} shows {count} GPU(s), numbered from 0")
+
+    @abc.abstractmethod
+    def device(self) -> Device: ...
+
+    @abc.abstractmethod
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        """Makes this the calling thread's GPU. Afterwards the thread has its own again, which PyTorch also reads."""
+
+    @abc.abstractmethod
+    def _count(self) -> int: ...
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        if status := getattr(self._library, name)(*arguments):
+            raise DeviceError(f"{self._needed}, but {self.title} found no usable GPU ({name} gave error {status})")
+
+    def _integer(self, name: str, *arguments: Any) -> int:
+        found = ctypes.c_int()
+        self._call(name, ctypes.byref(found), *arguments)
+        return found.value
 
 
-def _hip_device(call: Call) -> Device:
-    properties = ctypes.create_string_buffer(8192)
-    call("hipInit", 0)
-    call("hipGetDeviceProperties", properties, 0)
-    # The structure starts with the name. Where the architecture lies differs between ROCm releases.
-    arch = re.search(rb"gfx[0-9a-f]+", properties.raw)
-    return Device(arch[0].decode() if arch else "unknown", properties.value.decode(errors="replace"))
+class Cuda(Driver):
+    title, libraries, prefix = "NVIDIA's driver", ("libcuda.so.1", "libcuda.so"), "cu"
+    _context: ctypes.c_void_p | None = None
 
+    def device(self) -> Device:
+        device, name = self._integer("cuDeviceGet", self.index), ctypes.create_string_buffer(256)
+        self._call("cuDeviceGetName", name, len(name), device)
+        attributes = (_COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR)
+        major, minor = (self._integer("cuDeviceGetAttribute", attribute, device) for attribute in attributes)
+        return Device(f"sm_{major}{minor}", name.value.decode(errors="replace"))
 
-@dataclass(frozen=True)
-class _Driver:
-    title: str
-    libraries: tuple[str, ...]
-    query: Callable[[Call], Device]
+    def version(self) -> tuple[int, int]:
+        """The newest release of CUDA that the driver serves."""
+        return divmod(self._integer("cuDriverGetVersion") // 10, 100)
 
-
-BACKENDS = {
-    "cuda": _Driver("NVIDIA's driver", ("libcuda.so.1", "libcuda.so"), _cuda_device),
-    "rocm": _Driver("ROCm's HIP runtime", ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6"), _hip_device),
-}
-
-
-def first_device(backend: str, needed: str) -> Device:
-    """`needed` starts the message of the DeviceError that is raised when there is none."""
-    driver = BACKENDS[backend]
-    library = _load(driver.libraries)
-    if library is None:
-        raise DeviceError(f"{needed}, but {driver.title} ({driver.libraries[0]}) was not found on this machine")
-
-    def call(name: str, *arguments: Any) -> None:
-        if status := getattr(library, name)(*arguments):
-            raise DeviceError(f"{needed}, but {driver.title} found no usable GPU ({name} gave error {status})")
-
-    return driver.query(call)
-
-
-def _load(names: tuple[str, ...]) -> ctypes.CDLL | None:
-    for name in names:
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        if self._context is None:
+            context = ctypes.c_void_p()
+            self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), self._integer("cuDeviceGet", self.index))
+            self._context = context
+        self._call("cuCtxPushCurrent_v2", self._context)
         try:
-            return ctypes.CDLL(name)
-        except OSError:
-            continue
+            yield
+        finally:
+            self._library.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+
+    def keep_pool_mapped(self, address: int) -> None:
+        """The pool that `address` came from no longer unmaps its free memory at each synchronisation."""
+        pool, threshold = ctypes.c_void_p(), ctypes.c_uint64(2**64 - 1)
+        self._library.cuPointerGetAttribute(ctypes.byref(pool), _POOL_OF_POINTER, ctypes.c_uint64(address))
+        if pool:  # a virtual GPU may have no pools
+            self._call("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, ctypes.byref(threshold))
+
+    def _count(self) -> int:
+        return self._integer("cuDeviceGetCount")
+
+
+class Hip(Driver):
+    title, libraries, prefix = "ROCm's HIP runtime", ("libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"), "hip"
+
+    def device(self) -> Device:
+        properties = ctypes.create_string_buffer(8192)
+        self._call("hipGetDeviceProperties", properties, self.index)
+        # The structure starts with the name. Where the architecture lies differs between ROCm releases.
+        arch = re.search(rb"gfx[0-9a-f]+", properties.raw)
+        return Device(arch[0].decode() if arch else "unknown", properties.value.decode(errors="replace"))
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        before = self._integer("hipGetDevice")
+        self._call("hipSetDevice", self.index)
+        try:
+            yield
+        finally:
+            self._library.hipSetDevice(before)
+
+    def _count(self) -> int:
+        return self._integer("hipGetDeviceCount")
+
+
+BACKENDS: dict[str, type[Cuda | Hip]] = {"cuda": Cuda, "rocm": Hip}
+
+
+def _load(names: tuple[str, ...]) -> tuple[str, ctypes.CDLL] | None:
+    """One that PyTorch has loaded comes first, as two runtimes in a process would not know each other's memory."""
+    for mode in os.RTLD_NOLOAD, ctypes.DEFAULT_MODE:
+        for name in names:
+            with contextlib.suppress(OSError):
+                return name, ctypes.CDLL(name, mode)
     return None

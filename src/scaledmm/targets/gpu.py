@@ -21,6 +21,7 @@ class Unit:
     triton: bool = False  # whether only Triton reaches it
     unpacks: bool = False  # whether Triton first decodes FP4 for it, two values an operation; only for a small M
     min_rows: int = 0  # of a Triton tile's long side
+    ptx: int = 0  # the version of PTX that brought it, if IREE emits it and the architecture is older
     narrow_sums: bool = False  # whether its accumulator keeps fewer bits than float32
 
 
@@ -59,7 +60,7 @@ def _block_scaled(family: str, min_rows: int = 0) -> tuple[Unit, ...]:
 
 
 _MMA, _MFMA, _WMMA = map(_decoding, ("mma.sync", "mfma", "wmma"))
-_ADA = (Unit("mma.sync fp8", _OCP, narrow_sums=True), *_MMA)
+_ADA = (Unit("mma.sync fp8", _OCP, ptx=84, narrow_sums=True), *_MMA)
 _HOPPER = (
     Unit("wgmma fp8", _OCP, mixed=True, triton=True, narrow_sums=True),
     *(Unit("wgmma bf16", (E2M1,), scale, triton=True, unpacks=True) for scale in (_MX, _NV)),
@@ -90,28 +91,30 @@ GPUS = (
 BY_NAME = {name: gpu for gpu in GPUS for name in (gpu.target.name, *gpu.products)}
 
 
-def find(name: str) -> Target | None:
-    """The target of this name or product. Bare `cuda` and `rocm` stand for the local GPU."""
+def find(name: str, index: int = 0) -> Target | None:
+    """The target of this name or product. Bare `cuda` and `rocm` stand for the local GPU of this index."""
     if name in drivers.BACKENDS:
-        return _detect(name).target
+        return _detect(name, index).target
     return BY_NAME[name].target if name in BY_NAME else None
 
 
-def check_device(target_name: str) -> None:
-    """Raises DeviceError unless the first local GPU runs modules of this target. Other targets pass."""
+def check_device(target_name: str, index: int = 0) -> drivers.Driver | None:
+    """Raises DeviceError unless this local GPU runs modules of this target. Other targets pass, with no driver."""
     backend = target_name.partition(":")[0]
     if backend not in drivers.BACKENDS:
-        return
+        return None
     needed = f"the model needs {target_name}"
-    found = drivers.first_device(backend, needed)
-    if not _runs_on(BY_NAME[target_name], found.arch):
-        raise DeviceError(f"{needed}, but the GPU is {found}; compile it again with the target {backend!r}")
+    driver = drivers.BACKENDS[backend](index, needed)
+    if not _runs_on(BY_NAME[target_name], (found := driver.device()).arch):
+        suggestion = f"compile it again with the target {backend!r}, or choose another device"
+        raise DeviceError(f"{needed}, but the GPU is {found}; {suggestion}")
+    return driver
 
 
-def _detect(backend: str) -> Gpu:
+def _detect(backend: str, index: int) -> Gpu:
     example = next(gpu.target.name for gpu in GPUS if gpu.backend == backend)
     needed = f"the target {backend!r} stands for the local GPU (to compile without one, name one, such as {example})"
-    found = drivers.first_device(backend, needed)
+    found = drivers.BACKENDS[backend](index, needed).device()
     fitting = [gpu for gpu in GPUS if gpu.backend == backend and _runs_on(gpu, found.arch)]
     if not fitting:
         raise DeviceError(f"no target runs on {found}; `scaledmm targets` lists the GPUs that scaledmm compiles for")

@@ -13,7 +13,6 @@ import torch
 from torch.export import Dim
 
 import scaledmm
-from scaledmm.runtime import resident
 
 Pair = collections.namedtuple("Pair", "low high")
 
@@ -218,16 +217,6 @@ def test_a_call_past_the_size_limit_is_refused_before_any_copy(model):
 def test_a_wrong_number_of_threads(saved, threads):
     with pytest.raises(scaledmm.InputError, match="threads is"):
         scaledmm.load(saved, threads)
-
-
-def test_torchs_device_memory_is_used_in_place(model):
-    """The way that CUDA tensors take, on a CPU."""
-    executable, x = model._executable, inputs()[0]
-    borrowed = resident.borrow(executable._device, x)
-    x += 1
-    assert bytes(borrowed.map().asarray([x.nbytes], np.dtype("u1"))) == x.numpy().tobytes()
-    half = model.to_device(inputs()[1])
-    assert_same([resident.to_torch(executable._device, half._view, half._port, "cpu")], inputs()[1:2])
 
 
 class Counter(torch.nn.Module):

@@ -53,6 +53,9 @@ class Build:
         assert counts, "there is no PTX"
         return sum(counts)
 
+    def ptx_versions(self):
+        return {re.search(r"\n\.version (\S+)", file.read_text())[1] for file in self.dump.glob("*.ptx")}
+
     def labels(self):
         return [call["kernel"] for call in artifact.read(self.folder).manifest.calls]
 

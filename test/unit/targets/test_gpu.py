@@ -2,6 +2,7 @@ import ctypes
 from types import SimpleNamespace
 
 import pytest
+from support.gpu.simulation import Machine
 
 from scaledmm import DeviceError, targets
 from scaledmm.cli.main import main
@@ -21,19 +22,15 @@ def test_names_and_products_are_distinct():
     assert [targets.resolve(name).name for name in ("H100", "mi355x")] == ["cuda:sm_90", "rocm:gfx950"]
 
 
-@pytest.mark.parametrize(
-    ("arch", "target"), [("sm_90", "sm_90"), ("sm_87", "sm_86"), ("sm_103", "sm_89"), ("sm_120", "sm_120")]
-)
-def test_bare_cuda_is_the_latest_target_that_the_gpu_runs(arch, target, monkeypatch):
-    monkeypatch.setattr(drivers, "first_device", lambda *_: drivers.Device(arch, "a GPU"))
-    assert targets.resolve("cuda").arch == target
-    gpu.check_device("cuda:sm_80")
+def test_bare_cuda_is_the_latest_target_that_the_gpu_runs():
+    machine = Machine("cuda:sm_90", "cuda:sm_87", "cuda:sm_103", "cuda:sm_120")
+    script = "from scaledmm import targets; result = [targets.resolve('cuda', index).arch for index in range(4)]"
+    assert machine.python(script) == ["sm_90", "sm_86", "sm_89", "sm_120"]
 
 
-def test_a_gpu_that_is_too_old_is_named(monkeypatch):
-    monkeypatch.setattr(drivers, "first_device", lambda *_: drivers.Device("sm_75", "Tesla T4"))
-    with pytest.raises(DeviceError, match=r"no target runs on Tesla T4 \(sm_75\)"):
-        targets.resolve("cuda")
+def test_a_gpu_that_is_too_old_is_named():
+    with pytest.raises(DeviceError, match=r"no target runs on Stub GPU \(sm_75\)"):
+        Machine("cuda:sm_75").python("from scaledmm import targets; targets.resolve('cuda')")
 
 
 def test_rocm_is_asked_for_its_architecture(monkeypatch):
@@ -41,8 +38,11 @@ def test_rocm_is_asked_for_its_architecture(monkeypatch):
         record = b"Instinct".ljust(1160, b"\0") + b"gfx942:sramecc+:xnack-"
         ctypes.memmove(buffer, record, len(record))
 
-    library = SimpleNamespace(hipInit=lambda flags: 0, hipGetDeviceProperties=properties)
-    monkeypatch.setattr(drivers, "_load", lambda names: library)
+    def count(out):
+        out._obj.value = 1
+
+    library = SimpleNamespace(hipInit=lambda flags: 0, hipGetDeviceCount=count, hipGetDeviceProperties=properties)
+    monkeypatch.setattr(drivers, "_load", lambda names: (names[0], library))
     assert targets.resolve("rocm").name == "rocm:gfx942"
     with pytest.raises(DeviceError, match=r"needs rocm:gfx950, but the GPU is Instinct \(gfx942\)"):
         gpu.check_device("rocm:gfx950")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 
 from scaledmm.core.dtypes import BOOL, DType
-from scaledmm.runtime import devices
+from scaledmm.runtime import opening
 from scaledmm.runtime.artifact.folder import PARAMETER_SCOPE, Folder
 from scaledmm.runtime.artifact.manifest import MODULE, WEIGHTS
 
@@ -17,7 +17,7 @@ def command(folder: Folder) -> str:
     return shlex.join(
         [
             "iree-run-module",
-            f"--device={devices.driver_name(folder.manifest.target)}",
+            f"--device={opening.driver_name(folder.manifest.target)}",
             f"--module={folder.path / MODULE}",
             f"--parameters={PARAMETER_SCOPE}={folder.path / WEIGHTS}",
             "--function=main",

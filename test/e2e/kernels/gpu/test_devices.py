@@ -28,7 +28,7 @@ def for_hopper(tmp_path_factory):
     [
         ("cuda:sm_80", r"needs cuda:sm_90, but the GPU is Stub GPU \(sm_80\)"),
         ("cuda:sm_100", r"needs cuda:sm_90, but the GPU is Stub GPU \(sm_100\)"),
-        (None, r"needs cuda:sm_90, but NVIDIA's driver found no usable GPU \(cuInit gave error 100\)"),
+        ("cuda", r"needs cuda:sm_90, but NVIDIA's driver found no usable GPU \(cuInit gave error 100\)"),
     ],
 )
 def test_the_wrong_gpu_is_named(for_hopper, found, message):

@@ -26,6 +26,15 @@ EXPECTED = {
 # In the kernel for NVFP4 with few rows, ptxas stores and loads 12 bytes to fit more blocks on a multiprocessor.
 # Only a directive that IREE cannot emit would stop it.
 KNOWN_SPILLS = {"cuda:sm_80": 24}
+# The oldest that has the architecture and its instructions, for IREE's kernels and for Triton's.
+PTX_VERSIONS = {
+    "cuda:sm_80": {"7.3"},
+    "cuda:sm_86": {"7.3"},
+    "cuda:sm_89": {"8.4"},
+    "cuda:sm_90": {"7.8", "8.0"},
+    "cuda:sm_100": {"8.6", "8.8"},
+    "cuda:sm_120": {"8.7"},
+}
 TARGETS = [gpu.target.name for gpu in GPUS if gpu.units]
 
 
@@ -41,6 +50,7 @@ def test_every_recipe(target, tmp_path):
     assert [label[: len(name)] for label, name in zip(made.labels(), expected, strict=True)] == expected
     assert made.matrix_instructions() == sorted(expected)
     if target.startswith("cuda"):
+        assert made.ptx_versions() == PTX_VERSIONS[target]
         assert made.spilled_bytes() == KNOWN_SPILLS.get(target, 0)
         run = simulation.run(made.folder, [module.inputs()], target)
         assert_all_within_bound(run.results[0], module.calls)

@@ -14,8 +14,11 @@ from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.errors import PTXASError
 
-_PTX_VERSION = 88  # left alone, Triton stamps Blackwell's PTX with a version that CUDA 13.0 cannot read
+# The versions of PTX to try, oldest first, so that old drivers read it. The first is the one that brought the
+# architecture. sm_100's block-scaled instruction is spelled as in the last.
+_PTX_VERSIONS = {"sm_90": (80,), "sm_100": (86, 88), "sm_120": (87,)}
 
 
 def _specialised(kernel: Any, spec: dict) -> Any:
@@ -30,8 +33,15 @@ def _specialised(kernel: Any, spec: dict) -> Any:
 
 def _for_cuda(source: Any, arch: str, options: dict) -> tuple[Any, bytes, int]:
     # Shared memory already limits the blocks on a multiprocessor, so ptxas should not spill to fit more.
-    options = options | {"ptx_version": _PTX_VERSION, "maxnreg": 255}
-    made = triton.compile(source, GPUTarget("cuda", int(arch.removeprefix("sm_")), 32), options)
+    options, target = options | {"maxnreg": 255}, GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
+    versions = _PTX_VERSIONS.get(arch, (78,))
+    for version in versions:
+        try:
+            made = triton.compile(source, target, options | {"ptx_version": version})
+            break
+        except PTXASError:
+            if version == versions[-1]:
+                raise
     return made, made.asm["ptx"].encode(), made.metadata.shared
 
 

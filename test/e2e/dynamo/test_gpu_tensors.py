@@ -1,0 +1,57 @@
+"""PyTorch's own CUDA tensors under torch.compile, on a stub of CUDA in which none of PyTorch's kernels runs."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from support import torchao_models
+from support.calls import assert_within_bound, draw
+from support.gpu.simulation import Machine
+
+import scaledmm
+
+pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="this PyTorch is not built for CUDA")
+
+SCRIPT = """
+    import torch
+    from support.calls import Matmuls, draw
+    from support.gpu.transfers import moved
+
+    call = draw("mxfp4", 5, 32, 128, result=torch.float32)
+    layers = [moved(Matmuls([call]), device) for device in ("cuda:1", "cuda:0")]
+
+    @torch.compile(backend="scaledmm", fullgraph=True)
+    def both(first, second):
+        return (layers[0](*first)[0] * 2 + torch.ones(32, device="cuda:1")) - 1, layers[1](*second)[0]
+
+    inputs = [[moved(x, device) for x in layers[0].inputs()] for device in ("cuda:1", "cuda:0")]
+    later = [moved(x, "cuda:1") for x in layers[0].inputs([call.with_rows(5)])]
+    results = [*both(*inputs)]
+    note("warm")
+    for tensor, new in zip(inputs[0], later):
+        tensor.view(torch.uint8).copy_(new.view(torch.uint8))  # still waiting on PyTorch's stream
+    results.append(both(*inputs)[0])
+    note("done")
+    result = [(str(tensor.device), tensor.cpu()) for tensor in results], torch.cuda.current_device()
+"""
+
+
+def machine(*gpus):
+    made = Machine(*gpus, torch_cuda=True)
+    made.environment["PYTHONPATH"] = ":".join(
+        str(Path(file).parents[1]) for file in (scaledmm.__file__, torchao_models.__file__)
+    )
+    return made
+
+
+def test_each_matmul_runs_where_its_tensors_are_in_the_order_of_their_stream():
+    gpus, call = machine("cuda:sm_80", "cuda:sm_90"), draw("mxfp4", 5, 32, 128, result=torch.float32)
+    results, current = gpus.python(SCRIPT)
+    devices, (first, second, later) = zip(*results, strict=True)
+    assert (devices, current) == (("cuda:1", "cuda:0", "cuda:1"), 0)
+    assert_within_bound(second, call)
+    for got, made in (first, call), (later, call.with_rows(5)):
+        torch.testing.assert_close(got, made.product().result() * 2)
+    assert {device for _, device in gpus.noted("launch", after="warm")} == {"0", "1"}
+    for transfer in "upload", "download":
+        assert gpus.noted(transfer, after="warm") == gpus.noted(transfer, after="done")

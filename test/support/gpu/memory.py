@@ -1,0 +1,93 @@
+"""Memory that a simulated kernel reads and writes, for all its threads at once. A stray access is a fault."""
+
+import numpy as np
+
+
+class KernelFaultError(Exception):
+    """What would crash a kernel on a GPU, or what an interpreter does not know how to run."""
+
+
+class Memory:
+    """Bytes that start at the address `base`. `live`, if given, is 0 for each byte that no allocation holds.
+
+    Only the ends of an access are checked, so allocations must lie further apart than the widest access.
+    """
+
+    def __init__(self, data, live=None, base=0, name="device memory"):
+        self.data, self.live, self.base, self.name = data, live, base, name
+
+    def load(self, addresses, size, active=True):
+        """The `size` bytes at each address, along a new last axis. They are 0 where `active` is false."""
+        offsets, chosen = self._offsets(addresses, size, active)
+        if chosen is None:
+            return self._windows(size)[offsets]
+        found = np.zeros((*chosen.shape, size), np.uint8)
+        if offsets.size:
+            found[chosen] = self._windows(size)[offsets]
+        return found
+
+    def store(self, addresses, data, active=True):
+        """`data` is shaped as `load` returns it."""
+        offsets, chosen = self._offsets(addresses, data.shape[-1], active)
+        if offsets.size:
+            self._windows(data.shape[-1])[offsets] = data if chosen is None else data[chosen]
+
+    def update(self, addresses, function, operands, active=True):
+        """An atomic operation: each thread in turn stores `function(old, *its operands)`. Returns the old values."""
+        dtype, old = operands[0].dtype, np.zeros_like(operands[0])
+        for thread in map(tuple, np.argwhere(np.broadcast_to(active, addresses.shape))):
+            address = addresses[thread][None]
+            found = self.load(address, dtype.itemsize).view(dtype)[0]
+            new = function(found, *(operand[thread][None] for operand in operands))
+            self.store(address, np.asarray(new, dtype).view(np.uint8)[None])
+            old[thread] = found[0]
+        return old
+
+    def check(self, addresses, size, active=True):
+        self._offsets(addresses, size, active)
+
+    def _windows(self, size):
+        return np.ndarray((len(self.data) - size + 1, size), np.uint8, self.data, strides=(1, 1))
+
+    def _offsets(self, addresses, size, active):
+        """Of the active threads, with the mask that chose them, or None if they are all active."""
+        offsets = np.asarray(addresses).astype(np.int64) - self.base
+        chosen = None if np.all(active) else np.broadcast_to(active, offsets.shape)
+        offsets = offsets if chosen is None else offsets[chosen]
+        stray = (offsets < 0) | (offsets > len(self.data) - size)
+        if self.live is not None and not stray.any():
+            stray = (self.live[offsets] == 0) | (self.live[offsets + size - 1] == 0)
+        if stray.any():
+            address = int(offsets[stray].flat[0]) + self.base
+            raise KernelFaultError(f"a stray access of {size} bytes at {address:#x} in {self.name}")
+        return offsets, chosen
+
+
+class PrivateMemories:
+    """`count` memories of `size` bytes, each starting at address 0: the blocks' shared memory, or the threads' stacks.
+
+    `owners` says whose memory each address is in, and broadcasts against the addresses. Unwritten bytes read as NaNs.
+    """
+
+    def __init__(self, count, size, name):
+        self.size, self._all = size, Memory(np.full(count * size, 0xFF, np.uint8), name=name)
+
+    def load(self, owners, addresses, size, active=True):
+        return self._all.load(self._placed(owners, addresses, size, active), size, active)
+
+    def store(self, owners, addresses, data, active=True):
+        self._all.store(self._placed(owners, addresses, data.shape[-1], active), data, active)
+
+    def update(self, owners, addresses, function, operands, active=True):
+        placed = self._placed(owners, addresses, operands[0].itemsize, active)
+        return self._all.update(placed, function, operands, active)
+
+    def _placed(self, owners, addresses, size, active):
+        addresses = np.asarray(addresses).astype(np.int64)
+        stray = ((addresses < 0) | (addresses > self.size - size)) & active
+        if stray.any():
+            address = int(np.broadcast_to(addresses, stray.shape)[stray].flat[0])
+            raise KernelFaultError(
+                f"a stray access of {size} bytes at {address} in {self.size} bytes of {self._all.name}"
+            )
+        return addresses + np.asarray(owners, np.int64) * self.size

@@ -1,0 +1,110 @@
+"""Reads one kernel out of a PTX module."""
+
+import functools
+import math
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+_TOKEN = re.compile(r"\s*(?:(?P<brace>[{}])|(?P<label>[$\w]+):(?!:)|(?P<statement>[^;]+);)")
+_VARIABLE = re.compile(
+    r"(?P<extern>\.extern )?\.(?P<space>shared|local|global|const) \.align (?P<alignment>\d+) \.[bus](?P<bits>\d+)\s+"
+    r"(?P<name>[$\w]+)(?:\[(?P<count>\d*)\])?(?: = {?(?P<values>[^};]*)}?)?;"
+)
+
+
+class Address(NamedTuple):
+    base: str
+    offset: int
+
+
+@dataclass(frozen=True)
+class Statement:
+    guard: str | None  # a predicate, perhaps after "!"
+    opcode: str
+    operands: list  # each a name, a number's text, an Address, or a list of names
+
+    def __str__(self):
+        return f"{self.opcode} {self.operands}"
+
+
+@dataclass
+class Kernel:
+    name: str
+    parameters: list[str]
+    threads: int
+    statements: list[Statement] = field(default_factory=list)
+    labels: dict[str, int] = field(default_factory=dict)
+    register_types: dict[str, str] = field(default_factory=dict)
+    variables: dict[str, tuple[str, int]] = field(default_factory=dict)  # each one's state space and address there
+    images: dict[str, bytearray] = field(default_factory=dict)  # what each state space holds at first
+
+
+@functools.lru_cache(256)
+def parse(module, name):
+    module = _without_comments(module)
+    header, body = re.search(rf"\.entry {re.escape(name)}\((.*?)\n{{(.*)", module, re.DOTALL).groups()
+    threads = math.prod(map(int, re.search(r"\.(?:max|req)ntid ([\d, ]+)", header)[1].split(",")))
+    kernel = Kernel(name, re.findall(r"[$\w]+_param_\d+", header), threads)
+    body = body[: _read_body(kernel, body)]
+    outer = re.split(r"\.entry |\.func ", module, maxsplit=1)[0]
+    declared = [*_VARIABLE.finditer(outer), *_VARIABLE.finditer(body)]
+    for variable in sorted(declared, key=lambda found: bool(found["extern"])):  # dynamic shared memory comes last
+        if variable["name"] in body:
+            _place(kernel, variable)
+    return kernel
+
+
+@functools.lru_cache(32)
+def _without_comments(module):
+    return re.sub(r"//.*|^\s*\.(loc|file)\s.*", "", module, flags=re.MULTILINE)
+
+
+def _read_body(kernel, body):
+    """Returns its length. Names that inline assembly declares inside braces get the scope's number."""
+    scopes, position = [{}], 0
+    while scopes:
+        token = _TOKEN.match(body, position)
+        position, text = token.end(), token["statement"]
+        suffix = scopes[-1].get("{", "")
+        if token["brace"] == "{":
+            labels = re.findall(r"([$\w]+):\s", body[position : body.index("}", position)])
+            scopes.append(scopes[-1] | {"{": f"@{position}"} | {label: f"{label}@{position}" for label in labels})
+        elif token["brace"]:
+            scopes.pop()
+        elif token["label"]:
+            kernel.labels[scopes[-1].get(token["label"], token["label"])] = len(kernel.statements)
+        elif text.startswith(".reg"):
+            type, names = re.fullmatch(r"\.reg\s*\.(\w+)\s+(.*)", text, re.DOTALL).groups()
+            for name, count in re.findall(r"([%$\w]+)(?:<(\d+)>)?", names):
+                for each in [f"{name}{index}" for index in range(int(count))] if count else [name]:
+                    kernel.register_types[each + suffix] = type
+                    if suffix:
+                        scopes[-1][each] = each + suffix
+        elif not text.startswith("."):
+            kernel.statements.append(_statement(text, scopes[-1]))
+    return position
+
+
+def _statement(text, renamed):
+    guard, opcode, rest = re.fullmatch(r"(?:@(\S+)\s+)?([\w.:]+)\s*(.*)", text, re.DOTALL).groups()
+    if renamed:
+        guard, rest = (x and re.sub(r"[%$\w]+", lambda name: renamed.get(name[0], name[0]), x) for x in (guard, rest))
+    return Statement(guard, opcode, list(map(_operand, re.findall(r"{[^}]*}|\[[^]]*\]|[^,\s]+", rest))))
+
+
+def _operand(text):
+    if text.startswith("["):
+        base, _, offset = text.strip("[]").partition("+")
+        return Address(base.strip(), int(offset or "0", 0))
+    return re.findall(r"[^{},\s]+", text) if text.startswith("{") else text
+
+
+def _place(kernel, variable):
+    space = "const" if variable["space"] == "global" else variable["space"]  # only tables of constants are global
+    image, size = kernel.images.setdefault(space, bytearray()), int(variable["bits"]) // 8
+    image += bytes(-len(image) % int(variable["alignment"]))
+    kernel.variables[variable["name"]] = space, len(image)
+    values = [int(value) % 256**size for value in re.findall(r"-?\d+", variable["values"] or "")]
+    count = 1 if variable["count"] is None else int(variable["count"] or 0)
+    image += b"".join(value.to_bytes(size, "little") for value in values).ljust(count * size, b"\0")
