@@ -1,7 +1,7 @@
 """List the targets, with the matrix instruction that each GPU uses for each recipe.
 
-A GPU is marked compiled (its assembly is checked), simulated (its modules run right without the hardware) or run
-(on the hardware). A bf16 instruction means that the kernel decodes the operands to bfloat16.
+Each GPU's line says how far its modules have been tested.
+A bf16 instruction means that the kernel decodes the operands to bfloat16.
 
 Example:
   scaledmm targets
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     print("\n".join(aligned([(name, "runs on this host" if name in usable else "") for name in cpu.TARGETS])))
     for row in gpu.GPUS:
         products = f" ({', '.join(row.products)})" if row.products else ""
-        print(f"\n{row.target.name}{products}: {row.evidence}{'' if row.evidence == 'run' else ', not run on a GPU'}")
+        print(f"\n{row.target.name}{products}: {gpu.EVIDENCE[row.evidence]}")
         for kernel, names in _recipes_by_kernel(row).items():
             print(f"  {kernel}: {names}")
     return 0

@@ -31,7 +31,7 @@ class Gpu:
     arch: str
     products: tuple[str, ...]
     units: tuple[Unit, ...]  # the first that fits is used
-    evidence: str  # compiled, simulated or run: the furthest that tests have taken its modules
+    evidence: str  # a key of EVIDENCE
     shared_kib: int = 0  # shared memory for one block of a Triton kernel
     described: bool = False  # whether the module must describe the device, because IREE has no right entry for it
 
@@ -40,6 +40,13 @@ class Gpu:
         return Target(self.backend, self.arch, tuple(flag.format(self.arch) for flag in _FLAGS[self.backend]))
 
 
+# How far tests have taken a target's modules.
+EVIDENCE = {
+    "compiled": "compiled, not run on a GPU",
+    "interpreted": "run in an interpreter of its machine code, not on a GPU",
+    "software driver": "run on a software driver, not on a GPU",
+    "run": "run on a GPU",
+}
 _FLAGS = {
     "cuda": ("--iree-hal-target-device=cuda", "--iree-cuda-target={}"),
     "rocm": ("--iree-hal-target-device=hip", "--iree-rocm-target={}"),
@@ -74,19 +81,19 @@ _CDNA4 = (Unit("mfma block-scaled", (E2M1,), _MX), Unit("mfma fp8", _OCP, mixed=
 _RDNA4 = (Unit("wmma fp8", _OCP, mixed=True), *_WMMA)
 
 GPUS = (
-    Gpu("cuda", "sm_80", ("a100", "a30"), _MMA, "simulated"),
-    Gpu("cuda", "sm_86", ("a10", "a40", "rtx3090"), _MMA, "simulated", described=True),
-    Gpu("cuda", "sm_89", ("l4", "l40", "l40s", "rtx4090"), _ADA, "simulated"),
-    Gpu("cuda", "sm_90", ("h100", "h200", "gh200"), _HOPPER, "simulated", shared_kib=227, described=True),
-    Gpu("cuda", "sm_100", ("b200", "gb200"), _BLACKWELL, "simulated", shared_kib=227, described=True),
-    Gpu("cuda", "sm_120", ("rtx5090", "rtxpro6000"), _BLACKWELL_RTX, "simulated", shared_kib=99),
+    Gpu("cuda", "sm_80", ("a100", "a30"), _MMA, "interpreted"),
+    Gpu("cuda", "sm_86", ("a10", "a40", "rtx3090"), _MMA, "interpreted", described=True),
+    Gpu("cuda", "sm_89", ("l4", "l40", "l40s", "rtx4090"), _ADA, "interpreted"),
+    Gpu("cuda", "sm_90", ("h100", "h200", "gh200"), _HOPPER, "interpreted", shared_kib=227, described=True),
+    Gpu("cuda", "sm_100", ("b200", "gb200"), _BLACKWELL, "interpreted", shared_kib=227, described=True),
+    Gpu("cuda", "sm_120", ("rtx5090", "rtxpro6000"), _BLACKWELL_RTX, "interpreted", shared_kib=99),
     Gpu("rocm", "gfx90a", ("mi210", "mi250", "mi250x"), _MFMA, "compiled"),
     Gpu("rocm", "gfx942", ("mi300", "mi300a", "mi300x", "mi325x"), _CDNA3, "compiled"),
     Gpu("rocm", "gfx950", ("mi350x", "mi355x"), _CDNA4, "compiled"),
     Gpu("rocm", "gfx1100", ("rx7900xtx", "w7900"), _WMMA, "compiled"),
     Gpu("rocm", "gfx1200", ("rx9060xt",), _RDNA4, "compiled"),
     Gpu("rocm", "gfx1201", ("rx9070", "rx9070xt", "r9700"), _RDNA4, "compiled"),
-    Gpu("vulkan", "", (), (), "simulated", described=True),
+    Gpu("vulkan", "", (), (), "software driver", described=True),
 )
 BY_NAME = {name: gpu for gpu in GPUS for name in (gpu.target.name, *gpu.products)}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import re
 
 from scaledmm.errors import DeviceError
@@ -19,7 +20,7 @@ _FIRST_READER = {
 }
 
 
-def check_driver(driver: Cuda, module: bytes | memoryview) -> None:
+def check_driver(driver: Cuda, module: bytes | mmap.mmap) -> None:
     """Raises DeviceError unless the driver reads all the PTX in a compiled module, which holds it as text."""
     versions = {found.decode() for found in re.findall(rb"\n\.version (\d+\.\d+)\n\.target sm_", module)}
     cuda, release = max((_FIRST_READER[version] for version in versions & _FIRST_READER.keys()), default=((0, 0), 0))
