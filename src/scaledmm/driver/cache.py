@@ -14,7 +14,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from scaledmm.core import records, versions
@@ -44,14 +44,27 @@ def load_or_build(key: str, build: Callable[[Path], None]) -> folder.Folder:
         with contextlib.suppress(OSError):
             os.utime(root / key)
         return found
-    with _scratch(root if limit else None) as scratch:
-        entry = scratch / key
-        entry.mkdir()
+    if limit:
+        try:
+            return _build_in_cache(root, key, build, limit)
+        except staging.WriteError as error:
+            _log.warning("not caching (%s); set %s to another folder", error, PLACE_VARIABLE)
+    with tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
+        build(Path(scratch))
+        return folder.read(Path(scratch))
+
+
+def _build_in_cache(root: Path, key: str, build: Callable[[Path], None], limit: float) -> folder.Folder:
+    with contextlib.ExitStack() as stack:
+        with staging.explained(root):
+            root.mkdir(mode=0o700, parents=True, exist_ok=True)  # what is in it gets run
+            entry = stack.enter_context(staging.stage(root)) / key
+            entry.mkdir()
         build(entry)
         built = folder.read(entry)
-        if scratch.parent == root and _size(entry) <= limit:
+        if _size(entry) <= limit:
             _admit(entry, root, limit)
-    return built
+        return built
 
 
 def place() -> Path:
@@ -74,20 +87,6 @@ def _toolchain() -> bytes:
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(hashlib.sha256(source.read_bytes()).digest())
     return digest.digest()
-
-
-@contextlib.contextmanager
-def _scratch(root: Path | None) -> Iterator[Path]:
-    """A folder inside the cache, or a temporary one if the cache is off or cannot be written."""
-    with contextlib.ExitStack() as stack:
-        scratch = None
-        if root is not None:
-            try:
-                root.mkdir(mode=0o700, parents=True, exist_ok=True)  # what is in it gets run
-                scratch = stack.enter_context(staging.stage(root))
-            except OSError as error:
-                _log.warning("not caching in %s (%s); set %s to another folder", root, error.strerror, PLACE_VARIABLE)
-        yield scratch or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="scaledmm-")))
 
 
 def _admit(entry: Path, root: Path, limit: float) -> None:

@@ -1,6 +1,7 @@
 """The disk cache of compiled folders."""
 
 import dataclasses
+import errno
 import os
 import subprocess
 import sys
@@ -93,3 +94,18 @@ for turn in range(30):
     children = [subprocess.Popen([sys.executable, "-c", script], cwd=Path(folders.__file__).parents[1]) for _ in "abc"]
     assert [child.wait() for child in children] == [0, 0, 0]
     assert 0 < sum(file.stat().st_size for file in root.glob("*/*")) <= 6000
+
+
+@pytest.mark.parametrize("call", ["mkdir", "open"])
+def test_a_full_disk_under_the_cache_does_not_fail_a_build(call, root, monkeypatch):
+    original, warnings = getattr(Path, call), []
+
+    def failing(path, *args, **kwargs):
+        if root in path.parents and len(path.relative_to(root).parts) > 1 and "rb" not in args:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return original(path, *args, **kwargs)
+
+    monkeypatch.setattr(Path, call, failing)
+    monkeypatch.setattr(cache._log, "warning", lambda *parts: warnings.extend(parts))
+    assert is_built("a") and not list(root.iterdir())
+    assert "No space left" in str(warnings)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import weakref
@@ -63,7 +64,8 @@ def as_path(path: object) -> Path:
 
 def is_model(path: Path) -> bool:
     """Whether `path` is meant as a compiled folder, whole or not."""
-    return (path / MODULE).exists() or ((path / MANIFEST).exists() and (path / WEIGHTS).exists())
+    module, record, weights = (staging.current(path, name).exists() for name in (MODULE, MANIFEST, WEIGHTS))
+    return module or (record and weights)
 
 
 def write(
@@ -99,17 +101,18 @@ def read(path: Path) -> Folder:
         state = "is not a folder" if os.path.lexists(path) else "does not exist"
         raise InputError(f"{path} {state}; give a folder that `scaledmm compile` or `save` wrote")
     with staging.locked(path, exclusive=False):
-        if not os.path.lexists(path / MANIFEST):
+        place = functools.partial(staging.current, path)
+        if not os.path.lexists(place(MANIFEST)):
             raise InputError(f"{path} has no {MANIFEST}; give a folder that `scaledmm compile` or `save` wrote")
-        record = manifest.read(path / MANIFEST)
+        record = manifest.read(place(MANIFEST))
         try:
-            contents = {name: safetensors.map_file(path / name) for name in record.files}
+            contents = {name: safetensors.map_file(place(name)) for name in record.files}
         except InputError as error:
             raise InputError(f"{error}; {SUGGESTION}") from None
         for name in sorted(record.files.keys() - {WEIGHTS}):
             _check_file(path / name, contents[name], record.files[name])
         weights = _checked_weights(path / WEIGHTS, contents[WEIGHTS], record)
-        return Folder(path, record, contents, weights, documents.open_file(path / WEIGHTS))
+        return Folder(path, record, contents, weights, documents.open_file(place(WEIGHTS)))
 
 
 def _check_file(path: Path, contents: safetensors.Contents, file: File) -> None:

@@ -1,4 +1,9 @@
-"""Writes files so that a failure leaves what was there before, and nothing of the user's is ever lost."""
+"""Writes files so that a failure leaves what was there before, and nothing of the user's is ever lost.
+
+A model has several files, and only one rename is atomic. So the new files are written in a scratch folder, and renaming
+that folder to `_COMMITTED` makes them the model. They are then moved to their places. A reader prefers a file that is
+still in `_COMMITTED`, and the next writer finishes the moves of one that was killed.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +20,17 @@ from scaledmm.errors import InputError
 from scaledmm.runtime.artifact.manifest import FORMAT, MANIFEST, MODULE, WEIGHTS, is_plain_name
 
 _STAGE_PREFIX = ".scaledmm-partial-"
+_COMMITTED = ".scaledmm-committed"
+
+
+class WriteError(InputError):
+    """The file system refused a write, as when it is full."""
+
+
+def current(folder: Path, name: str) -> Path:
+    """Where the model in `folder` has its file `name`."""
+    committed = folder / _COMMITTED / name
+    return committed if os.path.lexists(committed) else folder / name
 
 
 @contextlib.contextmanager
@@ -34,7 +50,7 @@ def locked(folder: Path, exclusive: bool, wait: bool = True) -> Iterator[bool]:
 @contextlib.contextmanager
 def replacing_file(path: Path) -> Iterator[Path]:
     """Yields a path to write, which takes the place of `path` if the block ends well."""
-    with _explained(path):
+    with explained(path):
         if path.is_dir():
             raise InputError(f"{path} is a folder; name a file to write")
         if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
@@ -52,7 +68,7 @@ def replacing_file(path: Path) -> Iterator[Path]:
 def replacing_model(folder: Path, names: Collection[str]) -> Iterator[Path]:
     """Yields a folder in which to write `names`. They replace the model in `folder` if the block ends well."""
     check_destination(folder, names)
-    with _explained(folder):
+    with explained(folder):
         created = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
         try:
@@ -61,7 +77,7 @@ def replacing_model(folder: Path, names: Collection[str]) -> Iterator[Path]:
                 for name in names:
                     _flush(staged / name, folder / name)
                 with locked(folder, exclusive=True):
-                    _move_in(staged, folder, names)
+                    _commit(staged, folder)
         except BaseException:
             if created:
                 with contextlib.suppress(OSError):
@@ -71,10 +87,10 @@ def replacing_model(folder: Path, names: Collection[str]) -> Iterator[Path]:
 
 def check_destination(folder: Path, names: Collection[str] = (MANIFEST, MODULE, WEIGHTS)) -> None:
     """Raises InputError if writing a model to `folder` would replace anything but an earlier model."""
-    with _explained(folder), locked(folder, exclusive=False):
+    with explained(folder), locked(folder, exclusive=False):
         if os.path.lexists(folder) and not folder.is_dir():
             raise InputError(f"{folder} exists and is not a folder; choose another place for the model")
-        ours = _written_by_us(folder)
+        ours = _written_by_us(folder) | _written_by_us(folder / _COMMITTED)
         for name in names:
             if (folder / name).is_dir() or (os.path.lexists(folder / name) and name not in ours):
                 raise InputError(f"{folder / name} is not part of a compiled model, and is kept; choose another folder")
@@ -104,23 +120,31 @@ def _starts_with(path: Path, mark: bytes) -> bool:
         return False
 
 
-def _move_in(staged: Path, folder: Path, names: Collection[str]) -> None:
+def _commit(staged: Path, folder: Path) -> None:
     """Only renames, which need no space. Once begun they are finished, even through a Ctrl-C."""
-    stale = _written_by_us(folder) - set(names)
-
-    def move() -> None:
-        for name in sorted(names, key=lambda name: name == MANIFEST):
-            if (staged / name).exists():
-                (staged / name).replace(folder / name)
-
+    _move_in(folder)
     try:
-        move()
+        staged.rename(folder / _COMMITTED)
+        _move_in(folder)
     except KeyboardInterrupt:
-        move()
+        _move_in(folder)
         raise
-    for name in stale:
-        if not (folder / name).is_dir():
-            (folder / name).unlink(missing_ok=True)
+
+
+def _move_in(folder: Path) -> None:
+    """It may stop at any step and start again: the two manifests, which say what is left to do, change last."""
+    committed = folder / _COMMITTED
+    if committed.is_symlink() or not committed.is_dir():
+        return
+    if (committed / MANIFEST).exists():
+        names = _written_by_us(committed)
+        for name in _written_by_us(folder) - names:
+            if not (folder / name).is_dir():
+                (folder / name).unlink(missing_ok=True)
+        for name in sorted(names, key=lambda name: name == MANIFEST):
+            if (committed / name).exists():
+                (committed / name).replace(folder / name)
+    shutil.rmtree(committed)
 
 
 @contextlib.contextmanager
@@ -149,8 +173,10 @@ def _flush(new: Path, old: Path) -> None:
 
 
 @contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def explained(path: Path) -> Iterator[None]:
+    """Turns an OSError into a WriteError about `path`."""
     try:
         yield
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}; what was there is unchanged") from None
+        state = "it holds a whole model" if os.path.lexists(path / _COMMITTED) else "what was there is unchanged"
+        raise WriteError(f"cannot write {path}: {error.strerror or error}; {state}") from None

@@ -6,6 +6,7 @@ import shlex
 
 from scaledmm.core.dtypes import BOOL, DType
 from scaledmm.runtime import opening
+from scaledmm.runtime.artifact import staging
 from scaledmm.runtime.artifact.folder import PARAMETER_SCOPE, Folder
 from scaledmm.runtime.artifact.manifest import MODULE, WEIGHTS
 
@@ -18,8 +19,8 @@ def command(folder: Folder) -> str:
         [
             "iree-run-module",
             f"--device={opening.driver_name(folder.manifest.target)}",
-            f"--module={folder.path / MODULE}",
-            f"--parameters={PARAMETER_SCOPE}={folder.path / WEIGHTS}",
+            f"--module={staging.current(folder.path, MODULE)}",
+            f"--parameters={PARAMETER_SCOPE}={staging.current(folder.path, WEIGHTS)}",
             "--function=main",
             *(_zeros(spec.dtype, shape) for spec, shape in inputs),
         ]
