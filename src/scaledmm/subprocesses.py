@@ -2,24 +2,38 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 Finished = subprocess.CompletedProcess[str]
 
+# Asks Linux to kill this process when its parent ends, and then becomes the command. `preexec_fn` would do the same
+# by a fork, which is unsafe beside threads, and can fail beside a large model.
+_TIED_TO_PARENT = """
+import ctypes, os, signal, sys
+ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG := 1, signal.SIGKILL)
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+if os.getppid() == int(sys.argv[1]):
+    os.execvp(sys.argv[2], sys.argv[2:])
+"""
+
 
 def run(
     command: Sequence[str | Path], *, text: str = "", cwd: Path | None = None, env: Mapping[str, str] | None = None
 ) -> Finished:
-    """`text` is the child's input. Its failure is for the caller to word, but a Ctrl-C that ends it is passed on."""
-    done = subprocess.run(
-        command, input=text, cwd=cwd, env=env, capture_output=True, encoding="utf-8", errors="replace"
-    )
+    """`text` is the child's input. Its failure is for the caller to word, but a Ctrl-C that ends it is passed on.
+
+    The child ends with this process, even if that is killed.
+    """
+    tied = [sys.executable, "-I", "-S", "-c", _TIED_TO_PARENT, str(os.getpid()), *command]
+    done = subprocess.run(tied, input=text, cwd=cwd, env=env, capture_output=True, encoding="utf-8", errors="replace")
     if done.returncode == -signal.SIGINT:
         raise KeyboardInterrupt
     return done
