@@ -65,6 +65,10 @@ class Contexts:
         finally:
             self._idle.append(context)
 
+    @property
+    def busy(self) -> bool:
+        return not isinstance(self.turn, contextlib.nullcontext) and self.turn.locked()
+
     def restart(self) -> None:
         """Sets the module's mutable globals back to their first values."""
         with self.turn:

@@ -14,7 +14,7 @@ import iree.runtime as iree
 
 from scaledmm.core import expressions
 from scaledmm.core.signature import Signature, TensorSpec
-from scaledmm.errors import InputError
+from scaledmm.errors import DeviceError, InputError
 from scaledmm.runtime import opening, workers
 from scaledmm.runtime.artifact.folder import Folder
 from scaledmm.runtime.boundary import NUMPY, TORCH_GPU, Boundary, Taken
@@ -49,11 +49,29 @@ class Executable:
         self._plan = functools.lru_cache(_REMEMBERED_SHAPES)(plan)
         self._process = 0  # that opened the device: a forked child opens its own
         self._opening = threading.Lock()
+        self._state_owner = 0  # the process whose calls have changed the model's buffers, if any has
+
+    @property
+    def state_is_lost(self) -> bool:
+        """Whether this is a forked child that cannot reach the state of its parent's calls. `reset` mends that."""
+        return self._state_owner not in (0, os.getpid()) and not self._survives_fork()
+
+    def _survives_fork(self) -> bool:
+        """Workers and GPUs do not, nor does a call that another thread was making."""
+        inline = self.folder.manifest.target.backend == "cpu" and self.threads == 1
+        return inline and self._state_owner != 0 and not self._contexts.busy
 
     def open(self) -> None:
         """Loads the module on its device. A first call does so too."""
         with self._opening:
-            if self._process != os.getpid():
+            if self.state_is_lost:
+                raise DeviceError(
+                    "the model's buffers were changed before this process was forked, and cannot be reached from it; "
+                    "use threads=1 on a CPU to keep them, or load the model again to start afresh"
+                )
+            if self._state_owner:
+                self._state_owner = self._process = os.getpid()
+            elif self._process != os.getpid():
                 needs, stateful = self.folder.manifest.target, self.signature.stateful
                 self._device = opening.open_device(self.folder, self.threads, self._index)
                 self.boundary = Boundary(self._device, stateful)
@@ -70,6 +88,7 @@ class Executable:
 
     def reset(self) -> None:
         """Gives the buffers that calls change their first values again."""
+        self._state_owner = 0
         self.open()
         self._contexts.restart()
 
@@ -92,6 +111,8 @@ class Executable:
             boundary.wait_for_torch()
         contexts = self._inline_contexts if plan.times.inline else self._contexts
         with contexts.turn:
+            if self.signature.stateful:
+                self._state_owner = self._process
             empty = plan.empty_results
             views = self._invoke(contexts, taken, plan) if empty is None else self._nothing(empty)
             return boundary.deliver(views, self._outputs, max(places), tensors), plan.symbols

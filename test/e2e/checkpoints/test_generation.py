@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from support import forks
 from support.checkpoints import FIXTURES, edit_json, random_model, save_tokenizer
 
 import scaledmm
@@ -158,3 +159,19 @@ def test_compile_saves_it_for_another_machine(folder, target, tmp_path):
 def test_inspect_and_verify_take_a_checkpoint(command, capsys):
     assert main([command, str(FIXTURES / "modelopt-nvfp4")]) == 0
     assert "q_proj" in capsys.readouterr().out
+
+
+def test_a_forked_child_computes_the_cache_again(llm, folder):
+    with_workers, prompt = scaledmm.from_pretrained(folder, threads=2), PROMPT.numpy()
+    expected = llm.generate(prompt, 4).tolist()
+
+    def generate():
+        assert with_workers.generate(prompt, 4).tolist() == expected
+
+    generate()
+    assert forks.exit_code_of(generate) == 0
+
+
+def test_the_name_of_a_recipe_may_be_in_capitals(folder, capsys):
+    assert main(["inspect", str(folder), "--quantize", "MXFP4a16"]) == 0
+    assert "MXFP4 weight-only" in capsys.readouterr().out

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import forks
 
 import scaledmm
 
@@ -70,3 +71,25 @@ def test_changing_an_input_is_refused():
 
     with pytest.raises(scaledmm.UnsupportedProgramError, match="changes its input 'x' in place"):
         scaledmm.compile(Changes(), (torch.ones(2),))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_forked_child_keeps_the_state_or_refuses(threads):
+    x, eager = torch.ones(3), Recorder()
+    model = scaledmm.compile(Recorder(), (x,), threads=threads)
+    first, second = (eager(x * step)[0].tolist() for step in (2, 3))
+
+    def calling(step, expected):
+        def call():
+            assert model(x * step)[0].tolist() == expected
+
+        return call
+
+    def refused():
+        with pytest.raises(scaledmm.DeviceError, match="before this process was forked"):
+            model(x)
+
+    assert forks.exit_code_of(calling(2, first)) == 0
+    calling(2, first)()
+    assert forks.exit_code_of(calling(3, second) if threads == 1 else refused) == 0
+    calling(3, second)()

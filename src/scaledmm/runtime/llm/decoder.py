@@ -22,11 +22,12 @@ class Decoder:
 
     def __init__(self, executable: Executable) -> None:
         self._step, self.settings = Model(executable), settings.of_folder(executable.folder)
-        self.turn = threading.Lock()
+        self._executable, self.turn = executable, threading.Lock()
         self._held = _NOTHING
 
     def logits(self, text: Array) -> Array:
         """The float32 logits [tokens, vocabulary] of every token."""
+        self._start_afresh_after_a_fork()
         return np.concatenate([self._feed(text, start, every=True) for start in range(0, len(text), _CHUNK)])
 
     def next_logits(self, texts: Sequence[Array]) -> Array:
@@ -34,6 +35,7 @@ class Decoder:
 
         Only the tokens that the cache does not hold are computed.
         """
+        self._start_afresh_after_a_fork()
         (text,) = texts
         for start in range(_common_length(self._held, text[:-1]), len(text), _CHUNK):
             logits = self._feed(text, start, every=False)
@@ -45,6 +47,11 @@ class Decoder:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self._step.save(path)
+
+    def _start_afresh_after_a_fork(self) -> None:
+        if self._executable.state_is_lost:
+            self._executable.reset()
+            self.forget()
 
     def _feed(self, text: Array, start: int, every: bool) -> Array:
         tokens, self._held = text[start : start + _CHUNK], self._held[:start]
