@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -16,9 +18,28 @@ class Snapshot:
     """Stands for one tensor's contents at one version. It keeps nothing alive."""
 
     def __init__(self, tensor: Tensor, owner: Tensor, on_freed: Callable[[Snapshot], None]) -> None:
-        self.version = tensor._version
+        self.version: int | None = tensor._version
+        self.storage_address = tensor.untyped_storage().data_ptr()
+        _optimiser_watchers().add(weakref.ref(self, _optimiser_watchers().discard))
         # Once either is gone, another tensor can have its address and its version.
         self._watches = [weakref.ref(each, lambda _: on_freed(self)) for each in (owner, tensor.untyped_storage())]
+
+
+@functools.cache
+def _optimiser_watchers() -> set[weakref.ref[Snapshot]]:
+    """A fused optimiser, or one that writes through `.data`, moves no version counter. So each step is watched."""
+    watchers: set[weakref.ref[Snapshot]] = set()
+
+    def outdate(optimiser: torch.optim.Optimizer, *_: object) -> None:
+        parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]
+        trained = [parameter for parameter in parameters if parameter.requires_grad or parameter.grad is not None]
+        written = {part.untyped_storage().data_ptr() for parameter in trained for part in _plain_parts(parameter)}
+        for watcher in watchers.copy():
+            if (snapshot := watcher()) and snapshot.storage_address in written:
+                snapshot.version = None
+
+    register_optimizer_step_post_hook(outdate)
+    return watchers
 
 
 class Watch:
@@ -63,17 +84,17 @@ def watching_subclasses(function: Callable[..., Any], example_inputs: Sequence[A
             tensor = args[index]
             version = object() if tensor.is_inference() else tensor._version
             if _SUBCLASS_VERSIONS.setdefault(tensor, version) != version:
-                _mark_changed(tensor)
+                torch.autograd.graph.increment_version(part for part in _plain_parts(tensor) if not part.is_inference())
                 _SUBCLASS_VERSIONS[tensor] = version
         return function(*args)
 
     return call if indices else function
 
 
-def _mark_changed(subclass: Any) -> None:
-    for name in subclass.__tensor_flatten__()[0]:
-        inner = getattr(subclass, name)
-        if is_traceable_wrapper_subclass(inner):
-            _mark_changed(inner)
-        elif isinstance(inner, Tensor) and not inner.is_inference():
-            torch.autograd.graph.increment_version(inner)
+def _plain_parts(tensor: Any) -> Iterator[Tensor]:
+    """The dense tensors that hold the data of `tensor`."""
+    if is_traceable_wrapper_subclass(tensor):
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from _plain_parts(getattr(tensor, name))
+    elif type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
+        yield tensor

@@ -111,3 +111,30 @@ def test_the_disk_cache_outlives_dynamo_and_is_keyed_by_the_kernels(iree_runs):
         torch.compiler.reset()
         check(torch.compile(fresh(CALLS[0]), backend="scaledmm", options=options), CALLS[0])
     assert len(iree_runs) == 2
+
+
+class ThroughData(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.sub_(parameter.grad)
+
+
+def test_a_step_of_an_optimiser_that_moves_no_version_counter_is_seen(builds):
+    call, module = CALLS[0], fresh(CALLS[0])
+    module.gain, unrelated = (torch.nn.Parameter(torch.ones(16)) for _ in range(2))
+    module.gain.grad = unrelated.grad = torch.ones(16)
+
+    def scaled(a, scale):
+        return module(a, scale)[0].float() * module.gain
+
+    function = torch.compile(scaled, backend="scaledmm")
+    optimisers = [torch.optim.AdamW([module.gain], lr=0.25, fused=True), ThroughData([module.gain])]
+    with torch.no_grad():
+        for optimiser in [*optimisers, torch.optim.SGD([unrelated], fused=True), None]:
+            for _ in range(2):
+                torch.testing.assert_close(
+                    function(call.a, *call.scale_a), scaled(call.a, *call.scale_a), rtol=0.01, atol=0
+                )
+            if optimiser:
+                optimiser.step()
+    assert len(builds) == 3
