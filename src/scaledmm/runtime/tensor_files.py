@@ -22,7 +22,7 @@ from scaledmm.runtime.artifact import safetensors, staging
 
 SUFFIXES = (".safetensors", ".npy", ".npz")
 MAX_NPZ_BYTES = 2**34  # an .npz is unpacked in memory
-_NPY_HEADERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+_NUMPY_ERRORS = (ValueError, TypeError, ArithmeticError, SyntaxError, RecursionError, MemoryError, tokenize.TokenError)
 _NPY_HEADER_BYTES = 2**14
 # NumPy's files cannot name bfloat16 or a low-precision float. They hold its bits as these types.
 _UNNAMED = DType("a low-precision float of ml_dtypes", "ui8", "uint8", "")
@@ -42,7 +42,7 @@ def read(path: Path) -> dict[str, Weight]:
     contents = safetensors.map_file(path)
     if suffix == ".safetensors":
         return safetensors.parse(contents, str(path)).tensors
-    return {"": _npy(contents, str(path))} if suffix == ".npy" else _npz(path)
+    return {"": _npy(contents, str(path), path)} if suffix == ".npy" else _npz(path)
 
 
 def read_inputs(paths: Sequence[Path], specs: Sequence[TensorSpec]) -> list[Array]:
@@ -107,24 +107,43 @@ def _as_input(path: Path, tensor: Weight, spec: TensorSpec) -> Array:
     raise InputError(f"{path}: {host.wrong_dtype(tensor.dtype.name, spec)}")
 
 
-def _npy(contents: safetensors.Contents, what: str) -> Weight:
+def _npy(contents: safetensors.Contents, what: str, file: Path | None = None) -> Weight:
+    """NumPy maps `file`, where there is one that it can read."""
     # ml_dtypes' float8_e5m2 is saved as `<f1`, a type that NumPy cannot read back.
-    stream = io.BytesIO(contents[:_NPY_HEADER_BYTES].replace(b"'descr': '<f1'", b"'descr': '|V1'", 1))
+    header = contents[:_NPY_HEADER_BYTES].replace(b"'descr': '<f1'", b"'descr': '|V1'", 1)
     try:
-        shape, fortran_order, stored = _NPY_HEADERS[npy.read_magic(stream)](stream)
-    except (ValueError, KeyError, TypeError, SyntaxError, RecursionError, MemoryError, tokenize.TokenError):
-        raise InputError(f"{what} is not a NumPy array file, or its header is damaged") from None
-    dtype = {**_NATIVE, **_BITS}.get(stored.newbyteorder("<").str)
-    if dtype is None or stored.names or stored.subdtype:
-        kind = "Python objects, which are never unpickled" if stored.hasobject else str(stored)
-        raise InputError(f"{what} holds {kind}; save an array of one of the model's types")
-    start, shape = stream.tell(), tuple(map(int, shape))
-    safetensors.check_shape(shape, what)
-    if (expected := start + math.prod(shape) * stored.itemsize) != len(contents):
-        raise InputError(f"{what} has {len(contents):,} bytes, but its header makes that {expected:,}; save it again")
-    bits = np.dtype(dtype.numpy).newbyteorder(stored.byteorder)
-    array: Array = np.ndarray(shape, bits, contents, start, order="F" if fortran_order else "C")
-    return in_memory(dtype, array.astype(dtype.numpy, copy=False))
+        if file and header == contents[:_NPY_HEADER_BYTES]:
+            array = npy.open_memmap(file, "r")
+            end = array.offset + array.nbytes
+        else:
+            stream = io.BytesIO(header + contents[_NPY_HEADER_BYTES:])
+            array, end = npy.read_array(stream, allow_pickle=False), stream.tell()
+    except _NUMPY_ERRORS:
+        end = None
+    if end != len(contents):  # NumPy itself ignores what follows an array
+        raise InputError(f"{what} {_npy_fault(header, len(contents))}")
+    dtype = {**_NATIVE, **_BITS}.get(array.dtype.newbyteorder("<").str)
+    if dtype is None or array.dtype.names:
+        raise InputError(f"{what} holds {array.dtype}; save an array of one of the model's types")
+    safetensors.check_shape(array.shape, what)
+    bits = np.asarray(array).view(np.dtype(dtype.numpy).newbyteorder(array.dtype.byteorder))
+    return in_memory(dtype, bits.astype(dtype.numpy, copy=False))
+
+
+def _npy_fault(header: bytes, size: int) -> str:
+    """Why a file could not be read. NumPy's own messages would have the user allow pickles."""
+    stream = io.BytesIO(header)
+    try:
+        read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = read_header(stream)
+    except _NUMPY_ERRORS:
+        return "is not a NumPy array file, or its header is damaged"
+    if dtype.hasobject:
+        return "holds Python objects, which are never unpickled; save an array of one of the model's types"
+    expected = stream.tell() + math.prod(shape) * dtype.itemsize
+    if expected == size:
+        return "has an impossible shape"
+    return f"has {size:,} bytes, but its header makes that {expected:,}; save it again"
 
 
 def _npz(path: Path) -> dict[str, Weight]:

@@ -111,3 +111,13 @@ def test_other_files_are_refused(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
         tensor_files.read(tmp_path / name)
+
+
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+def test_each_version_of_npy_is_read_and_a_second_array_is_not_dropped(version, tmp_path):
+    with (tmp_path / "X.NPY").open("wb", buffering=0) as file:
+        np.lib.format.write_array(file, VALUES, version)
+        np.testing.assert_array_equal(one_input(tmp_path / "X.NPY", F32), VALUES, strict=True)
+        np.save(file, VALUES)
+    with pytest.raises(InputError, match="but its header makes that"):
+        one_input(tmp_path / "X.NPY", F32)
