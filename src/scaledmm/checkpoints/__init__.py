@@ -88,12 +88,12 @@ def compile_to(
 
 
 def _choices(quantize: object, dtype: object) -> tuple[str | None, str | None]:
-    if quantize is not None and not (isinstance(quantize, str) and quantize in CONVERSIONS):
+    if quantize is not None and not (isinstance(quantize, str) and quantize.lower() in CONVERSIONS):
         raise InputError(f"quantize is {quantize!r}; it must be one of {', '.join(CONVERSIONS)}")
     name, names = dtypes.name_of(dtype), [type.name for type in HIGH_PRECISION]
     if name not in (*names, "None", "auto"):
         raise InputError(f"dtype is {dtype!r}; it must be one of {', '.join(names)}")
-    return quantize, name if name in names else None
+    return quantize and quantize.lower(), name if name in names else None
 
 
 def _compiler() -> ModuleType:

@@ -54,7 +54,7 @@ def is_compiled(arguments: argparse.Namespace) -> bool:
 
 def is_checkpoint(arguments: argparse.Namespace) -> bool:
     """Whether SOURCE is a checkpoint. If it is not, it must be a file."""
-    if Path(arguments.source).suffix not in (".pt2", ".mlir") and not Path(arguments.source).is_file():
+    if Path(arguments.source).suffix.lower() not in (".pt2", ".mlir") and not Path(arguments.source).is_file():
         from scaledmm import checkpoints
 
         if checkpoints.is_checkpoint(arguments.source):

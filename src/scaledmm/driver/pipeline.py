@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def is_mlir(source: Source) -> TypeGuard[Path]:
-    return isinstance(source, Path) and source.suffix == ".mlir"
+    return isinstance(source, Path) and source.suffix.lower() == ".mlir"
 
 
 def read(source: Source, options: Options) -> Program:

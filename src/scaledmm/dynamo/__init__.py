@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 
 from scaledmm.dynamo import partition, pieces, preparation, snapshots
 from scaledmm.errors import InputError, UnsupportedProgramError
-from scaledmm.importer import workarounds
+from scaledmm.importer import out_overloads, workarounds
 
 _NO_DERIVATIVE = "derivative for aten::_scaled_mm"
 
@@ -28,7 +28,7 @@ def backend(
         raise InputError(f"the scaledmm back end has no mode {mode!r}; leave it out")
     compiler = functools.partial(_compile, pieces.Settings.read(options or {}))
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), out_overloads.rewritten(graph):
             warnings.filterwarnings("ignore", "Error detected in torch::autograd::NotImplemented")
             compiled = aot_autograd(fw_compiler=compiler, decompositions=workarounds.DECOMPOSITIONS)(
                 graph, example_inputs

@@ -3,48 +3,52 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import threading
-import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.export._trace import _export
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_map_only
 
 from scaledmm import patches
-from scaledmm.errors import Diagnostic, Error, InvalidProgramError, Origin, UnsupportedProgramError
-from scaledmm.importer import signatures
+from scaledmm.errors import Error, UnsupportedProgramError
+from scaledmm.importer import export_failures, out_overloads, signatures
 from scaledmm.importer.decompositions import decompositions
-from scaledmm.importer.origins import is_library
 from scaledmm.importer.trace import Constant, Trace, copy_graph
 
 _CONSTANTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 _TRACING_LOCK = threading.RLock()  # torch traces by patching globals
-_ROW_GUARD = re.compile(r"Constraints violated.*guard [^\n]*\b12[789]\b", re.DOTALL)
-_ALIASED_STATE = "expected compiled_fn to be GraphModule"  # all that torch says of it
+_UNTRACKED_SUBCLASS = "NotImplemented"  # all that torch says of a tensor subclass that is made during the call
 
 
 def export(
     module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
 ) -> ExportedProgram:
     inputs = tuple(args), dict(kwargs or {})
-    with _tracing():
+    with _tracing(), out_overloads.rewritten():
         if isinstance(dynamic_shapes, torch.export.ShapesCollection):
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *inputs)
         # Export takes one tensor given twice for a single input, and fails on an input that is a view of another.
         inputs = tree_map_only(torch.Tensor, torch.Tensor.detach, inputs)
-        return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes)
+        try:
+            return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes)
+        except (RuntimeError, TypeError) as error:
+            if _UNTRACKED_SUBCLASS not in str(error):
+                raise
+        # torchao's training linears make such tensors. Below the dispatcher, the trace has only the ops inside them.
+        with torch.no_grad():
+            return _export(module, *inputs, dynamic_shapes, strict=False, pre_dispatch=False)
 
 
 def trace(original: ExportedProgram, functional: bool = False) -> Trace:
     """`functional` vouches that nothing is mutated and no tensor is a subclass, which saves a second, slow trace."""
-    with _tracing(), patches.export_keeping_copies():
+    with _tracing(), patches.export_keeping_copies(), out_overloads.rewritten(original.graph_module):
         # This also makes the graph functional, and opens tensor subclasses: torchao's matmuls hide inside them.
         exported = original if functional else original.run_decompositions(decompositions(original))
     graph, _ = copy_graph(exported.graph)
@@ -105,14 +109,4 @@ def _tracing() -> Iterator[None]:
     except Error:
         raise
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        users = [frame for frame in frames if not is_library(frame.filename) and "contextlib" not in frame.filename]
-        where = Origin("", users[-1].filename, users[-1].lineno or 0) if users else Origin()
-        cause = str(error).strip() or type(error).__name__
-        if _ALIASED_STATE in cause:
-            cause = "a tensor that it changes in place shares memory with another; give each its own, with clone()"
-        if _ROW_GUARD.search(cause):
-            cause += "\nIf these are torchao's MX or NVFP4 layers, mark the batch Dim.DYNAMIC: then any size will run"
-        if any("scaled_mm" in frame.name for frame in frames) or (users and "scaled_mm" in (users[-1].line or "")):
-            raise InvalidProgramError(Diagnostic(where, f"PyTorch refuses this call: {cause}")) from error
-        raise UnsupportedProgramError(Diagnostic(where, f"torch.export cannot trace the program: {cause}")) from error
+        raise export_failures.explained(error) from error

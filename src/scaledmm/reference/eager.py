@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from scaledmm.errors import InvalidProgramError
 from scaledmm.ops import matmul
 from scaledmm.reference.contract import read_v1, read_v2
 from scaledmm.reference.product import Product
@@ -24,6 +25,18 @@ def read(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], v1_scales: str
     if op is V1:
         return read_v1(*args, **kwargs, swizzled=v1_scales == "swizzled")
     return read_v2(*args, **kwargs)
+
+
+def arguments_for_out(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], out: Tensor) -> list[Any]:
+    """The arguments with which `op` computes what its `.out` overload writes into `out`."""
+    schema = op._schema.arguments
+    given = dict(zip((argument.name for argument in schema), args, strict=False)) | dict(kwargs)
+    given["out_dtype"] = given.get("out_dtype") or (out.dtype if op is V1 else given["self"].dtype)
+    if given["out_dtype"] != out.dtype:
+        raise InvalidProgramError(
+            f"out is {out.dtype}, but the result is {given['out_dtype']}; pass out's dtype as out_dtype"
+        )
+    return [given.get(argument.name, argument.default_value) for argument in schema]
 
 
 def pytorch_result(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], product: Product) -> Tensor | None:

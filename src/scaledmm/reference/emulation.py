@@ -49,6 +49,7 @@ class _Override:
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for op in eager.OPS:
                 library.impl(op, functools.partial(self._run, op), "CPU", allow_override=True)
+                library.impl(op.overloadpacket.out, functools.partial(self._run_into, op), "CPU", allow_override=True)
         self._library.enter_context(patches.torchao_without_a_gpu())
 
     def _run(self, op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -57,6 +58,10 @@ class _Override:
         own = [block for block in blocks if block[0] == threading.get_ident()]
         _, v1_scales = (own or blocks or [(0, V1_SCALES[0])])[-1]
         return eager.run(op, args, kwargs, v1_scales)
+
+    def _run_into(self, op: Any, *args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+        result = self._run(op, *eager.arguments_for_out(op, args, kwargs, out))
+        return out.resize_(result.shape).copy_(result)
 
 
 _OVERRIDE = _Override()

@@ -61,3 +61,11 @@ def test_a_failure_is_one_line_and_a_status(saved, tmp_path, capsys, call, argum
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert [path.name for path in tmp_path.iterdir()] == ["m.pt2"]
+
+
+def test_a_files_suffix_may_be_in_capitals(saved, tmp_path):
+    saved(CALL, constant="")
+    (tmp_path / "m.pt2").rename("M.PT2")
+    assert main(["compile", "M.PT2", "-o", "M.MLIR", "--emit", "torch"]) == 0
+    assert [call.recipe for call in scaledmm.check("M.MLIR")] == ["MXFP4"]
+    assert main(["inspect", "M.MLIR"]) == 0

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import torchao_models
 from support.calls import Matmuls, draw
 
 import scaledmm
@@ -51,6 +52,32 @@ def test_a_program_that_cannot_be_traced_is_unsupported():
 
     with pytest.raises(scaledmm.UnsupportedProgramError, match=r"test_failures\.py:\d+: torch.export cannot trace"):
         scaledmm.compile(Branches(), (torch.ones(2),))
+
+
+def test_a_valid_call_whose_rows_depend_on_data_is_not_called_invalid():
+    class Routes(torch.nn.Module):
+        def forward(self, a, chosen):
+            rows = a[torch.where(chosen)[0]].to(torch.float8_e4m3fn)
+            b = a.to(torch.float8_e4m3fn).t()
+            return torch._scaled_mm(rows, b, torch.ones(rows.shape[0], 1), torch.ones(1, 16), out_dtype=torch.bfloat16)
+
+    args = torch.ones(16, 32), torch.arange(16) < 3
+    assert Routes()(*args).shape == (3, 16)
+    with pytest.raises(scaledmm.UnsupportedProgramError, match=r"test_failures\.py:\d+: .* depends on the data"):
+        scaledmm.compile(Routes(), args)
+
+
+@pytest.mark.parametrize("shape", [(4, 64), (2, 4, 64)])
+def test_an_error_of_a_library_is_named_as_that_librarys(shape):
+    class Strided(torch.nn.Sequential):
+        def forward(self, x):
+            return self[0](x[..., 1:, ::2])
+
+    module = Strided(torchao_models.quantised_mlp("mxfp8", 32)[0])
+    with pytest.raises(
+        scaledmm.UnsupportedProgramError, match=r"torchao raised an error \(torchao/.*call \.contiguous"
+    ):
+        scaledmm.compile(module, (torch.ones(shape, dtype=torch.bfloat16),))
 
 
 def test_random_numbers_are_refused():
