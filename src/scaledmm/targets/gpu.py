@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scaledmm.core.dtypes import BF16, E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, F16, DType
 from scaledmm.core.target import Target
@@ -20,6 +20,7 @@ class Unit:
     mixed: bool = False  # whether A and B may be different ones of `elements`
     triton: bool = False  # whether only Triton reaches it
     unpacks: bool = False  # whether Triton first decodes FP4 for it, two values an operation; only for a small M
+    only_block_sums: bool = False  # whether it is only for rescaling each block's sum, which IREE does through memory
     min_rows: int = 0  # of a Triton tile's long side
     ptx: int = 0  # the version of PTX that brought it, if IREE emits it and the architecture is older
     narrow_sums: bool = False  # whether its accumulator keeps fewer bits than float32
@@ -42,7 +43,6 @@ class Gpu:
 
 # How far tests have taken a target's modules.
 EVIDENCE = {
-    "compiled": "compiled, not run on a GPU",
     "interpreted": "run in an interpreter of its machine code, not on a GPU",
     "software driver": "run on a software driver, not on a GPU",
     "run": "run on a GPU",
@@ -66,6 +66,11 @@ def _block_scaled(family: str, min_rows: int = 0) -> tuple[Unit, ...]:
     return tuple(Unit(name, elements, scale, triton=True, min_rows=min_rows) for elements, scale in formats)
 
 
+def _amd_fp8(family: str, elements: tuple[DType, ...]) -> tuple[Unit, ...]:
+    unit = Unit(f"{family} fp8", elements, mixed=True)
+    return replace(unit, triton=True, only_block_sums=True), unit
+
+
 _MMA, _MFMA, _WMMA = map(_decoding, ("mma.sync", "mfma", "wmma"))
 _ADA = (Unit("mma.sync fp8", _OCP, ptx=84, narrow_sums=True), *_MMA)
 _HOPPER = (
@@ -75,10 +80,14 @@ _HOPPER = (
 )
 _BLACKWELL = (*_block_scaled("tcgen05.mma", 128), Unit("tcgen05.mma fp8", _OCP, mixed=True, triton=True), *_MMA)
 _BLACKWELL_RTX = (*_block_scaled("mma.sync"), Unit("mma.sync fp8", _OCP), *_MMA)
-_CDNA3 = (Unit("mfma fp8", _FNUZ, mixed=True), *_MFMA)
-# For FP8, a lane of the scaled MFMA holds two runs of 16 values, and IREE loads one of 32. So MXFP8 is decoded.
-_CDNA4 = (Unit("mfma block-scaled", (E2M1,), _MX), Unit("mfma fp8", _OCP, mixed=True), *_MFMA)
-_RDNA4 = (Unit("wmma fp8", _OCP, mixed=True), *_WMMA)
+_CDNA3 = (*_amd_fp8("mfma", _FNUZ), *_MFMA)
+_CDNA4 = (
+    Unit("mfma block-scaled", (E2M1,), _MX),
+    Unit("mfma block-scaled", _OCP, _MX, triton=True),  # IREE puts FP8 in the wrong lanes: see docs/targets.md
+    *_amd_fp8("mfma", _OCP),
+    *_MFMA,
+)
+_RDNA4 = (*_amd_fp8("wmma", _OCP), *_WMMA)
 
 GPUS = (
     Gpu("cuda", "sm_80", ("a100", "a30"), _MMA, "interpreted"),
@@ -87,12 +96,12 @@ GPUS = (
     Gpu("cuda", "sm_90", ("h100", "h200", "gh200"), _HOPPER, "interpreted", shared_kib=227, described=True),
     Gpu("cuda", "sm_100", ("b200", "gb200"), _BLACKWELL, "interpreted", shared_kib=227, described=True),
     Gpu("cuda", "sm_120", ("rtx5090", "rtxpro6000"), _BLACKWELL_RTX, "interpreted", shared_kib=99),
-    Gpu("rocm", "gfx90a", ("mi210", "mi250", "mi250x"), _MFMA, "compiled"),
-    Gpu("rocm", "gfx942", ("mi300", "mi300a", "mi300x", "mi325x"), _CDNA3, "compiled"),
-    Gpu("rocm", "gfx950", ("mi350x", "mi355x"), _CDNA4, "compiled"),
-    Gpu("rocm", "gfx1100", ("rx7900xtx", "w7900"), _WMMA, "compiled"),
-    Gpu("rocm", "gfx1200", ("rx9060xt",), _RDNA4, "compiled"),
-    Gpu("rocm", "gfx1201", ("rx9070", "rx9070xt", "r9700"), _RDNA4, "compiled"),
+    Gpu("rocm", "gfx90a", ("mi210", "mi250", "mi250x"), _MFMA, "interpreted"),
+    Gpu("rocm", "gfx942", ("mi300", "mi300a", "mi300x", "mi325x"), _CDNA3, "interpreted", shared_kib=64),
+    Gpu("rocm", "gfx950", ("mi350x", "mi355x"), _CDNA4, "interpreted", shared_kib=160),
+    Gpu("rocm", "gfx1100", ("rx7900xtx", "w7900"), _WMMA, "interpreted"),
+    Gpu("rocm", "gfx1200", ("rx9060xt",), _RDNA4, "interpreted", shared_kib=64),
+    Gpu("rocm", "gfx1201", ("rx9070", "rx9070xt", "r9700"), _RDNA4, "interpreted", shared_kib=64),
     Gpu("vulkan", "", (), (), "software driver", described=True),
 )
 BY_NAME = {name: gpu for gpu in GPUS for name in (gpu.target.name, *gpu.products)}

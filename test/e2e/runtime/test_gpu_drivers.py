@@ -11,7 +11,8 @@ from support.gpu.simulation import Machine, as_array
 import scaledmm
 
 MODULE = Matmuls([draw("rowwise", 3, 32, 64, result=torch.float32)])
-GPUS = {"cuda": ("cuda:sm_80", "cuda:sm_75")}  # the model's, and one that cannot run it
+# The model's, and one that cannot run it.
+GPUS = {"cuda": ("cuda:sm_80", "cuda:sm_75"), "rocm": ("rocm:gfx942", "rocm:gfx90a")}
 vendors = pytest.mark.parametrize("vendor", GPUS)
 
 
@@ -52,7 +53,8 @@ def test_any_thread_may_load_call_and_free(saved, vendor):
     """
     machine = Machine(GPUS[vendor][0])
     assert_right(*machine.python(script, saved(vendor)))
-    assert len(machine.noted("free", after="dropping")) >= len(machine.noted("free", after="dropped")) + 2
+    if vendor == "cuda":  # IREE's HIP driver frees later, on a thread of its own, and keeps results' memory for reuse
+        assert len(machine.noted("free", after="dropping")) >= len(machine.noted("free", after="dropped")) + 2
 
 
 @vendors

@@ -4,11 +4,11 @@ import functools
 import importlib.util
 import re
 import subprocess
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
 
 from support.calls import assert_within_bound
+from support.gpu.amd import code_objects
 
 from scaledmm import runtime, targets
 from scaledmm.core.options import Options
@@ -41,20 +41,22 @@ class Build:
     def matrix_instructions(self):
         """One entry for each kernel that uses a matrix unit, sorted."""
         kernels = [kernel for file in self.dump.glob("*.ptx") for kernel in file.read_text().split(".entry ")]
-        kernels += [
-            kernel for file in self.dump.glob("*.rocmasm") for kernel in file.read_text().split(".amdhsa_kernel ")
-        ]
+        kernels += [kernel for code in self._code_objects() for kernel in code.assembly.split(">:\n")]
         return sorted(name for kernel in kernels for text, name in _INSTRUCTIONS.items() if re.search(text, kernel))
 
     def spilled_bytes(self):
-        """Over all PTX, which ptxas must accept."""
+        """Over all PTX, which ptxas must accept, and all AMD kernels."""
         reports = [_ptxas(file) for file in self.dump.glob("*.ptx")]
         counts = [int(count) for report in reports for count in re.findall(r"(\d+) bytes spill", report)]
-        assert counts, "there is no PTX"
+        counts += [kernel.descriptor.scratch_bytes for code in self._code_objects() for kernel in code.kernels.values()]
+        assert counts, "there is no kernel"
         return sum(counts)
 
     def ptx_versions(self):
         return {re.search(r"\n\.version (\S+)", file.read_text())[1] for file in self.dump.glob("*.ptx")}
+
+    def _code_objects(self):
+        return [code_objects.load(file.read_bytes()) for file in self.dump.glob("*.hsaco")]
 
     def labels(self):
         return [call["kernel"] for call in artifact.read(self.folder).manifest.calls]
@@ -78,18 +80,6 @@ def build(folder, program, target, kernels="tuned"):
     options = Options(targets.resolve(target), kernels, dump_dir=made.dump)
     runtime.Model(pipeline.compile_executable(program, options, None)).save(made.folder)
     return made
-
-
-def on_the_cpu(program, target):
-    """A model of the very IR that `target` gets, compiled by IREE's CPU back end."""
-    cpu, write = targets.resolve("cpu"), artifact.write
-
-    def write_for_the_cpu(output, module, weights, signature, _, *rest):
-        write(output, module, weights, signature, cpu, *rest)
-
-    with mock.patch.object(artifact, "write", write_for_the_cpu):
-        options = Options(replace(targets.resolve(target), iree_flags=cpu.iree_flags))
-        return runtime.Model(pipeline.compile_executable(program, options, 1))
 
 
 def assert_all_within_bound(results, calls):

@@ -85,4 +85,5 @@ def test_the_command_lists_every_target(capsys):
     assert main(["targets"]) == 0
     shown = capsys.readouterr().out
     assert all(name in shown for name in [*targets.cpu.TARGETS, *gpu.BY_NAME])
-    assert "mi355x): compiled, not run on a GPU" in shown and "  mfma block-scaled: MXFP4\n" in shown
+    assert "mi355x): run in an interpreter of its machine code, not on a GPU" in shown
+    assert "  mfma block-scaled: MXFP4\n" in shown and "  mfma block-scaled by Triton: MXFP8\n" in shown

@@ -83,8 +83,13 @@ def _make_plan(matmul: Matmul, units: list[Unit]) -> GpuPlan:
     """The first unit that takes the operands as they are, or else the first whose type holds them exactly."""
     plans = [GpuPlan(matmul, unit, None, 128) for unit in units if _takes_bytes(unit, matmul)]
     plans += [GpuPlan(matmul, unit, unit.elements[0]) for unit in units if _takes_decoded(unit, matmul)]
-    fitting = (plan for plan in plans if not plan.sums_blocks or (plan.block or 0) % (16 if plan.decoded else 128) == 0)
-    return next(fitting, GpuPlan(matmul, None, F32))
+    return next(filter(_suits_blocks, plans), GpuPlan(matmul, None, F32))
+
+
+def _suits_blocks(plan: GpuPlan) -> bool:
+    if plan.sums_blocks:
+        return (plan.block or 0) % (16 if plan.decoded else 128) == 0
+    return not (plan.unit and plan.unit.only_block_sums)
 
 
 def _blocks(matmul: Matmul) -> list[int]:

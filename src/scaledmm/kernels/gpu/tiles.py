@@ -22,14 +22,20 @@ class Tile:
     stages: int  # tiles along K that are in flight at once
 
 
-_FEW_ROWS = (Tile(64, 16, 256, 4, 4), Tile(64, 16, 128, 4, 6), Tile(128, 16, 256, 4, 4), Tile(128, 16, 128, 4, 6))
-_MANY_ROWS = (Tile(128, 256, 128, 8, 4), Tile(128, 128, 128, 8, 4), Tile(128, 128, 128, 8, 3), Tile(64, 128, 128, 4, 4))
+_FEW_ROWS = {
+    "cuda": (Tile(64, 16, 256, 4, 4), Tile(64, 16, 128, 4, 6), Tile(128, 16, 256, 4, 4), Tile(128, 16, 128, 4, 6)),
+    "rocm": (Tile(64, 16, 256, 4, 2), Tile(64, 16, 128, 4, 3), Tile(128, 16, 128, 4, 2)),
+}
+_MANY_ROWS = {
+    "cuda": (Tile(128, 256, 128, 8, 4), Tile(128, 128, 128, 8, 4), Tile(128, 128, 128, 8, 3), Tile(64, 128, 128, 4, 4)),
+    "rocm": (Tile(128, 128, 128, 8, 2), Tile(128, 128, 128, 8, 3), Tile(128, 64, 128, 4, 2)),
+}
 
 
 def choices(plan: GpuPlan, gpu: Gpu, few_rows: bool) -> list[Tile]:
     """The tiles that suit this matmul and GPU. The first is used, and the GPU check in tools/ times the others."""
     assert plan.unit is not None
-    tiles = [tile for tile in (_FEW_ROWS if few_rows else _MANY_ROWS) if tile.x >= plan.unit.min_rows]
+    tiles = [tile for tile in (_FEW_ROWS if few_rows else _MANY_ROWS)[gpu.backend] if tile.x >= plan.unit.min_rows]
     even = plan.matmul.n is not None and plan.matmul.n % 256 == 0
     if plan.sums_blocks or plan.unit.scale or not plan.matmul.fast_accum or not even:
         # A second accumulator, the scales, or stores of single elements take registers that the widest tile needs.

@@ -1,4 +1,4 @@
-"""Whole models, high-precision activations, unusual sizes, and calls that broke PyTorch on ROCm."""
+"""Whole models, high-precision activations, and unusual sizes."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ import torch
 from support import torchao_models
 from support.calls import E4M3, E8M0, FP4, Matmuls, draw
 from support.gpu import simulation
-from support.gpu.builds import assert_all_within_bound, build, on_the_cpu
+from support.gpu.builds import assert_all_within_bound, build
 from torch.export import Dim
 
 import scaledmm
@@ -19,20 +19,6 @@ F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 
 def as_tensor(array, dtype):
     return torch.tensor(array.view(f"i{array.itemsize}")).view(dtype)
-
-
-def test_a_16_by_16_call_with_0d_scales_on_gfx1200(tmp_path):
-    ones, one = torch.ones(16, 16).to(E4M3), [torch.tensor(1.0)]
-    module = Matmuls([replace(draw("tensorwise", 16, 16, 16), a=ones, b=ones, scale_a=one, scale_b=one)], "")
-    assert build(tmp_path, module.export(), "rocm:gfx1200").matrix_instructions() == ["wmma fp8"]
-    assert on_the_cpu(module.export(), "rocm:gfx1200")(*module.inputs())[0].eq(16).all()
-
-
-def test_mxfp4_with_unswizzled_scales_on_gfx950(tmp_path):
-    """At this size, both layouts of the scales have the same shape."""
-    module = Matmuls([draw("mxfp4", 128, 128, 128, swizzle=0)], "")
-    assert build(tmp_path, module.export(), "rocm:gfx950").matrix_instructions() == ["mfma block-scaled"]
-    assert_all_within_bound(on_the_cpu(module.export(), "rocm:gfx950")(*module.inputs()), module.calls)
 
 
 class WeightOnly(torch.nn.Module):
@@ -125,8 +111,3 @@ def test_a_model_that_torchao_quantised(recipe, target, instruction, tmp_path):
         expected = torchao_models.quantised_mlp(recipe, 128)(x)
     got = as_tensor(simulation.run(made.folder, [(x,)], target).results[0], BF16)
     torch.testing.assert_close(got, expected, rtol=2**-7, atol=2**-14)
-
-
-def test_a_whole_model_compiles_for_rocm(tmp_path):
-    made = build(tmp_path, torchao_models.exported_mlp("mxfp8", rows=4, width=128), "mi355x")
-    assert made.matrix_instructions() == ["mfma bf16"] * 2

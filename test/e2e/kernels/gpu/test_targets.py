@@ -1,8 +1,8 @@
-"""Every recipe on every GPU target: its instruction is in the assembly, and its numbers are right in simulation."""
+"""Every recipe on every CUDA target: its instruction is in the assembly, and its numbers are right in simulation."""
 
 import pytest
 from support.gpu import simulation
-from support.gpu.builds import assert_all_within_bound, build, exported, on_the_cpu
+from support.gpu.builds import assert_all_within_bound, build, exported
 from support.gpu.cases import dynamic_rows, every_recipe
 
 import scaledmm
@@ -16,12 +16,6 @@ EXPECTED = {
     "cuda:sm_90": ["wgmma fp8", *["mma.sync bf16"] * 4, "wgmma bf16"],
     "cuda:sm_100": ["tcgen05.mma fp8", "mma.sync bf16", *["tcgen05.mma block-scaled"] * 4],
     "cuda:sm_120": ["mma.sync fp8", "mma.sync bf16", *["mma.sync block-scaled"] * 4],
-    "rocm:gfx90a": ["mfma bf16"] * 6,
-    "rocm:gfx942": ["mfma bf16", "mfma fp8", *["mfma bf16"] * 4],
-    "rocm:gfx950": ["mfma fp8", "mfma bf16", "mfma bf16", "mfma block-scaled", "mfma bf16", "mfma bf16"],
-    "rocm:gfx1100": ["wmma bf16"] * 6,
-    "rocm:gfx1200": ["wmma fp8", *["wmma bf16"] * 5],
-    "rocm:gfx1201": ["wmma fp8", *["wmma bf16"] * 5],
 }
 # In the kernel for NVFP4 with few rows, ptxas stores and loads 12 bytes to fit more blocks on a multiprocessor.
 # Only a directive that IREE cannot emit would stop it.
@@ -35,7 +29,7 @@ PTX_VERSIONS = {
     "cuda:sm_100": {"8.6", "8.8"},
     "cuda:sm_120": {"8.7"},
 }
-TARGETS = [gpu.target.name for gpu in GPUS if gpu.units]
+TARGETS = [gpu.target.name for gpu in GPUS if gpu.backend == "cuda"]
 
 
 def expected_instructions(target):
@@ -49,11 +43,10 @@ def test_every_recipe(target, tmp_path):
     made = build(tmp_path, exported(module), target)
     assert [label[: len(name)] for label, name in zip(made.labels(), expected, strict=True)] == expected
     assert made.matrix_instructions() == sorted(expected)
-    if target.startswith("cuda"):
-        assert made.ptx_versions() == PTX_VERSIONS[target]
-        assert made.spilled_bytes() == KNOWN_SPILLS.get(target, 0)
-        run = simulation.run(made.folder, [module.inputs()], target)
-        assert_all_within_bound(run.results[0], module.calls)
+    assert made.ptx_versions() == PTX_VERSIONS[target]
+    assert made.spilled_bytes() == KNOWN_SPILLS.get(target, 0)
+    run = simulation.run(made.folder, [module.inputs()], target)
+    assert_all_within_bound(run.results[0], module.calls)
 
 
 def taller_calls():
@@ -66,43 +59,27 @@ def taller_calls():
     [
         ("cuda:sm_90", ["mma.sync bf16", "wgmma bf16", "wgmma fp8", "wgmma fp8"]),
         ("cuda:sm_120", ["mma.sync block-scaled"] * 2 + ["mma.sync fp8"] * 2),
-        ("rocm:gfx950", ["mfma block-scaled"] * 2 + ["mfma fp8"] * 2),
     ],
 )
 def test_a_dynamic_m_stays_on_the_matrix_units(target, instructions, tmp_path):
     module, sets = dynamic_rows(), taller_calls()
     made = build(tmp_path, exported(module, dynamic_m=True), target)
     assert made.matrix_instructions() == instructions
-    if target.startswith("cuda"):
-        assert made.spilled_bytes() == 0
-        run = simulation.run(made.folder, [module.inputs(calls) for calls in sets], target)
-        for results, calls in zip(run.results, sets, strict=True):
-            assert_all_within_bound(results, calls)
+    assert made.spilled_bytes() == 0
+    run = simulation.run(made.folder, [module.inputs(calls) for calls in sets], target)
+    for results, calls in zip(run.results, sets, strict=True):
+        assert_all_within_bound(results, calls)
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_portable_kernels_compile(target, tmp_path):
-    """Every recipe for each vendor. The IR does not depend on the architecture, so two recipes do for the others."""
-    thorough = target in ("cuda:sm_90", "rocm:gfx950")
+    """Every recipe for one target. The IR does not depend on the architecture, so two recipes do for the others."""
+    thorough = target == "cuda:sm_90"
     module = every_recipe() if thorough else dynamic_rows()
     made = build(tmp_path, exported(module), target, "portable")
     assert all("portable" in label for label in made.labels())
-    if target == "cuda:sm_90":
+    if thorough:
         assert_all_within_bound(simulation.run(made.folder, [module.inputs()], target).results[0], module.calls)
-
-
-@pytest.mark.parametrize("target", ["rocm:gfx942", "rocm:gfx950"])
-def test_the_ir_for_rocm_is_right_on_the_cpu(target):
-    """Between them, these two get every form of IR that a ROCm target does. IREE's CPU code loses FP8's NaNs."""
-    module = every_recipe(special=False)
-    assert_all_within_bound(on_the_cpu(exported(module), target)(*module.inputs()), module.calls)
-
-
-def test_the_ir_for_a_dynamic_m_on_rocm_is_right_on_the_cpu():
-    module = dynamic_rows()
-    model = on_the_cpu(exported(module, dynamic_m=True), "rocm:gfx950")
-    for calls in taller_calls():
-        assert_all_within_bound(model(*module.inputs(calls)), calls)
 
 
 def test_a_dynamic_m_on_vulkan(vulkan):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import triton
+from triton._C.libtriton import llvm
 from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import PTXASError
 
@@ -51,6 +52,7 @@ def _for_rocm(source: Any, arch: str, options: dict) -> tuple[Any, bytes, int]:
     made, backend = triton.compile(source, target, options), triton.compiler.make_backend(target)
     assembly, count = re.subn(r"(group_segment_fixed_size:?) 0\b", rf"\1 {made.metadata.shared}", made.asm["amdgcn"])
     assert count == 2, "the descriptor and the metadata each state the size of LDS"
+    llvm.init_targets()  # a kernel from Triton's cache has not done this
     return made, backend.make_hsaco(assembly, {}, backend.parse_options(options)), 0
 
 
