@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 from scaledmm import patches, runtime, targets
 from scaledmm.checkpoints import sources
 from scaledmm.checkpoints.schemes import CONVERSIONS
-from scaledmm.checkpoints.sources import Source, is_checkpoint, locate
+from scaledmm.checkpoints.sources import Source, is_checkpoint
 from scaledmm.core import dtypes
 from scaledmm.core.dtypes import HIGH_PRECISION
 from scaledmm.core.options import Options
@@ -35,6 +36,7 @@ def from_pretrained(
     threads: int | None = None,
     *,
     device: int | str | None = None,
+    revision: str | None = None,
 ) -> LanguageModel:
     """Compiles a checkpoint of a causal language model, with its weights still packed. Compiles are cached.
 
@@ -46,8 +48,15 @@ def from_pretrained(
         dtype: The type of the activations and the KV cache: float32, bfloat16 or float16. By default, the checkpoint's.
         threads: How many CPU threads a call may use. By default, all.
         device: The index of the GPU to run on, by default 0.
+        revision: The branch, tag or commit of a hub id. By default, its main branch.
     """
-    return LanguageModel(executable(folder_or_hub_id, target, quantize, dtype, threads, device))
+    return LanguageModel(executable(folder_or_hub_id, target, quantize, dtype, threads, device, revision))
+
+
+def locate(source: Source, revision: str | None = None, quantize: str | None = None) -> Path:
+    """The folder of a checkpoint or of a compiled model. No weight is fetched for a config that cannot be compiled."""
+    _choices(quantize, None)
+    return sources.locate(source, revision, lambda folder: _compiler("screening").check_config(folder, quantize))
 
 
 def executable(
@@ -57,13 +66,14 @@ def executable(
     dtype: torch.dtype | str | None,
     threads: int | None,
     device: int | str | None = None,
+    revision: str | None = None,
 ) -> Executable:
     """Of a checkpoint, from the cache if it is there, or of a folder that was compiled from one."""
     choices = _choices(quantize, dtype)
     index = targets.device_index(device)
     options = Options(targets.resolve(target or "cpu", index))
     workers.count(threads)
-    folder = locate(source)
+    folder = locate(source, revision, quantize)
     if not is_checkpoint(folder):
         if any(choices) or target not in (None, "cpu"):
             raise InputError(f"{folder} is compiled already; target, quantize and dtype apply only to a checkpoint")
@@ -96,10 +106,9 @@ def _choices(quantize: object, dtype: object) -> tuple[str | None, str | None]:
     return quantize and quantize.lower(), name if name in names else None
 
 
-def _compiler() -> ModuleType:
+def _compiler(module: str = "compiling") -> ModuleType:
     try:
         with patches.torchao_notices_hidden():  # transformers imports torchao
-            from scaledmm.checkpoints import compiling
+            return importlib.import_module(f"{__name__}.{module}")
     except ModuleNotFoundError as error:
         raise InputError(f"compiling a checkpoint needs {error.name}; install scaledmm[checkpoints]") from error
-    return compiling

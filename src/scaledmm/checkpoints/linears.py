@@ -35,12 +35,17 @@ def stored(tensors: Tensors, name: str, n: int, k: int, scheme: Scheme) -> Layer
     format = scheme.format
     grid = format.scale.grid(n, k)
     flatter: dict[Format, list[tuple[int, ...]]] = {FP8_TENSOR: [(1,), ()], FP8_ROW: [(n,)]}
-    scales = _take(tensors, f"{name}.{scheme.scales}", format.scale.dtype, grid, *flatter.get(format, []))
+    take_scales = _take_powers_of_two if scheme.power_of_two_scales else _take
+    scales = take_scales(tensors, f"{name}.{scheme.scales}", format.scale.dtype, grid, *flatter.get(format, []))
     found = {
         "weight": _take(tensors, f"{name}.{scheme.elements}", format.element, (n, _stored_k(name, k, format))),
         "scales": scales.map(lambda tensor: tensor.reshape(grid)),
     }
-    if scheme.calibration:
+    if scheme.leftover:
+        tensors.skip_one(f"{name}.{scheme.leftover}")
+    if isinstance(scheme.calibration, float):
+        found["calibration"] = Lazy.of(torch.tensor([scheme.calibration]))
+    elif scheme.calibration:
         found["calibration"] = Lazy.of(tensors.take_scale(f"{name}.{scheme.calibration}", HIGH_PRECISION))
     if scheme.global_scale:
         given = {"global_scale": Lazy.of(tensors.take_scale(f"{name}.{scheme.global_scale}", HIGH_PRECISION))}
@@ -90,6 +95,14 @@ def _take(tensors: Tensors, name: str, dtype: DType, *shapes: tuple[int, ...]) -
         if dtype.low_precision
         else tensor.to(torch_dtype(dtype))
     )
+
+
+def _take_powers_of_two(tensors: Tensors, name: str, dtype: DType, *shapes: tuple[int, ...]) -> Lazy:
+    """DeepSeek stores them as float32, and transformers as E8M0."""
+    tensor = tensors.take(name, (*HIGH_PRECISION, E8M0, U8), *shapes)
+    if tensor.dtype == torch.uint8:
+        tensor = tensor.map(lambda found: found.view(torch_dtype(E8M0)))
+    return tensor.to(torch_dtype(dtype))
 
 
 def _stored_k(name: str, k: int, format: Format) -> int:

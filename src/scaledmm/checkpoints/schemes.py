@@ -42,8 +42,10 @@ class Scheme:
     elements: str = "weight"
     scales: str = "weight_scale"
     global_scale: str | None = None
-    calibration: str | None = None  # what a calibrated rule takes
+    calibration: str | float | None = None  # what a calibrated rule takes; a number comes from the config
+    leftover: str | None = None  # what the tool may have stored, and does not use
     globals_divide: bool = False  # whether the global scales of both operands are stored as their inverses
+    power_of_two_scales: bool = False  # whether float32 scales may be stored as E8M0
 
     @property
     def weight_only(self) -> Scheme:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from scaledmm.core.fields import Fields
@@ -15,8 +17,8 @@ Source = str | os.PathLike[str]
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PROGRAM_SUFFIXES = (".pt2", ".mlir")
 # Data only: neither code nor pickles are fetched.
-_WANTED = ("*.json", "*.safetensors", "chat_template.jinja")
-_UNWANTED = ("*/*", "consolidated*")
+_DESCRIPTIONS = ("*.json", "chat_template.jinja")
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def is_checkpoint(source: Source) -> bool:
@@ -30,11 +32,18 @@ def _is_hub_id(source: Source) -> bool:
     return bool(_HUB_ID.fullmatch(source)) and not Path(source).exists()
 
 
-def locate(source: Source) -> Path:
-    """The folder of a checkpoint or of a compiled model. It is downloaded first if `source` is a hub id."""
+def locate(source: Source, revision: str | None, check: Callable[[Path], None]) -> Path:
+    """The folder of a checkpoint or of a compiled model. It is downloaded first if `source` is a hub id.
+
+    `check` gets the folder before any weight is fetched, so that it can refuse the config.
+    """
     if not isinstance(source, (str, os.PathLike)):
         raise InputError(f"a checkpoint is a folder or a hub id, not {type(source).__name__}")
-    folder = _download(str(source)) if _is_hub_id(source) else Path(source)
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise InputError(f"revision is {revision!r}; it must name a branch, a tag or a commit")
+    if revision and not _is_hub_id(source):
+        raise InputError(f"{source} is not a hub id, and only those have a revision")
+    folder = _download(str(source), revision, check) if _is_hub_id(source) else Path(source)
     if not folder.is_dir():
         raise InputError(f"{source} is neither a folder nor a hub id of the form owner/name")
     if not ((folder / "config.json").is_file() or is_model(folder)):
@@ -44,7 +53,7 @@ def locate(source: Source) -> Path:
 
 def weight_files(folder: Path) -> list[Path]:
     """The one file, or else the shards that the index names, as in transformers."""
-    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    whole, index = folder / _WHOLE, folder / _INDEX
     if whole.exists():
         return [whole]
     if not index.exists():
@@ -60,20 +69,20 @@ def weight_files(folder: Path) -> list[Path]:
 
 def fingerprint(folder: Path) -> str:
     """Changes whenever a file that a compile may read does. Hashing the weights would take too long."""
-    paths = sorted({*weight_files(folder), *(path for pattern in _WANTED for path in folder.glob(pattern))})
+    paths = sorted({*weight_files(folder), *(path for pattern in _DESCRIPTIONS for path in folder.glob(pattern))})
     found = {path.name: path.stat() for path in paths if path.exists()}
     stamps = [(name, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns) for name, file in found.items()]
     return repr((folder.resolve(), stamps))
 
 
-def _download(hub_id: str) -> Path:
-    from huggingface_hub import snapshot_download
+def _download(hub_id: str, revision: str | None, check: Callable[[Path], None]) -> Path:
+    from scaledmm.checkpoints import hub
 
-    from scaledmm.checkpoints.progress import DownloadBar
-
-    wanted, unwanted = list(_WANTED), list(_UNWANTED)
-    try:
-        return Path(snapshot_download(hub_id, allow_patterns=wanted, ignore_patterns=unwanted, tqdm_class=DownloadBar))
-    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(f"{hub_id} is not a folder, and could not be fetched from the hub: {reason}") from error
+    folder = hub.fetch(hub_id, revision, _DESCRIPTIONS)
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{hub_id} is not a checkpoint: it has no config.json")
+    weights = weight_files(folder) if (folder / _INDEX).exists() else [folder / _WHOLE]
+    if not all(path.exists() for path in weights):
+        check(folder)
+        hub.fetch(hub_id, folder.name, [glob.escape(path.name) for path in weights])  # the branch may have moved
+    return folder

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import mmap
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,9 +60,13 @@ class Tensors:
                 read = functools.partial(_read, weight, contents)
                 self._tensors[name] = Lazy(torch_dtype(weight.dtype), weight.shape, read)
         self._unused = set(self._tensors)
+        self.skip(r".*\.rotary_emb\.inv_freq$")  # old checkpoints hold these, and transformers computes them anew
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
 
     def __len__(self) -> int:
         return len(self._tensors)
@@ -88,6 +92,9 @@ class Tensors:
         if not 0 < scale.item() < torch.inf:
             raise InputError(f"{self._folder}: the scale {name} is {scale.item()}; was that layer calibrated?")
         return scale
+
+    def skip_one(self, name: str) -> None:
+        self._unused.discard(name)
 
     def skip(self, pattern: str) -> list[str]:
         """Lets the tensors whose names start with this regular expression go unused, and returns those that were."""

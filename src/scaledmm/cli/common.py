@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 def add_source(parser: argparse.ArgumentParser, help: str = "a .pt2 file, an .mlir file, or a checkpoint") -> None:
     parser.add_argument("source", metavar="SOURCE", help=help)
     parser.add_argument("--quantize", metavar="RECIPE", help="quantise an ordinary checkpoint, as for generate")
+    add_revision(parser)
+
+
+def add_revision(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--revision", metavar="NAME", help="a hub id's branch, tag or commit (default: main)")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +51,7 @@ def is_compiled(arguments: argparse.Namespace) -> bool:
     defaults = argparse.ArgumentParser()
     add_source(defaults)
     add_options(defaults)
-    for name in "target", "kernels", "v1_scales", "quantize":
+    for name in "target", "kernels", "v1_scales", "quantize", "revision":
         if getattr(arguments, name) != defaults.get_default(name):
             raise InputError(f"{arguments.source} is compiled already; --{name.replace('_', '-')} is for a source")
     return True
@@ -65,6 +70,8 @@ def is_checkpoint(arguments: argparse.Namespace) -> bool:
         raise InputError(f"{arguments.source} {fault}; check the path")
     if arguments.quantize:
         raise InputError("--quantize applies only to a checkpoint; quantise a program before exporting it")
+    if arguments.revision:
+        raise InputError("--revision applies only to a hub id")
     return False
 
 
@@ -74,4 +81,11 @@ def source(arguments: argparse.Namespace) -> Source:
         return Path(arguments.source)
     from scaledmm import checkpoints
 
-    return checkpoints.traced(arguments.source, quantize=arguments.quantize)
+    return checkpoints.traced(checkpoint(arguments), quantize=arguments.quantize)
+
+
+def checkpoint(arguments: argparse.Namespace) -> Path:
+    """SOURCE's folder, fetched if it is a hub id."""
+    from scaledmm import checkpoints
+
+    return checkpoints.locate(arguments.source, arguments.revision, arguments.quantize)

@@ -14,6 +14,8 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 
+from scaledmm.cli import common
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="CHECKPOINT|MODEL", help="a folder or a hub id")
@@ -23,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RECIPE",
         help="quantise an ordinary checkpoint: fp8, mxfp8, mxfp4 or nvfp4, or only its weights: mxfp4a16 or nvfp4a16",
     )
+    common.add_revision(parser)
     parser.add_argument("--target", help="a name that `scaledmm targets` lists (default: this CPU)")
     parser.add_argument("--threads", metavar="N", type=int, help="CPU threads (default: one a core)")
     parser.add_argument("--device", metavar="N", help="the index of the GPU to run on (default: 0)")
@@ -45,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     sampling.Sampling.of(None, **choices)
     sampling.generator(arguments.seed)
     sampling.check_count("--max-new-tokens", arguments.max_new_tokens)
-    folder = checkpoints.locate(arguments.source)
+    folder = common.checkpoint(arguments)
     tokenizer = Tokenizer(folder)
     prompt = tokenizer.encode(arguments.prompt, chat=not arguments.raw)
     executable = checkpoints.executable(

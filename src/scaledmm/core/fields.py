@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,13 @@ class Fields:
         if any(type(item) is not kind for item in found):
             raise self.invalid(key, f"is {found!r:.80}, but each entry must be {_KINDS[kind]}")
         return list(found)
+
+    def choice(self, key: str, supported: Collection[str], otherwise: str) -> str:
+        """One of these words, in any case, and by default the first. `otherwise` names the feature of any other."""
+        word: str = self.get(key, str, default=next(iter(supported))).lower()
+        if word not in supported:
+            raise self.unsupported(key, otherwise)
+        return word
 
     def invalid(self, key: str, fault: str) -> InputError:
         return InputError(f"{self.place}{key} {fault}")

@@ -20,6 +20,8 @@ class Method(enum.Enum):
     STATIC = "s = g"
     RATIO = "s = a / top, or the rule's zero_scale if that is 0"
     ROUNDED_RATIO = "s = a / top, rounded to the activation's type; an all-zero block becomes NaN"
+    BOUNDED_RATIO = "s = clamp(a, 1e-12, g) / top"
+    POWER_OF_TWO_RATIO = "s = max(a, 1e-4) / top, rounded up to a power of two"
     MX_FLOOR = "s = 2^floor(log2 a) / 2^floor(log2 top)"
     MX_CEIL = "s = 2^ceil(log2 a) / 2^floor(log2 top)"
     MX_EVEN = "as MX_FLOOR, once a is rounded to the element's precision"
@@ -80,5 +82,7 @@ _ROWS = (
     Rule("modelopt.fp8_static", E4M3, _TENSOR, Method.STATIC, calibrated=True),
     Rule("modelopt.nvfp4", E2M1, _NV, Method.NV_MULTIPLIED, calibrated=True),
     Rule("transformers.fp8_block", E4M3, _BLOCK, Method.RATIO, zero_scale=1.0),
+    Rule("deepseek.fp8_block_ue8m0", E4M3, _BLOCK, Method.POWER_OF_TWO_RATIO),
+    Rule("fbgemm.fp8_row", E4M3, _ROW, Method.BOUNDED_RATIO, calibrated=True),
 )
 RULES = {rule.name: rule for rule in _ROWS}

@@ -55,6 +55,16 @@ def _rounded_ratio(rule: Rule, x: Tensor, largest: Tensor, g: Tensor) -> tuple[T
     return scale, x / scale
 
 
+def _bounded_ratio(rule: Rule, x: Tensor, largest: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    scale = largest.float().clamp(min=1e-12).minimum(g) / rule.top
+    return scale, x / scale
+
+
+def _power_of_two_ratio(rule: Rule, x: Tensor, largest: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    scale = (largest.float().clamp(min=1e-4) / rule.top).double().log2().ceil().exp2().float()
+    return scale, x / scale
+
+
 def _e8m0(exponent: Tensor, largest: Tensor) -> Tensor:
     return (exponent + 127).masked_fill(largest.isnan(), 255).to(torch.uint8).view(torch.float8_e8m0fnu)
 
@@ -107,6 +117,8 @@ _METHODS: dict[Method, _Method] = {
     Method.STATIC: _static,
     Method.RATIO: _ratio,
     Method.ROUNDED_RATIO: _rounded_ratio,
+    Method.BOUNDED_RATIO: _bounded_ratio,
+    Method.POWER_OF_TWO_RATIO: _power_of_two_ratio,
     Method.MX_FLOOR: _power_of_two(lambda rule: 2, -126),
     Method.MX_CEIL: _power_of_two(lambda rule: 1 + 2.0**-23, -126),
     Method.MX_EVEN: _power_of_two(_half_a_step_below_two, -126),

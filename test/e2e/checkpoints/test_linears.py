@@ -64,6 +64,22 @@ def test_a_static_activation_scale_with_a_weight_scale_a_row():
     assert error(model(x), F.linear((4 * x).to(torch.float8_e4m3fn).float() / 4, weight, layer.bias)) < 1e-6
 
 
+@pytest.mark.parametrize(
+    ("format", "rule", "bound"),
+    [(schemes.FP8_ROW, "fbgemm.fp8_row", torch.tensor([2.0])), (schemes.FP8_BLOCK, "deepseek.fp8_block_ue8m0", None)],
+)
+def test_bounded_and_power_of_two_scales_in_a_tuned_kernel(format, rule, bound):
+    torch.manual_seed(0)
+    layer = layers.ScaledLinear(format, rule)
+    fill(layer, format)
+    layer.scales, layer.calibration = layers.scales_for_call(format, layer.scales), bound
+    x = torch.randn(7, K) * torch.logspace(-1, 1, 7)[:, None]
+    model = scaledmm.compile(layer, (x,), threads=1)
+    with scaledmm.emulate():
+        assert error(model(x), layer(x)) < 1e-6
+    assert "portable" not in calls(model)[0]["kernel"]
+
+
 class Products(torch.nn.Module):
     def __init__(self):
         super().__init__()

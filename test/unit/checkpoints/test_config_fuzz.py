@@ -46,6 +46,9 @@ def damaged(text, chance):
         ("compressed-tensors-fp8_block", "config.json"),
         ("transformers-fp8_finegrained", "config.json"),
         ("modelopt-nvfp4", "hf_quant_config.json"),
+        ("quark-llama-mxfp4", "config.json"),
+        ("torchao-qwen3-fp8_row", "config.json"),
+        ("modelopt-llama-mixed", "hf_quant_config.json"),
         ("modelopt-fp8", "tokenizer_config.json"),
     ],
 )

@@ -171,7 +171,6 @@ def weights(**changes):
         ("compressed-tensors-mxfp4", weights(group_size=64), "4-bit by group of 64"),
         ("modelopt-fp8", quantisation(kv_cache_scheme={"num_bits": 8}), "KV caches"),
         ("transformers-fp8_finegrained", quantisation(weight_block_size=[64, 64]), "blocks"),
-        ("transformers-fp8_finegrained", quantisation(scale_fmt="ue8m0"), "power-of-two"),
         ("transformers-fp8_finegrained", quantisation(activation_scheme="static"), "static"),
     ],
 )
@@ -181,7 +180,7 @@ def test_what_is_not_supported_is_refused_by_name(name, change, named, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("change", "named"), [({"kv_cache_quant_algo": "FP8"}, "KV"), ({"quant_algo": "W4A8_AWQ"}, "AWQ")]
+    ("change", "named"), [({"kv_cache_quant_algo": "INT8"}, "KV"), ({"quant_algo": "W4A8_AWQ"}, "AWQ")]
 )
 def test_refusals_in_modelopt_s_own_file(change, named, tmp_path):
     edit_json(edited("modelopt-fp8", tmp_path) / "hf_quant_config.json", lambda c: c["quantization"].update(change))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
-from scaledmm.checkpoints.dialects.patterns import matches
-from scaledmm.checkpoints.dialects.quantisation import Quantisation
+from scaledmm.checkpoints.dialects.patterns import matches, spellings
+from scaledmm.checkpoints.dialects.quantisation import CacheScheme, Quantisation
 from scaledmm.checkpoints.schemes import FP8_BLOCK, FP8_ROW, FP8_TENSOR, MXFP4, MXFP8, NVFP4, Scheme
 from scaledmm.core.fields import Fields
 from scaledmm.errors import UnsupportedProgramError
@@ -54,7 +55,7 @@ _CLASSES = ("Linear", "Module")
 
 
 def read(config: Fields) -> Quantisation:
-    config.refuse({"kv_cache_scheme": "quantised KV caches", "moe_sparsity_config": "experts"})
+    config.refuse({"moe_sparsity_config": "sparse experts"})
     if config.child("transform_config", optional=True).values.get("config_groups"):
         raise config.unsupported("transform_config", "rotations")
     sparsity = config.child("sparsity_config", optional=True)
@@ -73,11 +74,22 @@ def read(config: Fields) -> Quantisation:
             return None
         return next((by_target[target] for target in targets if _selects(target, name, config, "config_groups")), None)
 
-    return Quantisation(scheme_of)
+    return Quantisation(scheme_of, _cache(config))
+
+
+def _cache(config: Fields) -> CacheScheme | None:
+    cache = config.child("kv_cache_scheme", optional=True)
+    if not cache.values:
+        return None
+    if cache.values.get("type") in (None, "int") or _arguments(cache) != _TENSOR:
+        raise config.unsupported("kv_cache_scheme", "KV caches in other formats than FP8 with static scales")
+    return CacheScheme((("k_scale", "v_scale"),))
 
 
 def _selects(target: str, name: str, config: Fields, key: str) -> bool:
-    return matches(target[3:], name, config, key) if target.startswith("re:") else target in (name, *_CLASSES)
+    if target.startswith("re:"):
+        return any(matches(target[3:], spelling, config, key) for spelling in spellings(name))
+    return target in (*spellings(name), *_CLASSES)
 
 
 def _scheme(group: Fields) -> Scheme:
@@ -105,5 +117,13 @@ def _arguments(config: Fields) -> Arguments:
     dynamic = config.get("dynamic", bool, str, default=False)
     if dynamic not in (False, "local" if strategy == "tensor_group" else True):
         raise config.unsupported("dynamic", f"this kind of dynamic scale by {strategy}")
-    block = [size] if size > 0 else config.items("block_structure", int, default=[])
+    block = [size] if size > 0 else _block_structure(config)
     return Arguments(config.get("num_bits", int, default=8), strategy, tuple(block), bool(dynamic))
+
+
+def _block_structure(config: Fields) -> list[int]:
+    """Older versions write it as "128x128"."""
+    written = config.values.get("block_structure")
+    if isinstance(written, str) and re.fullmatch(r"[0-9]{1,9}x[0-9]{1,9}", written):
+        return [int(size) for size in written.split("x")]
+    return config.items("block_structure", int, default=[])

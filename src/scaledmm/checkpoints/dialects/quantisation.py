@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
 
 from scaledmm.checkpoints.schemes import Scheme
+from scaledmm.checkpoints.stored import Tensors
 from scaledmm.core.dtypes import HIGH_PRECISION
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from scaledmm.checkpoints.stored import Tensors
 
 SchemeOf = Callable[[str], Scheme | None]  # from a linear's stored name; None if it is not quantised
 
@@ -22,9 +20,13 @@ class CacheScheme:
     """A KV cache in E4M3, with one static scale for a layer's keys and one for its values."""
 
     names: tuple[tuple[str, str], ...]  # of the two scales within an attention module, in each spelling of the tool
+    may_be_unscaled: bool = False  # whether a checkpoint that stores no such scale at all means scales of 1
 
-    def scales(self, tensors: Tensors, attention: str) -> tuple[Tensor, Tensor] | None:
+    def scales(self, tensors: Tensors, attention: str) -> tuple[Tensor, Tensor]:
         """Those of the keys and of the values, each float32 [1]. The cache holds `fp8(x / scale)`."""
+        endings = tuple(f".{name}" for pair in self.names for name in pair)
+        if self.may_be_unscaled and not any(name.endswith(endings) for name in tensors):
+            return torch.ones(1), torch.ones(1)
         names = next((pair for pair in self.names if f"{attention}.{pair[0]}" in tensors), self.names[0])
         keys, values = (tensors.take_scale(f"{attention}.{name}", HIGH_PRECISION) for name in names)
         return keys, values

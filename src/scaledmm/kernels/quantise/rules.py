@@ -90,6 +90,20 @@ def _rounded_ratio(block: _Block) -> tuple[Value, Value]:
     return scale, scale
 
 
+def _bounded_ratio(block: _Block) -> tuple[Value, Value]:
+    bounded = block.largest.max(1e-12).min(block.g)
+    scale = select(exact.is_nan(block.largest), math.nan, exact.divide(bounded, block.rule.top))
+    return scale, scale
+
+
+def _power_of_two_ratio(block: _Block) -> tuple[Value, Value]:
+    """Any bit of the significand carries into the exponent."""
+    bits = exact.divide(block.largest.max(1e-4), block.rule.top).bitcast(I32)
+    rounded = ((bits + (LEAST_NORMAL - 1)) >> MANTISSA_BITS << MANTISSA_BITS).bitcast(F32)
+    scale = select(exact.is_nan(block.largest), math.nan, rounded)
+    return scale, scale
+
+
 def _power_of_two(
     rounds_up_from: Callable[[Rule], float], least_divisor: int
 ) -> Callable[[_Block], tuple[Value, Value]]:
@@ -158,6 +172,8 @@ _METHODS = {
     Method.STATIC: _Arithmetic(_static, _divided),
     Method.RATIO: _Arithmetic(_ratio, _divided),
     Method.ROUNDED_RATIO: _Arithmetic(_rounded_ratio, _divided),
+    Method.BOUNDED_RATIO: _Arithmetic(_bounded_ratio, _divided),
+    Method.POWER_OF_TWO_RATIO: _Arithmetic(_power_of_two_ratio, _divided),
     Method.MX_FLOOR: _Arithmetic(_power_of_two(lambda rule: 2, -126), _multiplied),
     Method.MX_CEIL: _Arithmetic(_power_of_two(lambda rule: 1 + 2.0**-23, -126), _multiplied),
     Method.MX_EVEN: _Arithmetic(_power_of_two(_half_a_step_below_two, -126), _multiplied),

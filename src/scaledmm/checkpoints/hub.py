@@ -1,0 +1,52 @@
+"""Fetching a checkpoint's files from the Hugging Face hub, into the hub client's own cache."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download
+
+from scaledmm.checkpoints.progress import DownloadBar
+from scaledmm.errors import InputError
+
+# The client repeats only some of its requests, so a whole download is tried again. It keeps what it has.
+_WAITS = (1, 2, 4, 8)  # in seconds
+_PASSING_STATUSES = (500, 502, 503, 504)
+_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+
+
+def fetch(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    """The folder of one commit, which is named by its hash, with the top-level files that match a pattern."""
+    waits = iter(_WAITS)
+    while True:
+        try:
+            folder = snapshot_download(
+                hub_id, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*", tqdm_class=DownloadBar
+            )
+            return Path(folder)
+        except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+            if not (_may_pass(error) and (seconds := next(waits, None))):
+                raise InputError(_explained(error, hub_id, revision)) from error
+        time.sleep(seconds)
+
+
+def _may_pass(error: BaseException | None) -> bool:
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code in _PASSING_STATUSES
+    return error is not None and _may_pass(error.__cause__)
+
+
+def _explained(error: Exception, hub_id: str, revision: str | None) -> str:
+    if isinstance(error, errors.GatedRepoError):
+        return f"{hub_id} is gated: ask for access on its page on the hub, and then {_LOG_IN}"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return (
+            f"{hub_id} is not a folder, and the hub has no such repository; "
+            f"check the name or, if it is private, {_LOG_IN}"
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{hub_id} has no revision {revision or 'main'!r}; name one of its branches, tags or commits"
+    reason = " ".join(str(error).split())
+    return f"{hub_id} is not a folder, and could not be fetched from the hub: {reason}"
