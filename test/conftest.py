@@ -1,5 +1,7 @@
 import iree.runtime
 import pytest
+import torch
+from support import expectations
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -18,6 +20,25 @@ def vulkan():
         found = []
     if not found:
         pytest.skip("no Vulkan device; Debian's mesa-vulkan-drivers has one that needs no GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Fails a test whose comparisons could hardly fail. See support/expectations.py."""
+    assert_close = torch.testing.assert_close
+
+    def recording(actual, expected, **options):
+        expectations.record(expected)
+        assert_close(actual, expected, **options)
+
+    expectations.compared.clear()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.testing, "assert_close", recording)
+        yield
+    if expectations.compared and not item.get_closest_marker("edge_values"):
+        expectations.assert_finite_and_distinct(
+            torch.cat(expectations.compared), "the test, which lacks the mark edge_values"
+        )
 
 
 def pytest_itemcollected(item):

@@ -1,6 +1,7 @@
 """Compiles many small functions as one model, and holds each to eager bit for bit."""
 
 import torch
+from support import expectations
 
 import scaledmm
 
@@ -35,6 +36,7 @@ def bits(tensor):
 def assert_same_bits(got, expected, ignored=None):
     """Any NaN stands for any other."""
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+    expectations.record(expected)
     wrong = bits(got) != bits(expected)
     if got.dtype.is_floating_point and got.dtype != torch.float4_e2m1fn_x2:
         wrong &= ~(got.float().isnan() & expected.float().isnan())

@@ -14,7 +14,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 import torch.nn.functional as F
+from support.expectations import assert_finite_and_distinct
 
+from scaledmm.reference import floats
 from scaledmm.reference.contract import read_v2
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -123,7 +125,8 @@ def draw(
     """A call of one of RECIPES, whose scales all differ and whose padding is NaN. K counts values, not bytes.
 
     `a`, `b`, `bias` and `result` are dtypes. `values` is "normal" (results of a size that every type holds),
-    "finite" (any finite code) or "special" (normal, with a few NaNs and infinities among elements and scales).
+    "finite" (any finite code), "special" (normal, with NaNs and infinities among the elements and scales of a few
+    rows, if there are three or more) or "spoiled" (with those in every row).
     """
     row, rng = RECIPES[recipe], np.random.default_rng([seed, m, n, k])
     swizzle = row.swizzles[0] if swizzle is None else swizzle
@@ -154,7 +157,7 @@ def _elements(rng, rows, k, dtype, values):
     if values == "finite":
         return _codes(rng, dtype, (rows, k), finite=True)
     drawn = torch.tensor(rng.normal(size=(rows, k)) * 2.0 ** rng.integers(-3, 3, (rows, k))).to(dtype)
-    return _spoiled(rng, drawn) if values == "special" else drawn
+    return _spoiled(rng, drawn, values)
 
 
 def _codes(rng, dtype, shape, finite):
@@ -163,11 +166,12 @@ def _codes(rng, dtype, shape, finite):
     return codes[torch.tensor(rng.integers(0, len(codes), shape))].view(dtype)
 
 
-def _spoiled(rng, tensor):
-    """About one row in eight gets a code that is no finite number, so that most results stay finite."""
+def _spoiled(rng, tensor, values):
+    """Some rows get a code that is no finite number. Of a few rows, elements and scales spoil the same one."""
     rows, columns = tensor.shape
-    if tensor.numel() and tensor.element_size() == 1:
-        chosen = rng.choice(rows, math.ceil(rows / 8), replace=False)
+    if values in ("special", "spoiled") and tensor.numel() and tensor.element_size() == 1:
+        few = np.arange(rows)[2:][-1:]
+        chosen = np.arange(rows) if values == "spoiled" else rng.choice(rows, rows // 16, False) if rows >= 16 else few
         codes = _codes(rng, tensor.dtype, len(chosen), finite=False)
         tensor.view(torch.uint8)[chosen, rng.integers(0, columns, len(chosen))] = codes.view(torch.uint8)
     return tensor
@@ -179,7 +183,7 @@ def _scales(rng, recipe, rows, k, swizzle, values):
 
     def one_byte(block, dtype):
         scales = drawn(rows, math.ceil(k / block)).to(dtype)
-        return swizzled(_spoiled(rng, scales) if values == "special" else scales, swizzle)
+        return swizzled(_spoiled(rng, scales, values), swizzle)
 
     blocks = math.ceil(k / 128)
     first = {
@@ -269,17 +273,26 @@ class _Layer(torch.nn.Module):
         return Call(self.recipe, get("a"), get("b"), *scales, swizzle, get("bias"), result, fast_accum).run(self.form)
 
 
-def assert_within_bound(got, call):
-    """Holds a result to the documented bound around the call's exact value. A NumPy array may hold its bits."""
+def assert_within_bound(got, call, edge_values=False):
+    """Holds a result to the documented bound around the call's exact value. A NumPy array may hold its bits.
+
+    `edge_values` says that the call is meant to give mostly NaNs, infinities or equal values.
+    """
     if isinstance(got, np.ndarray):
         assert got.itemsize == call.result.itemsize, f"{call}: the result is {got.dtype}"
         got = torch.tensor(got.view(f"i{got.itemsize}")).view(call.result)
     assert (got.dtype, got.shape) == (call.result, (len(call.a), len(call.b))), f"{call}: got {got.dtype} {got.shape}"
-    exact = call.product().exact()
+    assert_near_exact(got, call.product().exact(), call, edge_values)
+
+
+def assert_near_exact(got, exact, what="the result", edge_values=False):
+    """The same for any op whose reference gives an `Exact`."""
+    if not edge_values:
+        assert_finite_and_distinct(floats.round_once(exact.value, exact.dtype), what)
     errors = exact.errors(got)
     if (errors > 1).any():
         at = tuple(int(index) for index in torch.unravel_index(errors.argmax(), errors.shape))
         raise AssertionError(
-            f"{call}: {int((errors > 1).sum())} of {errors.numel()} elements are outside the bound; at {at}, "
+            f"{what}: {int((errors > 1).sum())} of {errors.numel()} elements are outside the bound; at {at}, "
             f"got {got[at].item()} for {exact.value[at].item()}, which is {errors[at]:.3g} times the bound"
         )

@@ -49,7 +49,8 @@ def ragged_calls():
         draw("mxfp8", 33, 7, 40, a=E5M2, b=E4M3, swizzle=2, result=F16),
         draw("mxfp8", 3, 7, 64, a=FP8[2], swizzle=3),
         draw("rowwise", 3, 7, 33, a=FP8[3], b=E4M3, bias=F16),
-        draw("tensorwise", 3, 7, 64, result=E4M3, values="finite"),
+        draw("tensorwise", 3, 7, 64, result=E4M3),
+        draw("tensorwise", 3, 7, 64, result=F32, values="finite"),
     ]
 
 

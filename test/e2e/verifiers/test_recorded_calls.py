@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from support.calls import assert_near_exact
 from support.specs import RECORDED
 
 import scaledmm
@@ -101,4 +102,4 @@ def test_every_valid_call_matches_the_reference(kernels):
         product = read_v2(*layer.arguments(module.inputs[name]), False)
         expected = product.result()
         assert (results[name].dtype, results[name].shape) == (expected.dtype, expected.shape), name
-        assert product.exact().errors(results[name]).max() <= 1, name
+        assert_near_exact(results[name], product.exact(), name, edge_values=product.a.k == 0)

@@ -127,6 +127,7 @@ def tensorwise(value, k, scale, dtype, bias=None):
         pytest.param(tensorwise(1.0, 257, 1.0, torch.bfloat16, torch.full((2,), 1e-9)), 258, id="rounded once"),
     ],
 )
+@pytest.mark.edge_values
 def test_by_hand(call, expected):
     torch.testing.assert_close(
         result(call).float(), torch.full((2, 2), float(expected)), rtol=0, atol=0, equal_nan=True

@@ -39,10 +39,10 @@ def random_call(recipe, seed):
 
 def assert_right(model, module, rows=ROWS):
     for m in rows:
-        for values in ("special", "finite" if m < 4 else "normal"):
+        for values in ("special" if m > 2 else "spoiled", "finite" if m < 4 else "normal"):
             calls = [call.with_rows(m, values=values) for call in module.calls]
             for got, call in zip(model(*module.inputs(calls)), calls, strict=True):
-                assert_within_bound(got, call)
+                assert_within_bound(got, call, edge_values=values == "spoiled")
 
 
 @functools.cache
@@ -105,8 +105,8 @@ def codes(dtype):
     return torch.arange(256, dtype=torch.uint8).view(dtype).reshape(256, 1)
 
 
-def first_rows(call, m):
-    return replace(call, a=call.a[:m], scale_a=[scale[:m] for scale in call.scale_a])
+def one_row(call, row):
+    return replace(call, a=call.a[row : row + 1].clone(), scale_a=[x[row : row + 1].clone() for x in call.scale_a])
 
 
 @pytest.mark.parametrize("name", ["avx512-bf16", "avx2", "avx2-zen"])
@@ -133,9 +133,10 @@ def test_every_scale_times_every_scale(name):
     calls = [every_scale("mxfp4", E8M0, 32), every_scale("mxfp8", E8M0, 32), every_scale("nvfp4", E4M3, 16)]
     module = Matmuls(calls)
     model = compile_for(name, module.export(dynamic_m=True))
-    for batch in calls, [first_rows(call, 1) for call in calls]:
+    for row in None, 0, 100:  # the scale of row 0 is the smallest, which for NVFP4 is zero
+        batch = calls if row is None else [one_row(call, row) for call in calls]
         for got, call in zip(model(*module.inputs(batch)), batch, strict=True):
-            assert_within_bound(got, call)
+            assert_within_bound(got, call, edge_values=row == 0)
 
 
 def test_float32_scales_act_as_their_product():

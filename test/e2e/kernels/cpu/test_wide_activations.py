@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.bits import every_value
-from support.calls import E4M3, E5M2, E8M0, FP4, Call, assert_within_bound, draw
+from support.calls import E4M3, E5M2, E8M0, FP4, Call, assert_near_exact, assert_within_bound, draw
 from support.cpu_kernels import compile_for, kernels_of
 from torch.export import Dim
 
@@ -72,7 +72,7 @@ def test_weight_only_and_unquantised_linears(name):
         x = normal(m, K)
         x[1:2, 7], x[20:21, K - 1] = torch.nan, torch.inf
         for row, layer, got in zip(WEIGHT_ONLY[name], layers, model(x), strict=True):
-            assert layer.product(x).exact().errors(got).max() <= 1, (row, m)
+            assert_near_exact(got, layer.product(x).exact(), (row, m))
 
 
 class Quantised(torch.nn.Module):
@@ -121,7 +121,7 @@ def test_a_fused_quantiser_gives_the_elements_and_scales_of_eager(name):
     ordinary[3] = 0
     for x in every, ordinary, ordinary[:1]:
         for layer, got in zip(layers, model(x), strict=True):
-            assert_within_bound(got, layer.call(x))
+            assert_within_bound(got, layer.call(x), edge_values=x is every)
 
 
 def test_a_dynamic_n_is_left_to_the_portable_kernel_and_says_so():

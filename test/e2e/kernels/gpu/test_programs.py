@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support import torchao_models
-from support.calls import E4M3, E8M0, FP4, Matmuls, draw
+from support.calls import E4M3, E8M0, FP4, Matmuls, assert_near_exact, draw
 from support.gpu import simulation
 from support.gpu.builds import assert_all_within_bound, build
 from torch.export import Dim
@@ -34,11 +34,11 @@ class WeightOnly(torch.nn.Module):
     def forward(self, x):
         return linear(x.to(self.dtype), self.weight, self.scales, None, None, *self.blocks)
 
-    def errors(self, x, got):
+    def check(self, x, got):
         scales = self.scales
         scales = None if scales is None else scales.double().repeat_interleave(self.blocks[0] or self.n, 0)[: self.n]
         product = Product(Factor(x.to(self.dtype)), Factor(self.weight, scales, self.blocks[1]), None, self.dtype)
-        return product.exact().errors(as_tensor(got, self.dtype))
+        assert_near_exact(as_tensor(got, self.dtype), product.exact())
 
 
 class Each(torch.nn.ModuleList):
@@ -58,7 +58,7 @@ def test_wide_activations_use_16_bits_only_where_that_is_exact(tmp_path):
     made = build(tmp_path, torch.export.export(Each(cases), (x,)), "a100")
     assert made.labels() == list(cases.values())
     for layer, got in zip(cases, simulation.run(made.folder, [(x,)], "cuda:sm_80").results[0], strict=True):
-        assert layer.errors(x, got).max() <= 1
+        layer.check(x, got)
 
 
 @pytest.mark.parametrize("constant", ["b", ""])

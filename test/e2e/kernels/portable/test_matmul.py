@@ -16,9 +16,9 @@ def portable(module, dynamic_m=False):
     return scaledmm.compile(module.export(dynamic_m), kernels="portable", threads=1)
 
 
-def check(model, module, calls):
+def check(model, module, calls, edge_values=False):
     for got, call in zip(model(*module.inputs(calls)), calls, strict=True):
-        assert_within_bound(got, call)
+        assert_within_bound(got, call, edge_values)
 
 
 def test_every_recipe_at_any_number_of_rows():
@@ -27,12 +27,14 @@ def test_every_recipe_at_any_number_of_rows():
     model = portable(module, dynamic_m=True)
     for m in 0, 1, 130:
         check(model, module, [call.with_rows(m, values="special") for call in calls])
+    check(model, module, [call.with_rows(1, values="spoiled") for call in calls], edge_values=True)
 
 
 def test_element_types_layouts_and_result_types():
     calls = [
         draw("tensorwise", 3, 5, 7, a=E5M2, result=E5M2),
-        draw("rowwise", 4, 1, 33, a=E4M3, b=E5M2, result=E4M3, bias=F32, values="finite"),
+        draw("rowwise", 4, 1, 33, a=E4M3, b=E5M2, result=E4M3, bias=F32),
+        draw("rowwise", 4, 2, 33, a=E4M3, b=E5M2, result=F32, values="finite"),
         draw("rowwise", 1, 9, 64, a=E4M3FNUZ, b=E5M2FNUZ, result=E4M3FNUZ, bias=F16, values="special"),
         draw("1x128_128x128", 3, 129, 130, a=E5M2FNUZ, result=E5M2FNUZ),
         draw("mxfp8", 33, 17, 290, a=E5M2, swizzle=2, result=F16, values="special"),
@@ -86,4 +88,4 @@ def test_a_long_sum_of_equal_terms_and_scales_that_cancel():
         filled(draw("rowwise", 2, 2, 128, result=F32), 448.0, 2.0**115, 2.0**-115),
     ]
     module = Matmuls(calls, constant="")
-    check(portable(module), module, calls)
+    check(portable(module), module, calls, edge_values=True)

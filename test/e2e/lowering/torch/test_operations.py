@@ -259,6 +259,7 @@ def test_iree_still_needs_these_rewrites(subtests, monkeypatch):
             assert_same_bits(got[name], expected[name])
 
 
+@pytest.mark.edge_values
 def test_assignment_under_a_mask():
     def assign(x):
         y = x.clone()

@@ -79,7 +79,9 @@ def inputs(dtype):
 
 def cases(dtype):
     large, tiny, ordinary = inputs(dtype)
-    return [(x, torch.tensor(g)) for x, g in zip((large, ordinary, tiny, large), CALIBRATIONS, strict=True)]
+    finite = large[:512].nan_to_num(0, 1, -1)  # one NaN spoils all of a tensor that has one scale
+    pairs = zip((large, ordinary, tiny, large, finite), (*CALIBRATIONS, CALIBRATIONS[0]), strict=True)
+    return [(x, torch.tensor(g)) for x, g in pairs]
 
 
 def assert_same_bytes(got, expected):
