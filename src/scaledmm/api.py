@@ -45,7 +45,8 @@ def compile(
     index = targets.device_index(device)
     options = Options(targets.resolve(target, index), kernels, v1_scales)
     source = as_source(program, args, kwargs, dynamic_shapes)
-    return runtime.Model(pipeline.compile_executable(source, options, threads, index))
+    traced = pipeline.trace(source, options, program) if isinstance(program, torch.nn.Module) else source
+    return runtime.Model(pipeline.compile_executable(traced, options, threads, index))
 
 
 def check(

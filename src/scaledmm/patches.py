@@ -67,20 +67,29 @@ def torchao_without_a_gpu() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def torchao_notices_hidden() -> Iterator[None]:
-    """Whoever imports torchao gets notices about its enums and, once, about a docstring."""
-
+def _unlogged(logger_name: str, text: str) -> Iterator[None]:
     def is_shown(record: logging.LogRecord) -> bool:
-        return "is an Enum subclass" not in record.getMessage()
+        return text not in record.getMessage()
 
-    logger = logging.getLogger("torch.utils._pytree")
+    logger = logging.getLogger(logger_name)
     logger.addFilter(is_shown)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*invalid escape sequence", SyntaxWarning, r".*\btorchao\b")
-            yield
+        yield
     finally:
         logger.removeFilter(is_shown)
+
+
+@contextlib.contextmanager
+def torchao_notices_hidden() -> Iterator[None]:
+    """Whoever imports torchao gets notices about its enums and, once, about a docstring."""
+    with _unlogged("torch.utils._pytree", "is an Enum subclass"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*invalid escape sequence", SyntaxWarning, r".*\btorchao\b")
+        yield
+
+
+def export_failures_hidden() -> contextlib.AbstractContextManager[None]:
+    """Before tracing raises an op's error, it logs the same error with a long traceback."""
+    return _unlogged("torch._subclasses.fake_tensor", "failed while attempting to run meta")
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import inspect
 import io
+import logging.handlers
 import subprocess
 import sys
 
@@ -34,6 +35,17 @@ def test_export_still_drops_a_copy_into_a_buffer():
 
     assert shape_of_new_state(contextlib.nullcontext()) == (3,)
     assert shape_of_new_state(patches.export_keeping_copies()) == (2, 3)
+
+
+def test_tracing_still_logs_the_error_that_it_raises():
+    logger, handler = logging.getLogger("torch._subclasses.fake_tensor"), logging.handlers.BufferingHandler(9)
+    logger.addHandler(handler)
+    for block in patches.export_failures_hidden(), contextlib.nullcontext():
+        assert not handler.buffer
+        with block, pytest.raises(RuntimeError), torch._subclasses.FakeTensorMode():
+            torch.mm(torch.ones(2, 3), torch.ones(2, 3))
+    logger.removeHandler(handler)
+    assert handler.buffer
 
 
 def test_the_serialiser_still_lacks_fp4():

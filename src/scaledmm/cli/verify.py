@@ -26,11 +26,17 @@ def run(arguments: argparse.Namespace) -> int:
     options, source = common.options(arguments), common.source(arguments)
 
     from scaledmm.comparison import inputs
-    from scaledmm.comparison.compare import compare, traced
+    from scaledmm.comparison.compare import compare
+    from scaledmm.comparison.originals import compare_with_original, loaded
     from scaledmm.comparison.report import as_json
+    from scaledmm.driver import pipeline
 
-    trace = traced(source, options)
+    program = loaded(source) if isinstance(source, Path) else None  # a checkpoint comes as a trace
+    trace = pipeline.trace(program or source, options)
     tensors = inputs.from_files(trace, arguments.input) if arguments.input else inputs.from_call(trace, None, None)
-    report = compare(trace, tensors, options)
+    if program:
+        report = compare_with_original(trace, program, None, tensors, options)
+    else:
+        report = compare(trace, tensors, options)
     print(as_json(report) if arguments.json else report)
     return 0 if report.ok else 1

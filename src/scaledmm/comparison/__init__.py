@@ -9,9 +9,10 @@ import torch
 
 from scaledmm import api, targets
 from scaledmm.comparison import inputs
-from scaledmm.comparison.compare import compare, traced
+from scaledmm.comparison.originals import compare_with_original, loaded
 from scaledmm.comparison.report import Report
 from scaledmm.core.options import Options
+from scaledmm.driver import pipeline
 
 __all__ = ["Report", "verify"]
 
@@ -38,6 +39,8 @@ def verify(
     """
     options = Options(targets.resolve(target), kernels, v1_scales)
     api.check_containers(args, kwargs)
-    exporting = (args, kwargs) if isinstance(program, torch.nn.Module) else (None, None)
-    trace = traced(api.as_source(program, *exporting, dynamic_shapes), options)
-    return compare(trace, inputs.from_call(trace, args, kwargs), options)
+    module = program if isinstance(program, torch.nn.Module) else None
+    exporting = (None, None) if module is None else (args, kwargs)
+    exported = loaded(api.as_source(program, *exporting, dynamic_shapes))
+    trace = pipeline.trace(exported, options)
+    return compare_with_original(trace, exported, module, inputs.from_call(trace, args, kwargs), options)

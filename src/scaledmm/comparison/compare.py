@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -13,21 +13,11 @@ from scaledmm.comparison.lockstep import Compiled, Lockstep, worst
 from scaledmm.comparison.report import Report, Row
 from scaledmm.core.options import Options
 from scaledmm.driver import pipeline
-from scaledmm.errors import InputError
 from scaledmm.importer.trace import Trace
 from scaledmm.runtime.boundary import TORCH
 from scaledmm.targets import gpu
 
-if TYPE_CHECKING:
-    from scaledmm.driver.pipeline import Source
-
 _Calls = Sequence[Mapping[str, Any]]  # the manifest's row for each matmul
-
-
-def traced(source: Source, options: Options) -> Trace:
-    if pipeline.is_mlir(source):
-        raise InputError(f"{source} is MLIR, which eager PyTorch cannot run; verify the .pt2 file that it came from")
-    return pipeline.trace(source, options)
 
 
 def compare(trace: Trace, inputs: Sequence[Tensor], options: Options) -> Report:

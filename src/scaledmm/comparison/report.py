@@ -15,8 +15,8 @@ from scaledmm.core.tables import aligned
 class Row:
     """One comparison. `error` is the worst element's error as a share of its bound, so above 1 is wrong."""
 
-    kind: str  # an op of the registry, such as "matmul", or else "operation", "output" or "end to end"
-    layer: str  # or the name of an output
+    kind: str  # an op of the registry, or "operation", "output", "end to end", "original" or "input"
+    layer: str  # or the name of an output or an input
     recipe: str  # for a row that is no matmul, what was compared
     shape: tuple[int, ...]  # M, N and K of a matmul
     error: float

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -11,6 +12,8 @@ from scaledmm.core.dtypes import DType
 from scaledmm.errors import InputError
 
 Size = int | str  # a number, or an expression of symbols
+Region = tuple[str, ...]  # the sizes that meet all of these conditions
+_UNNAMED = re.compile(r"[su]\d+")  # export's own symbols
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,8 @@ class Signature:
     guards: tuple[str, ...] = ()  # conditions on the symbols that the program was traced under
     example: dict[str, int] = field(default_factory=dict)  # the symbols' values in the exported call
     stateful: bool = False  # whether a call changes buffers that later calls read
+    traced: tuple[Region, ...] = ()  # where the program is known to be the original's. If none is given, everywhere
+    other_branches: tuple[Region, ...] = ()  # outside `traced`, where the original is known to give other results
 
     @classmethod
     def flat(cls, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> Signature:
@@ -101,6 +106,9 @@ class Signature:
             raise InputError(f"the model does not take inputs of shapes {[list(s) for s in shapes]}: {error}") from None
         return values
 
+    def is_traced(self, values: Mapping[str, int]) -> bool:
+        return not self.traced or any(contains(region, values) for region in self.traced)
+
     def sources(self) -> dict[str, tuple[int, int]]:
         """For each symbol, the input and axis that give its value once the symbols before it are known."""
         axes = [(size, (i, axis)) for i, spec in enumerate(self.inputs) for axis, size in enumerate(spec.shape)]
@@ -120,10 +128,14 @@ class Signature:
         }
         return expressions.renamed(expression, direct)
 
+    def given(self, symbols: Iterable[str], values: Mapping[str, int]) -> str:
+        """Such as `x.shape[0] is 1`."""
+        return ", ".join(f"{self.spelled(symbol)} is {values[symbol]}" for symbol in sorted(symbols))
+
     def conditions(self) -> list[str]:
         """What a call's sizes must meet, beyond the shapes of the inputs."""
         ranges = [f"{symbol} is {allowed}" for symbol, allowed in self.ranges.items() if allowed != Range()]
-        return [*ranges, *self.guards]
+        return [*ranges, *self.guards, *(f"not ({' and '.join(region)})" for region in self.other_branches)]
 
     def example_shapes(self) -> list[tuple[int, ...]]:
         """The inputs' shapes in the exported call. A size that nothing is known of is 1."""
@@ -137,18 +149,36 @@ class Signature:
                     why = (
                         f"was compiled for {size}"
                         if isinstance(size, int)
-                        else f"needs {self.spelled(size)} = {needed}"
+                        else f"needs {self.spelled(size)} = {needed}{_names(size)}"
                     )
                     suggestion = "; export with dynamic_shapes to let a size vary" if isinstance(size, int) else ""
                     raise InputError(f"{spec.name}.shape[{axis}] is {given}, but the model {why}{suggestion}")
         again = "pass such a size, or export the model again for this one"
         for symbol, value in values.items():
             if value not in (allowed := self.ranges.get(symbol, Range())):
-                raise InputError(f"{self.spelled(symbol)} is {value}, but must be {allowed}; {again}")
+                raise InputError(f"{self.spelled(symbol)} is {value}, but must be {allowed}{_names(symbol)}; {again}")
         for guard in self.guards:
             if not expressions.evaluate(guard, values):
-                given_sizes = ", ".join(f"{self.spelled(s)} is {values[s]}" for s in sorted(expressions.symbols(guard)))
-                raise InputError(f"{given_sizes}, but the model was exported for {self.spelled(guard)}; {again}")
+                sizes, wanted = self.given(expressions.symbols(guard), values), self.spelled(guard) + _names(guard)
+                raise InputError(f"{sizes}, but the model was exported for {wanted}; {again}")
+        if any(contains(region, values) for region in self.other_branches) and not self.is_traced(values):
+            raise InputError(
+                f"{self.given(values, values)}{_names(' '.join(values))}, and there the module takes another branch "
+                "than the one that was exported, or fails; compile it again with an example of this size"
+            )
+
+
+def contains(region: Region, values: Mapping[str, int]) -> bool:
+    try:
+        return all(expressions.evaluate(condition, values) for condition in region)
+    except ValueError:  # such as a remainder by a size of 0
+        return False
+
+
+def _names(expression: str) -> str:
+    """The names that the user gave to the dimensions in an expression."""
+    names = [repr(symbol) for symbol in sorted(expressions.symbols(expression)) if not _UNNAMED.fullmatch(symbol)]
+    return f" (dimension {', '.join(names)})" if names else ""
 
 
 def _solve(expression: str, symbol: str, known: dict[str, int], size: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -17,6 +18,7 @@ from scaledmm.runtime.artifact import folder, staging
 from scaledmm.runtime.executable import Executable
 
 if TYPE_CHECKING:
+    import torch
     from torch.export import ExportedProgram
 
     from scaledmm.importer.trace import Trace
@@ -40,15 +42,24 @@ def read(source: Source, options: Options) -> Program:
     return program
 
 
-def trace(source: Source, options: Options) -> Trace:
-    """An exported program as a graph, with its activations' quantisation recognised for the tuned kernels."""
-    from scaledmm.importer import export, files, fusion, trace
+def trace(source: Source, options: Options, module: torch.nn.Module | None = None) -> Trace:
+    """An exported program as a graph, with its activations' quantisation recognised for the tuned kernels.
+
+    `module` is the one that was exported. With it, the sizes that export never saw are checked.
+    """
+    from scaledmm.importer import branches, constraints, dimension_names, export, files, fusion, trace
 
     if isinstance(source, trace.Trace):
         return source
-    traced = export.trace(files.load_program(source) if isinstance(source, Path) else source)
+    original = files.load_program(source) if isinstance(source, Path) else source
+    traced = export.trace(original)
+    if region := constraints.traced_region(traced.signature):
+        traced.signature = dataclasses.replace(traced.signature, traced=(region,))
     if options.kernels == "tuned":
         fusion.fuse_quantisers(traced)
+    if module is not None:
+        traced.signature = branches.examined(traced, original, module, options.v1_scales)
+    traced.signature = dimension_names.named(traced.signature, original)
     return traced
 
 

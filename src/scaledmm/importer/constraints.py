@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.utils._sympy.printers import PythonPrinter
 
 from scaledmm.core import expressions
-from scaledmm.core.signature import Range, Signature, TensorSpec, Tree
+from scaledmm.core.signature import Range, Region, Signature, TensorSpec, Tree
 from scaledmm.errors import UnsupportedProgramError
 
 _SPECIALISED_BELOW = 2  # export traces as if sizes were at least this, yet eager accepts 0 and 1
@@ -40,6 +40,22 @@ def constrained(signature: Signature, programs: list[ExportedProgram]) -> Signat
     return dataclasses.replace(
         signature, ranges=ranges, guards=tuple(filter(expressions.symbols, dict.fromkeys(guards)))
     )
+
+
+def in_symbols(source: str, signature: Signature) -> str:
+    """Export's name for a size, such as `L['x'].size()[0]`, as the signature spells it."""
+    return _translated(source, dict(_tensor_places(signature)))
+
+
+def traced_region(signature: Signature) -> Region:
+    """Of the sizes that the signature of an export accepts, those that the export really holds for."""
+    conditions = []
+    for symbol in signature.sources():
+        sizes = signature.ranges.get(symbol, Range())
+        lowest = min(_SPECIALISED_BELOW, signature.example.get(symbol, _SPECIALISED_BELOW))
+        conditions.append(f"{symbol} >= {max(sizes.lower, lowest)}")
+        conditions += [] if sizes.upper is None else [f"{symbol} <= {sizes.upper}"]
+    return (*conditions, *signature.guards)
 
 
 def _range(bounds: Any) -> Range:

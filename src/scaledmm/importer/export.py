@@ -103,7 +103,7 @@ def _share_tied(constants: dict[Node, Constant], state: Mapping[Node, Node]) -> 
 def _tracing() -> Iterator[None]:
     """Turns whatever tracing raises into our errors, and hides torch's warnings about its own internals."""
     try:
-        with _TRACING_LOCK, warnings.catch_warnings():
+        with _TRACING_LOCK, warnings.catch_warnings(), patches.export_failures_hidden():
             warnings.simplefilter("ignore", FutureWarning)
             yield
     except Error:

@@ -50,10 +50,10 @@ def tensor_spec(name: str, value: torch.Tensor) -> TensorSpec:
     if dtype is None or value.layout != torch.strided:
         kind = value.dtype if dtype is None else value.layout
         raise UnsupportedProgramError(f"{name!r} is a {kind} tensor, which a compiled model cannot take or return")
-    return TensorSpec(name, dtype, tuple(map(_size, value.shape)))
+    return TensorSpec(name, dtype, tuple(map(size_of, value.shape)))
 
 
-def _size(size: int | torch.SymInt) -> Size:
+def size_of(size: int | torch.SymInt) -> Size:
     expression = size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
     return int(expression) if expression.is_number else str(PythonPrinter().doprint(expression))
 
@@ -74,7 +74,7 @@ def _output_leaf(argument: Any, nodes: dict[str, torch.fx.Node]) -> Tree:
     if isinstance(argument, ConstantArgument):
         return _constant(argument.value)
     if isinstance(argument, SymIntArgument):
-        return Tree("size", _size(nodes[argument.name].meta["val"]))
+        return Tree("size", size_of(nodes[argument.name].meta["val"]))
     raise UnsupportedProgramError(f"result {argument.name!r} is not a tensor, a size or a constant; return a tensor")
 
 

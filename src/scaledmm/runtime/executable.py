@@ -6,6 +6,7 @@ import functools
 import os
 import threading
 import time
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,10 @@ from scaledmm.runtime.contexts import Contexts
 from scaledmm.runtime.host import TensorTypes
 
 _REMEMBERED_SHAPES = 1024
+_UNTRACED = (
+    "{}, a size that torch.export did not trace this model for. If its Python code takes another branch there, the "
+    "result is wrong. Pass the module itself to scaledmm.compile to have such sizes checked. This is said only once"
+)
 Shape = Sequence[int]
 
 
@@ -33,6 +38,7 @@ class CallShapes:
     input_bytes: list[int]
     empty_results: list[Shape] | None  # their shapes, if the call has nothing to compute
     decoding: bool  # whether every dynamic size is 1
+    untraced: bool  # whether the original may take another branch at these sizes
     times: workers.CallTimes = field(default_factory=workers.CallTimes)
 
 
@@ -49,6 +55,7 @@ class Executable:
         self._plan = functools.lru_cache(_REMEMBERED_SHAPES)(plan)
         self._process = 0  # that opened the device: a forked child opens its own
         self._opening = threading.Lock()
+        self._has_warned = False
         self._state_owner = 0  # the process whose calls have changed the model's buffers, if any has
 
     @property
@@ -107,6 +114,9 @@ class Executable:
         taken = [boundary.take(tensor, types) for tensor, types in zip(tensors, self._inputs, strict=True)]
         places, _, _, shapes = zip(*taken, strict=True) if taken else ((default_place,), (), (), ())
         plan = self._plan(shapes)
+        if plan.untraced and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(_UNTRACED.format(self.signature.given(plan.symbols, plan.symbols)), stacklevel=4)
         if TORCH_GPU in places:
             boundary.wait_for_torch()
         contexts = self._inline_contexts if plan.times.inline else self._contexts
@@ -148,7 +158,8 @@ def _plan(signature: Signature, all_types: list[TensorTypes], shapes: Sequence[S
         for pair in zip(spec.shape, shape, strict=True)
     )
     decoding = all(isinstance(size, int) or given == 1 for size, given in axes)
-    return CallShapes(symbols, sizes, results if empty and not signature.stateful else None, decoding)
+    idle = empty and not signature.stateful
+    return CallShapes(symbols, sizes, results if idle else None, decoding, not (idle or signature.is_traced(symbols)))
 
 
 def _known_sizes(spec: TensorSpec, symbols: dict[str, int]) -> Shape:

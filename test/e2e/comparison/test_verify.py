@@ -1,5 +1,6 @@
 """`verify` passes right programs, and points at the layer where a fault was planted in the compiler's copy."""
 
+import contextlib
 import dataclasses
 import json
 
@@ -14,7 +15,9 @@ from support.calls import E4M3, Matmuls, draw
 import scaledmm
 from scaledmm.cli.main import main
 from scaledmm.driver import pipeline
+from scaledmm.importer import out_overloads
 from scaledmm.importer.custom_ops import quantisers
+from scaledmm.runtime.executable import Executable
 
 
 def failures(report):
@@ -123,6 +126,41 @@ def test_a_fault_of_the_untapped_model_alone_is_found(plant):
     spoil = changing({"head": lambda codes: (codes.view(torch.float32) * 1.05).view(torch.uint8)})
     plant(lambda trace: len(trace.signature.outputs) == 1 and spoil(trace))
     assert failures(scaledmm.verify(Block(), *BLOCK_INPUTS)) == [("end to end", "output_0")]
+
+
+class IntoOut(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = torch.nn.Buffer(torch.zeros(()))
+
+    def forward(self, a):
+        one = torch.ones(())
+        return torch._scaled_mm(a, a.t(), one, one, out=torch.empty(16, 16, dtype=torch.bfloat16)), self.calls.add_(
+            1
+        ) * 1
+
+
+@pytest.mark.parametrize("exported", [False, True], ids=["module", "program"])
+def test_a_fault_before_the_copy_of_the_graph_is_found(exported, monkeypatch):
+    monkeypatch.setattr(out_overloads, "rewritten", lambda *_: contextlib.nullcontext())
+    module, args = IntoOut(), (torch.full((16, 64), 4.0).to(E4M3),)
+    report = scaledmm.verify(torch.export.export(module, args) if exported else module, args)
+    assert failures(report) == [("original", "output_0")]
+    assert module.calls == 0
+
+
+def test_a_changed_input_is_found_and_the_callers_is_kept(monkeypatch):
+    call = Executable.call
+
+    def overwriting(executable, tensors, *rest):
+        results = call(executable, tensors, *rest)
+        tensors[0][1] = -5  # which changes no result
+        return results
+
+    monkeypatch.setattr(Executable, "call", overwriting)
+    x = torch.tensor([1.0, -1.0])
+    assert failures(scaledmm.verify(torch.nn.ReLU(), (x,))) == [("input", "input")]
+    assert x.tolist() == [1, -1]
 
 
 @pytest.fixture

@@ -99,6 +99,15 @@ def test_other_ranks_and_types(recipe, dtype, shape, dynamic):
     assert trace.signature.guards == ()
 
 
+@pytest.mark.parametrize("dynamic", [{1: DYNAMIC}, {0: DYNAMIC, 1: DYNAMIC}])
+def test_a_slice_before_the_linear_does_not_keep_the_limit(dynamic):
+    model = Around(lambda x, layer: layer(x[:, 3:].contiguous()), linear("nvfp4"))
+    trace = fused(model, activations(22, 64).reshape(2, 11, 64), dynamic)
+    x = activations(200, 64).reshape(2, 100, 64)
+    trace.signature.bind([x.shape])
+    assert_same_results(trace, model, x)
+
+
 def test_one_activation_feeds_several_linears():
     model, x = Around(lambda x, p, q: p(x) * q(x), linear("mxfp8"), linear("fp8_per_row")), activations(4, 64)
     trace = fused(model, x)

@@ -8,26 +8,30 @@ from typing import Any
 from torch.fx import Node
 
 from scaledmm.core.recipes import SCALINGS
+from scaledmm.core.signature import Size
 from scaledmm.importer import workarounds
 from scaledmm.importer.custom_ops.quantisers import QUANTISE
 from scaledmm.importer.editing import V1, V2, Inserter, aten, example, is_scaled_mm, named_arguments
 from scaledmm.importer.fusion import guards, swizzle
 from scaledmm.importer.fusion.matmuls import Quantised, first_scale, recognise
+from scaledmm.importer.signatures import size_of
 from scaledmm.importer.trace import Trace
 
 
 def fuse_quantisers(trace: Trace) -> None:
     """A graph that differs from torchao's in any op, type or constant is left alone."""
     workarounds.rewrite(trace)
-    fused = []
+    fused, swizzled_rows = False, set[Size]()
     for node in list(trace.graph.nodes):
         if is_scaled_mm(node) and (found := recognise(trace, node)):
             _fuse(node, found)
-            fused.append(found)
+            fused = True
+            if found.swizzled:
+                swizzled_rows.add(size_of(example(node).shape[0]))
     if fused:
         _erase_unused(trace)
-    if any(found.swizzled for found in fused):
-        guards.lift_row_guards(trace)
+    if swizzled_rows:
+        guards.lift_row_guards(trace, swizzled_rows)
 
 
 def _fuse(matmul: Node, found: Quantised) -> None:

@@ -102,7 +102,8 @@ def _check_signature(signature: Signature) -> None:
     if not named or any(node.kind == "size" for node in arguments):
         raise ValueError("its arguments are impossible")
     sizes = [size for spec in signature.inputs for size in spec.shape]
-    for text in (*sizes, *signature.guards, *(node.value for node in results if node.kind == "size")):
+    regions = [condition for region in (*signature.traced, *signature.other_branches) for condition in region]
+    for text in (*sizes, *signature.guards, *regions, *(node.value for node in results if node.kind == "size")):
         if isinstance(text, str):
             expressions.parse(text)
             if not expressions.symbols(text) <= signature.sources().keys():

@@ -1,0 +1,110 @@
+"""At sizes that export never saw, a module's signature takes those where the trace is right, and no others."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import torchao_models
+from torch.export import Dim
+
+import scaledmm
+from scaledmm import targets
+from scaledmm.core.options import Options
+from scaledmm.driver import pipeline
+from scaledmm.importer import export
+from scaledmm.importer.branches import results
+
+OPTIONS = Options(targets.resolve("cpu"))
+ROWS = {0: Dim.DYNAMIC}
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def examined(module, inputs, *dynamic):
+    return pipeline.trace(export.export(module, inputs, None, (dynamic,)), OPTIONS, module).signature
+
+
+def verdict(signature, *shapes):
+    try:
+        return "right" if signature.is_traced(signature.bind(shapes)) else "unknown"
+    except scaledmm.InputError as error:
+        return "branch" if "another branch" in str(error) else "refused"
+
+
+def _needs_two(_, x):
+    assert x.shape[0] > 1
+    return x + 1
+
+
+AT_ONE = {
+    "another result": (lambda _, x: x.cumsum(0) if x.shape[0] > 1 else x * 100, "branch"),
+    "hidden by ones in the example": (lambda _, x: x * x if x.shape[0] > 1 else x + 0, "branch"),
+    "another constant": (lambda _, x: x * torch.tensor([2.0 if x.shape[0] > 1 else 3.0]), "branch"),
+    "another number in the result": (lambda _, x: (x + 1, 1 if x.shape[0] > 1 else 2), "branch"),
+    "squeeze": (lambda _, x: x.squeeze() + 1, "branch"),
+    "a slice that is cut short": (lambda _, x: x[:2] + 1, "branch"),
+    "an assertion": (_needs_two, "branch"),
+    "a short cut": (lambda _, x: x.cumsum(0) if x.shape[0] > 1 else x + 0, "right"),
+    "a squeeze that does not show": (lambda _, x: x.squeeze().sum(), "right"),
+}
+
+
+@pytest.mark.parametrize("case", AT_ONE)
+def test_a_size_of_one_is_refused_only_where_the_results_differ(case):
+    function, expected = AT_ONE[case]
+    signature = examined(Calls(function), (torch.ones(5, 4),), ROWS)
+    assert [verdict(signature, (rows, 4)) for rows in (1, 2, 900)] == [expected, "right", "right"]
+
+
+def test_an_empty_input_is_checked_if_the_result_is_not_empty():
+    for function, expected in [(lambda x: x.sum(0), "right"), (lambda x: x.mean(0), "branch")]:
+        module = Calls(lambda _, x, function=function: function(x) if x.shape[0] else torch.zeros(4))
+        assert verdict(examined(module, (torch.ones(5, 4),), ROWS), (0, 4)) == expected
+
+
+def test_only_the_combination_of_sizes_that_differs_is_refused():
+    def attend(_, queries, keys):
+        return F.scaled_dot_product_attention(queries, keys, keys, is_causal=bool(queries.shape[1] > 1))
+
+    signature = examined(Calls(attend), (torch.ones(1, 3, 4), torch.ones(1, 5, 4)), {1: Dim.DYNAMIC}, {1: Dim.DYNAMIC})
+    found = {(q, k): verdict(signature, (1, q, 4), (1, k, 4)) for q in (1, 7) for k in (1, 9)}
+    assert found == {(1, 1): "right", (1, 9): "branch", (7, 1): "right", (7, 9): "right"}
+
+
+def test_a_branch_that_only_changes_the_state_is_found_and_the_module_keeps_its_own():
+    def count(module, x):
+        module.total.mul_(2 if x.shape[0] > 1 else 3)
+        return x + 1
+
+    module = Calls(count, total=torch.nn.Buffer(torch.ones(1)))
+    assert verdict(examined(module, (torch.ones(5, 4),), ROWS), (1, 4)) == "branch"
+    assert module.total.item() == 1
+
+
+@pytest.fixture(scope="module")
+def linear():
+    return torchao_models.quantised_mlp("mxfp8", 32)[0]
+
+
+def test_a_branch_past_torchaos_128_rows_is_found_with_its_bounds(linear):
+    def double(module, x):
+        y = module.linear(x)
+        return y * 2 if 256 < y.shape[0] <= 300 else y
+
+    signature = examined(Calls(double, linear=linear), (torchao_models.activations(8, 32),), ROWS)
+    assert [rows for rows in range(1, 2000) if verdict(signature, (rows, 32)) != "right"] == list(range(257, 301))
+
+
+def test_a_slice_before_a_linear_keeps_no_limit_and_one_graph_needs_no_eager_run(linear, monkeypatch):
+    monkeypatch.setattr(results, "agree", lambda *_: pytest.fail("the graphs differ"))
+    module = Calls(lambda module, x: module.linear(x[3:].contiguous()), linear=linear)
+    signature = examined(module, (torchao_models.activations(11, 32),), ROWS)
+    assert {verdict(signature, (rows, 32)) for rows in (5, 131, 132, 5000)} == {"right"}
