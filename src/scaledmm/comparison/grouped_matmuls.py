@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from scaledmm.comparison.expectation import Expectation, Reference
 from scaledmm.ops import registry
+from scaledmm.reference.grouped_contract import READERS
 from scaledmm.reference.groups import read_experts
 
 
@@ -17,5 +18,5 @@ def reference_of(node: Node, constant: Set[Node]) -> Reference | None:
 
 
 def _expected(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any], v1_scales: str) -> Expectation:
-    product = read_experts(*args, **kwargs)
+    product = READERS.get(node.target, read_experts)(*args, **kwargs)
     return Expectation(product.sizes, "reference", product.errors)

@@ -17,18 +17,18 @@ class Scale:
     block_k: int | None
     layout: Layout = PLAIN
 
-    def grid(self, rows: Index, k: int) -> tuple[Index, int]:
+    def grid(self, rows: Index, k: Index) -> tuple[Index, Index]:
         """The shape of the logical scale matrix of a [rows, k] operand."""
         return (
             1 if self.block_rows is None else ceil_div(rows, self.block_rows),
             1 if self.block_k is None else ceil_div(k, self.block_k),
         )
 
-    def size(self, rows: Index, k: int) -> Index:
+    def size(self, rows: Index, k: Index) -> Index:
         """How many elements the stored tensor has."""
         return self.layout.size(*self.grid(rows, k))
 
-    def offset(self, row: Index, block: Index, rows: Index, k: int) -> Index:
+    def offset(self, row: Index, block: Index, rows: Index, k: Index) -> Index:
         """Where the scale of an operand's row and its `block`-th block along K is stored."""
         scale_row = row * 0 if self.block_rows is None else row // self.block_rows
         return self.layout.offset(scale_row, block, *self.grid(rows, k))

@@ -34,6 +34,11 @@ STAGES = {
     ),
     "described": (
         Pass("describe-calls", "lowering.describing.calls:describe_calls", "verify, and describe each scaled matmul"),
+        Pass(
+            "describe-grouped-calls",
+            "lowering.describing.grouped_calls:describe_grouped_calls",
+            "verify, and describe each grouped matmul",
+        ),
         Pass("describe-tosa-calls", "importer.tosa:describe_tosa_calls", "describe TOSA's block-scaled matmuls"),
         Pass("describe-linears", "lowering.describing.linears:describe_linears", "describe linears of a constant"),
         Pass("describe-experts", "lowering.describing.experts:describe_experts", "describe a checkpoint's experts"),

@@ -17,7 +17,7 @@ from scaledmm.dynamo import partition, pieces, preparation, snapshots
 from scaledmm.errors import InputError, UnsupportedProgramError
 from scaledmm.importer import out_overloads, workarounds
 
-_NO_DERIVATIVE = "derivative for aten::_scaled_mm"
+_NO_DERIVATIVE = "derivative for aten::_scaled_"
 
 
 def backend(

@@ -11,7 +11,7 @@ from torch import SymInt, Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from scaledmm.importer.editing import aten, is_scaled_mm, named_arguments
+from scaledmm.importer.editing import aten, is_grouped_mm, is_scaled_mm, named_arguments
 
 _ROOT = re.compile(r"^L\['\w+'\]\.?")
 _A_SIDE, _B_SIDE = ("self",), ("mat2", "scale_b", "bias")
@@ -38,13 +38,17 @@ def weights(graph: Graph, of_modules: Collection[int]) -> set[Node]:
     return {node for node, value in values.items() if isinstance(value, Tensor) and isinstance(value.numel(), int)}
 
 
+def _is_matmul(node: Node) -> bool:
+    return is_scaled_mm(node) or is_grouped_mm(node)
+
+
 def _matmuls(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if is_scaled_mm(node)]
+    return [node for node in graph.nodes if _is_matmul(node)]
 
 
 def _operands(matmul: Node, names: Iterable[str]) -> list[Node]:
     found: list[Node] = []
-    map_arg([named_arguments(matmul)[name] for name in names], found.append)
+    map_arg([named_arguments(matmul).get(name) for name in names], found.append)
     return found
 
 
@@ -52,15 +56,19 @@ def _inputs_behind(graph: Graph, names: Iterable[str]) -> set[Node]:
     """The graph's inputs that reach these arguments of a matmul without passing through another."""
     reached = {operand for matmul in _matmuls(graph) for operand in _operands(matmul, names)}
     for node in reversed(graph.nodes):
-        if node in reached and not is_scaled_mm(node):
+        if node in reached and not _is_matmul(node):
             reached.update(node.all_input_nodes)
     return {node for node in reached if node.op == "placeholder"}
 
 
 def _specialise(matmul: Node) -> None:
     """Kernels are built for one N and one K. Dynamo guards on them, and traces again for others."""
-    sizes = [size for operand in _operands(matmul, _B_SIDE) for size in operand.meta["val"].shape]
-    sizes += _operands(matmul, _A_SIDE)[0].meta["val"].shape[1:]
+    a, b = (operand.meta["val"].shape for operand in _operands(matmul, ("self", "mat2")))
+    sizes = [size for operand in _operands(matmul, _B_SIDE) for size in operand.meta["val"].shape] + [*a[1:]]
+    if is_grouped_mm(matmul):
+        # The size that the offsets cut stays dynamic.
+        kept = {(2, 3): [*b, a[-1]], (3, 2): [*a, b[0]], (2, 2): [b[-1]]}.get((len(a), len(b)), [*b, a[0], a[-1]])
+        sizes = kept + [size for offsets in _operands(matmul, ["offs"]) for size in offsets.meta["val"].shape]
     for size in sizes:
         if isinstance(size, SymInt) and size.node.shape_env is not None:
             for symbol in size.node.expr.free_symbols:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from scaledmm.core import dtypes
 from scaledmm.core.scale_shapes import Shape
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, operands, producer
-from scaledmm.ir.torch_ops import LIST, integer, is_none
+from scaledmm.ir.torch_ops import LIST, integer, is_none, name_of
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.values import Value
 from scaledmm.ops import matmul
@@ -117,6 +117,12 @@ class Site:
         return of_b if of_a in (None, of_b) else None
 
     @property
+    def has_dynamic_k(self) -> bool:
+        return all(len(side.operand.shape or ()) == 2 for side in self.sides) and (
+            self.a.operand.size(1) is self.b.operand.size(0) is None
+        )
+
+    @property
     def k(self) -> int | None:
         elements = {side.operand.dtype for side in self.sides}
         if self.stored_k is None or not (elements <= {*dtypes.FP8, dtypes.E2M1} or elements & {*dtypes.FP8}):
@@ -131,30 +137,32 @@ class Site:
 
 
 def read_sites(program: Program, *names: str) -> Iterator[tuple[mlir.Operation, Site]]:
-    reader = _Reader()
+    reader = Reader()
     for operation in program.operations(*names):
-        yield operation, reader.site(operation)
+        yield operation, reader.site(operation, ARGUMENTS[operation.name])
 
 
-class _Reader:
+class Reader:
     """Reads each type and list once, however many calls share it."""
 
     def __init__(self) -> None:
         self._type = functools.cache(lambda type: (TorchTensor.of(type), str(type).startswith("!torch.tensor")))
         self._items = functools.cache(_literal_items)
 
-    def site(self, operation: mlir.Operation) -> Site:
-        given = dict(zip(ARGUMENTS[operation.name], map(_refined, operands(operation)), strict=True))
+    def site(self, operation: mlir.Operation, names: Sequence[str], default_result: str | None = None) -> Site:
+        """`names` are those of the op's arguments. Without a default, the result has the type of A."""
+        given = dict(zip(names, map(_refined, operands(operation)), strict=True))
         a, b = self._side("a", given["self"], given), self._side("b", given["mat2"], given)
         contraction_dim = self._ints(given["contraction_dim"]) if "contraction_dim" in given else ()
-        out_element = a.operand.element if is_none(given["out_dtype"]) else _element(integer(given["out_dtype"]))
+        default_result = default_result or a.operand.element
+        out_element = default_result if is_none(given["out_dtype"]) else _element(integer(given["out_dtype"]))
         lists: dict[str, Any] = {f"scale_{side.name}": side.scales for side in (a, b)}
-        if operation.name == V2:
+        if "recipe_a" in given:
             lists |= {f"{part}_{side.name}": getattr(side, part) for side in (a, b) for part in ("recipe", "swizzle")}
         unread = [name for name, items in (lists | {"contraction_dim": contraction_dim}).items() if _has_gaps(items)]
         if not is_none(given["out_dtype"]) and out_element is None:
             unread.append("out_dtype")
-        unread += [name for name in ("bias", "scale_result") if name in given and self._undecided(given[name])]
+        unread += [name for name in ("offs", "bias", "scale_result") if name in given and self._undecided(given[name])]
         attributes = operation.attributes
         v1_swizzle = DEFAULT_V1_SWIZZLE if operation.name == V1 else None
         return Site(
@@ -163,7 +171,7 @@ class _Reader:
             self._optional(given["bias"]),
             out_element,
             contraction_dim,
-            bool(integer(given["use_fast_accum"])),
+            "use_fast_accum" in given and bool(integer(given["use_fast_accum"])),
             self._tensor(Value(operation.result)),
             tuple(unread),
             attributes[V1_SWIZZLE].value if V1_SWIZZLE in attributes else v1_swizzle,
@@ -171,7 +179,12 @@ class _Reader:
             _examples(attributes[EXAMPLE_SHAPES]) if EXAMPLE_SHAPES in attributes else None,
         )
 
+    def optional(self, operation: mlir.Operation, index: int) -> Tensor | None:
+        return self._optional(_refined(operands(operation)[index]))
+
     def _side(self, name: str, operand: Value, given: dict[str, Value]) -> CallOperand:
+        if f"scale_{name}" not in given:
+            return CallOperand(name, self._tensor(operand), (), (), ())
         scale = given[f"scale_{name}"]
         if f"recipe_{name}" not in given:
             return CallOperand(name, self._tensor(operand), (self._tensor(scale),))
@@ -202,7 +215,7 @@ def _literal_items(value: mlir.Value) -> list[Value] | None:
     operation = producer(Value(value), LIST)
     if operation is None:
         return None
-    users = {use.owner.operation.name for use in value.uses}
+    users = {f"torch.{name_of(use.owner.operation)}" for use in value.uses}
     if any(not name.startswith("torch.aten.") or name.startswith(_LIST_MUTATORS) for name in users):
         return None
     return operands(operation)

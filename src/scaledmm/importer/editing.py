@@ -25,6 +25,11 @@ def is_scaled_mm(node: Node) -> bool:
     return registry.of_target(node.target) is registry.MATMUL
 
 
+def is_grouped_mm(node: Node) -> bool:
+    """Whether it is one of PyTorch's grouped matmuls."""
+    return registry.of_target(node.target) is registry.GROUPED_MATMUL and str(node.target).startswith("aten.")
+
+
 def example(node: Node) -> torch.Tensor:
     """The fake tensor that stands for a node's value."""
     return node.meta["val"]

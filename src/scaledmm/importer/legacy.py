@@ -43,7 +43,9 @@ def upgrade_legacy_calls(program: Program, options: Options) -> None:
 
 def _can_upgrade(site: Site, recipe: LegacyRecipe) -> bool:
     scales = [scale for side in site.sides for scale in side.scales or ()]
-    if site.k is None or any(scale.shape is None or scale.element is None or scale.mutable for scale in scales):
+    if site.k is None and (not site.has_dynamic_k or recipes.BLOCK_128X128 in (recipe.a, recipe.b)):
+        return False
+    if any(scale.shape is None or scale.element is None or scale.mutable for scale in scales):
         return False
     if "scale_result" in site.not_literal or (has_fp4_operand(site) and not recipe.a.swizzles):
         return False
@@ -61,7 +63,7 @@ def _is_ignored(site: Site) -> bool:
 def _upgraded(program: Program, operation: mlir.Operation, site: Site, recipe: LegacyRecipe) -> Value:
     given = dict(zip(ARGUMENTS[V1], operands(operation), strict=True))
     for side, scaling in zip(site.sides, (recipe.a, recipe.b), strict=True):
-        assert site.k is not None and side.first_swizzle is not None
+        assert side.first_swizzle is not None
         given[f"scale_{side.name}"] = torch_list("vtensor", [_reoriented(program, side, scaling, site.k)])
         given[f"recipe_{side.name}"] = _int_list(scaling.number)
         given[f"swizzle_{side.name}"] = _int_list(side.first_swizzle)
@@ -72,13 +74,13 @@ def _upgraded(program: Program, operation: mlir.Operation, site: Site, recipe: L
     return emit(V2, [given[name] for name in ARGUMENTS[V2]], operation.result.type, **attributes)
 
 
-def _reoriented(program: Program, side: CallOperand, scaling: recipes.ScalingType, k: int) -> Value:
+def _reoriented(program: Program, side: CallOperand, scaling: recipes.ScalingType, k: int | None) -> Value:
     """The older op lays scales out like their operand. The newer wants K second for 1x128, and first for 128x128."""
     assert side.scales is not None
     scale = side.scales[0].value
     if (scaling, side.name) in ((recipes.BLOCK_1X128, "b"), (recipes.BLOCK_128X128, "a")):
         scale = transposed(program, scale)
-    if scaling is not recipes.BLOCK_128X128:
+    if scaling is not recipes.BLOCK_128X128 or k is None:
         return scale
     blocks = ceil_div(k, scaling.scale.block_k or k)
     return _with_more_rows(program, scale, round_up(blocks, K_FIRST.column_multiple) - blocks)

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import numpy as np
-
 from scaledmm.core.weights import Array, Weight
 from scaledmm.ir import dialect
 from scaledmm.ir.program import Program, operands, producer
-from scaledmm.ir.torch_ops import integer, items
+from scaledmm.ir.torch_ops import integer, items, torch_int
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.values import Value, emit
 
@@ -27,29 +25,29 @@ def derived(
 
 
 def transposed(program: Program, value: Value) -> Value:
-    """The transpose of a Torch matrix, without an operation where `value` is a weight or a transpose itself."""
-    if (original := _untransposed(value)) is not None:
-        return original
+    """A Torch tensor with its last two axes swapped, without an operation where it is a weight or a transpose."""
     type = TorchTensor.of(value.raw.type)
     assert type is not None and type.shape is not None
-    shape = type.shape[::-1]
+    if (original := _untransposed(value, len(type.shape))) is not None:
+        return original
+    shape = (*type.shape[:-2], type.shape[-1], type.shape[-2])
     static = tuple(size for size in shape if size is not None)
-    if static == shape and (weight := derived(program, value, "t", static, np.transpose)) is not None:
+    if static == shape and (weight := derived(program, value, "t", static, lambda x: x.swapaxes(-2, -1))) is not None:
         return weight
-    return emit("torch.aten.t", [value], TorchTensor(shape, type.element).build())
+    result = TorchTensor(shape, type.element).build()
+    if len(shape) == 2:
+        return emit("torch.aten.t", [value], result)
+    return emit("torch.aten.transpose.int", [value, torch_int(len(shape) - 2), torch_int(len(shape) - 1)], result)
 
 
-def _untransposed(value: Value) -> Value | None:
+def _untransposed(value: Value, rank: int) -> Value | None:
     operation = producer(value, "torch.aten.t", "torch.aten.transpose.int", "torch.aten.permute")
     if operation is None:
         return None
-    source, *axes = operands(operation)
+    source, *given = operands(operation)
     if operation.name == "torch.aten.t":
         return source
+    axes = [None if axis is None else axis % rank for each in given for axis in map(integer, items(each))]
     if operation.name == "torch.aten.permute":
-        return source if _axes(items(axes[0])) == [1, 0] else None
-    return source if _axes(axes) in ([0, 1], [1, 0]) else None
-
-
-def _axes(values: list[Value]) -> list[int | None]:
-    return [None if axis is None else axis % 2 for axis in map(integer, values)]
+        return source if axes == [*range(rank - 2), rank - 1, rank - 2] else None
+    return source if set(axes) == {rank - 2, rank - 1} else None

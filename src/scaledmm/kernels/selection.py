@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from scaledmm.core.options import Options
@@ -26,6 +26,9 @@ class Choice:
 
 
 def choose(description: Description, options: Options) -> Choice:
+    if description.piece != description and not description.is_empty:
+        choice = choose(description.piece, options)
+        return replace(choice, remark="; ".join(filter(None, ["called for each piece of K", choice.remark])))
     op, plain, target = registry.of_description(description), description.without_quantiser(), options.target
     if description.is_empty or options.kernels == "portable":
         return Choice(op.portable(plain), plain)

@@ -35,6 +35,11 @@ class Description(abc.ABC):
         """Whether a static size is 0, which only the portable kernel has to expect."""
         return False
 
+    @property
+    def piece(self) -> Description:
+        """What one call of a kernel computes. Where that is not the whole op, binding calls the kernel in a loop."""
+        return self
+
     def without_quantiser(self) -> Self:
         """The op that is left once its activations have been quantised by a pass of their own."""
         return self

@@ -12,11 +12,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from scaledmm.core.dtypes import F32, DType
-from scaledmm.core.operands import Operand
+from scaledmm.core.operands import Operand, Quantiser, Scale
 from scaledmm.core.recipes import layout_name, pair_name
 from scaledmm.ops.description import Argument, Description
 
 V1, V2 = "aten._scaled_mm", "aten._scaled_mm_v2"
+PIECE = 256  # values along a dynamic K that are summed at once: whole blocks of every recipe
 
 
 class Role(enum.StrEnum):
@@ -52,6 +53,7 @@ class Matmul(Description):
     result: DType
     bias: DType | None = None
     fast_accum: bool = False
+    dynamic_k: bool = False  # if so, `k` is the length of the pieces in which K is summed
 
     @property
     def arguments(self) -> dict[Role, Argument]:
@@ -69,12 +71,24 @@ class Matmul(Description):
         return {role: argument for role, argument in found.items() if argument}
 
     def summary(self) -> dict[str, Any]:
-        sizes = {"m": self.m, "n": self.n, "k": self.k}
+        sizes = {"m": self.m, "n": self.n, "k": None if self.dynamic_k else self.k}
         return {"recipe": recipe_name(self), **sizes, "layout": layout_name(self.a, self.b)}
 
     @property
     def is_empty(self) -> bool:
         return 0 in (self.m, self.n, self.k)
+
+    @property
+    def piece(self) -> Matmul:
+        if not self.dynamic_k:
+            return self
+        return Matmul(_of_piece(self.a), _of_piece(self.b), self.m, self.n, self.k, F32, fast_accum=self.fast_accum)
+
+    def with_dynamic_k(self) -> Matmul:
+        return replace(self, k=PIECE, dynamic_k=True)
+
+    def with_quantiser(self, quantiser: Quantiser) -> Matmul:
+        return replace(self, a=replace(self.a, quantiser=quantiser))
 
     def operand(self, role: Role) -> Operand:
         return self.a if role.of_a else self.b
@@ -84,17 +98,23 @@ class Matmul(Description):
 
     def _elements(self, operand: Operand, rows: int | None) -> Argument:
         dtype = operand.quantiser.source if operand.quantiser else operand.element
-        return Argument(dtype, (rows, self.k // dtype.per_byte))
+        return Argument(dtype, (rows, None if self.dynamic_k else self.k // dtype.per_byte))
 
     def _scales(self, operand: Operand, rows: int | None) -> Argument | None:
         scale = operand.scale
         if scale is None or operand.quantiser:
             return None
-        unknown = rows is None and scale.block_rows is not None
+        unknown = (rows is None and scale.block_rows) or (self.dynamic_k and scale.block_k)
         return Argument(scale.dtype, (None if unknown else scale.size(rows, self.k),))
 
 
 _ONE_FLOAT = Argument(F32, (1,))
+
+
+def _of_piece(operand: Operand) -> Operand:
+    scale = operand.scale
+    scale = Scale(scale.dtype, 1, scale.block_k) if scale and scale.block_k else scale
+    return Operand(operand.element, scale, operand.global_scale)
 
 
 def recipe_name(matmul: Matmul) -> str:

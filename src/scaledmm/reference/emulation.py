@@ -14,7 +14,7 @@ import torch
 from scaledmm import patches
 from scaledmm.core.options import V1_SCALES
 from scaledmm.errors import InputError
-from scaledmm.reference import eager
+from scaledmm.reference import eager, grouped_contract
 
 
 class _Override:
@@ -50,6 +50,8 @@ class _Override:
             for op in eager.OPS:
                 library.impl(op, functools.partial(self._run, op), "CPU", allow_override=True)
                 library.impl(op.overloadpacket.out, functools.partial(self._run_into, op), "CPU", allow_override=True)
+            for op, kernel in grouped_contract.KERNELS.items():
+                library.impl(op, kernel, "CPU", allow_override=True)
         self._library.enter_context(patches.torchao_without_a_gpu())
 
     def _run(self, op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -68,7 +70,7 @@ _OVERRIDE = _Override()
 
 
 def emulate(*, v1_scales: str = "swizzled") -> contextlib.AbstractContextManager[None]:
-    """Inside this block, `F.scaled_mm` and `torch._scaled_mm` take every recipe on a CPU, in every thread.
+    """Inside this block, `F.scaled_mm`, `F.scaled_grouped_mm` and their older ops take every recipe on any CPU thread.
 
     Calls that PyTorch can run keep PyTorch's result; the others get the reference's. `v1_scales` is the layout of
     the block scales of `torch._scaled_mm`, which cannot name its own: "swizzled" or "unswizzled".

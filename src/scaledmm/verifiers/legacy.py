@@ -66,6 +66,8 @@ def unsupported(site: Site) -> Faults:
             f"U11: _scaled_mm tells its recipe by its scales, and these may be {names}; "
             "make their sizes static, or call _scaled_mm_v2"
         )
+    elif site.has_dynamic_k and any(recipe.a.scale.block_rows != recipe.b.scale.block_rows for recipe in possible):
+        yield "U11: _scaled_mm takes 128x128 blocks only with a static K here; call _scaled_mm_v2"
     elif site.scale_result is not None and None in (site.scale_result.shape or ()):
         yield f"U10: scale_result is {shape_text(site.scale_result.shape)}; make its shape static, or leave it out"
     else:

@@ -97,8 +97,6 @@ def _unknown_types(site: Site) -> Faults:
             yield f"a kernel needs the {'rank' if tensor.shape is None else 'dtype'} of {name}, which its type lacks"
     if site.result.mutable or any(tensor.mutable for _, tensor in _tensors(site)):
         yield "the call has a !torch.tensor, which may change in place; use !torch.vtensor"
-    if site.stored_k is None and None not in (site.a.operand.shape, site.b.operand.shape) and site.usual_contraction:
-        yield "K is dynamic in both operands, and a kernel is made for one K; only M and N may be dynamic"
 
 
 LIMITS: dict[str, Callable[[Site], Faults]] = {

@@ -109,15 +109,15 @@ def _one_scale_a_recipe(site: Site) -> Faults:
 
 def _listed_pair(site: Site) -> Faults:
     if not possible_pairs(site):
-        given = " and ".join(f"recipe_{side.name} = {_recipe_text(side.recipe)}" for side in site.sides)
+        given = " and ".join(f"recipe_{side.name} = {recipe_text(side.recipe)}" for side in site.sides)
         near = [pair for pair in RECIPES if _agrees(site.a.recipe, pair.a)]
         lists = dict.fromkeys(pair.b if near else pair.a for pair in near or RECIPES)
-        choices = " or ".join(_recipe_text(tuple(level.number for level in levels)) for levels in lists)
+        choices = " or ".join(recipe_text(tuple(level.number for level in levels)) for levels in lists)
         suggestion = "With this recipe_a, recipe_b" if near else "recipe_a"
         yield f"{given} are not a pair that PyTorch has. {suggestion} must be {choices}"
 
 
-def _recipe_text(recipe: Ints | None) -> str:
+def recipe_text(recipe: Ints | None) -> str:
     if recipe is None:
         return "?"
     return f"[{', '.join('?' if n is None else SCALINGS[n].name if n in SCALINGS else str(n) for n in recipe)}]"

@@ -253,22 +253,6 @@ func.func @optional_bias(%bias: !torch.optional<vtensor>, %a: !torch.vtensor<[32
 
 // -----
 
-func.func @dynamic_k(%a: !torch.vtensor<[32,?],f8E4M3FN>, %b: !torch.vtensor<[?,48],f8E4M3FN>, %scale_a0: !torch.vtensor<[],f32>, %scale_b0: !torch.vtensor<[],f32>) -> !torch.vtensor<[32,48],bf16> {
-  %scale_a = torch.prim.ListConstruct %scale_a0 : (!torch.vtensor<[],f32>) -> !torch.list<vtensor>
-  %int0 = torch.constant.int 0
-  %ints_0 = torch.prim.ListConstruct %int0 : (!torch.int) -> !torch.list<int>
-  %scale_b = torch.prim.ListConstruct %scale_b0 : (!torch.vtensor<[],f32>) -> !torch.list<vtensor>
-  %none = torch.constant.none
-  %int15 = torch.constant.int 15
-  %ints = torch.prim.ListConstruct : () -> !torch.list<int>
-  %false = torch.constant.bool false
-  // expected-error @below {{U10: K is dynamic in both operands}}
-  %0 = torch.aten._scaled_mm_v2 %a, %b, %scale_a, %ints_0, %ints_0, %scale_b, %ints_0, %ints_0, %none, %int15, %ints, %false : !torch.vtensor<[32,?],f8E4M3FN>, !torch.vtensor<[?,48],f8E4M3FN>, !torch.list<vtensor>, !torch.list<int>, !torch.list<int>, !torch.list<vtensor>, !torch.list<int>, !torch.list<int>, !torch.none, !torch.int, !torch.list<int>, !torch.bool -> !torch.vtensor<[32,48],bf16>
-  return %0 : !torch.vtensor<[32,48],bf16>
-}
-
-// -----
-
 func.func @unranked_operand(%a: !torch.vtensor<*,f8E4M3FN>, %b: !torch.vtensor<[64,48],f8E4M3FN>, %scale_a0: !torch.vtensor<[],f32>, %scale_b0: !torch.vtensor<[],f32>) -> !torch.vtensor<[?,48],bf16> {
   %scale_a = torch.prim.ListConstruct %scale_a0 : (!torch.vtensor<[],f32>) -> !torch.list<vtensor>
   %int0 = torch.constant.int 0

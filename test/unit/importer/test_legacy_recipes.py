@@ -96,7 +96,8 @@ def test_the_layout_is_the_options_and_never_the_shapes():
         (v1(None, 8, 256, [None, 2], [2, 8], examples=[[5, 256], [256, 8], [3, 2], [2, 8]]), ("invalid", "R9")),
         (v1(None, 8, 64, [None, 1], [1, 8], examples=[[5, 64], [64, 8], [5, 1], [1, 8]]), "RowWise"),
         (v1(None, 8, 64, [None], [512], E8M0, examples=[[5, 64], [64, 8], [10], [512]]), ("invalid", "R9")),
-        (v1(4, 8, None, [], []), ("unsupported", "U10")),
+        (v1(4, 8, None, [], []), "TensorWise"),
+        (v1(4, 200, None, [4, None], [None, 2]), ("unsupported", "U11")),
     ],
 )
 def test_dynamic_calls_take_their_recipe_from_the_examples_or_not_at_all(spec, expected):

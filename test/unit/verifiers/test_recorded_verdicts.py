@@ -28,10 +28,10 @@ def test_rules_that_need_no_size_hold_without_sizes(shape):
     assert [(call.verdict, rules_of(call)) for call in calls] == [("invalid", {rule(spec)}) for spec in specs]
 
 
-@pytest.mark.parametrize("shape", [[None, None], None], ids=["dynamic", "unranked"])
-def test_valid_calls_verify_without_sizes_and_are_then_unsupported(shape):
+@pytest.mark.parametrize(("shape", "verdict"), [([None, None], ("valid",)), (None, ("unsupported", "U10"))])
+def test_valid_calls_verify_without_sizes_and_need_only_a_rank(shape, verdict):
     calls = judged([with_operand_shapes(spec, shape) for spec in RECORDED if spec["verdict"] == "valid"])
-    assert {(call.verdict, *rules_of(call)) for call in calls} == {("unsupported", "U10")}
+    assert {(call.verdict, *rules_of(call)) for call in calls} == {verdict}
 
 
 def test_valid_calls_stay_valid_with_dynamic_m_n_and_one_k():

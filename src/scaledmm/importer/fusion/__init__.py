@@ -11,7 +11,7 @@ from scaledmm.core.recipes import SCALINGS
 from scaledmm.core.signature import Size
 from scaledmm.importer import workarounds
 from scaledmm.importer.custom_ops.quantisers import QUANTISE
-from scaledmm.importer.editing import V1, V2, Inserter, aten, example, is_scaled_mm, named_arguments
+from scaledmm.importer.editing import V1, V2, Inserter, aten, example, is_grouped_mm, is_scaled_mm, named_arguments
 from scaledmm.importer.fusion import guards, swizzle
 from scaledmm.importer.fusion.matmuls import Quantised, first_scale, recognise
 from scaledmm.importer.signatures import size_of
@@ -23,7 +23,7 @@ def fuse_quantisers(trace: Trace) -> None:
     workarounds.rewrite(trace)
     fused, swizzled_rows = False, set[Size]()
     for node in list(trace.graph.nodes):
-        if is_scaled_mm(node) and (found := recognise(trace, node)):
+        if (is_scaled_mm(node) or is_grouped_mm(node)) and (found := recognise(trace, node)):
             _fuse(node, found)
             fused = True
             if found.swizzled:
@@ -44,7 +44,7 @@ def _fuse(matmul: Node, found: Quantised) -> None:
     if found.swizzled:
         arguments = _with_plain_scales(insert, matmul, arguments, found)
         matmul.target = V2
-    _set_first_scale(arguments, "a", scales)
+    _set_first_scale(arguments, "a", insert(aten.view.default, scales, [-1]) if is_grouped_mm(matmul) else scales)
     matmul.args, matmul.kwargs = tuple(arguments.values()), {}
 
 

@@ -13,7 +13,8 @@ from scaledmm.core import dtypes
 from scaledmm.core.dtypes import E2M1, E8M0, F32
 from scaledmm.core.layouts import SWIZZLE_32_4_4
 from scaledmm.core.quantisers import RULES, Rule
-from scaledmm.importer.editing import V2, example, hint, named_arguments
+from scaledmm.core.recipes import ROW_WISE
+from scaledmm.importer.editing import V2, example, hint, is_grouped_mm, named_arguments
 from scaledmm.importer.fusion import swizzle
 from scaledmm.importer.fusion.graphs import graph_of
 from scaledmm.importer.fusion.patterns import Matcher, same_sequence
@@ -32,7 +33,7 @@ class Quantised:
 
 
 def first_scale(arguments: dict[str, Any], side: str) -> Any:
-    scales = arguments[f"scale_{side}"]
+    scales = arguments.get(f"scale_{side}")
     return next(iter(scales), None) if isinstance(scales, list) else scales
 
 
@@ -48,7 +49,10 @@ def recognise(trace: Trace, matmul: Node) -> Quantised | None:
         k = stored_k * rule.element.per_byte
         grid = rule.scale.grid(rows, k)
         plain = None if rule.scale.dtype == F32 else swizzle.before_swizzle(scale_a, *grid)
-        fits = _can_take_plain_scales(matmul, arguments, grid[1]) if plain else _is_plain(scale_a, rule, grid)
+        if is_grouped_mm(matmul):
+            fits = rule.scale == ROW_WISE.scale and [example(x).dim() for x in (scale_a, arguments["mat2"])] == [1, 3]
+        else:
+            fits = _can_take_plain_scales(matmul, arguments, grid[1]) if plain else _is_plain(scale_a, rule, grid)
         if fits and k % (rule.scale.block_k or k) == 0 and (found := _inputs(trace, rule, a, plain or scale_a)):
             return Quantised(rule, *found, k, swizzled=plain is not None)
     return None

@@ -29,7 +29,8 @@ def portable_kernel(grouped: GroupedMatmul) -> Kernel:
 
 
 def _zeros(grouped: GroupedMatmul, arguments: Arguments) -> Value:
-    shape = [tensors.dim(arguments[Role.A], 0), tensors.dim(arguments[Role.B], 1)]
+    shape = [tensors.dim(arguments[Role.A], 0), tensors.sizes(arguments[Role.B])[-2]]
+    shape = [grouped.groups, *shape] if grouped.cut == "K" else shape
     element = Type(grouped.matmul.result.storage)
     return tensors.empty(shape, element) if 0 in shape else tensors.full(shape, 0, element)
 

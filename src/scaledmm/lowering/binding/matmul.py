@@ -11,10 +11,12 @@ from scaledmm.ir import control, dialect, tensors
 from scaledmm.ir.program import Program
 from scaledmm.ir.torch_types import to_builtin
 from scaledmm.ir.types import tensor
-from scaledmm.ir.values import Value, as_value
+from scaledmm.ir.values import Value
 from scaledmm.kernels.kernel import Packing
 from scaledmm.kernels.quantise.tensors import with_quantised_a
+from scaledmm.lowering.binding import pieces
 from scaledmm.lowering.binding.kernels import Binding
+from scaledmm.lowering.binding.sizes import require_size
 from scaledmm.ops.matmul import Matmul, Role
 
 Arguments = dict[Role, Value]
@@ -23,7 +25,9 @@ Arguments = dict[Role, Value]
 def bind(binding: Binding) -> Value:
     matmul, given, where, choice = binding.description, binding.given, binding.where, binding.choice
     arguments = _checked(matmul, {role: to_builtin(value) for role, value in given.items()}, where)
-    _require_addressable(arguments, matmul.k, where, on_each_call=binding.options.target.backend != "cpu")
+    require_addressable(binding, tensors.dim(arguments[Role.A], 0), tensors.dim(arguments[Role.B], 0), matmul.k)
+    if matmul.dynamic_k and not matmul.is_empty:
+        return pieces.product(matmul, arguments, 0, _k(matmul, arguments), binding.call)
     if choice.computes != matmul:
         arguments = with_quantised_a(matmul, arguments)
     if choice.kernel.packing:
@@ -32,11 +36,17 @@ def bind(binding: Binding) -> Value:
     return binding.call(arguments)[0]
 
 
+def _k(matmul: Matmul, arguments: Arguments) -> tensors.Size:
+    return tensors.dim(arguments[Role.A], 1) * matmul.a.element.per_byte if matmul.dynamic_k else matmul.k
+
+
 def _checked(matmul: Matmul, given: Arguments, where: Origin) -> Arguments:
     """The arguments in the kernel's shapes. A size that the verifier could not know is checked on each call."""
     m = tensors.dim(given[Role.A], 0) if matmul.m is None else matmul.m
     n = tensors.dim(given[Role.B], 0) if matmul.n is None else matmul.n
-    arguments = {}
+    arguments, k = {}, _k(matmul, given)
+    if matmul.dynamic_k:
+        require_size(tensors.dim(given[Role.B], 1), tensors.dim(given[Role.A], 1), where, "a and b must have one K")
     for role, argument in matmul.arguments.items():
         value, type = given[role], tensor(argument.shape, argument.dtype)
         rows, scale = m if role.of_a else n, matmul.operand(role).scale
@@ -45,7 +55,7 @@ def _checked(matmul: Matmul, given: Arguments, where: Origin) -> Arguments:
                 if size is not None:
                     require_size(tensors.dim(value, axis), size, where, f"axis {axis} of {role} must be {size}")
         else:
-            count = argument.shape[0] or (rows if role is Role.BIAS or scale is None else scale.size(rows, matmul.k))
+            count = argument.shape[0] or (rows if role is Role.BIAS or scale is None else scale.size(rows, k))
             found = math.prod(tensors.sizes(value))
             require_size(found, count, where, f"{role} has the wrong number of elements for the operands' sizes")
             value = tensors.reshape(value, [count])
@@ -53,19 +63,13 @@ def _checked(matmul: Matmul, given: Arguments, where: Origin) -> Arguments:
     return arguments
 
 
-def require_size(found: tensors.Size, needed: tensors.Size, where: Origin, fault: str) -> None:
-    if isinstance(found, Value) or isinstance(needed, Value):
-        control.require(as_value(found).eq(needed), str(Diagnostic(where, fault)))
-
-
-def _require_addressable(arguments: Arguments, k: int, where: Origin, on_each_call: bool) -> None:
+def require_addressable(binding: Binding, m: tensors.Size, n: tensors.Size, k: int) -> None:
     """GPU kernels index with 32 bits. A CPU's use 64, and are spared a check that would split their command buffer."""
-    m, n = tensors.dim(arguments[Role.A], 0), tensors.dim(arguments[Role.B], 0)
     for name, count in ("M x K", m * k), ("N x K", n * k), ("M x N", m * n):
-        fault = Diagnostic(where, f"{name} must be under 2^31 elements; split the matmul, or the batch")
+        fault = Diagnostic(binding.where, f"{name} must be under 2^31 elements; split the matmul, or the batch")
         if isinstance(count, int) and count >= 2**31:
             raise UnsupportedProgramError(fault)
-        if isinstance(count, Value) and on_each_call:
+        if isinstance(count, Value) and binding.options.target.backend != "cpu":
             control.require(count < 2**31, str(fault))
 
 

@@ -33,27 +33,28 @@ def describe_calls(program: Program) -> None:
 
 def _describe(program: Program, operation: mlir.Operation, site: Site) -> None:
     operands, k, scales_a, scales_b = operands_of(site), site.k, site.a.scales, site.b.scales
-    assert operands and k is not None and scales_a and scales_b and site.out_element
+    assert operands and scales_a and scales_b and site.out_element
     arguments = {Role.A: site.a.operand.value, Role.B: transposed(program, site.b.operand.value)}
     arguments |= zip((Role.A_SCALE, Role.A_GLOBAL), (scale.value for scale in scales_a), strict=False)
     arguments |= zip((Role.B_SCALE, Role.B_GLOBAL), (scale.value for scale in scales_b), strict=False)
-    bias = site.bias if k > 0 or site.is_v1 else None  # at K = 0, only the older op adds its bias
+    bias = site.bias if k != 0 or site.is_v1 else None  # at K = 0, only the older op adds its bias
     if bias is not None:
         arguments[Role.BIAS] = bias.value
     matmul = Matmul(
-        _constant_if_weights(program, operands[0], arguments[Role.A], arguments[Role.A_SCALE]),
-        _constant_if_weights(program, operands[1], arguments[Role.B], arguments[Role.B_SCALE]),
+        constant_if_weights(program, operands[0], arguments[Role.A], arguments[Role.A_SCALE]),
+        constant_if_weights(program, operands[1], arguments[Role.B], arguments[Role.B_SCALE]),
         site.a.rows,
         site.b.rows,
-        k,
+        k or 0,
         dtypes.BY_MLIR[site.out_element],
         bias.dtype if bias else None,
         site.fast_accum,
     )
+    matmul = matmul.with_dynamic_k() if k is None else matmul
     check_at_run_time(site, origin(operation))
     inferred = TorchTensor((matmul.m, matmul.n), site.out_element)
     replace_result(operation, dialect.described(matmul, arguments, inferred.build()))
 
 
-def _constant_if_weights(program: Program, operand: Operand, *values: Value) -> Operand:
+def constant_if_weights(program: Program, operand: Operand, *values: Value) -> Operand:
     return replace(operand, constant=all(dialect.weight_name(value) in program.weights for value in values))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from scaledmm.core.layouts import K_FIRST
 from scaledmm.core.scale_shapes import Shape, ShapeRule, needed, shape_text
-from scaledmm.errors import Origin
+from scaledmm.errors import Diagnostic, Origin
 from scaledmm.importer.call_sites import Site, Tensor
 from scaledmm.ir import control
 from scaledmm.ir.bindings import mlir
@@ -24,6 +25,22 @@ def check_at_run_time(site: Site, where: Origin) -> None:
         for axis, (found, size) in enumerate(zip(tensor.shape, shape, strict=True)):
             if found is None and size is not None:
                 control.require(size_of(tensor.value, axis).eq(size), f"{where}: {fault}" if str(where) else fault)
+    if site.k is None:
+        for holds, fault in _with_dynamic_k(site):
+            control.require(holds, str(Diagnostic(where, fault)))
+
+
+def _with_dynamic_k(site: Site) -> Iterator[tuple[Value, str]]:
+    """Neither size of a matrix of scales may be known then."""
+    for side, name, tensor, scaling in scales_of(site):
+        scale = scaling.laid_out(side.first_swizzle)
+        assert scale is not None
+        need = needed(scale, side.rows_name, side.rows, None)
+        if scale.block_k and need.rule is not ShapeRule.ANY and len(tensor.shape or ()) == 2:
+            rows = scale.grid(size_of(side.operand.value, int(side is site.b)), 1)[0]
+            yield size_of(tensor.value, int(scale.layout is K_FIRST)).eq(rows), f"R9: {name} must be {need}"
+    if site.bias is not None and not site.is_v1:
+        yield size_of(site.a.operand.value, 1) > 0, "K is 0, where PyTorch drops the bias; add the bias to the result"
 
 
 def _expected_matrices(site: Site) -> Iterator[tuple[Tensor, Shape, str]]:

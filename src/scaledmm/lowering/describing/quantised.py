@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
 
 from scaledmm.core.dtypes import HIGH_PRECISION
@@ -16,6 +15,7 @@ from scaledmm.ir.torch_ops import name_of
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.values import Value
 from scaledmm.ops.matmul import Role
+from scaledmm.ops.registry import GROUPED_MATMUL
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def read_quantise(operation: mlir.Operation) -> QuantiseCall | None:
 
 def absorb_quantisers(program: Program) -> None:
     """A quantiser that feeds several matmuls goes into each: that costs less than a pass of its own."""
-    for operation in program.operations(dialect.MATMUL):
+    for operation in program.operations(dialect.MATMUL, GROUPED_MATMUL.ir_name):
         source = producer(dialect.arguments_of(operation)[Role.A])
         call = None if source is None else read_quantise(source)
         if source is not None and call is not None and _takes_both_results(operation, source, call):
@@ -49,16 +49,18 @@ def absorb_quantisers(program: Program) -> None:
 
 
 def _takes_both_results(matmul: mlir.Operation, source: mlir.Operation, call: QuantiseCall) -> bool:
-    arguments, a = dialect.arguments_of(matmul), dialect.description_of(matmul).a
-    rule = RULES[call.quantiser.rule]
-    if (a.element, a.scale, a.quantiser) != (rule.element, rule.scale, None):
+    arguments, description = dialect.arguments_of(matmul), dialect.description_of(matmul)
+    a, rule = description.a, RULES[call.quantiser.rule]
+    if (a.element, a.scale, a.quantiser) != (rule.element, rule.scale, None) or description.piece != description:
         return False
-    return [arguments[Role.A].raw, arguments[Role.A_SCALE].raw] == list(source.results)
+    flattened = producer(arguments[Role.A_SCALE], "torch.aten.view")  # as a grouped matmul takes them
+    scales = arguments[Role.A_SCALE] if flattened is None else operands(flattened)[0]
+    return [arguments[Role.A].raw, scales.raw] == list(source.results)
 
 
 def _absorb(matmul: mlir.Operation, call: QuantiseCall) -> None:
     description, arguments = dialect.description_of(matmul), dialect.arguments_of(matmul)
-    description = dataclasses.replace(description, a=dataclasses.replace(description.a, quantiser=call.quantiser))
+    description = description.with_quantiser(call.quantiser)
     arguments[Role.A] = call.x
     if call.calibration is not None:
         arguments[Role.A_CALIBRATION] = call.calibration

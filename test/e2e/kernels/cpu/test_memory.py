@@ -1,35 +1,23 @@
 """No kernel reads or writes outside its buffers. A fault ends a forked child, not the tests."""
 
 import ctypes
-import faulthandler
 import mmap
-import multiprocessing
 import signal
 
 import pytest
 import torch
 from support.calls import Matmuls, draw
 from support.cpu_kernels import compile_for
+from support.memory import exit_status, sanitised
 
 import scaledmm
-from scaledmm.ir.control import when
-from scaledmm.ir.dispatch import Buffer
-from scaledmm.ir.values import as_value, create
 from scaledmm.kernels.cpu.matmul import prepare
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 
 @pytest.fixture
-def sanitiser(monkeypatch):
-    """Every access to an argument, a temporary or the stack traps unless it lies within that buffer."""
-
-    def checked(buffer, at, count):
-        at = as_value(at)
-        when((at < 0) | (at + count > buffer.size), lambda: create("llvm.intr.trap") and None)
-        return [buffer.memref, at]
-
-    monkeypatch.setattr(Buffer, "_place", checked)
+def sanitiser():
+    with sanitised():
+        yield
 
 
 def before_a_guard_page(tensor):
@@ -44,18 +32,6 @@ def before_a_guard_page(tensor):
         .view(tensor.dtype)
         .view(tensor.shape)
     )
-
-
-def exit_status(model, batches):
-    def run():
-        faulthandler.disable()  # a planted fault would print a traceback
-        for inputs in batches:
-            model(*inputs)
-
-    child = multiprocessing.get_context("fork").Process(target=run)
-    child.start()
-    child.join()
-    return child.exitcode
 
 
 @pytest.mark.parametrize(
