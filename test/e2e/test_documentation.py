@@ -1,5 +1,6 @@
 """The examples of the manual run, and its links lead somewhere."""
 
+import io
 import os
 import re
 import runpy
@@ -71,6 +72,7 @@ def test_the_readme_s_example_prints_what_it_shows_and_no_warning(readme_run):
 def test_the_examples_of_a_page_run_in_order(page, readme_run, checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(readme_run[0], tmp_path, dirs_exist_ok=True))
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))  # for the chat command
     Path(checkpoint.name).symlink_to(checkpoint)
     if page != README:
         Path("example.py").write_text("\n".join(blocks(page, "python")))

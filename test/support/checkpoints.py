@@ -14,7 +14,7 @@ from scaledmm.checkpoints.assembly import assemble
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "checkpoints"
 NAMES = sorted(path.name for path in FIXTURES.iterdir() if path.is_dir())
-TEMPLATE = "{% for m in messages %}{{ bos_token }} w10 {{ m.content }}{% endfor %}{{ ' w11' * add_generation_prompt }}"
+TEMPLATE = "{% for m in messages %} {{bos_token}} w10 {{ m.content }}{% endfor %}{{ ' w11' * add_generation_prompt }}"
 
 
 def expected(name):
@@ -67,4 +67,10 @@ def save_tokenizer(folder, size=100):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(size)}, "w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "w1", "chat_template": TEMPLATE}))
+    first = {"__type": "AddedToken", "content": "w1", "single_word": True}
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": first, "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}

@@ -15,6 +15,7 @@ from torch.export import Dim
 from scaledmm.checkpoints.assembly import Step, assemble
 from scaledmm.checkpoints.progress import Progress
 from scaledmm.checkpoints.stored import Lazy
+from scaledmm.checkpoints.tokenizer import text_files
 from scaledmm.checkpoints.views import skip_views
 from scaledmm.core import records
 from scaledmm.core.options import Options
@@ -39,9 +40,9 @@ def compile(folder: Path, output: Path, options: Options, quantize: str | None, 
     step = assembly.filled(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype))
     options = _for_generating(options, len(step.model.layers))
     generation = settings.of_checkpoint(folder, step.context, step.vocabulary)
-    files = {name: folder / name for name in settings.TEXT_FILES if (folder / name).is_file()}
     staging.check_destination(output)
     with Progress() as progress, tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
+        files = text_files(folder, Path(scratch))
         files[settings.FILE] = Path(scratch, settings.FILE)
         files[settings.FILE].write_text(json.dumps(records.encode(generation)))
         progress.stage("tracing", 0)

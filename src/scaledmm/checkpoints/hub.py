@@ -14,16 +14,21 @@ from scaledmm.errors import InputError
 # The client repeats only some of its requests, so a whole download is tried again. It keeps what it has.
 _WAITS = (1, 2, 4, 8)  # in seconds
 _PASSING_STATUSES = (500, 502, 503, 504)
+_NESTED = "*/*.json"  # the client's * matches a slash too
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
 def fetch(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    """The folder of one commit, which is named by its hash, with the top-level files that match a pattern."""
+    """The folder of one commit, which is named by its hash, with the files that match a pattern."""
     waits = iter(_WAITS)
     while True:
         try:
             folder = snapshot_download(
-                hub_id, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*", tqdm_class=DownloadBar
+                hub_id,
+                revision=revision,
+                allow_patterns=list(patterns),
+                ignore_patterns=_NESTED,
+                tqdm_class=DownloadBar,
             )
             return Path(folder)
         except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own

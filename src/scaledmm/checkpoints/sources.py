@@ -17,7 +17,7 @@ Source = str | os.PathLike[str]
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PROGRAM_SUFFIXES = (".pt2", ".mlir")
 # Data only: neither code nor pickles are fetched.
-_DESCRIPTIONS = ("*.json", "chat_template.jinja")
+_DESCRIPTIONS = ("*.json", "chat_template.jinja", "additional_chat_templates/*.jinja")
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 

@@ -63,12 +63,3 @@ class Fields:
         for key, what in features.items():
             if self.values.get(key):
                 raise self.unsupported(key, what)
-
-
-def read_text(path: Path) -> str:
-    with documents.open_file(path) as file:
-        data = file.read()
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text") from None

@@ -1,7 +1,10 @@
 """Generating from one compiled checkpoint, through the library and the commands."""
 
+import io
+import itertools
 import json
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +18,7 @@ from support.checkpoints import FIXTURES, edit_json, random_model, save_tokenize
 import scaledmm
 from scaledmm.checkpoints import sources
 from scaledmm.cli.main import main
+from scaledmm.runtime.llm.decoder import Decoder
 
 PROMPT = torch.tensor([[1, 10, 5, 6, 11]])  # "w5 w6" in the chat template
 CONTEXT = 40
@@ -116,11 +120,32 @@ def test_the_command_streams_text_and_reports_speed(llm, folder, model, capsys):
     assert "past the model's context" in capsys.readouterr().err
 
 
+def test_a_conversation_keeps_its_history_and_outlives_an_interrupt(llm, folder, model, monkeypatch, capsys):
+    def answer(*turns, count=3):
+        prompt = torch.tensor([[token for turn in turns for token in (1, 10, *turn)] + [11]])
+        return model.generate(prompt, max_new_tokens=count)[0, -count:].tolist()
+
+    def interrupted(self, texts, steps=itertools.count(), original=Decoder.next_logits):  # noqa: B008
+        logits = original(self, texts)
+        if next(steps) == 2:
+            signal.raise_signal(signal.SIGINT)
+        return logits
+
+    monkeypatch.setattr(Decoder, "next_logits", interrupted)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("w5 w6\r\n\nw7\n/clear\nw8\n"))
+    assert main(["chat", str(folder), "--system", "w4", "--max-new-tokens", "3"]) == 0
+    first = answer([4], [5, 6], count=2)
+    wanted = first, answer([4], [5, 6], first, [7]), answer([4], [8])
+    assert [line.split() for line in capsys.readouterr().out.splitlines()] == [[f"w{i}" for i in ids] for ids in wanted]
+
+
 def test_a_second_run_imports_neither_torch_nor_a_compiler(llm, folder):
     script = """
 import sys
+import scaledmm
 from scaledmm.cli.main import main
 assert main(sys.argv[1:]) == 0
+assert "".join(scaledmm.from_pretrained(sys.argv[2]).chat([{"role": "user", "content": "w5"}], 2))
 assert not {"torch", "transformers", "torch_mlir"} & sys.modules.keys()"""
     subprocess.run([sys.executable, "-c", script, "generate", folder, "--prompt", "w5"], check=True)
 

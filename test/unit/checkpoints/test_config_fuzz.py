@@ -7,7 +7,7 @@ import os
 import random
 
 import pytest
-from support.checkpoints import edited, save_tokenizer
+from support.checkpoints import edited, files_of, save_tokenizer
 
 import scaledmm
 from scaledmm.checkpoints.assembly import assemble
@@ -58,7 +58,7 @@ def test_damage_never_gives_another_exception(name, file, tmp_path):
     for _ in range(CASES):
         (tmp_path / file).write_bytes(damaged(text, chance))
         with contextlib.suppress(scaledmm.InputError, scaledmm.UnsupportedProgramError):
-            Tokenizer(tmp_path).encode("w5")
+            Tokenizer(files_of(tmp_path)).encode_chat([{"role": "user", "content": "w5"}], {})
             step = assemble(tmp_path, None, None).step
             settings.of_checkpoint(tmp_path, step.context, step.vocabulary)
             accepted += 1

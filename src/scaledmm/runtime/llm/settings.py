@@ -11,7 +11,6 @@ from scaledmm.errors import InputError
 from scaledmm.runtime.artifact.folder import Folder
 
 FILE = "generation.json"
-TEXT_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
 
 @dataclass(frozen=True)

@@ -2,71 +2,81 @@
 
 from __future__ import annotations
 
-import datetime
-import json
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any, NoReturn
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
-import jinja2
-import jinja2.ext
-import jinja2.sandbox
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-from scaledmm.core.fields import Fields, read_text
+from scaledmm.core import documents
+from scaledmm.core.fields import Fields
 from scaledmm.errors import InputError
-
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+from scaledmm.runtime.artifact.safetensors import Contents
+from scaledmm.runtime.llm import templates
 
 
 class Tokenizer:
-    """The tokenizer and the chat template of a checkpoint, or of a folder compiled from one."""
+    """The tokenizer and the chat template in a compiled folder's files."""
 
-    def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        if not path.is_file():
-            raise InputError(f"{folder} has no tokenizer.json, which text needs; save the model's tokenizer there")
-        text = read_text(path)
+    def __init__(self, files: Mapping[str, Contents]) -> None:
+        if "tokenizer.json" not in files:
+            raise InputError("the model has no tokenizer.json, which text needs; save its tokenizer in the checkpoint")
+        text = _text(files, "tokenizer.json")
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
-            raise InputError(f"{path} is not a tokenizer: {error}") from None
+            raise InputError(f"the model's tokenizer.json is not a tokenizer: {error}") from None
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        config = Fields.read(folder / "tokenizer_config.json", optional=True)
-        older = Fields.read(folder / "special_tokens_map.json", optional=True)
+        config, older = (_fields(files, name) for name in ("tokenizer_config.json", "special_tokens_map.json"))
         self._special = _special_tokens(older) | _special_tokens(config)
-        self._template = _chat_template(folder, config)
+        self._templates = _chat_templates(files, config)
 
     @property
-    def stop_tokens(self) -> set[int]:
+    def has_chat_template(self) -> bool:
+        return bool(self._templates.get("default"))
+
+    @property
+    def stop_tokens(self) -> list[int]:
         name = self._special.get("eos_token", "")
         token = self._tokenizer.token_to_id(name) if _is_unicode(name) else None
-        return set() if token is None else {token}
+        return [] if token is None else [token]
 
-    def encode(self, prompt: str, chat: bool = True) -> list[int]:
-        """The prompt as a user's turn if there is a chat template and `chat` is set, and otherwise as it is."""
-        template = self._template if chat else None
-        text = self._render(template, prompt) if template else prompt
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if not _is_unicode(text):
             raise InputError("the prompt or the chat template is not valid UTF-8")
-        return self._tokenizer.encode(text, add_special_tokens=not template).ids
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def encode_chat(self, messages: object, options: Mapping[str, Any]) -> list[int]:
+        """The conversation, and then the start of the assistant's turn. `options` are the template's own."""
+        name = "tool_use" if options.get("tools") is not None and "tool_use" in self._templates else "default"
+        if not (template := self._templates.get(name)):
+            raise InputError("the model has no chat template; use an instruction-tuned one, or continue plain text")
+        return self.encode(templates.render(template, messages, self._special, options), add_special_tokens=False)
+
+    def decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=False)
 
     def stream(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
-        """The text of `tokens` as they come. A character that spans tokens is held back until it is whole."""
-        decoder = DecodeStream(ids=prompt, skip_special_tokens=True)
+        """The text of `tokens` as they come. A character that spans tokens is held back until it is whole.
+
+        Special tokens are kept: they part a model's reasoning and its tool calls from its answer.
+        """
+        decoder = DecodeStream(ids=prompt, skip_special_tokens=False)
         for token in tokens:
             if piece := decoder.step(self._tokenizer, token):
                 yield piece
 
-    def _render(self, template: str, prompt: str) -> str:
-        messages = [{"role": "user", "content": prompt}]
-        try:
-            compiled = _sandbox().from_string(template)
-            return compiled.render(messages=messages, add_generation_prompt=True, tools=None, **self._special)
-        except Exception as error:  # a template can raise whatever a Python expression can
-            raise InputError(f"the chat template failed: {error}; --raw sends the prompt without it") from None
+
+def _text(files: Mapping[str, Contents], name: str) -> str:
+    try:
+        return str(files[name][:], "utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"the model's {name} is not UTF-8 text") from None
+
+
+def _fields(files: Mapping[str, Contents], name: str) -> Fields:
+    return Fields(documents.parse_json(files[name][:], name) if name in files else {}, f"{name}: ")
 
 
 def _is_unicode(text: str) -> bool:
@@ -74,44 +84,17 @@ def _is_unicode(text: str) -> bool:
 
 
 def _special_tokens(config: Fields) -> dict[str, str]:
-    found = {name: config.get(name, str, dict, default=None) for name in _SPECIAL_TOKENS}
     return {
         name: token if isinstance(token, str) else config.child(name).get("content", str)
-        for name, token in found.items()
-        if token is not None
+        for name, token in config.values.items()
+        if name.endswith("_token") and isinstance(token, (str, dict))
     }
 
 
-def _chat_template(folder: Path, config: Fields) -> str | None:
-    if (path := folder / "chat_template.jinja").is_file():
-        return read_text(path)
-    template = config.get("chat_template", str, list, default=None)
-    if not isinstance(template, list):
-        return template
-    named = [Fields(entry, f"{config.place}chat_template.") for entry in config.items("chat_template", dict)]
-    return next((entry.get("template", str) for entry in named if entry.get("name", str) == "default"), None)
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing in a prompt."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _sandbox() -> jinja2.Environment:
-    """What chat templates expect of transformers. The sandbox keeps a template away from Python's objects."""
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda format: datetime.datetime.now().strftime(format)
-    return environment
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _chat_templates(files: Mapping[str, Contents], config: Fields) -> dict[str, str]:
+    if "chat_template.jinja" in files:
+        return {"default": _text(files, "chat_template.jinja")}
+    if isinstance(template := config.get("chat_template", str, list, default=[]), str):
+        return {"default": template}
+    named = [Fields(entry, f"{config.place}chat_template.") for entry in config.items("chat_template", dict, [])]
+    return {entry.get("name", str): entry.get("template", str) for entry in named}

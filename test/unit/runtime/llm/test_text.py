@@ -1,85 +1,118 @@
-"""Prompts, streamed text and sampling, against transformers."""
+"""Prompts and streamed text, against transformers."""
 
 import json
 
-import numpy as np
 import pytest
 import tokenizers
-import torch
 import transformers
-from support.checkpoints import save_tokenizer
+from support.checkpoints import edit_json, files_of, save_tokenizer
 
 import scaledmm
-from scaledmm.runtime.llm.sampling import Sampling
+from scaledmm.checkpoints.tokenizer import text_files
 from scaledmm.runtime.llm.text import Tokenizer
 
-TEMPLATE = """{{ bos_token }}
+TEMPLATE = """{{ bos_token }}{{ sep_token }}{{ image_token }}
+{% if documents is not none %}{{ documents | tojson(indent=1) }}{% endif %}
+{% if tools is not none %}{{ tools | tojson }}{% endif %}
 {% for message in messages %}
-    {% if tools is not none %}{{ raise_exception('no tools') }}{% endif %}
-    {% generation %} w{{ message | tojson | length }} {{ message.content }} {% endgeneration %}
-    {% break %}
+    {% generation %}<turn>{{ message | tojson }}{{ message.reasoning_content }}{% endgeneration %}{{ eos_token }}
+    {% if loop.index == 3 %}{% break %}{% endif %}
 {% endfor %}
-{% if add_generation_prompt %} w7{% endif %}"""
+{% if add_generation_prompt %}<turn>answer{% endif %}{% if enable_thinking is false %} at once{% endif %}"""
+HELLO = [{"role": "user", "content": "Hello é"}]
+HISTORY = [*HELLO, {"role": "assistant", "content": "Hi", "thinking": "hm", "tool_calls": None}, *HELLO, *HELLO]
+TOOLS = [{"type": "function", "function": {"name": "add", "description": "a < b"}}]
 
 
-@pytest.mark.parametrize("where", ["file", "config", "named"])
-def test_the_chat_template_gives_transformers_tokens(where, tmp_path):
-    save_tokenizer(tmp_path)
-    config = {"bos_token": {"__type": "AddedToken", "content": "w1"}}
-    if where == "file":
-        (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
-    else:
-        named = [{"name": "tool_use", "template": "w9"}, {"name": "default", "template": TEMPLATE}]
-        config["chat_template"] = named if where == "named" else TEMPLATE
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
-    wanted = theirs.apply_chat_template([{"role": "user", "content": "w5 é"}], add_generation_prompt=True)
-    assert Tokenizer(tmp_path).encode("w5 é") == wanted["input_ids"]
-    assert Tokenizer(tmp_path).encode("w5 w6", chat=False) == [5, 6]
-
-
-def test_a_template_cannot_reach_python(tmp_path):
-    save_tokenizer(tmp_path)
-    (tmp_path / "chat_template.jinja").write_text("{{ messages.__class__.__mro__[1].__subclasses__() }}")
-    with pytest.raises(scaledmm.InputError, match=r"chat template failed.*unsafe"):
-        Tokenizer(tmp_path).encode("w5")
-
-
-def test_a_character_that_spans_tokens_streams_whole(tmp_path):
+def save_by_byte(folder, **config):
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     by_byte = tokenizers.Tokenizer(tokenizers.models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
     by_byte.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     by_byte.decoder = tokenizers.decoders.ByteLevel()
-    by_byte.save(str(tmp_path / "tokenizer.json"))
-    tokenizer = Tokenizer(tmp_path)
-    assert list(tokenizer.stream(tokenizer.encode("say"), tokenizer.encode(" é€"))) == [" ", "é", "€"]
-    with pytest.raises(scaledmm.InputError, match="not valid UTF-8"):
-        tokenizer.encode("\udcff")
+    by_byte.add_special_tokens(["<s>", "</s>"])
+    by_byte.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>", **config}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-@pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(1.0, 8, 1.0), (0.5, 4, 1.0), (2.0, 6, 0.7)])
-def test_sampling_has_transformers_distribution(temperature, top_k, top_p):
-    logits = torch.tensor([[0.5, 2.0, -1.0, 1.5, 0.0, 1.0, -3.0, 0.25]])
-    warpers = transformers.LogitsProcessorList(
-        [
-            transformers.TemperatureLogitsWarper(temperature),
-            transformers.TopKLogitsWarper(top_k),
-            transformers.TopPLogitsWarper(top_p),
-        ]
+def compiled(folder):
+    """As a compile would store it."""
+    (scratch := folder / "scratch").mkdir()
+    return Tokenizer({name: path.read_bytes() for name, path in text_files(folder, scratch).items()})
+
+
+def assert_transformers_ids(folder, **extra):
+    ours, theirs = compiled(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    cases = [
+        (HELLO, {}),
+        (HISTORY, {"tools": TOOLS}),
+        (HELLO, {"documents": [{"text": "x"}], "enable_thinking": False}),
+    ]
+    for messages, options in cases:
+        wanted = theirs.apply_chat_template(messages, add_generation_prompt=True, **options, **extra)
+        assert ours.encode_chat(messages, options) == wanted["input_ids"]
+    assert ours.encode("a <s>b") == theirs.encode("a <s>b")
+
+
+@pytest.mark.parametrize("where", ["file", "config", "named", "processor"])
+def test_the_chat_template_gives_transformers_ids(where, tmp_path):
+    named = [{"name": "tool_use", "template": f"with tools {TEMPLATE}"}, {"name": "default", "template": TEMPLATE}]
+    only_here = {"258": {"content": "<turn>", "special": False}}
+    template = {"config": TEMPLATE, "named": named}.get(where)
+    save_by_byte(tmp_path, chat_template=template, added_tokens_decoder=only_here, sep_token="<|>", image_token="<i>")
+    if where == "file":
+        (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
+    if where == "processor":
+        (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    assert_transformers_ids(tmp_path, **{"chat_template": TEMPLATE} if where == "processor" else {})
+
+
+def test_a_tokenizer_s_class_decides_about_spaces(tmp_path):
+    """Llama 2's tokenizer.json puts a space after each special token, and transformers' class does not."""
+    letters = ["<unk>", "<s>", "</s>", "▁", *map(chr, range(33, 127))]
+    old = tokenizers.Tokenizer(tokenizers.models.BPE({letter: i for i, letter in enumerate(letters)}, []))
+    old.normalizer = tokenizers.normalizers.Sequence(
+        [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
     )
-    wanted = warpers(None, logits).softmax(1)[0].numpy()
-    sampling, random = Sampling(temperature, top_k, top_p), np.random.default_rng(0)
-    shares = np.bincount([sampling.choose(logits[0].numpy(), random) for _ in range(4000)], minlength=8) / 4000
-    assert np.abs(shares - wanted).max() < 0.025
-    assert not shares[wanted == 0].any()
+    old.add_special_tokens(letters[:3])
+    old.save(str(tmp_path / "tokenizer.json"))
+    config = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "chat_template": TEMPLATE}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    assert_transformers_ids(tmp_path)
+    assert old.encode("a <s>b").ids != transformers.AutoTokenizer.from_pretrained(tmp_path).encode("a <s>b")
 
 
-@pytest.mark.parametrize("settings", [{"temperature": -1}, {"temperature": np.nan}, {"top_p": 0}, {"top_k": 1.5}])
-def test_bad_sampling_settings(settings):
-    with pytest.raises(scaledmm.InputError, match=next(iter(settings))):
-        Sampling(**settings)
+def test_a_tokenizer_with_code_of_its_own_is_taken_as_it_is(tmp_path):
+    save_tokenizer(tmp_path)
+    own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}, "trust_remote_code": True}
+    edit_json(tmp_path / "tokenizer_config.json", lambda config: config.update(own))
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    assert compiled(tmp_path).encode_chat([{"role": "user", "content": "w5"}], {}) == [1, 10, 5, 11]
+    assert not (tmp_path / "ran").exists()
 
 
-def test_logits_that_are_not_finite_give_no_token():
-    with pytest.raises(scaledmm.InputError, match="not finite"):
-        Sampling().choose(np.array([1.0, np.nan]), np.random.default_rng(0))
+@pytest.mark.parametrize(
+    ("template", "messages", "options", "message"),
+    [
+        ("{{ messages.__class__.__mro__[1].__subclasses__() }}", HELLO, {}, r"chat template failed.*unsafe"),
+        ("{{ raise_exception('roles must alternate') }}", HELLO, {}, "roles must alternate"),
+        ("{% if %}", HELLO, {}, "chat template failed"),
+        (None, HELLO, {}, "no chat template"),
+        ("{{ messages }}", HELLO, {"tools": TOOLS}, "tools is no option"),
+        (TEMPLATE, HELLO, {"temprature": 1}, "temprature is no option.*enable_thinking"),
+        (TEMPLATE, HELLO, {"tools": [len]}, "get_json_schema"),
+        (TEMPLATE, "Hello", {}, "list of dicts"),
+        (TEMPLATE, [], {}, "a list such as"),
+        (TEMPLATE, [{"role": "user", "content": "\udcff"}], {}, "not valid UTF-8"),
+    ],
+)
+def test_bad_conversations(template, messages, options, message, tmp_path):
+    save_by_byte(tmp_path, chat_template=template)
+    with pytest.raises(scaledmm.InputError, match=message):
+        Tokenizer(files_of(tmp_path)).encode_chat(messages, options)
+
+
+def test_characters_stream_whole_and_special_tokens_stay(tmp_path):
+    save_by_byte(tmp_path)
+    tokenizer = Tokenizer(files_of(tmp_path))
+    assert list(tokenizer.stream(tokenizer.encode("say"), tokenizer.encode(" é<s>€"))) == [" ", "é", "<s>", "€"]
