@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-import scaledmm
+from scaledmm.checkpoints import eager
 from scaledmm.checkpoints.assembly import assemble
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "checkpoints"
@@ -22,7 +22,7 @@ def expected(name):
 
 
 def error(got, wanted):
-    return ((got.double() - wanted).norm() / wanted.double().norm()).item()
+    return ((torch.as_tensor(got).double() - wanted).norm() / wanted.double().norm()).item()
 
 
 def edited(name, folder, config=None, tensors=None):
@@ -45,9 +45,18 @@ def edit_json(path, change):
 
 def eager_logits(folder, input_ids, quantize=None):
     """The float32 logits of the module that a compile would export."""
-    step = assemble(folder, quantize, "float32").filled(lambda tensor: tensor.load())
-    with scaledmm.emulate():
-        return torch.stack([step(row, torch.tensor([0]), torch.arange(len(row))) for row in input_ids])
+    model = in_eager(folder, quantize)
+    return torch.stack([torch.from_numpy(model.logits(row.numpy())) for row in input_ids])
+
+
+def in_eager(folder, quantize=None, dtype="float32", **capacity):
+    return eager.scheduler(assemble(folder, quantize, dtype, **capacity))
+
+
+def token_by_token(scheduler, ids):
+    """The logits of one row of tokens, each from a decode step."""
+    scheduler.forget()
+    return torch.cat([torch.from_numpy(scheduler.next_logits([ids[:end].numpy()])) for end in range(1, len(ids) + 1)])
 
 
 def random_model(kind, dtype=torch.float32, **settings):
@@ -56,9 +65,13 @@ def random_model(kind, dtype=torch.float32, **settings):
     sizes |= {"num_hidden_layers": 2, "vocab_size": 100, "max_position_embeddings": 600, "eos_token_id": None}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **sizes | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
-    for name, tensor in model.named_parameters():
-        tensor.normal_(1.0 if "norm" in name else 0.0, 0.12)
+    model = (
+        transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="eager")
+        .eval()
+        .requires_grad_(False)
+    )
+    for name, tensor in model.state_dict().items():
+        tensor.normal_(1.0 if "norm" in name or name.endswith(("scale", "scalar")) else 0.0, 0.12)
     return model
 
 

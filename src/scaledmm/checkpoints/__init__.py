@@ -9,10 +9,8 @@ from typing import TYPE_CHECKING
 
 from scaledmm import patches, runtime, targets
 from scaledmm.checkpoints import sources
-from scaledmm.checkpoints.schemes import CONVERSIONS
+from scaledmm.checkpoints.choices import Choices
 from scaledmm.checkpoints.sources import Source, is_checkpoint
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import HIGH_PRECISION
 from scaledmm.core.options import Options
 from scaledmm.driver import cache
 from scaledmm.errors import InputError
@@ -25,7 +23,7 @@ if TYPE_CHECKING:
 
     from scaledmm.importer.trace import Trace
 
-__all__ = ["compile_to", "executable", "from_pretrained", "is_checkpoint", "locate", "traced"]
+__all__ = ["Choices", "compile_to", "executable", "from_pretrained", "is_checkpoint", "locate", "traced"]
 
 
 def from_pretrained(
@@ -37,6 +35,8 @@ def from_pretrained(
     *,
     device: int | str | None = None,
     revision: str | None = None,
+    context: int | None = None,
+    rows: int | None = None,
 ) -> LanguageModel:
     """Compiles a checkpoint of a causal language model, with its weights still packed. Compiles are cached.
 
@@ -49,61 +49,53 @@ def from_pretrained(
         threads: How many CPU threads a call may use. By default, all.
         device: The index of the GPU to run on, by default 0.
         revision: The branch, tag or commit of a hub id. By default, its main branch.
+        context: The most tokens in one sequence. By default the model's own, as far as 4 GiB of cache holds it.
+        rows: How many sequences the cache holds, and so how many decode together. By default, up to 8 as they fit.
     """
-    return LanguageModel(executable(folder_or_hub_id, target, quantize, dtype, threads, device, revision))
+    choices = Choices.of(quantize, dtype, context, rows)
+    return LanguageModel(executable(folder_or_hub_id, target, choices, threads, device, revision))
 
 
 def locate(source: Source, revision: str | None = None, quantize: str | None = None) -> Path:
     """The folder of a checkpoint or of a compiled model. No weight is fetched for a config that cannot be compiled."""
-    _choices(quantize, None)
+    Choices.of(quantize)
     return sources.locate(source, revision, lambda folder: _compiler("screening").check_config(folder, quantize))
 
 
 def executable(
     source: Source,
     target: str | None,
-    quantize: str | None,
-    dtype: torch.dtype | str | None,
+    choices: Choices,
     threads: int | None,
     device: int | str | None = None,
     revision: str | None = None,
 ) -> Executable:
     """Of a checkpoint, from the cache if it is there, or of a folder that was compiled from one."""
-    choices = _choices(quantize, dtype)
     index = targets.device_index(device)
     options = Options(targets.resolve(target or "cpu", index))
     workers.count(threads)
-    folder = locate(source, revision, quantize)
+    folder = locate(source, revision, choices.quantize)
     if not is_checkpoint(folder):
-        if any(choices) or target not in (None, "cpu"):
-            raise InputError(f"{folder} is compiled already; target, quantize and dtype apply only to a checkpoint")
+        if choices != Choices() or target not in (None, "cpu"):
+            raise InputError(
+                f"{folder} is compiled already; target, quantize, dtype, context and rows apply only to a checkpoint"
+            )
         return runtime.open_executable(folder, threads, device=index)
     opening.check_index(options.target.backend, index)
     key = cache.key(options, "checkpoint", repr(choices), sources.fingerprint(folder))
-    built = cache.load_or_build(key, lambda output: _compiler().compile(folder, output, options, *choices))
+    built = cache.load_or_build(key, lambda output: _compiler().compile(folder, output, options, choices))
     return Executable(built, threads, device=index)
 
 
-def traced(source: Source, quantize: str | None = None, dtype: torch.dtype | str | None = None) -> Trace:
-    """The checkpoint's program, with example inputs."""
-    choices, folder = _choices(quantize, dtype), locate(source)
-    return _compiler().trace(folder, *choices)
+def traced(source: Source, **choices: object) -> Trace:
+    """The checkpoint's program, with example inputs. The keywords are those of `Choices.of`."""
+    chosen, folder = Choices.of(**choices), locate(source)
+    return _compiler().trace(folder, chosen)
 
 
-def compile_to(
-    source: Source, folder: Path, options: Options, quantize: str | None = None, dtype: torch.dtype | str | None = None
-) -> None:
-    choices, checkpoint = _choices(quantize, dtype), locate(source)
-    _compiler().compile(checkpoint, Path(folder), options, *choices)
-
-
-def _choices(quantize: object, dtype: object) -> tuple[str | None, str | None]:
-    if quantize is not None and not (isinstance(quantize, str) and quantize.lower() in CONVERSIONS):
-        raise InputError(f"quantize is {quantize!r}; it must be one of {', '.join(CONVERSIONS)}")
-    name, names = dtypes.name_of(dtype), [type.name for type in HIGH_PRECISION]
-    if name not in (*names, "None", "auto"):
-        raise InputError(f"dtype is {dtype!r}; it must be one of {', '.join(names)}")
-    return quantize and quantize.lower(), name if name in names else None
+def compile_to(source: Source, folder: Path, options: Options, **choices: object) -> None:
+    chosen, checkpoint = Choices.of(**choices), locate(source)
+    _compiler().compile(checkpoint, Path(folder), options, chosen)
 
 
 def _compiler(module: str = "compiling") -> ModuleType:

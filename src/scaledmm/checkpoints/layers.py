@@ -31,6 +31,13 @@ class Linear(torch.nn.Module):
         for name in Linear.__annotations__:
             setattr(self, name, None)
 
+    def __call__(self, x: Tensor) -> Tensor:
+        """A model may call it with more axes, such as its batch of one."""
+        if x.ndim == 3 and x.shape[0] == 1:
+            return self(x.squeeze(0)).unsqueeze(0)
+        result: Tensor = super().__call__(x.flatten(0, -2))
+        return result if x.ndim == 2 else result.unflatten(0, x.shape[:-1])
+
 
 class WeightOnlyLinear(Linear):
     """Keeps its activations unquantised. Without a scale, the weight is unquantised too."""

@@ -18,10 +18,21 @@ def add_source(parser: argparse.ArgumentParser, help: str = "a .pt2 file, an .ml
     parser.add_argument("source", metavar="SOURCE", help=help)
     parser.add_argument("--quantize", metavar="RECIPE", help="quantise an ordinary checkpoint, as for generate")
     add_revision(parser)
+    add_cache(parser)
 
 
 def add_revision(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", metavar="NAME", help="a hub id's branch, tag or commit (default: main)")
+
+
+def add_cache(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--context", metavar="N", type=int, help="the most tokens in one of a checkpoint's sequences")
+    parser.add_argument("--rows", metavar="N", type=int, help="how many sequences a checkpoint's cache holds")
+
+
+def choices(arguments: argparse.Namespace) -> dict[str, object]:
+    """The keywords of `checkpoints.Choices.of`."""
+    return {name: getattr(arguments, name) for name in ("quantize", "context", "rows")}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +62,7 @@ def is_compiled(arguments: argparse.Namespace) -> bool:
     defaults = argparse.ArgumentParser()
     add_source(defaults)
     add_options(defaults)
-    for name in "target", "kernels", "v1_scales", "quantize", "revision":
+    for name in "target", "kernels", "v1_scales", "revision", *choices(arguments):
         if getattr(arguments, name) != defaults.get_default(name):
             raise InputError(f"{arguments.source} is compiled already; --{name.replace('_', '-')} is for a source")
     return True
@@ -70,6 +81,8 @@ def is_checkpoint(arguments: argparse.Namespace) -> bool:
         raise InputError(f"{arguments.source} {fault}; check the path")
     if arguments.quantize:
         raise InputError("--quantize applies only to a checkpoint; quantise a program before exporting it")
+    if arguments.context is not None or arguments.rows is not None:
+        raise InputError("--context and --rows apply only to a checkpoint")
     if arguments.revision:
         raise InputError("--revision applies only to a hub id")
     return False
@@ -81,7 +94,7 @@ def source(arguments: argparse.Namespace) -> Source:
         return Path(arguments.source)
     from scaledmm import checkpoints
 
-    return checkpoints.traced(checkpoint(arguments), quantize=arguments.quantize)
+    return checkpoints.traced(checkpoint(arguments), **choices(arguments))
 
 
 def checkpoint(arguments: argparse.Namespace) -> Path:

@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif common.is_checkpoint(arguments):
         from scaledmm import checkpoints
 
-        checkpoints.compile_to(common.checkpoint(arguments), arguments.output, options, quantize=arguments.quantize)
+        checkpoints.compile_to(common.checkpoint(arguments), arguments.output, options, **common.choices(arguments))
     else:
         from scaledmm.driver import pipeline
 

@@ -46,12 +46,14 @@ def run(arguments: argparse.Namespace) -> int:
 def _of_source(arguments: argparse.Namespace) -> Report:
     from scaledmm.driver import inspection
 
-    options = common.options(arguments)
-    return {"target": options.target.name, **_by_op(inspection.rows(common.source(arguments), options))}
+    options, source = common.options(arguments), common.source(arguments)
+    skipped = _skipped(getattr(source, "generation", None))
+    return {"target": options.target.name, **_by_op(inspection.rows(source, options)), **skipped}
 
 
 def _of_model(arguments: argparse.Namespace) -> Report:
     from scaledmm.runtime.artifact import folder, upstream_command
+    from scaledmm.runtime.llm import settings
 
     opened = folder.read(Path(arguments.source))
     manifest = opened.manifest
@@ -64,8 +66,13 @@ def _of_model(arguments: argparse.Namespace) -> Report:
         "files": {name: file.size for name, file in manifest.files.items()},
         "versions": manifest.versions,
         **_by_op(manifest.calls),
+        **_skipped(settings.of_folder(opened) if settings.is_language_model(opened) else None),
         "command": upstream_command.command(opened),
     }
+
+
+def _skipped(generation: Any) -> Report:
+    return {"skipped": generation.skipped} if generation else {}
 
 
 def _by_op(rows: Iterable[Report]) -> dict[str, list[Report]]:
@@ -113,6 +120,8 @@ def _op_lines(report: Report) -> list[str]:
         header = [column.upper() if len(column) == 1 else column for column in columns]
         title = [] if rows is report["calls"] else [rows[0]["op"].replace("_", " ").capitalize() + ":"]
         lines += ["", *title, *aligned([header, *([_cell(row, column) for column in columns] for row in rows)])]
+    for what, count in report.get("skipped", {}).items():
+        lines += ["", f"Skipped {count} of the checkpoint's tensors: {what}."]
     return lines[1:]
 
 

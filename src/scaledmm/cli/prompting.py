@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
         help="quantise an ordinary checkpoint: fp8, mxfp8, mxfp4 or nvfp4, or only its weights: mxfp4a16 or nvfp4a16",
     )
     common.add_revision(parser)
+    common.add_cache(parser)
     add("--target", help="a name that `scaledmm targets` lists (default: this CPU)")
     add("--threads", metavar="N", type=int, help="CPU threads (default: one a core)")
     add("--device", metavar="N", help="the index of the GPU to run on (default: 0)")
@@ -69,12 +70,11 @@ class Speaker:
         # What can be wrong with the request is found before the compile.
         self._limit, self._options = arguments.max_new_tokens, {name: getattr(arguments, name) for name in _OPTIONS}
         Generation.of(self._limit, [], **self._options)
+        choices = checkpoints.Choices.of(**common.choices(arguments))
         folder = common.checkpoint(arguments)
         if not (folder / "tokenizer.json").is_file():
             raise InputError(f"{folder} has no tokenizer.json, which text needs; save the model's tokenizer there")
-        executable = checkpoints.executable(
-            folder, arguments.target, arguments.quantize, None, arguments.threads, arguments.device
-        )
+        executable = checkpoints.executable(folder, arguments.target, choices, arguments.threads, arguments.device)
         self._model, self._settings = LanguageModel(executable), settings.of_folder(executable.folder)
         self._system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
         self._template_options = dict(arguments.template_option)

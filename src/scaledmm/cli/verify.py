@@ -1,7 +1,8 @@
 """Compile a program or a checkpoint, run it, and compare it with eager PyTorch.
 
 Each matmul is compared on identical operands, and then each output. The exit status is 1 if any error is past its
-bound. Without --input, it runs on the inputs that the program was exported with.
+bound. Without --input, it runs on the inputs that the program was exported with. A checkpoint runs on a prompt, and
+then decodes one token.
 
 Example:
   scaledmm verify mlp.pt2 --input x.safetensors
@@ -37,6 +38,9 @@ def run(arguments: argparse.Namespace) -> int:
     if program:
         report = compare_with_original(trace, program, None, tensors, options)
     else:
-        report = compare(trace, tensors, options)
+        from scaledmm.checkpoints.compiling import decode_step, with_decode_entry
+
+        assert trace.generation is not None
+        report = compare(trace, tensors, with_decode_entry(options), decode_step(tensors, trace.generation.context))
     print(as_json(report) if arguments.json else report)
     return 0 if report.ok else 1

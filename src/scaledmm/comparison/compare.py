@@ -20,27 +20,31 @@ from scaledmm.targets import gpu
 _Calls = Sequence[Mapping[str, Any]]  # the manifest's row for each matmul
 
 
-def compare(trace: Trace, inputs: Sequence[Tensor], options: Options) -> Report:
-    shipped, calls = _run(trace, inputs, options)
+def compare(trace: Trace, inputs: Sequence[Tensor], options: Options, *later: Sequence[Tensor]) -> Report:
+    """`later` are the inputs of further calls, which find the caches as the earlier ones left them."""
+    steps = [inputs, *later]
+    all_shipped, calls = _run(trace, steps, options)
     chosen = probes.choose(trace)
     outputs = probes.output_names(trace)
     inner = [name for name in chosen.names if name not in outputs]
-    results = _run(probes.returning(trace, inner), inputs, options)[0] if inner else shipped
-    probed, values = results[: len(shipped)], dict(zip([*outputs, *inner], results, strict=True))
-    compiled = Compiled({name: values[name] for name in chosen.names}, chosen.references, calls)
-    lockstep = Lockstep(trace, options.v1_scales, compiled)
-    followed = lockstep.outputs(inputs)
-    eager = Lockstep(trace, options.v1_scales).outputs(inputs)
-    rows = _summarised(lockstep.rows)
-    for spec, *versions in zip(trace.signature.outputs, shipped, probed, followed, eager, strict=True):
-        rows += _output_rows(spec.name, chosen.requantises, *versions)
+    all_results = _run(probes.returning(trace, inner), steps, options)[0] if inner else all_shipped
+    all_eager = [Lockstep(trace, options.v1_scales).outputs(given) for given in steps]
+    rows = []
+    for given, shipped, results, eager in zip(steps, all_shipped, all_results, all_eager, strict=True):
+        probed, values = results[: len(shipped)], dict(zip([*outputs, *inner], results, strict=True))
+        compiled = Compiled({name: values[name] for name in chosen.names}, chosen.references, calls)
+        lockstep = Lockstep(trace, options.v1_scales, compiled)
+        followed = lockstep.outputs(given)
+        rows += _summarised(lockstep.rows)
+        for spec, *versions in zip(trace.signature.outputs, shipped, probed, followed, eager, strict=True):
+            rows += _output_rows(spec.name, chosen.requantises, *versions)
     return Report(options.target.name, tuple(rows))
 
 
-def _run(trace: Trace, inputs: Sequence[Tensor], options: Options) -> tuple[list[Tensor], _Calls]:
+def _run(trace: Trace, steps: Sequence[Sequence[Tensor]], options: Options) -> tuple[list[list[Tensor]], _Calls]:
     gpu.check_device(options.target.name)
     executable = pipeline.compile_executable(trace, options, None)
-    return executable.call(inputs, TORCH)[0], executable.folder.manifest.calls
+    return [executable.call(inputs, TORCH)[0] for inputs in steps], executable.folder.manifest.calls
 
 
 def _summarised(rows: Sequence[Row]) -> list[Row]:

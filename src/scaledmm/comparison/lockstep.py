@@ -74,7 +74,7 @@ class Lockstep(torch.fx.Interpreter):
     def _next_call(self, op: Op, layer: str, sizes: Mapping[str, int]) -> Mapping[str, Any]:
         """The first row left in the manifest that fits."""
         for call in self._calls_left:
-            if (call["op"], call["layer"]) == (op.name, layer) and all(call[n] in (None, sizes[n]) for n in sizes):
+            if (call["op"], call["layer"]) == (op.name, layer) and all(call.get(n) in (None, sizes[n]) for n in sizes):
                 self._calls_left.remove(call)
                 return call
         return {"recipe": "unquantised", "kernel": "IREE's own", "sum_error": 0.0}

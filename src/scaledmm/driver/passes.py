@@ -43,11 +43,7 @@ STAGES = {
         Pass("describe-linears", "lowering.describing.linears:describe_linears", "describe linears of a constant"),
         Pass("describe-experts", "lowering.describing.experts:describe_experts", "describe a checkpoint's experts"),
         Pass("absorb-quantisers", "lowering.describing.quantised:absorb_quantisers", "move quantisers into matmuls"),
-        Pass(
-            "describe-cached-attention",
-            "lowering.describing.cached_attention:describe_cached_attention",
-            "describe the attention of a checkpoint",
-        ),
+        Pass("describe-cached-ops", "lowering.describing.cached:describe_cached_ops", "describe ops that keep a cache"),
     ),
     "bytes": (
         Pass("name-entry-point", "importer.entry_point:name_entry_point", "rename the one public function @main"),
@@ -55,7 +51,10 @@ STAGES = {
         Pass("check-indices", "lowering.torch.indices:check_indices", "check the indices that come from data"),
         Pass("legalise", "lowering.torch:legalise", "make low-precision floats bytes, and round as eager does"),
     ),
-    "kernels": (Pass("bind-kernels", "lowering.binding.kernels:bind_kernels", "call a kernel for each described op"),),
+    "kernels": (
+        Pass("guard-cache", "lowering.cache_guard:guard_cache", "check each token's position and sequence"),
+        Pass("bind-kernels", "lowering.binding.kernels:bind_kernels", "call a kernel for each described op"),
+    ),
     "iree": (
         Pass("lower-tosa", "lowering.tosa:lower_tosa", "lower TOSA to linalg and arith"),
         Pass("bind-weights", "lowering.binding.parameters:bind_weights", "make weights IREE's named parameters"),
@@ -67,7 +66,7 @@ STAGES = {
 # A compile has no use for these, since other passes do their work.
 _EXTRAS = (
     Pass("verify-calls", "verifiers:verify", "report every invalid call, and change nothing"),
-    Pass("lower-attention", "lowering.describing.cached_attention:lower_attention", "describe and bind attention"),
+    Pass("lower-attention", "lowering.describing.cached:lower_attention", "describe and bind attention"),
 )
 PASSES = (*(entry for stage in STAGES.values() for entry in stage), *_EXTRAS)
 

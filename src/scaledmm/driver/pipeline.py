@@ -86,7 +86,8 @@ def build(
             dump(stage, generic=stage == later[-1])  # so that iree-compile reads the last
         assert program.signature is not None
         module = compile_module(program, options, Path(scratch))
-        folder.write(output, module, program.weights, program.signature, options.target, extra_files, program.calls)
+        described = extra_files, program.calls, program.decode_entry
+        folder.write(output, module, program.weights, program.signature, options.target, *described)
 
 
 def compile_executable(source: Source, options: Options, threads: int | None, device: int | None = None) -> Executable:

@@ -9,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 
 from scaledmm.core.signature import Signature
+from scaledmm.runtime.llm.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,13 @@ class Trace:
     constants: dict[torch.fx.Node, Constant]  # the placeholders that are not inputs
     state: dict[torch.fx.Node, torch.fx.Node]  # for each constant that a call changes, its value after the call
     signature: Signature
+    generation: Settings | None = None  # of a checkpoint
 
     def copy(self) -> Trace:
         graph, copies = copy_graph(self.graph)
         constants = {copies[node]: constant for node, constant in self.constants.items() if node in copies}
         state = {copies[node]: copies[value] for node, value in self.state.items()}
-        return Trace(self.exported, graph, constants, state, self.signature)
+        return Trace(self.exported, graph, constants, state, self.signature, self.generation)
 
 
 def copy_graph(source: torch.fx.Graph) -> tuple[torch.fx.Graph, dict[torch.fx.Node, torch.fx.Node]]:

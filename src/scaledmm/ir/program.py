@@ -22,6 +22,7 @@ class Program:
     weights: dict[str, Weight] = field(default_factory=dict)
     signature: Signature | None = None  # None until it is read from the types of `@main`
     calls: list[dict[str, Any]] = field(default_factory=list)  # a row for each op that has been given its kernel
+    decode_entry: str | None = None  # the name of the copy of `@main` for dynamic sizes of 1, once there is one
 
     def editing(self) -> contextlib.AbstractContextManager[None]:
         """Passes expect to run inside this."""

@@ -1,25 +1,29 @@
-"""The description of a checkpoint's attention, which rotates its queries and keys and keeps a KV cache."""
+"""The description of a checkpoint's attention, which keeps a KV cache."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
 
-from scaledmm.core.dtypes import I64, DType
-from scaledmm.ops.description import Argument, Description
+from scaledmm.core.dtypes import F32, DType
+from scaledmm.ops.cached import PLACES, Windowed
+from scaledmm.ops.description import Argument
 
 
 @dataclass(frozen=True)
-class CachedAttention(Description):
-    """Causal attention with rotary positions, over a cache."""
+class CachedAttention(Windowed):
+    """Causal attention over a cache. The arithmetic is in float32."""
 
-    dtype: DType  # of the inputs, the cache and the result; the arithmetic is in float32
+    dtype: DType  # of the inputs and the result
+    cache_dtype: DType  # `dtype`, or a low-precision type with one scale for the keys and one for the values
     heads: int
     kv_heads: int
-    head_dim: int  # of one head
-    context: int  # how many positions the cache holds
-    window: int  # how many positions a token sees, its own included
+    head_dim: int  # of the queries and the keys
+    value_dim: int
     scaling: float
+    softcap: float | None = None  # a score becomes `softcap * tanh(score / softcap)`
+    rotates: bool = False  # whether it first rotates the halves of each query and key against each other
+    sinks: bool = False  # whether each head has one more score, with no value
 
     @property
     def group(self) -> int:
@@ -27,19 +31,22 @@ class CachedAttention(Description):
         return self.heads // self.kv_heads
 
     @property
+    def scaled(self) -> bool:
+        return self.cache_dtype != self.dtype
+
+    @property
     def arguments(self) -> dict[str, Argument]:
-        """Kernels also get the caches `keys` and `values`, whose positions past the last token hold anything."""
-        new = Argument(self.dtype, (None, self.kv_heads * self.head_dim))
         angles = Argument(self.dtype, (self.context, self.head_dim))  # with two equal halves
         return {
             "query": Argument(self.dtype, (None, self.heads * self.head_dim)),
-            "key": new,
-            "value": new,
-            "cos": angles,
-            "sin": angles,
-            # Of the first new token. As a number, it would keep IREE from reusing a command buffer.
-            "position": Argument(I64, (1,)),
+            "key": Argument(self.dtype, (None, self.kv_heads * self.head_dim)),
+            "value": Argument(self.dtype, (None, self.kv_heads * self.value_dim)),
+            **PLACES,
+            **({"cos": angles, "sin": angles} if self.rotates else {}),
+            **({"sinks": Argument(F32, (self.heads,))} if self.sinks else {}),
+            **({"scales": Argument(F32, (2,))} if self.scaled else {}),
         }
 
     def summary(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("heads", "kv_heads", "head_dim", "context", "window")}
+        sizes = ("heads", "kv_heads", "head_dim", "rows", "context", "window")
+        return {name: getattr(self, name) for name in sizes} | {"cache": self.cache_dtype.name}

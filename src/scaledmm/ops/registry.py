@@ -9,6 +9,7 @@ from scaledmm.core.lazy import LazyFunction
 from scaledmm.ops import grouped_matmul, matmul
 from scaledmm.ops.cached_attention import CachedAttention
 from scaledmm.ops.description import Description
+from scaledmm.ops.recurrences import CausalConvolution, DeltaRule
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,9 +57,29 @@ CACHED_ATTENTION = Op(
     ("scaledmm.attend",),
     {"cpu": LazyFunction("kernels.cpu.cached_attention:kernel_for")},
     portable=LazyFunction("kernels.portable.cached_attention:portable_kernel"),
-    bind=LazyFunction("lowering.binding.cached_attention:bind"),
+    bind=LazyFunction("lowering.binding.cached:bind"),
+    reference=LazyFunction("comparison.cached:attention_reference"),
 )
-OPS = (MATMUL, GROUPED_MATMUL, CACHED_ATTENTION)
+CAUSAL_CONVOLUTION = Op(
+    "causal_convolution",
+    CausalConvolution,
+    ("scaledmm.causal_convolution",),
+    {"cpu": LazyFunction("kernels.cpu.recurrences:convolution_kernel")},
+    portable=LazyFunction("kernels.portable.recurrences:convolution_kernel"),
+    bind=LazyFunction("lowering.binding.cached:bind"),
+    reference=LazyFunction("comparison.cached:convolution_reference"),
+)
+DELTA_RULE = Op(
+    "delta_rule",
+    DeltaRule,
+    ("scaledmm.delta_rule",),
+    {"cpu": LazyFunction("kernels.cpu.recurrences:delta_rule_kernel")},
+    portable=LazyFunction("kernels.portable.recurrences:delta_rule_kernel"),
+    bind=LazyFunction("lowering.binding.cached:bind"),
+    reference=LazyFunction("comparison.cached:delta_rule_reference"),
+)
+CACHED = (CACHED_ATTENTION, CAUSAL_CONVOLUTION, DELTA_RULE)
+OPS = (MATMUL, GROUPED_MATMUL, *CACHED)
 
 BY_IR_NAME = {op.ir_name: op for op in OPS}
 _BY_DESCRIPTION = {op.description: op for op in OPS}

@@ -39,10 +39,11 @@ class Contexts:
             ]
         except devices.IREE_ERRORS as error:
             raise self._unloadable(error) from None
-        self._main = module.lookup_function("main")
+        names = folder.manifest.entry_points
+        self._main = module.lookup_function(names.main)
         if self._main is None:
-            raise InputError(f"{folder.path / manifest.MODULE} has no function main; {manifest.SUGGESTION}")
-        self._decode = module.lookup_function(manifest.DECODE_ENTRY) or self._main
+            raise InputError(f"{folder.path / manifest.MODULE} has no function {names.main}; {manifest.SUGGESTION}")
+        self._decode = (names.decode and module.lookup_function(names.decode)) or self._main
         self._idle.append(self._new_context())
 
     def __del__(self) -> None:

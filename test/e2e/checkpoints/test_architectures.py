@@ -6,6 +6,7 @@ import iree.compiler
 import pytest
 import torch
 import transformers
+from support.architectures import tokens
 from support.checkpoints import eager_logits, error, random_model
 
 import scaledmm
@@ -17,10 +18,6 @@ LLAMA3 |= {"rope_theta": 5e5, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 150}
 OLDER_CPU = "cpu:x86-64-v3" if "avx2" in targets.resolve("cpu").features else "cpu"
 WINDOW_IN_ONE_LAYER = {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1}
-
-
-def tokens(*shape):
-    return torch.randint(100, shape, generator=torch.Generator().manual_seed(0))
 
 
 def compiled(folder, kernels="tuned", target="cpu", **choices):
@@ -49,7 +46,7 @@ def test_logits_and_greedy_tokens(kind, settings, options, tmp_path):
 
 
 def test_a_deep_model_s_next_token_replays_its_command_buffers(tmp_path):
-    model, prompt, target = random_model("llama", num_hidden_layers=5), tokens(1, 7), targets.resolve("cpu")
+    model, prompt, target = random_model("llama", num_hidden_layers=5), tokens(1, 20), targets.resolve("cpu")
     model.save_pretrained(tmp_path)
     checkpoints.compile_to(tmp_path, tmp_path / "compiled", Options(target, dump_dir=tmp_path / "dumps"))
     flags = [*target.iree_flags, "--iree-input-type=torch", "--compile-to=hal"]
@@ -57,11 +54,11 @@ def test_a_deep_model_s_next_token_replays_its_command_buffers(tmp_path):
     recording = re.findall(
         r"util.func public @(\w+)\$async(?:(?!util.func).)*hal.command_buffer.create", hal, re.DOTALL
     )
-    assert "@main_single$async" in hal and recording == ["main"]
+    assert "@decode$async" in hal and recording == ["main"]
     llm = scaledmm.load(tmp_path / "compiled")
     llm(prompt[:, :-1])
-    llm._decoder._step._executable._contexts._main = None  # so that only the other entry point can answer
-    logits = llm._decoder._step(prompt[0, -1:], torch.tensor([6]), torch.tensor([0]))
+    llm._decoder.executable._contexts._main = None  # so that only the other entry point can answer
+    logits = llm._decoder.next_logits([prompt[0].numpy()])
     assert error(logits, model(prompt).logits[0, -1:]) < 2e-5
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from support import forks
+from support.architectures import BY_NAME
 from support.checkpoints import FIXTURES, edit_json, random_model, save_tokenizer
 
 import scaledmm
@@ -90,18 +91,26 @@ def test_bad_prompts(llm, ids, message):
 
 
 def test_the_module_guards_its_cache(llm, model):
-    llm(PROMPT[:, :-1])
+    def step(ids, positions, sequences):
+        return llm._decoder.executable.run([np.array(x) for x in (ids, positions, sequences, [0])])[0]
+
+    llm._decoder.executable.reset()
+    llm._decoder.forget()
+    step(PROMPT[0, :-1].tolist(), range(4), [1] * 4)
     refused = (
-        (5, 1, "position must be"),
-        (-1, 1, "position must be"),
-        (4, 37, "context of 40"),
-        (0, 900, "context of 40"),
+        ([5], [1], "must continue from position 0, or"),
+        ([-1], [1], "must continue from position 0, or"),
+        ([4], [7], "must continue from position 0, or"),
+        ([2, 4], [1, 1], "consecutive"),
+        ([0, 0], [1, 0], "must ascend"),
+        (range(4, 41), [1] * 37, "context of 40"),
+        ([0], [8], "from 0 to 7"),
+        (range(900), [1] * 900, "at most 512 tokens"),
     )
-    for position, count, message in refused:
+    for positions, sequences, message in refused:
         with pytest.raises(scaledmm.InputError, match=message):
-            llm._decoder._step(np.ones(count, np.int64), np.array([position]), np.array([0]))
-    logits = llm._decoder._step(PROMPT[0, -1:], torch.tensor([4]), torch.tensor([0]))
-    torch.testing.assert_close(logits, model(PROMPT).logits[0, -1:])
+            step([1] * len(sequences), positions, sequences)
+    torch.testing.assert_close(torch.tensor(step(PROMPT[0, -1:].tolist(), [4], [1])), model(PROMPT).logits[0, -1:])
 
 
 def test_threads_do_not_share_a_conversation(llm, model):
@@ -180,10 +189,17 @@ def test_compile_saves_it_for_another_machine(folder, target, tmp_path):
     assert manifest["target"]["name"] == target and "tokenizer.json" in manifest["files"]
 
 
-@pytest.mark.parametrize("command", ["inspect", "verify"])
-def test_inspect_and_verify_take_a_checkpoint(command, capsys):
-    assert main([command, str(FIXTURES / "modelopt-nvfp4")]) == 0
-    assert "q_proj" in capsys.readouterr().out
+def test_inspect_takes_a_checkpoint_and_says_what_it_skips(capsys):
+    assert main(["inspect", str(BY_NAME["compressed-tensors-gemma3-fp8_dynamic"])]) == 0
+    out = capsys.readouterr().out
+    assert "q_proj" in out and "of the checkpoint's tensors: towers for images or sound" in out
+
+
+def test_verify_checks_a_prompt_and_a_decode_step(capsys):
+    assert main(["verify", str(FIXTURES / "modelopt-nvfp4"), "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [row["shape"] for row in rows if row["kind"] == "cached_attention"] == [[16], [16], [1], [1]]
+    assert {row["shape"][0] for row in rows if row["layer"].endswith("q_proj")} == {16, 1}
 
 
 def test_a_forked_child_computes_the_cache_again(llm, folder):

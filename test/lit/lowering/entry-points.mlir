@@ -4,7 +4,7 @@
 // PROTECTED: %[[INPUT:.*]] = torch_c.to_builtin_tensor %arg0
 // PROTECTED: "util.optimization_barrier"(%[[INPUT]])
 
-// DECODE: func.func @main_single(%arg0: !torch.vtensor<[1,4],f32>)
+// DECODE: func.func @decode(%arg0: !torch.vtensor<[1,4],f32>)
 // DECODE: func.func @main(%arg0: !torch.vtensor<[?,4],f32>)
 func.func @main(%x: !torch.vtensor<[?,4],f32>) -> !torch.vtensor<[?,4],f32> {
   return %x : !torch.vtensor<[?,4],f32>

@@ -11,7 +11,6 @@ from support.checkpoints import edited, files_of, save_tokenizer
 
 import scaledmm
 from scaledmm.checkpoints.assembly import assemble
-from scaledmm.runtime.llm import settings
 from scaledmm.runtime.llm.text import Tokenizer
 
 CASES = int(os.environ.get("SCALEDMM_FUZZ_CASES", "60"))
@@ -59,7 +58,6 @@ def test_damage_never_gives_another_exception(name, file, tmp_path):
         (tmp_path / file).write_bytes(damaged(text, chance))
         with contextlib.suppress(scaledmm.InputError, scaledmm.UnsupportedProgramError):
             Tokenizer(files_of(tmp_path)).encode_chat([{"role": "user", "content": "w5"}], {})
-            step = assemble(tmp_path, None, None).step
-            settings.of_checkpoint(tmp_path, step.context, step.vocabulary)
+            assemble(tmp_path, None, None)
             accepted += 1
     assert 0 < accepted < CASES

@@ -12,6 +12,8 @@ from scaledmm.checkpoints.assembly import assemble
 
 K_PROJ = "model.layers.0.self_attn.k_proj"
 
+FULL = ["full_attention"] * 2
+
 
 def assert_gives_logits_of(name, folder):
     tool = expected(name)
@@ -155,11 +157,10 @@ def weights(**changes):
 @pytest.mark.parametrize(
     ("name", "change", "named"),
     [
-        ("compressed-tensors-fp8", lambda config: config.update(num_local_experts=8), "experts"),
         ("compressed-tensors-fp8", lambda config: config.update(model_type="gpt2"), "gpt2"),
         ("compressed-tensors-fp8", lambda config: config.update(architectures=["MyLlama"]), "MyLlama"),
         ("compressed-tensors-fp8", lambda c: c["rope_parameters"].update(rope_type="dynamic", factor=2.0), "dynamic"),
-        ("modelopt-fp8", lambda c: c.update(model_type="mistral", architectures=None, layer_types=["x"]), "Ministral"),
+        ("modelopt-fp8", lambda c: c.update(model_type="mistral", architectures=[], layer_types=FULL), "Ministral"),
         ("compressed-tensors-fp8", quantisation(kv_cache_scheme={"num_bits": 8}), "KV caches"),
         ("compressed-tensors-fp8", quantisation(transform_config={"config_groups": {"r1": {}}}), "rotations"),
         ("compressed-tensors-fp8", quantisation(sparsity_config={"format": "sparse-24-bitmask"}), "sparse"),

@@ -1,112 +1,127 @@
-"""Attention in whole-tensor operations, for any target. It reads only the filled part of the cache."""
+"""Attention in whole-tensor operations, for any target. It reads the cache only as far as the longest sequence."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from scaledmm.ir import tensors
-from scaledmm.ir.types import F32, INDEX, Type
-from scaledmm.ir.values import Value, as_value, emit, segments, select
+from scaledmm.ir.types import F32, I32, INDEX, Type
+from scaledmm.ir.values import Value, as_value, emit, select
 from scaledmm.kernels import codecs
 from scaledmm.kernels.kernel import Kernel
+from scaledmm.kernels.places import clamped
+from scaledmm.kernels.portable import slots
 from scaledmm.ops.cached_attention import CachedAttention
 from scaledmm.ops.description import Argument
 
-
-def portable_kernel(attention: CachedAttention) -> Kernel:
-    cache = Argument(attention.dtype, (attention.context, attention.kv_heads, attention.head_dim))
-    return Kernel("portable", lambda _, given: _attend(attention, given), state={"keys": cache, "values": cache})
+_KEYS, _VALUES = range(2)  # in `scales`
 
 
-def _attend(attention: CachedAttention, given: Mapping[str, Value]) -> list[Value]:
-    dtype, storage = attention.dtype, Type(attention.dtype.storage)
-    tokens, start = tensors.dim(given["query"], 0), tensors.extract(given["position"], 0).to(INDEX, signed=True)
-    new = [tokens, attention.kv_heads, attention.head_dim]
-    key = tensors.generate(
-        new, storage, lambda t, h, d: codecs.encode(_rotated(attention, given, given["key"], start, t, h, d), dtype)
-    )
-    query = tensors.generate(
-        [tokens, attention.kv_heads, attention.group, attention.head_dim],
-        F32,
-        lambda t, h, g, d: (
-            _rotated(attention, given, given["query"], start, t, h * attention.group + g, d) * attention.scaling
-        ),
-    )
-    keys = _updated(given["keys"], key, start)
-    values = _updated(given["values"], tensors.reshape(given["value"], new), start)
-    filled = start + tokens
-    weights = _weights(attention, query, _first(keys, filled), start)
-    result = _weighted_mean(attention, weights, _first(values, filled))
-    return [tensors.reshape(result, tensors.sizes(given["query"])), keys, values]
+def portable_kernel(op: CachedAttention) -> Kernel:
+    sizes = {"keys": op.head_dim, "values": op.value_dim}
+    state = {name: Argument(op.cache_dtype, (op.rows * op.slots, op.kv_heads, size)) for name, size in sizes.items()}
+    return Kernel("portable", lambda _, given: _Attention(op, given).build(), state=state)
 
 
-def _rotated(
-    attention: CachedAttention,
-    given: Mapping[str, Value],
-    source: Value,
-    start: Value,
-    token: Value,
-    head: Value,
-    index: Value,
-) -> Value:
-    def read(tensor: Value, row: Value, column: Value) -> Value:
-        return codecs.decode(tensors.extract(tensor, row, column), attention.dtype)
+@dataclass(frozen=True)
+class _Attention:
+    """The letters are t for a token, h for a head of the cache, g within its group, s for a slot, and d in a head."""
 
-    first, half = head * attention.head_dim, attention.head_dim // 2
-    partner = read(source, token, first + (index + half) % attention.head_dim)
-    partner = select(index < half, 0.0 - partner, partner)
-    cos, sin = (read(table, start + token, index) for table in (given["cos"], given["sin"]))
-    return read(source, token, first + index) * cos + partner * sin
+    op: CachedAttention
+    given: Mapping[str, Value]
 
+    def build(self) -> list[Value]:
+        op, tokens = self.op, tensors.dim(self.given["query"], 0)
+        storage = Type(op.cache_dtype.storage)
+        key = tensors.generate(
+            [tokens, op.kv_heads, op.head_dim],
+            storage,
+            lambda t, h, d: self._encoded(self._rotated("key", t, h, d), _KEYS),
+        )
+        value = tensors.generate(
+            [tokens, op.kv_heads, op.value_dim],
+            storage,
+            lambda t, h, d: self._encoded(self._read("value", t, h * op.value_dim + d), _VALUES),
+        )
+        query = tensors.generate(
+            [tokens, op.kv_heads, op.group, op.head_dim],
+            F32,
+            lambda t, h, g, d: self._rotated("query", t, h * op.group + g, d) * self._scale(_KEYS) * op.scaling,
+        )
+        keys = slots.stored(op, self.given, self.given["keys"], key)
+        values = slots.stored(op, self.given, self.given["values"], value)
+        result = self._weighted_mean(self._scores(query, keys), values)
+        return [tensors.reshape(result, [tokens, op.heads * op.value_dim]), keys, values]
 
-def _weights(attention: CachedAttention, query: Value, keys: Value, position: Value) -> Value:
-    """The softmax's numerators, as [tokens, kv_heads, group, filled]."""
-    rows = tensors.sizes(query)[:3]
-    shape = [*rows, tensors.dim(keys, 0)]
-    scores = tensors.generic(
-        [(query, "thgd"), (keys, "shd")],
-        (tensors.full(shape, 0.0, F32), "thgs"),
-        lambda q, k, total: total + q * codecs.decode(k, attention.dtype),
-    )
+    def _scores(self, query: Value, keys: Value) -> Value:
+        op = self.op
+        last = tensors.generic(
+            [(self.given["positions"], "t")],
+            (tensors.full((), 0, I32), ""),
+            lambda position, largest: largest.max(clamped(position, op.slots).to(I32)),
+        )
+        shape = [*tensors.sizes(query)[:3], tensors.extract(last).to(INDEX) + 1]
 
-    def masked(score: Value) -> Value:
-        age = position + tensors.loop_index(0) - tensors.loop_index(3)
-        return select((age >= 0) & (age < attention.window), score, -math.inf)
+        def add(q: Value, total: Value) -> Value:
+            t, h, _, s, d = map(tensors.loop_index, range(5))
+            return total + q * self._cached(keys, t, s, h, d)
 
-    scores = tensors.elementwise([scores], F32, masked)
-    largest = tensors.generic([(scores, "thgs")], (tensors.full(rows, -math.inf, F32), "thg"), Value.max)
-    return tensors.generic(
-        [(scores, "thgs"), (largest, "thg")],
-        (tensors.empty(shape, F32), "thgs"),
-        lambda score, top, _: emit("math.exp", [score - top], F32),
-    )
+        def masked(score: Value) -> Value:
+            if op.softcap is not None:
+                score = emit("math.tanh", [score / op.softcap], F32) * op.softcap
+            position, _ = slots.place(op, self.given, tensors.loop_index(0))
+            age = (position + op.slots - tensors.loop_index(3)) % op.slots
+            return select((age <= position) & (age < op.window), score, -math.inf)
 
+        scores = tensors.generic([(query, "thgd")], (tensors.full(shape, 0.0, F32), "thgs"), add)
+        return tensors.elementwise([scores], F32, masked)
 
-def _weighted_mean(attention: CachedAttention, weights: Value, values: Value) -> Value:
-    rows = tensors.sizes(weights)[:3]
-    shape = [*rows, attention.head_dim]
-    totals = tensors.generic([(weights, "thgs")], (tensors.full(rows, 0.0, F32), "thg"), Value.__add__)
-    sums = tensors.generic(
-        [(weights, "thgs"), (values, "shd")],
-        (tensors.full(shape, 0.0, F32), "thgd"),
-        lambda weight, value, total: total + weight * codecs.decode(value, attention.dtype),
-    )
-    return tensors.generic(
-        [(sums, "thgd"), (totals, "thg")],
-        (tensors.empty(shape, values.type.element), "thgd"),
-        lambda sum, total, _: codecs.encode(sum / total, attention.dtype),
-    )
+    def _weighted_mean(self, scores: Value, values: Value) -> Value:
+        op, rows = self.op, tensors.sizes(scores)[:3]
+        largest = tensors.generic([(scores, "thgs")], (tensors.full(rows, -math.inf, F32), "thg"), Value.max)
+        weights = tensors.generic(
+            [(scores, "thgs"), (largest, "thg")],
+            (tensors.empty(tensors.sizes(scores), F32), "thgs"),
+            lambda score, top, _: emit("math.exp", [score - top], F32),
+        )
+        totals = tensors.generic([(weights, "thgs")], (tensors.full(rows, 0.0, F32), "thg"), Value.__add__)
 
+        def add(weight: Value, total: Value) -> Value:
+            t, h, _, d, s = map(tensors.loop_index, range(5))
+            return total + weight * select(weight > 0.0, self._cached(values, t, s, h, d), 0.0)  # or any bits
 
-def _updated(cache: Value, rows: Value, position: Value) -> Value:
-    start, sizes = [position, as_value(0), as_value(0)], tensors.dynamic(tensors.sizes(rows))
-    counts = segments(1, 0, len(start), 1, len(sizes))
-    return emit("flow.tensor.update", [cache, *start, rows, *sizes], cache.type, operandSegmentSizes=counts)
+        def mean(sum: Value, total: Value, top: Value, _: Value) -> Value:
+            if op.sinks:
+                sink = tensors.extract(self.given["sinks"], tensors.loop_index(1) * op.group + tensors.loop_index(2))
+                total = total + emit("math.exp", [sink - top], F32)
+            return codecs.encode(sum / total * self._scale(_VALUES), op.dtype)
 
+        shape = [*rows, op.value_dim]
+        sums = tensors.generic([(weights, "thgs")], (tensors.full(shape, 0.0, F32), "thgd"), add)
+        result = tensors.empty(shape, Type(op.dtype.storage)), "thgd"
+        return tensors.generic([(sums, "thgd"), (totals, "thg"), (largest, "thg")], result, mean)
 
-def _first(cache: Value, count: Value) -> Value:
-    shape = [count, *tensors.sizes(cache)[1:]]
-    operands = [cache, *(as_value(0) for _ in shape), *map(as_value, shape), count]
-    counts = segments(1, 0, len(shape), len(shape), 1)
-    return emit("flow.tensor.slice", operands, tensors.shaped(shape, cache.type.element), operandSegmentSizes=counts)
+    def _cached(self, cache: Value, token: Value, slot: Value, head: Value, index: Value) -> Value:
+        _, sequence = slots.place(self.op, self.given, token)
+        return codecs.decode(tensors.extract(cache, sequence * self.op.slots + slot, head, index), self.op.cache_dtype)
+
+    def _rotated(self, name: str, token: Value, head: Value, index: Value) -> Value:
+        first, half = head * self.op.head_dim, self.op.head_dim // 2
+        own = self._read(name, token, first + index)
+        if not self.op.rotates:
+            return own
+        partner = self._read(name, token, first + (index + half) % self.op.head_dim)
+        position, _ = slots.place(self.op, self.given, token)
+        cos, sin = (self._read(table, position, index) for table in ("cos", "sin"))
+        return own * cos + select(index < half, 0.0 - partner, partner) * sin
+
+    def _read(self, name: str, row: Value, column: Value) -> Value:
+        return codecs.decode(tensors.extract(self.given[name], row, column), self.op.dtype)
+
+    def _scale(self, which: int) -> Value:
+        return tensors.extract(self.given["scales"], which) if self.op.scaled else as_value(1.0, F32)
+
+    def _encoded(self, value: Value, which: int) -> Value:
+        return codecs.encode(value / self._scale(which), self.op.cache_dtype)

@@ -76,6 +76,7 @@ def write(
     target: Target,
     extra_files: Mapping[str, Path] = {},
     calls: Sequence[dict[str, Any]] = (),
+    decode_entry: str | None = None,
 ) -> None:
     """Replaces an earlier model in `folder`, and keeps every other file. A failure changes nothing."""
     assert all(map(manifest.is_plain_name, extra_files)) and not {MANIFEST, MODULE, WEIGHTS} & extra_files.keys()
@@ -91,7 +92,8 @@ def write(
         with (stage / WEIGHTS).open("r+b") as file:
             file.write(header)
         needs = Requirements(target.name, cast("Any", target.backend), tuple(sorted(target.features)))
-        record = Manifest(compile_id, needs, versions.installed(), files, _sha256(header), signature, tuple(calls))
+        interface = signature, tuple(calls), manifest.EntryPoints(decode=decode_entry)
+        record = Manifest(compile_id, needs, versions.installed(), files, _sha256(header), *interface)
         (stage / MANIFEST).write_text(record.text())
 
 

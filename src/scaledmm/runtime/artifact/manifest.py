@@ -14,9 +14,8 @@ from scaledmm.core.signature import Signature, Tree
 from scaledmm.errors import InputError
 
 FORMAT = "scaledmm"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, MODULE, WEIGHTS = "manifest.json", "module.vmfb", "weights.safetensors"
-DECODE_ENTRY = "main_single"  # a module may have this faster copy of `main`, for calls whose dynamic sizes are all 1
 SUGGESTION = "copy the whole folder again, or compile the model again"
 
 
@@ -36,6 +35,14 @@ class File:
 
 
 @dataclass(frozen=True)
+class EntryPoints:
+    """The names of the module's functions."""
+
+    main: str = "main"
+    decode: str | None = None  # a faster copy of `main`, for calls whose dynamic sizes are all 1
+
+
+@dataclass(frozen=True)
 class Manifest:
     compile_id: str  # the weights' header holds it too
     target: Requirements
@@ -44,6 +51,7 @@ class Manifest:
     weights_header_sha256: str
     signature: Signature
     calls: tuple[dict[str, Any], ...] = ()
+    entry_points: EntryPoints = EntryPoints(decode="main_single")  # format 1 names none, and may have these
 
     def text(self) -> str:
         document = {"format": FORMAT, "format_version": FORMAT_VERSION, **records.encode(self)}

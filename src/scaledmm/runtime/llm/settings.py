@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from scaledmm.core import documents, records
@@ -19,15 +19,24 @@ class Settings:
     vocabulary: int
     stop_tokens: tuple[int, ...]
     pad_token: int | None
+    # The defaults are those of format 1.
     rows: int = 1  # the sequences that the cache holds at once
+    chunk: int = 512  # the most tokens in one step
+    rewind: int | None = None  # how many of its last tokens a sequence can take back; None for all
+    switch: int | None = None  # the length past which all of a text is rotated by other angles
+    skipped: dict[str, int] = field(default_factory=dict)  # how many tensors of each kind the compile left out
 
 
-def of_checkpoint(folder: Path, context: int, vocabulary: int) -> Settings:
+def special_tokens(folder: Path) -> tuple[tuple[int, ...], int | None]:
+    """A checkpoint's stop tokens, and its token for padding."""
     config = Fields.read(folder / "config.json")
     generation = Fields.read(folder / "generation_config.json", optional=True)
-    stop_tokens = generation.items("eos_token_id", int, default=config.items("eos_token_id", int, default=[]))
-    pad_token = generation.get("pad_token_id", int, default=config.get("pad_token_id", int, default=None))
-    return Settings(context, vocabulary, tuple(stop_tokens), pad_token)
+    stop_tokens: list[int] = []
+    pad_token = None
+    for fields in (config.child("text_config", optional=True), config, generation):
+        stop_tokens = fields.items("eos_token_id", int, default=stop_tokens)
+        pad_token = fields.get("pad_token_id", int, default=pad_token)
+    return tuple(stop_tokens), pad_token
 
 
 def of_folder(folder: Folder) -> Settings:

@@ -64,8 +64,8 @@ def test_the_weights_hash_is_checked_on_request(model):
 
 
 def test_a_newer_format_says_so_whatever_else_changed(model):
-    (model / "manifest.json").write_text('{"format": "scaledmm", "format_version": 2}')
-    with pytest.raises(InputError, match=r"format version 2.*upgrade scaledmm"):
+    (model / "manifest.json").write_text('{"format": "scaledmm", "format_version": 3}')
+    with pytest.raises(InputError, match=r"format version 3.*upgrade scaledmm"):
         folder.read(model)
 
 

@@ -1,0 +1,116 @@
+"""The operators of a language model that keep a cache. Importing this registers them.
+
+Each takes its cache as an operand, with each token's position and sequence, and writes to it in place. The schemas do
+not declare that write, or export would copy the whole cache around each call. Nothing else reads an operator's cache,
+so the order of the nodes does not depend on it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+
+@torch.library.custom_op("scaledmm::attend", mutates_args=())
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    positions: Tensor,
+    sequences: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    sinks: Tensor | None,
+    scales: Tensor | None,
+    context: int,
+    window: int,
+    scaling: float,
+    softcap: float | None,
+) -> Tensor:
+    """As `CachedAttention` describes. The caches `keys` and `values` are [rows, slots, kv_heads, head_dim]."""
+    _, slots, kv_heads, head_dim = keys.shape
+    q, k = (x.float().unflatten(1, (-1, head_dim)) for x in (query, key))
+    if cos is not None and sin is not None:
+        q, k = (_rotated(x, cos[positions, None], sin[positions, None]) for x in (q, k))
+    key_scale, value_scale = torch.ones(2) if scales is None else scales
+    keys[sequences, positions % slots] = _stored(k / key_scale, keys.dtype)
+    values[sequences, positions % slots] = _stored(value.float().unflatten(1, (kv_heads, -1)) / value_scale, keys.dtype)
+    results = []
+    for sequence, tokens in _runs(sequences):
+        own = positions[tokens]
+        seen = torch.arange(max(0, int(own[0]) + 1 - window), int(own[-1]) + 1)
+        k, v = (cache[sequence, seen % slots].float() for cache in (keys, values))
+        scores = torch.einsum("thgd,shd->hgts", q[tokens].unflatten(1, (kv_heads, -1)), k * key_scale) * scaling
+        scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
+        age = own[:, None] - seen
+        scores = scores.masked_fill((age < 0) | (age >= window), -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.view(kv_heads, -1, 1, 1).expand(*scores.shape[:3], 1)], 3)
+        results.append(torch.einsum("hgts,shd->thgd", scores.softmax(3)[..., : len(seen)], v * value_scale))
+    return torch.cat(results).flatten(1).to(query.dtype).contiguous()
+
+
+@attend.register_fake
+def _attend_shape(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
+    return query.new_empty(query.shape[0], query.shape[1] // key.shape[1] * value.shape[1])
+
+
+@torch.library.custom_op("scaledmm::causal_convolution", mutates_args=())
+def causal_convolution(
+    x: Tensor, weight: Tensor, positions: Tensor, sequences: Tensor, history: Tensor, context: int
+) -> Tensor:
+    """As `CausalConvolution` describes. `history` is [rows, slots, channels]."""
+    history[sequences, positions % history.shape[1]] = x
+    seen = positions[:, None] + torch.arange(1 - len(weight), 1)
+    inputs = history[sequences[:, None], seen % history.shape[1]].masked_fill(seen[..., None] < 0, 0)
+    return (inputs.float() * weight.float()).sum(1).to(x.dtype)
+
+
+@causal_convolution.register_fake
+def _convolution_shape(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@torch.library.custom_op("scaledmm::delta_rule", mutates_args=())
+def delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    decay: Tensor,
+    beta: Tensor,
+    positions: Tensor,
+    sequences: Tensor,
+    matrices: Tensor,
+    context: int,
+) -> Tensor:
+    """As `DeltaRule` describes. `matrices` is [rows, heads, head_dim, value_dim]."""
+    query, key = (x.repeat_interleave(value.shape[1] // x.shape[1], 1)[..., None] for x in (query, key))
+    result = value.new_empty(value.shape)
+    for token, (position, sequence) in enumerate(zip(positions.tolist(), sequences.tolist(), strict=True)):
+        state = matrices[sequence].mul_(decay[token, :, None, None]) if position else matrices[sequence].zero_()
+        state += key[token] * (beta[token, :, None] * (value[token] - (key[token] * state).sum(1)))[:, None]
+        result[token] = (query[token] * state).sum(1)
+    return result
+
+
+@delta_rule.register_fake
+def _delta_rule_shape(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
+    return value.new_empty(value.shape)
+
+
+def _runs(sequences: Tensor) -> Iterator[tuple[int, Tensor]]:
+    return ((sequence, sequences == sequence) for sequence in sequences.unique().tolist())
+
+
+def _stored(x: Tensor, dtype: torch.dtype) -> Tensor:
+    largest = torch.finfo(dtype).max if dtype.itemsize == 1 else torch.inf
+    return x.clamp(-largest, largest).to(dtype)
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin

@@ -1,0 +1,74 @@
+"""Refuses a call of a language model that would read what its cache does not hold, before anything is written."""
+
+from __future__ import annotations
+
+from scaledmm.ir import control, dialect, tensors
+from scaledmm.ir.globals import Global
+from scaledmm.ir.program import Program, before
+from scaledmm.ir.torch_types import to_builtin
+from scaledmm.ir.types import I32, tensor
+from scaledmm.ir.values import Value, as_value, emit, select
+from scaledmm.kernels.places import clamped
+from scaledmm.ops import registry
+from scaledmm.ops.cached import MOST_TOKENS
+
+
+def guard_cache(program: Program) -> None:
+    """For each sequence, the module keeps the first and the last position from which it can continue."""
+    uses = program.operations(*(op.ir_name for op in registry.CACHED))
+    if not uses:
+        return
+    descriptions = [dialect.description_of(use) for use in uses]
+    rows, context, rewind = descriptions[0].rows, descriptions[0].context, min(each.rewind for each in descriptions)
+    with before(uses[0]):
+        positions, sequences = (to_builtin(dialect.arguments_of(uses[0])[name]) for name in ("positions", "sequences"))
+        # IREE reuses a command buffer only if the spans stay where they are. So a spare row keeps it from replacing
+        # them whole, and a barrier from writing them while they are read.
+        spans = Global("scaledmm_spans", tensor((rows + 1, 2), I32), zeroed=True)
+        earlier = spans.load()
+        advanced = _advanced(positions, sequences, earlier, rows, rewind)
+        advanced = emit("util.optimization_barrier", [advanced], advanced.type)
+        _check(positions, sequences, earlier, rows, context)
+        spans.store(tensors.with_rows(earlier, as_value(0), advanced))
+
+
+def _check(positions: Value, sequences: Value, spans: Value, rows: int, context: int) -> None:
+    messages = [
+        "a sequence must continue from position 0, or from a position whose earlier tokens the cache holds",
+        "the sequences must ascend, and the positions of each must be consecutive",
+        f"the tokens do not fit in the context of {context}",
+        f"a sequence must be from 0 to {rows - 1}",
+    ]
+
+    def note(position: Value, sequence: Value, worst: Value) -> Value:
+        token = tensors.loop_index(0)
+        last_position, last_sequence = (tensors.extract(x, token.max(1) - 1) for x in (positions, sequences))
+        first, last = (tensors.extract(spans, clamped(sequence, rows), end).to(position.type) for end in (0, 1))
+        starts = token.eq(0) | (sequence > last_sequence)
+        faults = [
+            starts & position.ne(0) & ((position < first) | (position > last)),
+            ~starts & (sequence.ne(last_sequence) | position.ne(last_position + 1)),
+            position >= context,
+            (sequence < 0) | (sequence >= rows),
+        ]
+        for number, fault in enumerate(faults, 1):
+            worst = worst.max(select(fault, as_value(number, I32), 0))
+        return worst
+
+    control.require(as_value(tensors.dim(positions, 0)) <= MOST_TOKENS, f"a call takes at most {MOST_TOKENS} tokens")
+    worst = tensors.extract(tensors.generic([(positions, "t"), (sequences, "t")], (tensors.full((), 0, I32), ""), note))
+    for number, message in enumerate(messages, 1):
+        control.require(worst.ne(number), message)
+
+
+def _advanced(positions: Value, sequences: Value, spans: Value, rows: int, rewind: int) -> Value:
+    def advance(row: Value, end: Value) -> Value:
+        def step(token: Value, first: Value, last: Value) -> list[Value]:
+            position, sequence = (tensors.extract(x, token).to(I32) for x in (positions, sequences))
+            own, oldest = sequence.eq(row.to(I32)), select(position.eq(0), 0, first).max(position + 1 - rewind)
+            return [select(own, oldest, first), select(own, position + 1, last)]
+
+        span = [tensors.extract(spans, row, index) for index in (0, 1)]
+        return select(end.eq(0), *control.loop(0, tensors.dim(positions, 0), 1, step, span))
+
+    return tensors.generate([rows, 2], I32, advance)
