@@ -9,9 +9,11 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
-from scaledmm.core.dtypes import E2M1, E4M3, E5M2, FP8, DType
+from scaledmm.core.dtypes import E2M1, E4M3, E5M2, F32, FP8, I8, DType
 from scaledmm.core.operands import Scale
 from scaledmm.core.recipes import BLOCK_1X16, BLOCK_1X32, BLOCK_1X128, ROW_WISE, TENSOR_WISE
+
+_INT8_TOP = 127.0  # -128 is left out, so that the range is symmetric
 
 
 class Method(enum.Enum):
@@ -43,8 +45,7 @@ class Rule:
 
     @property
     def top(self) -> float:
-        assert self.element.encoding is not None
-        return self.element.encoding.largest
+        return self.element.encoding.largest if self.element.encoding else _INT8_TOP
 
 
 _TENSOR, _ROW, _BLOCK = TENSOR_WISE.scale, ROW_WISE.scale, BLOCK_1X128.scale
@@ -84,5 +85,7 @@ _ROWS = (
     Rule("transformers.fp8_block", E4M3, _BLOCK, Method.RATIO, zero_scale=1.0),
     Rule("deepseek.fp8_block_ue8m0", E4M3, _BLOCK, Method.POWER_OF_TWO_RATIO),
     Rule("fbgemm.fp8_row", E4M3, _ROW, Method.BOUNDED_RATIO, calibrated=True),
+    Rule("scaledmm.int8_block", I8, Scale(F32, 1, 32), Method.RATIO, zero_scale=1.0),
+    Rule("scaledmm.int8_row", I8, _ROW, Method.RATIO, zero_scale=1.0),
 )
 RULES = {rule.name: rule for rule in _ROWS}

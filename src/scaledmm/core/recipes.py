@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from scaledmm.core.dtypes import E2M1, E2M3, E3M2, E4M3, E8M0, F32, FP8, MXINT8, DType
+from scaledmm.core.dtypes import E2M1, E2M3, E3M2, E4M3, E8M0, F32, FP8, I8, MXINT8, DType
 from scaledmm.core.layouts import K_FIRST, LAYOUTS, PLAIN, Layout
 from scaledmm.core.operands import Operand, Scale
 
@@ -95,6 +95,8 @@ def _format_name(operand: Operand) -> str:
     scale = operand.scale
     if scale is None:
         return operand.element.name
+    if operand.element == I8:
+        return I8.name
     if replace(scale, layout=PLAIN) == MX_SCALE:
         return f"MX{kind(operand.element)}"
     if replace(scale, layout=PLAIN) == BLOCK_1X16.scale and operand.element == E2M1:

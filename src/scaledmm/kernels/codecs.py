@@ -15,12 +15,15 @@ from scaledmm.ir.values import Value, select
 from scaledmm.kernels.exact import BIAS, INFINITY, MAGNITUDE, MANTISSA_BITS, NAN, round_off
 
 _HALF = 1 << MANTISSA_BITS - 1
+_WHOLE_NUMBERS = 1.5 * 2**MANTISSA_BITS  # a small number added to this is rounded to an integer, in the low bits
 
 
 def decode(stored: Value, dtype: DType) -> Value:
     """The float32 that a stored element means. For FP4 and FP6, the code is in the low bits and the rest is ignored."""
     if dtype in (dtypes.F32, dtypes.F16):
         return stored.to(F32)
+    if dtype == dtypes.I8:
+        return stored.to(F32, signed=True)
     if dtype == dtypes.MXINT8:
         return stored.to(F32, signed=True) * 2.0**-6
     if dtype == dtypes.BF16:
@@ -51,12 +54,15 @@ def encode(value: Value, dtype: DType) -> Value:
     """A float32 rounded to nearest even, as its storage type. Overflow and NaN are as in PyTorch's casts.
 
     Types without infinities saturate, except the fnuz ones, which give NaN. FP4 and FP6 codes take one byte each.
+    For int8 the value must be in range, or NaN, which gives 0.
     """
     storage = Type(dtype.storage)
     if dtype in (dtypes.F32, dtypes.F16):
         return value.to(storage)
     bits = value.bitcast(I32)
     is_nan = (bits & MAGNITUDE) > INFINITY
+    if dtype == dtypes.I8:
+        return select(is_nan, 0, (value + _WHOLE_NUMBERS).bitcast(I32)).to(storage)
     if dtype == dtypes.BF16:
         return select(is_nan, NAN >> 16, round_off(bits, 16)).to(I16).bitcast(storage)
     if dtype == dtypes.E8M0:

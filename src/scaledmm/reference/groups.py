@@ -10,12 +10,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from scaledmm.core.quantisers import RULES
 from scaledmm.errors import InputError
-from scaledmm.reference import floats
-from scaledmm.reference.linears import read_weight_only
-from scaledmm.reference.product import Factor, Product
-from scaledmm.reference.quantisers import quantise
+from scaledmm.reference.linears import quantised, read_weight_only
+from scaledmm.reference.product import Product
 
 Place = tuple[int | slice, ...]  # of a group in the result
 
@@ -72,14 +69,7 @@ def read_experts(
                 stacked = scales, global_scale, bias, calibration, input_global_scale
                 own = [None if tensor is None else tensor[index] for tensor in stacked]
                 product = read_weight_only(x[rows], weight[index], own[0], own[1], own[2], block_rows, block_k)
-                yield (rows,), replace(product, a=_quantised(x[rows], rule, own[3], own[4])) if rule else product
+                yield (rows,), replace(product, a=quantised(x[rows], rule, own[3], own[4])) if rule else product
 
     (m, k), n = x.shape, weight.shape[1]
     return GroupedProduct((m, n), x.dtype, {"groups": len(groups), "m": m, "n": n, "k": k}, parts)
-
-
-def _quantised(x: Tensor, rule: str, calibration: Tensor | None, global_scale: Tensor | None) -> Factor:
-    elements, scales = quantise(x, RULES[rule], calibration)
-    factors = floats.widen(scales).expand(len(x), -1)
-    factors = factors if global_scale is None else factors * global_scale.double()
-    return Factor(elements, factors, RULES[rule].scale.block_k)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from scaledmm.core.dtypes import E2M1
+from scaledmm.core.dtypes import E2M1, I8
 from scaledmm.core.quantisers import Method, Rule
 
 Tensor = torch.Tensor
@@ -31,6 +31,8 @@ def quantise(x: Tensor, rule: Rule, calibration: Tensor | None = None) -> tuple[
 
 
 def _elements(values: Tensor, rule: Rule) -> Tensor:
+    if rule.element == I8:  # a NaN has made its block's scale NaN or infinite
+        return values.nan_to_num(0).round().to(torch.int8).contiguous()
     if rule.element != E2M1:
         return values.to(getattr(torch, rule.element.name)).contiguous()
     size = values.abs()

@@ -17,9 +17,13 @@ def linear(
     bias: Tensor | None,
     block_rows: int | None,
     block_k: int | None,
+    rule: str | None = None,
 ) -> Tensor:
-    """`x @ (weight * scales * global_scale).T + bias`. The scales are a plain matrix, one a block."""
-    return read_weight_only(x, weight, scales, global_scale, bias, block_rows, block_k).result()
+    """`x @ (weight * scales * global_scale).T + bias`. The scales are a plain matrix, one a block.
+
+    Beside a weight with scales, `x` may be quantised first, by a `rule` of RULES that takes no calibration.
+    """
+    return read_weight_only(x, weight, scales, global_scale, bias, block_rows, block_k, rule).result()
 
 
 @linear.register_fake

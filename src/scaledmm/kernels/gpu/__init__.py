@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 
+from scaledmm.core.dtypes import I8
 from scaledmm.ir import control, tensors
 from scaledmm.ir.types import tensor
 from scaledmm.ir.values import Value
@@ -21,6 +22,8 @@ def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
     gpu = BY_NAME[target.name]
     if matmul.a.quantiser:
         return NoKernel("GPU kernels do not quantise")
+    if I8 in (matmul.a.element, matmul.b.element):
+        return NoKernel("GPU kernels do not take int8")
     plans, remark = make_plans(matmul, gpu.units), ""
     if any(plan.by_triton for plan in plans.values()) and not triton.is_installed():
         plans = make_plans(matmul, tuple(unit for unit in gpu.units if not unit.triton))

@@ -1,4 +1,4 @@
-"""Linear layers whose activations are not quantised, as descriptions. Their weights may be."""
+"""Linear layers that take high-precision activations, as descriptions. Their weights may be quantised."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from scaledmm.core.dtypes import HIGH_PRECISION, DType
-from scaledmm.core.operands import Operand, Scale
+from scaledmm.core.operands import Operand, Quantiser, Scale
+from scaledmm.core.quantisers import RULES, Rule
 from scaledmm.ir import constants, dialect, tensors
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, before, operands, replace
+from scaledmm.ir.program import Program, before, operands, producer, replace
 from scaledmm.ir.torch_ops import OPAQUE, dtype_of, integer, is_none, literal, name_of, shape_of
 from scaledmm.ir.torch_types import from_builtin, to_builtin
 from scaledmm.ir.types import tensor
@@ -30,6 +31,7 @@ class _Linear:
     scale: Scale | None = None
     scales: Value | None = None
     global_scale: Value | None = None
+    rule: Rule | None = None  # by which x is quantised
 
 
 def describe_linears(program: Program) -> None:
@@ -60,11 +62,13 @@ def _read_addmm(operation: mlir.Operation) -> _Linear | None:
 def _read_weight_only(operation: mlir.Operation) -> _Linear | None:
     if name_of(operation) != dialect.WEIGHT_ONLY:
         return None
-    x, weight, scales, global_scale, bias, block_rows, block_k = operands(operation)
+    x, weight, scales, global_scale, bias, block_rows, block_k, *optional = operands(operation)
     if _optional(scales) is None:
         return _Linear(x, weight, _optional(bias))
     scale = Scale(_dtype(scales), integer(block_rows), integer(block_k))
-    return _Linear(x, weight, _optional(bias), False, scale, scales, _optional(global_scale))
+    name = producer(optional[0], "torch.constant.str") if optional else None
+    rule = None if name is None else RULES[name.attributes["value"].value]
+    return _Linear(x, weight, _optional(bias), False, scale, scales, _optional(global_scale), rule)
 
 
 _READERS: dict[str, Callable[[mlir.Operation], _Linear | None]] = {
@@ -97,7 +101,7 @@ def _matmul(program: Program, linear: _Linear, result: Value) -> Value:
     rows = tensors.reshape(x, [functools.reduce(operator.mul, leading, 1), k]) if len(batch) != 1 else x
     constant = all(dialect.weight_name(value) for value in (weight, linear.scales) if value is not None)
     description = Matmul(
-        Operand(_dtype(linear.x)),
+        _activations(linear),
         Operand(_dtype(weight), linear.scale, linear.global_scale is not None, constant),
         rows.type.shape[0],
         n,
@@ -110,6 +114,11 @@ def _matmul(program: Program, linear: _Linear, result: Value) -> Value:
     product = dialect.described(description, arguments, tensors.shaped([tensors.dim(rows, 0), n], x.type.element))
     product = tensors.reshape(product, [*leading, n]) if len(batch) != 1 else product
     return from_builtin(tensors.cast(product, tensor(shape_of(result), x.type.element)), result.raw.type)
+
+
+def _activations(linear: _Linear) -> Operand:
+    rule, dtype = linear.rule, _dtype(linear.x)
+    return Operand(rule.element, rule.scale, quantiser=Quantiser(rule.name, dtype)) if rule else Operand(dtype)
 
 
 def _optional(value: Value) -> Value | None:

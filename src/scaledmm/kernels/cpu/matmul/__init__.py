@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 
+from scaledmm.core.dtypes import E4M3, E8M0, F32, I8
 from scaledmm.ir import tensors
 from scaledmm.ir.values import Value
 from scaledmm.kernels.cpu import isa
@@ -15,13 +16,15 @@ from scaledmm.ops.matmul import Matmul, Role
 from scaledmm.targets import Target
 
 _BLOCKS = (16, 32, 64, 128, 256)
+_INT8_BY_FP4 = ([(F32, 32), (E8M0, 32)], [(F32, 32), (E4M3, 16)])  # the block scales of A and of B
 
 
 def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
     if matmul.n is None:
         return NoKernel("N is dynamic")
     plan = CpuPlan(matmul, matmul.n, isa.best_for(target))
-    if len({(scale.dtype, scale.block_k) for scale in plan.block_scales}) > 1:
+    kinds = [(scale.dtype, scale.block_k) for scale in plan.block_scales]
+    if len(set(kinds)) > 1 and not (matmul.a.element == I8 and kinds in _INT8_BY_FP4):
         return NoKernel("the operands' block scales differ in type or size")
     if plan.block not in _BLOCKS:
         return NoKernel(f"its blocks have {plan.block} values along K, not a power of two from 16 to 256")

@@ -54,7 +54,11 @@ class Pairs:
 
 @dataclass(frozen=True)
 class Bytes:
-    """Twice an FP4 value is a whole number in -12..12. Where B must be unsigned, it has 12 added."""
+    """B is FP4, and A is FP4 or int8. Twice an FP4 value is a whole number in -12..12.
+
+    Where B must be unsigned, it has 12 added. Where the instruction sums in 16 bits, a word is two sums, each of up to
+    16 products. They may wrap on the way, but once that offset is cancelled they are within 16 * 12 * 128 < 2^15.
+    """
 
     isa: Isa
     name: ClassVar[str] = "int8"
@@ -69,10 +73,16 @@ class Bytes:
         return values.to(I32, signed=True).to(I8)
 
     def start(self, elements: Value) -> Value:
-        """The word that a block's sums start from: it cancels B's offset, given the block of A."""
+        """The word that a block's sums start from: it cancels B's offset, given the block of A as it is stored."""
         assert self.isa.byte_dot is not None
-        word = vectors.reduce("add", elements.to(I16, signed=True)) * -self.offset
-        return word.to(I32, signed=not self.isa.byte_dot.widen)
+        terms = elements.to(I16, signed=True)
+        if not self.isa.byte_dot.widen:
+            return vectors.reduce("add", terms).to(I32, signed=True) * -self.offset
+        while vectors.lanes_of(terms) > self.depth:
+            first, second = vectors.split(terms, vectors.lanes_of(terms) // 2)
+            terms = first + second
+        halves = (vectors.shuffle(terms, (0, 2)) + vectors.shuffle(terms, (1, 3))) * -self.offset
+        return vectors.lane(vectors.reinterpret(halves, I32), 0)
 
     def dot(self, sums: Value, b: Value, a: Value) -> Value:
         return self.isa.dot_bytes(sums, b, a)
@@ -86,7 +96,8 @@ Engine = Floats | Pairs | Bytes
 
 def engine_for(matmul: Matmul, isa: Isa) -> Engine:
     a, b = matmul.a, matmul.b
-    if isa.byte_dot and a.element == b.element == dtypes.E2M1 and a.scale and a.scale.block_k in (16, 32):
+    whole_numbers = a.element in (dtypes.E2M1, dtypes.I8) and b.element == dtypes.E2M1
+    if isa.byte_dot and whole_numbers and a.scale and a.scale.block_k in (16, 32):
         return Bytes(isa)
     if isa.pair_dot and a.element in _EXACT_IN_BFLOAT16 and b.element in _EXACT_IN_BFLOAT16:
         return Pairs(isa)

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from scaledmm.core.dtypes import E2M1
 from scaledmm.core.layouts import ceil_div, round_up
 from scaledmm.core.operands import Operand, Scale
 from scaledmm.ir.tensors import Size
@@ -63,7 +64,9 @@ class CpuPlan:
     @property
     def a_gain(self) -> float:
         """A prepared value of A over the true one. As far as float32 allows, it cancels the decoder's gain."""
-        return 2.0 if isinstance(self.engine, Bytes) else min(1 / self.decoder.gain, _MOST_GAIN)
+        if isinstance(self.engine, Bytes):
+            return 2.0 if self.matmul.a.element == E2M1 else 1.0
+        return min(1 / self.decoder.gain, _MOST_GAIN)
 
     @property
     def sum_gain(self) -> float:
@@ -77,7 +80,7 @@ class CpuPlan:
     @functools.cached_property
     def scaling(self) -> BlockScaling | None:
         scales = self.block_scales
-        return scaling_for(scales[0].dtype, self.isa) if scales else None
+        return scaling_for({scale.dtype for scale in scales}, self.isa) if scales else None
 
     @property
     def parts(self) -> int:
@@ -86,8 +89,8 @@ class CpuPlan:
 
     @property
     def block(self) -> int:
-        """How many values along K are summed before a scale is applied."""
-        return next((scale.block_k for scale in self.block_scales), None) or CHUNK
+        """How many values along K are summed before a scale is applied. One of A's blocks may span several."""
+        return min((scale.block_k for scale in self.block_scales if scale.block_k), default=CHUNK)
 
     @property
     def blocks(self) -> int:

@@ -115,14 +115,21 @@ class _Rows:
         return vectors.lane(self._quantiser_scales(quantiser, vectors.splat(largest, self.slots)), 0)
 
     @property
+    def block(self) -> int:
+        """How many values along K share a scale of A."""
+        scale = self.plan.matmul.a.scale
+        return (scale and scale.block_k) or self.plan.block
+
+    @property
     def slots(self) -> int:
-        return CHUNK // self.plan.block
+        return CHUNK // self.block
 
     def _chunk(self, row: Value, start: Value, record: Size) -> None:
         plan = self.plan
         length = (plan.k - start).min(CHUNK)
         if plan.scaling and (scale := block_scale(plan.matmul.a)):
-            scales = plan.scaling.decode(self._block_scales(scale, row, start))
+            scales = plan.scaling.decode(self._block_scales(scale, row, start), scale.dtype)
+            scales = vectors.shuffle(scales, (at // self.block for at in range(0, CHUNK, plan.block)))
             for part, values in enumerate(plan.scaling.split(scales, 1 / plan.sum_gain)):
                 self.prepared.store(record + plan.part_at(part), values)
         loop(0, length, plan.grain, lambda at: self._grain(row, start, at, record))
@@ -132,11 +139,11 @@ class _Rows:
         plan, quantiser = self.plan, self.plan.matmul.a.quantiser
 
         def block(slot: Size) -> Value:
-            return (start // plan.block + slot).min(plan.blocks - 1)
+            return (start // self.block + slot).min(ceil_div(plan.matmul.k, self.block) - 1)
 
         def measure(slot: Value) -> None:
-            first = block(slot) * plan.block
-            last = first + plan.block if plan.k % plan.block == 0 else (first + plan.block).min(plan.k)
+            first = block(slot) * self.block
+            last = first + self.block if plan.k % self.block == 0 else (first + self.block).min(plan.k)
             self.largest.store(slot, _largest(plan, self.given[Role.A], row, first, last))
 
         if quantiser is None:
@@ -156,12 +163,12 @@ class _Rows:
         plan, engine = self.plan, self.plan.engine
         values = _values(plan, self.given[Role.A], row, start + at)
         if quantiser := plan.matmul.a.quantiser:
-            factor = vectors.splat(self.factors.item(at // plan.block), plan.grain)
+            factor = vectors.splat(self.factors.item(at // self.block), plan.grain)
             values = codecs.decode(rules.element_code(quantiser, values, factor), plan.matmul.a.element)
             values = self._without_padding(values, start + at)
-        elements = engine.narrow(values * plan.a_gain)
         order = [strip + k for strip in range(0, plan.grain, plan.strip_depth) for k in plan.decoder.order]
-        self.prepared.store(at // engine.depth + record, vectors.shuffle(elements, order))
+        elements = vectors.shuffle(engine.narrow(values * plan.a_gain), order)
+        self.prepared.store(at // engine.depth + record, elements)
         if isinstance(engine, Bytes) and plan.has_starts:
             self.prepared.store(at // plan.block + record + plan.starts_at, engine.start(elements))
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -32,7 +32,7 @@ class Exponents:
     isa: Isa
     parts: ClassVar[int] = 1
 
-    def decode(self, stored: Value) -> Value:
+    def decode(self, stored: Value, dtype: DType) -> Value:
         code = stored.to(I32)
         return select(code.eq(255), math.nan, code.to(F32, signed=True) - BIAS)
 
@@ -48,14 +48,10 @@ class Factors:
     """Scales as numbers. A sum is multiplied by as much of A's as is safe, then by B's, then by the rest of A's."""
 
     isa: Isa
-    dtype: DType
+    parts: int
 
-    @property
-    def parts(self) -> int:
-        return 1 if self.dtype == dtypes.E4M3 else 2
-
-    def decode(self, stored: Value) -> Value:
-        return e4m3_scales(self.isa, stored) if self.dtype == dtypes.E4M3 else codecs.decode(stored, self.dtype)
+    def decode(self, stored: Value, dtype: DType) -> Value:
+        return e4m3_scales(self.isa, stored) if dtype == dtypes.E4M3 else codecs.decode(stored, dtype)
 
     def split(self, scale: Value, gain: float) -> list[Value]:
         if self.parts == 1:
@@ -72,5 +68,6 @@ class Factors:
 BlockScaling = Exponents | Factors
 
 
-def scaling_for(dtype: DType, isa: Isa) -> BlockScaling:
-    return Exponents(isa) if dtype == dtypes.E8M0 and isa.scalef else Factors(isa, dtype)
+def scaling_for(types: Set[DType], isa: Isa) -> BlockScaling:
+    """`types` are those of both operands' block scales. One of E4M3 is so near 1 that the other needs no splitting."""
+    return Exponents(isa) if types == {dtypes.E8M0} and isa.scalef else Factors(isa, 1 if dtypes.E4M3 in types else 2)

@@ -40,7 +40,8 @@ class Packed:
         start = plan.scales_at(self.panel, self.chunk * (CHUNK // plan.block) + at // plan.block)
         for line in range(0, plan.scale_bytes, LINE):
             self.packed.prefetch(start + (_SCALES_AHEAD + line))
-        return [plan.scaling.decode(self.packed.load_as(start, plan.panel, stored_as(Type(scale.dtype.storage))))]
+        stored = self.packed.load_as(start, plan.panel, stored_as(Type(scale.dtype.storage)))
+        return [plan.scaling.decode(stored, scale.dtype)]
 
     def prefetch(self, at: Value, count: int, ahead: int, level: int) -> Size:
         """Asks for what lies `ahead` bytes after these whole rounds in each stream, and returns where they start."""

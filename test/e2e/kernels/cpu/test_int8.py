@@ -1,0 +1,107 @@
+"""int8 activations beside FP4 weights, and int8 weights."""
+
+import numpy as np
+import pytest
+import torch
+from support.calls import E4M3, E8M0, FP4, assert_near_exact
+from support.cpu_kernels import compile_for, kernels_of
+from support.experts import Experts, Layers
+from torch.export import Dim
+
+import scaledmm
+from scaledmm.importer.custom_ops.checkpoints import linear
+from scaledmm.reference.product import Factor, Product
+
+RULE = "scaledmm.int8_block"
+ROWS, N, K = 27, 45, 330  # K ends in part of a block, in the second chunk
+FORMATS = {"nvfp4": (E4M3, 16), "mxfp4": (E8M0, 32)}
+
+
+def by_hand(x):
+    """A scale for each 32 values, and the nearest whole multiples of it."""
+    values = np.pad(x.float().numpy(), ((0, 0), (0, -K % 32))).reshape(len(x), -1, 32)
+    scales = np.abs(values).max(2, keepdims=True) / np.float32(127)
+    with np.errstate(invalid="ignore"):
+        codes = np.nan_to_num(np.rint(values / scales)).reshape(len(x), -1)[:, :K]
+    return Factor(torch.from_numpy(codes), torch.from_numpy(scales[..., 0]).double(), 32)
+
+
+class Linear(torch.nn.Module):
+    def __init__(self, format, dtype):
+        super().__init__()
+        random, self.dtype = torch.Generator().manual_seed(1), dtype
+        scale, self.block = FORMATS.get(format, (torch.float32, None))
+        weight = torch.randint(256, (N, K // 2 if self.block else K), dtype=torch.uint8, generator=random)
+        weight[0], weight[1], weight[2] = 0x77, 0xFF, 0x80  # FP4's +6 and -6, and int8's least
+        self.register_buffer("weight", weight.view(FP4 if self.block else torch.int8))
+        self.register_buffer("scales", torch.randn(N, -(-K // (self.block or K)), generator=random).exp2().to(scale))
+        self.register_buffer("outer", torch.tensor([0.37]) if format == "nvfp4" else None)
+        self.register_buffer("bias", torch.randn(N, generator=random).to(dtype))
+
+    def forward(self, x):
+        rule = RULE if self.block else None
+        return linear(x.to(self.dtype), self.weight, self.scales, self.outer, self.bias, 1, self.block, rule)
+
+    def product(self, x):
+        scales, x = self.scales.double() * (1 if self.outer is None else self.outer.double()), x.to(self.dtype)
+        a = by_hand(x) if self.block else Factor(x)
+        return Product(a, Factor(self.weight, scales, self.block), self.bias, self.dtype)
+
+
+class Linears(torch.nn.ModuleList):
+    def __init__(self, formats=("nvfp4", "mxfp4", "int8")):
+        super().__init__([Linear(format, torch.bfloat16 if format == "int8" else torch.float32) for format in formats])
+
+    def forward(self, x):
+        return tuple(layer(x) for layer in self)
+
+    def export(self, dynamic=False):
+        return torch.export.export(self, (activations(ROWS),), dynamic_shapes=({0: Dim("rows")},) if dynamic else None)
+
+    def check(self, model, rows=(ROWS,)):
+        for x in map(activations, rows):
+            for index, (layer, got) in enumerate(zip(self, model(x), strict=True)):
+                assert_near_exact(got, layer.product(x).exact(), (index, len(x)))
+
+
+def activations(rows):
+    """Two rows give the largest sums that 16 bits must hold. Later ones have ties, zeros and special values."""
+    x = torch.randn(max(rows, 9), K, generator=torch.Generator().manual_seed(rows))
+    x[0, :128], x[1, :128] = 3.0, -3.0
+    x[2] = torch.arange(K) % 32 * 4 + 0.5
+    x[2, ::32] = 127
+    x[3, 32:96], x[4, 7], x[5, K - 1] = 0, torch.nan, torch.inf
+    x[6] *= 1e-30
+    x[7] *= 1e25
+    return x[:rows]
+
+
+FUSED = "int8, fused quantiser"
+KERNELS = {
+    "avx2": {"nvfp4": FUSED, "mxfp4": FUSED, "int8": "f32"},
+    "avx512-vnni emulated": {"mxfp4": FUSED},
+    "neon-dot emulated": {"nvfp4": FUSED},
+    "sse2": {"nvfp4": "f32, fused quantiser"},
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*did not trace")
+@pytest.mark.parametrize("name", KERNELS)
+def test_each_way_of_summing_is_within_the_bound(name):
+    layers, dynamic = Linears(KERNELS[name]), name == "avx2"  # a static M compiles one kind of tile
+    model = compile_for(name, layers.export(dynamic))
+    assert [kernel.split(" ", 1)[1] for kernel in kernels_of(model)] == list(KERNELS[name].values())
+    layers.check(model, (1, 2, ROWS) if dynamic else [ROWS])
+
+
+def test_eager_and_the_portable_kernel_are_within_the_bound():
+    layers = Linears()
+    layers.check(layers)
+    layers.check(scaledmm.compile(layers.export(), kernels="portable"))
+
+
+def test_experts_take_int8_activations_too():
+    layers = Layers([Experts("mxfp4", 3, 20, 96, RULE, bias=True)])
+    model = scaledmm.compile(layers.export(96), threads=1)
+    assert kernels_of(model)[0].endswith("fused quantiser")
+    layers.check(model, 96, [1, 0, 9])
