@@ -51,6 +51,7 @@ def _emit(arguments: argparse.Namespace) -> None:
     from scaledmm.exporter import emit_tosa
     from scaledmm.importer.mlir_text import printed
     from scaledmm.lowering.describing.calls import describe_calls
+    from scaledmm.lowering.describing.grouped_calls import describe_grouped_calls
     from scaledmm.runtime.artifact.staging import replacing_file
 
     source, output = common.source(arguments), arguments.output
@@ -63,6 +64,7 @@ def _emit(arguments: argparse.Namespace) -> None:
             text = printed(program)
         else:
             describe_calls(program)
+            describe_grouped_calls(program)
             text = emit_tosa(program, arguments.matmuls_only, successor=arguments.tosa_op == "matmul_t")
     with replacing_file(output) as file:
         file.write_text(text, encoding="utf-8")

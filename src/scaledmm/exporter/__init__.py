@@ -9,6 +9,7 @@ from scaledmm.exporter import functions, validation, whole
 from scaledmm.importer.tosa import describe_tosa_calls
 from scaledmm.ir import dialect, tosa
 from scaledmm.ir.program import Program, origin
+from scaledmm.ops.grouped_matmul import GroupedMatmul
 from scaledmm.ops.matmul import Matmul
 
 _FIRST_LINE = "TOSA written by scaledmm. It is in generic form, which every build of MLIR reads alike."
@@ -28,12 +29,13 @@ def emit_tosa(program: Program, matmuls_only: bool, successor: bool) -> str:
     return _text(*whole.convert(program, successor))
 
 
-def _layers_by_matmul(program: Program) -> dict[Matmul, list[str]]:
-    found: dict[Matmul, list[str]] = {}
-    for operation in program.operations(dialect.MATMUL):
-        matmul = dialect.description_of(operation)
+def _layers_by_matmul(program: Program) -> dict[Matmul | GroupedMatmul, list[str]]:
+    found: dict[Matmul | GroupedMatmul, list[str]] = {}
+    for operation in program.operations(*whole.OPS):
+        matmul, layer = dialect.description_of(operation), origin(operation).layer
         if not matmul.is_empty:
-            found.setdefault(functions.without_constants(matmul), []).append(origin(operation).layer)
+            layer = layer if matmul.piece == matmul else f"each piece of K in {layer or 'a call'}"
+            found.setdefault(functions.without_constants(matmul.piece), []).append(layer)
     if not found:
         raise InputError("the program has no scaled matmul to write, other than empty ones")
     return found

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any, TypeVar
 
+from scaledmm.exporter import grouped
 from scaledmm.exporter.notes import argument_note
 from scaledmm.ir import control, dialect, tosa, tosa_checksums
 from scaledmm.ir.bindings import mlir
@@ -12,15 +14,33 @@ from scaledmm.ir.program import Program
 from scaledmm.ir.types import Type
 from scaledmm.ir.values import Value
 from scaledmm.kernels.portable.matmul import body, interface
+from scaledmm.ops.grouped_matmul import GroupedMatmul
 from scaledmm.ops.matmul import Matmul, Role, recipe_name
 
+_Product = TypeVar("_Product", Matmul, GroupedMatmul)
+Product = Matmul | GroupedMatmul
 
-def without_constants(matmul: Matmul) -> Matmul:
+
+def without_constants(matmul: _Product) -> _Product:
     """Neither constness nor fast accumulation changes the TOSA."""
+    if isinstance(matmul, GroupedMatmul):
+        return replace(matmul, matmul=without_constants(matmul.matmul))
     return replace(matmul, a=replace(matmul.a, constant=False), b=replace(matmul.b, constant=False), fast_accum=False)
 
 
-def checksummed_body(matmul: Matmul, given: Mapping[Role, Value], successor: bool, layer: str) -> Value:
+def parameters_of(matmul: Product, successor: bool) -> Mapping[Any, Type]:
+    if isinstance(matmul, GroupedMatmul):
+        return grouped.parameters(matmul, successor)
+    return interface.parameters(interface.expressible(matmul), successor)
+
+
+def note_on(matmul: Product, key: Any, type: Type) -> str:
+    return grouped.note(matmul, key, type) if isinstance(matmul, GroupedMatmul) else argument_note(matmul, key, type)
+
+
+def checksummed_body(matmul: Product, given: Mapping[Any, Value], successor: bool, layer: str) -> Value:
+    if isinstance(matmul, GroupedMatmul):
+        return grouped.build(matmul, given, lambda own: checksummed_body(matmul.matmul, own, successor, layer))
     inner = without_constants(interface.expressible(matmul))
     result = body.build(inner, given, successor)
     # A description has no place for the extra scales that a block-scaled type forces on NVFP4.
@@ -30,12 +50,12 @@ def checksummed_body(matmul: Matmul, given: Mapping[Role, Value], successor: boo
     return result
 
 
-def of_matmuls(layers: Mapping[Matmul, Sequence[str]], successor: bool) -> tuple[Program, list[str]]:
+def of_matmuls(layers: Mapping[Product, Sequence[str]], successor: bool) -> tuple[Program, list[str]]:
     """The module, and its notes. Several functions get a `@main` that calls each, so that it can be compiled."""
     program, notes, functions = Program(mlir.Module.create()), [], []
     with mlir.InsertionPoint(program.module.body):
         for index, (matmul, names) in enumerate(layers.items()):
-            parameters = interface.parameters(interface.expressible(matmul), successor)
+            parameters = parameters_of(matmul, successor)
             functions.append(_define(f"matmul_{index}", matmul, parameters, successor, names[0]))
             notes += _notes(f"matmul_{index}", matmul, parameters, names)
         if len(functions) > 1:
@@ -49,7 +69,7 @@ def of_matmuls(layers: Mapping[Matmul, Sequence[str]], successor: bool) -> tuple
 
 
 def _define(
-    symbol: str, matmul: Matmul, parameters: Mapping[Role, Type], successor: bool, layer: str
+    symbol: str, matmul: Product, parameters: Mapping[Any, Type], successor: bool, layer: str
 ) -> mlir.Operation:
     def compute(*values: Value) -> list[Value]:
         return [checksummed_body(matmul, dict(zip(parameters, values, strict=True)), successor, layer)]
@@ -67,13 +87,16 @@ def _main(functions: Sequence[mlir.Operation]) -> mlir.Operation:
     return control.function("main", [type for types in inputs for type in types], call_each, public=True)
 
 
-def _notes(symbol: str, matmul: Matmul, parameters: Mapping[Role, Type], layers: Sequence[str]) -> list[str]:
+def _notes(symbol: str, matmul: Product, parameters: Mapping[Any, Type], layers: Sequence[str]) -> list[str]:
     named = ", ".join(dict.fromkeys(filter(None, layers)))
-    lines = [f"@{symbol}: {recipe_name(matmul)}" + (named and f", for {named}")]
+    if isinstance(matmul, GroupedMatmul):
+        plain, kind = matmul.matmul, f" in {matmul.groups} groups" + ", with A and B swapped" * (matmul.cut == "N")
+    else:
+        plain, kind = matmul, ""
+    lines = [f"@{symbol}: {recipe_name(plain)}{kind}" + (named and f", for {named}")]
     lines += [
-        f"  argument {i}, {type}: {argument_note(matmul, role, type)}"
-        for i, (role, type) in enumerate(parameters.items())
+        f"  argument {i}, {type}: {note_on(matmul, role, type)}" for i, (role, type) in enumerate(parameters.items())
     ]
-    if interface.expressible(matmul).result != matmul.result:
-        lines.append(f"  The result is float32; the caller rounds it to {matmul.result}, which TOSA lacks.")
+    if interface.expressible(plain).result != plain.result:
+        lines.append(f"  The result is float32; the caller rounds it to {plain.result}, which TOSA lacks.")
     return lines

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from scaledmm.core import dtypes, views
 from scaledmm.core.weights import Array
-from scaledmm.exporter import constants
+from scaledmm.exporter import constants, grouped
 from scaledmm.ir import dialect, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, operands, producer
@@ -14,7 +16,8 @@ from scaledmm.ir.torch_ops import family
 from scaledmm.ir.types import Type
 from scaledmm.ir.values import Value
 from scaledmm.kernels.portable.matmul import interface
-from scaledmm.ops.matmul import Role
+from scaledmm.ops.grouped_matmul import GroupedMatmul
+from scaledmm.ops.matmul import Matmul, Role
 
 _REINTERPRETS = "torch.aten.view.dtype"
 _KEEPS_ELEMENTS = views.SAME_ORDER | views.PERMUTATIONS | {"torch.tensor_static_info_cast"}
@@ -50,25 +53,56 @@ class Inexpressible(Exception):
 Source = Constant | Input | Computed
 
 
-def find(program: Program, operation: mlir.Operation, role: Role, type: Type) -> Source:
+def find(program: Program, operation: mlir.Operation, key: grouped.Key, type: Type) -> Source:
     """Raises Inexpressible with the reason."""
     matmul, given = dialect.description_of(operation), dialect.arguments_of(operation)
+    if isinstance(matmul, GroupedMatmul):
+        return _of_grouped(program, matmul, given, key, type)
+    return _of_plain(program, matmul, given, Role(str(key)), type)
+
+
+def _of_grouped(
+    program: Program, matmul: GroupedMatmul, given: Mapping[Any, Value], key: grouped.Key, type: Type
+) -> Source:
+    if not isinstance(key, Role | grouped.OfGroup):
+        return Computed(None)
+    role, group = (key.role, key.group) if isinstance(key, grouped.OfGroup) else (key, None)
+    source = _of_plain(program, matmul.matmul, given, role, type, group, matmul.groups)
+    has_scales = role is Role.A_SCALE or (role is Role.A and tosa.block_element(type))
+    if has_scales and matmul.a.scale and matmul.a.scale.block_k and not isinstance(source, Input):
+        raise Inexpressible("the layout of A's scales depends on the offsets, so they must be an input")
+    return source
+
+
+def _of_plain(
+    program: Program,
+    matmul: Matmul,
+    given: Mapping[Any, Value],
+    role: Role,
+    type: Type,
+    group: int | None = None,
+    groups: int = 1,
+) -> Source:
+    """With `group`, the argument is that group's part of what is given."""
+
+    def load(name: str, of: Role) -> Array:
+        whole = program.weights[name].load()
+        return whole if group is None else (whole if of is Role.B else whole.reshape(groups, -1))[group]
+
     inner = interface.expressible(matmul)
     side, wanted = matmul.operand(role), inner.operand(role)
     roles = [role, _PARTNERS[role]] if tosa.block_element(type) and interface.is_mx(wanted) else [role]
-    reading = (type, side.scale) if roles[-1] in _PARTNERS.values() else (type,)
+    reading = (type, group, side.scale) if roles[-1] in _PARTNERS.values() else (type, group)
     names = [dialect.weight_name(given[each]) for each in roles]
     if all(name in program.weights for name in names) and None not in type.shape:
-        codes, *scales = (
-            constants.converted(matmul, r, program.weights[str(n)].load()) for r, n in zip(roles, names, strict=True)
-        )
+        codes, *scales = (constants.converted(matmul, r, load(str(n), r)) for r, n in zip(roles, names, strict=True))
         if scales and (scales[0] == 255).any():
             raise Inexpressible(f"a scale of {role} is NaN, which MLIR cannot read in a block-scaled constant")
         return Constant((*names, *reading), codes, scales[0] if scales else None)
     paths = [_views(given[each]) for each in roles]
     dtype = matmul.arguments[role].dtype
     is_movable = dtype in (*dtypes.HIGH_PRECISION, *tosa.ORDINARY_FP8) and tosa.dtype_of(type) == dtype
-    is_movable &= all(view.name != _REINTERPRETS for view in paths[0][1])
+    is_movable &= group is None and all(view.name != _REINTERPRETS for view in paths[0][1])
     is_plain = role not in _PARTNERS.values() or side.scale == wanted.scale
     if not (is_movable and is_plain) and all(isinstance(root.raw, mlir.BlockArgument) for root, _ in paths):
         views = tuple(_signature(view) for _, path in paths for view in path)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from scaledmm.errors import Diagnostic
 from scaledmm.exporter import constants, sources, torch_conversion
-from scaledmm.exporter.functions import checksummed_body
-from scaledmm.exporter.notes import argument_note
+from scaledmm.exporter.functions import Product, checksummed_body, note_on, parameters_of
 from scaledmm.exporter.validation import refusal
 from scaledmm.importer.entry_point import name_entry_point
 from scaledmm.ir import control, dialect, tosa
@@ -17,16 +17,19 @@ from scaledmm.ir.program import Program, before, erase_dead, is_used, operands, 
 from scaledmm.ir.types import I32, Type, tensor
 from scaledmm.ir.values import Value, emit
 from scaledmm.kernels.portable.matmul import interface
+from scaledmm.ops.grouped_matmul import GroupedMatmul
 from scaledmm.ops.matmul import Matmul, Role
+from scaledmm.ops.registry import GROUPED_MATMUL
 
+OPS = (dialect.MATMUL, GROUPED_MATMUL.ir_name)
 _PLACE = "scaledmm.place"  # of a matmul, while the ops around it are converted; it takes the computed arguments
 _CHECKS = ("cf.assert", "torch.runtime.assert", "torch.aten._assert_scalar", "torch.bind_symbolic_shape")
 
 
 @dataclass(frozen=True)
 class _Call:
-    matmul: Matmul
-    arguments: dict[Role, tuple[sources.Source, Type]]
+    matmul: Product
+    arguments: dict[Any, tuple[sources.Source, Type]]
 
 
 @dataclass
@@ -62,7 +65,7 @@ def convert(program: Program, successor: bool) -> tuple[Program, list[str]]:
 
 def _set_matmuls_aside(program: Program, successor: bool) -> list[_Call]:
     calls, faults = [], []
-    operations, main = program.operations(dialect.MATMUL), program.functions()["main"]
+    operations, main = program.operations(*OPS), program.functions()["main"]
     for operation in operations:
         try:
             calls.append(_read(program, operation, main, successor))
@@ -88,16 +91,25 @@ def _set_matmuls_aside(program: Program, successor: bool) -> list[_Call]:
 
 
 def _read(program: Program, operation: mlir.Operation, main: mlir.Operation, successor: bool) -> _Call:
-    matmul = dialect.description_of(operation)
+    whole = dialect.description_of(operation)
+    matmul = _plain(whole)
     inner = interface.expressible(matmul)
     if operation.parent != main:
         raise sources.Inexpressible("this call is not directly in @main")
-    if matmul.is_empty:
+    if whole.piece != whole:
+        raise sources.Inexpressible("only a run tells how much of K this call sums, which TOSA cannot say")
+    if isinstance(whole, GroupedMatmul) and (whole.cut == "none" or matmul.m is None):
+        raise sources.Inexpressible("this grouped call is a batch, or has a dynamic number of rows")
+    if whole.is_empty:
         raise sources.Inexpressible("this call is empty, and TOSA has no empty tensors")
     if inner.result != matmul.result:
         raise sources.Inexpressible(f"this call gives {matmul.result}, which TOSA lacks")
-    parameters = interface.parameters(inner, successor).items()
-    return _Call(matmul, {role: (sources.find(program, operation, role, type), type) for role, type in parameters})
+    parameters = parameters_of(whole, successor).items()
+    return _Call(whole, {role: (sources.find(program, operation, role, type), type) for role, type in parameters})
+
+
+def _plain(matmul: Product) -> Matmul:
+    return matmul.matmul if isinstance(matmul, GroupedMatmul) else matmul
 
 
 def _isolate_weights(program: Program) -> None:
@@ -112,17 +124,17 @@ def _isolate_weights(program: Program) -> None:
 
 def _matmul(place: mlir.Operation, call: _Call, made: _Made, successor: bool) -> Value:
     computed = iter(operands(place))
-    given: dict[Role, Value] = {}
+    given: dict[Any, Value] = {}
     for role, (source, type) in call.arguments.items():
         if isinstance(source, sources.Computed):
-            given[role] = _shaped(_gathered(next(computed), source), call.matmul, role, type, given)
+            given[role] = _shaped(_gathered(next(computed), source), _plain(call.matmul), role, type, given)
             continue
         key = source.key if isinstance(source, sources.Constant) else source
         if key not in made.values and isinstance(source, sources.Constant):
             made.values[key] = constants.const(source.codes, type, source.scales)
         elif key not in made.values and isinstance(source, sources.Input):
             made.values[key] = Value(made.block.add_argument(type.build(), place.location))
-            made.changed.append((source.indices, made.values[key], argument_note(call.matmul, role, type)))
+            made.changed.append((source.indices, made.values[key], note_on(call.matmul, role, type)))
         given[role] = made.values[key]
     result = checksummed_body(call.matmul, given, successor, origin(place).layer)
     return tosa.reshape(result, [tosa.size(result, 1), tosa.size(result, 2)])
@@ -137,8 +149,10 @@ def _gathered(value: Value, source: sources.Computed) -> Value:
     return emit("tosa.gather", [flat, indices], tensor((1, count, 1), value.type.element))
 
 
-def _shaped(value: Value, matmul: Matmul, role: Role, type: Type, given: dict[Role, Value]) -> Value:
+def _shaped(value: Value, matmul: Matmul, role: Role | str, type: Type, given: dict[Role, Value]) -> Value:
     """Reshapes and pads a computed argument to `type`."""
+    if not isinstance(role, Role):
+        return tosa.reshape(value, [size or 0 for size in type.shape])
     if role in (Role.A, Role.B):
         sizes = [1, type.shape[1] or tosa.size(value, 0), matmul.k]
     else:
