@@ -61,8 +61,8 @@ class Experts(torch.nn.Module):
     def forward(self, x, ends):
         return experts(*self.arguments(x, ends))
 
-    def assert_right(self, got, x, ends):
-        errors = read_experts(*self.arguments(x, ends)).errors(got)
+    def assert_right(self, got, x, ends, sum_error=0.0):
+        errors = read_experts(*self.arguments(x, ends)).errors(got, sum_error)
         assert (errors <= 1).all(), f"{self.rule}, ends {ends.tolist()}: rows {(errors > 1).any(1).nonzero().tolist()}"
 
 

@@ -45,7 +45,10 @@ GROUPED_MATMUL = Op(
     "grouped_matmul",
     grouped_matmul.GroupedMatmul,
     (grouped_matmul.V1, grouped_matmul.V2, grouped_matmul.UNSCALED, grouped_matmul.EXPERTS),
-    {"cpu": LazyFunction("kernels.cpu.grouped_matmul:select")},
+    {
+        "cpu": LazyFunction("kernels.cpu.grouped_matmul:select"),
+        **dict.fromkeys(("cuda", "rocm"), LazyFunction("kernels.gpu.grouped_matmul:select")),
+    },
     portable=LazyFunction("kernels.portable.grouped_matmul:portable_kernel"),
     bind=LazyFunction("lowering.binding.grouped_matmul:bind"),
     verifier=LazyFunction("verifiers.grouped_matmuls:examine"),

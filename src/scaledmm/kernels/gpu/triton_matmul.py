@@ -24,19 +24,19 @@ def build(plan: GpuPlan, gpu: Gpu, symbol: str, arguments: Mapping[Role, Value],
     a = operands.arrange(plan, matmul.a, arguments[Role.A], arguments.get(Role.A_SCALE), None)
     b = operands.arrange_b(plan, arguments, None)
     a_name, b_name = "yx" if few_rows else "xy"
-    pointers = _pointers(a_name, a, arguments.get(Role.A_GLOBAL)), _pointers(b_name, b, arguments.get(Role.B_GLOBAL))
+    sides = pointers(a_name, a, arguments.get(Role.A_GLOBAL)), pointers(b_name, b, arguments.get(Role.B_GLOBAL))
     if matmul.bias:
-        pointers[1][f"{b_name}_bias"] = triton.Input(arguments[Role.BIAS], matmul.bias)
+        sides[1][f"{b_name}_bias"] = triton.Input(arguments[Role.BIAS], matmul.bias)
     x_rows, y_rows = (n, m) if few_rows else (m, n)
     result = matmul.result if matmul.result in dtypes.HIGH_PRECISION else dtypes.F32
     (product,) = triton.launch(
         f"{symbol}_{'few' if few_rows else 'many'}_rows",
         triton.Source("matmul", "matmul"),
         gpu,
-        inputs=pointers[1] | pointers[0] if few_rows else pointers[0] | pointers[1],
+        inputs=sides[1] | sides[0] if few_rows else sides[0] | sides[1],
         outputs={"out": triton.Output([m, n], result)},
         integers={"x_rows": x_rows, "y_rows": y_rows},
-        constants=_constants(plan, tile, *((b, a) if few_rows else (a, b))) | {"TRANSPOSED": few_rows},
+        constants=constants(plan, tile, *((b, a) if few_rows else (a, b))) | {"TRANSPOSED": few_rows},
         grid=[ceil_div(as_value(x_rows), tile.x) * ceil_div(as_value(y_rows), tile.y)],
         warps=tile.warps,
         stages=tile.stages,
@@ -46,7 +46,7 @@ def build(plan: GpuPlan, gpu: Gpu, symbol: str, arguments: Mapping[Role, Value],
     return tensors.elementwise([product], storage(matmul.result), lambda value: codecs.encode(value, matmul.result))
 
 
-def _pointers(name: str, side: DeviceOperand, global_scale: Value | None) -> dict[str, triton.Input]:
+def pointers(name: str, side: DeviceOperand, global_scale: Value | None) -> dict[str, triton.Input]:
     found = {name: triton.Input(side.elements, side.operand.element)}
     if side.scales is not None and side.operand.scale:
         found[f"{name}_scale"] = triton.Input(side.scales, side.operand.scale.dtype)
@@ -55,7 +55,7 @@ def _pointers(name: str, side: DeviceOperand, global_scale: Value | None) -> dic
     return found
 
 
-def _constants(plan: GpuPlan, tile: tiles.Tile, x: DeviceOperand, y: DeviceOperand) -> dict[str, object]:
+def constants(plan: GpuPlan, tile: tiles.Tile, x: DeviceOperand, y: DeviceOperand) -> dict[str, object]:
     def scaling(side: DeviceOperand) -> str:
         scale = side.operand.scale
         if plan.unit and plan.unit.unpacks:

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from scaledmm.core.layouts import ceil_div
 from scaledmm.core.operands import Operand, Quantiser
 from scaledmm.ir import tensors
-from scaledmm.ir.types import F32, I8, I32, Type, tensor
+from scaledmm.ir.types import F32, I8, I32, INDEX, Type, tensor
 from scaledmm.ir.values import Value, select
 from scaledmm.kernels import codecs
 from scaledmm.kernels.quantise import rules
 from scaledmm.ops.matmul import Matmul, Role
+
+
+@dataclass(frozen=True)
+class Groups:
+    count: int
+    of_rows: Value  # int32; `count` for a row that is in no group
+
+    def of(self, row: Value) -> Value:
+        return tensors.extract(self.of_rows, row).to(INDEX).min(self.count - 1)
 
 
 def with_quantised_a(matmul: Matmul, arguments: dict[Role, Value]) -> dict[Role, Value]:
@@ -21,22 +32,35 @@ def with_quantised_a(matmul: Matmul, arguments: dict[Role, Value]) -> dict[Role,
     return {role: tensors.cast(made[role], tensor(item.shape, item.dtype)) for role, item in needed.items()}
 
 
-def quantise(x: Value, quantiser: Quantiser, operand: Operand, calibration: Value | None) -> tuple[Value, Value]:
-    """The elements [M, stored K] and the flat plain scales of `x` [M, K]. `calibration` has the shape [1]."""
+def quantise(
+    x: Value, quantiser: Quantiser, operand: Operand, calibration: Value | None, groups: Groups | None = None
+) -> tuple[Value, Value]:
+    """The elements [M, stored K] and the flat plain scales of `x` [M, K]. `calibration` has the shape [1].
+
+    Each of `groups` is quantised as a tensor of its own. There is then a calibration a group, and a scale a row.
+    """
     scale, (rows, k) = operand.scale, tensors.sizes(x)
     assert scale is not None and isinstance(k, int)
     block, per_byte = scale.block_k or k, operand.element.per_byte
-    largest = _largest(x, quantiser, block, per_row=scale.block_rows is not None)
+    per_row = scale.block_rows is not None or groups is not None
+    largest = _largest(x, quantiser, block, per_row)
+    if groups is not None and scale.block_rows is None:
+        largest = _largest_of_own_group(largest, groups)
+
+    def own_calibration() -> Value | None:
+        if calibration is None:
+            return None
+        return tensors.extract(calibration, 0 if groups is None else groups.of(tensors.loop_index(0)))
 
     def scale_of(magnitude: Value) -> tuple[Value, Value]:
-        return rules.block_scale(quantiser, magnitude, None if calibration is None else tensors.extract(calibration, 0))
+        return rules.block_scale(quantiser, magnitude, own_calibration())
 
     stored = tensors.elementwise([largest], Type(scale.dtype.storage), lambda magnitude: scale_of(magnitude)[0])
     factors = tensors.elementwise([largest], F32, lambda magnitude: scale_of(magnitude)[1])
 
     def byte(row: Value, column: Value) -> Value:
         first = column * per_byte
-        factor = tensors.extract(factors, 0 if scale.block_rows is None else row, first // block)
+        factor = tensors.extract(factors, row if per_row else 0, first // block)
         values = [codecs.decode(tensors.extract(x, row, first + i), quantiser.source) for i in range(per_byte)]
         low, *high = (rules.element_code(quantiser, value, factor) for value in values)
         return low | high[0] << 4 if high else low
@@ -70,3 +94,13 @@ def _largest(x: Value, quantiser: Quantiser, block: int, per_row: bool) -> Value
         return largest
     overall = tensors.generic([(largest, "rb")], (tensors.full([blocks], 0, I32), "b"), Value.max)
     return tensors.reshape(overall, [1, blocks])
+
+
+def _largest_of_own_group(of_rows: Value, groups: Groups) -> Value:
+    def widen(group: Value, magnitude: Value, most: Value) -> Value:
+        return select(group.to(INDEX).eq(tensors.loop_index(0)), most.max(magnitude), most)
+
+    rows = tensors.dim(of_rows, 0)
+    inputs = [(groups.of_rows, "r"), (tensors.reshape(of_rows, [rows]), "r")]
+    largest = tensors.generic(inputs, (tensors.full([groups.count], 0, I32), "g"), widen)
+    return tensors.generate([rows, 1], I32, lambda row, _: tensors.extract(largest, groups.of(row)))

@@ -9,8 +9,9 @@ from scaledmm.errors import Diagnostic
 from scaledmm.ir import control, dialect, tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.tensors import Size
-from scaledmm.ir.types import I32, I64, INDEX
-from scaledmm.ir.values import Value, select
+from scaledmm.ir.types import I32, INDEX
+from scaledmm.ir.values import Value, as_value, select
+from scaledmm.kernels.offsets import sum_over_groups
 from scaledmm.lowering.binding.kernels import Binding
 from scaledmm.ops.grouped_matmul import OFFSETS, GroupedMatmul, GroupedRole
 from scaledmm.ops.matmul import SIDES, Role
@@ -28,11 +29,17 @@ class _Limit:
 
 
 def check_offsets(binding: Binding, arguments: Arguments) -> None:
-    limits, first = list(_limits(binding.description, arguments)), tensors.full((), 0, I32)
-    for number, limit in reversed(list(enumerate(limits, 1))):
-        first = _noted(first, number, limit, arguments[OFFSETS])
+    limits = list(_limits(binding.description, arguments))
+
+    def first_fault(_: Value) -> Value:
+        found = as_value(0, I32)
+        for number, limit in reversed(list(enumerate(limits, 1))):
+            found = select(sum_over_groups(arguments[OFFSETS], limit.cost) > limit.most, number, found)
+        return found
+
+    first = tensors.generate([1], I32, first_fault)
     with _place_to_wait(binding):
-        found = tensors.extract(first)
+        found = tensors.extract(first, 0)
         for number, limit in enumerate(limits, 1):
             control.require(found.ne(number), str(Diagnostic(binding.where, limit.fault)))
 
@@ -62,16 +69,6 @@ def _room_for_scales(grouped: GroupedMatmul, arguments: Arguments, elements: Rol
     padding = "4 blocks" if grouped.cut == "K" else "128 rows"
     fault = f"scale_{elements} is too short for these offs; each group's scales are padded to a multiple of {padding}"
     return _Limit(cost, tensors.dim(arguments[scales], 0), fault)
-
-
-def _noted(earlier: Value, number: int, limit: _Limit, offsets: Value) -> Value:
-    def add(end: Value, total: Value) -> Value:
-        group = tensors.loop_index(0)
-        start = select(group.eq(0), 0, tensors.extract(offsets, (group - 1).max(0)))
-        return total + limit.cost(start.to(INDEX, signed=True), end.to(INDEX, signed=True)).to(I64)
-
-    total = tensors.generic([(offsets, "g")], (tensors.full((), 0, I64), ""), add)
-    return tensors.elementwise([total, earlier], I32, lambda x, other: select(x.to(INDEX) > limit.most, number, other))
 
 
 def _place_to_wait(binding: Binding) -> mlir.InsertionPoint:

@@ -62,7 +62,7 @@ def _without_comments(module):
 
 def _read_body(kernel, body):
     """Returns its length. Names that inline assembly declares inside braces get the scope's number."""
-    scopes, position = [{}], 0
+    scopes, position, used_bytes = [{}], 0, None
     while scopes:
         token = _TOKEN.match(body, position)
         position, text = token.end(), token["statement"]
@@ -81,9 +81,24 @@ def _read_body(kernel, body):
                     kernel.register_types[each + suffix] = type
                     if suffix:
                         scopes[-1][each] = each + suffix
+        elif mask := re.fullmatch(r'\.pragma "used_bytes_mask (\w+)"', text):
+            used_bytes = int(mask[1], 0)
         elif not text.startswith("."):
-            kernel.statements.append(_statement(text, scopes[-1]))
+            statement = _statement(text, scopes[-1])
+            kernel.statements += [statement] if used_bytes is None else _used_words(statement, used_bytes)
+            used_bytes = None
     return position
+
+
+def _used_words(load, mask):
+    """LLVM may widen a load to its alignment, past the end of a buffer. It then says which bytes it means."""
+    parts = re.fullmatch(r"(ld\S*?)(?:\.v\d)?(\.[a-z](\d+))", load.opcode)
+    (results, (base, offset)), size = load.operands, int(parts[3]) // 8
+    return [
+        Statement(load.guard, parts[1] + parts[2], [result, Address(base, offset + index * size)])
+        for index, result in enumerate(results if isinstance(results, list) else [results])
+        if mask >> index * size & (1 << size) - 1
+    ]
 
 
 def _statement(text, renamed):

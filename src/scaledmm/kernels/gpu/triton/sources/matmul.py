@@ -16,7 +16,7 @@ def matmul(
     TILE_X: tl.constexpr, TILE_Y: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
     """X times Y transposed."""
-    x_index, y_index = _tile_indices(x_rows, y_rows, TILE_X, TILE_Y)
+    x_index, y_index = tile_indices(x_rows, y_rows, TILE_X, TILE_Y)
     # Rows past the end read the last row, which keeps masks out of the loop.
     x_row, y_row = tl.minimum(x_index, x_rows - 1).to(tl.int64), tl.minimum(y_index, y_rows - 1).to(tl.int64)
     depth = tl.arange(0, TILE_K // PER_BYTE)
@@ -40,6 +40,18 @@ def matmul(
             total += tl.dot(left, right) * (left_scale[:, None] * right_scale[None, :])
         else:
             total = tl.dot(left, right, total, max_num_imprecise_acc=PROMOTE)
+    finish(
+        total, x_scale, x_global, x_bias, y_scale, y_global, y_bias, out, x_rows, y_rows, x_index, y_index,
+        x_row, y_row, X_SCALING, Y_SCALING, TRANSPOSED,
+    )  # fmt: skip
+
+
+@triton.jit
+def finish(
+    total, x_scale, x_global, x_bias, y_scale, y_global, y_bias, out, x_rows, y_rows, x_index, y_index, x_row, y_row,
+    X_SCALING: tl.constexpr, Y_SCALING: tl.constexpr, TRANSPOSED: tl.constexpr,
+):  # fmt: skip
+    """Applies what is the same along K to a tile's sums, and stores them."""
     total = _scaled(total, x_scale, x_global, x_row[:, None], X_SCALING)
     total = _scaled(total, y_scale, y_global, y_row[None, :], Y_SCALING)
     if x_bias is not None:
@@ -52,7 +64,7 @@ def matmul(
 
 
 @triton.jit
-def _tile_indices(x_rows, y_rows, TILE_X: tl.constexpr, TILE_Y: tl.constexpr):
+def tile_indices(x_rows, y_rows, TILE_X: tl.constexpr, TILE_Y: tl.constexpr):
     per_group = _GROUP * tl.cdiv(y_rows, TILE_Y)
     first, within = tl.program_id(0) // per_group * _GROUP, tl.program_id(0) % per_group
     height = tl.minimum(tl.cdiv(x_rows, TILE_X) - first, _GROUP)

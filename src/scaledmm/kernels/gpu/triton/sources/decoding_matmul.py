@@ -1,0 +1,98 @@
+"""The scaled matmul for operands that a GPU's matrix units do not take: each tile is decoded on its way to them."""
+
+# mypy: disable-error-code="no-untyped-def"
+
+import triton
+import triton.language as tl
+
+from .matmul import finish, tile_indices
+
+
+@triton.jit
+def decoding_matmul(
+    x, x_scale, x_global, x_bias, y, y_scale, y_global, y_bias, out, x_rows, y_rows,
+    K: tl.constexpr, BLOCK: tl.constexpr, DECODED: tl.constexpr,
+    X_FORMAT: tl.constexpr, X_SCALE_FORMAT: tl.constexpr, Y_FORMAT: tl.constexpr, Y_SCALE_FORMAT: tl.constexpr,
+    X_SCALING: tl.constexpr, Y_SCALING: tl.constexpr, TRANSPOSED: tl.constexpr,
+    TILE_X: tl.constexpr, TILE_Y: tl.constexpr, TILE_K: tl.constexpr,
+):  # fmt: skip
+    """X times Y transposed. A format is the name of a low-precision type, whose pointer is one to bytes."""
+    x_index, y_index = tile_indices(x_rows, y_rows, TILE_X, TILE_Y)
+    x_row, y_row = tl.minimum(x_index, x_rows - 1).to(tl.int64), tl.minimum(y_index, y_rows - 1).to(tl.int64)
+    total = tl.zeros((TILE_X, TILE_Y), tl.float32)
+    for k in range(0, K, TILE_K):
+        left = _tile(x, x_scale, x_row, k, K, BLOCK, TILE_K, X_FORMAT, X_SCALE_FORMAT, X_SCALING, DECODED)
+        right = _tile(y, y_scale, y_row, k, K, BLOCK, TILE_K, Y_FORMAT, Y_SCALE_FORMAT, Y_SCALING, DECODED).T
+        if X_SCALING == "BLOCK_SUMS" or Y_SCALING == "BLOCK_SUMS":
+            left_scale = _sum_scale(x_scale, x_row, k, K, BLOCK, X_SCALE_FORMAT, X_SCALING)
+            right_scale = _sum_scale(y_scale, y_row, k, K, BLOCK, Y_SCALE_FORMAT, Y_SCALING)
+            total += tl.dot(left, right, input_precision="ieee") * (left_scale[:, None] * right_scale[None, :])
+        else:
+            total = tl.dot(left, right, total, input_precision="ieee")
+    finish(
+        total, x_scale, x_global, x_bias, y_scale, y_global, y_bias, out, x_rows, y_rows, x_index, y_index,
+        x_row, y_row, X_SCALING, Y_SCALING, TRANSPOSED,
+    )  # fmt: skip
+
+
+@triton.jit
+def _tile(
+    elements, scales, rows, k, K: tl.constexpr, BLOCK: tl.constexpr, TILE_K: tl.constexpr,
+    FORMAT: tl.constexpr, SCALE_FORMAT: tl.constexpr, SCALING: tl.constexpr, DECODED: tl.constexpr,
+):  # fmt: skip
+    if FORMAT == "float4_e2m1fn_x2":
+        pairs = tl.load(elements + rows[:, None] * (K // 2) + k // 2 + tl.arange(0, TILE_K // 2)[None, :])
+        values = _decode(tl.join(pairs & 15, pairs >> 4).reshape(rows.shape[0], TILE_K), FORMAT)
+    else:
+        values = _decode(tl.load(elements + rows[:, None] * K + k + tl.arange(0, TILE_K)[None, :]), FORMAT)
+    if SCALING == "ELEMENTS":
+        BLOCKS: tl.constexpr = (TILE_K + BLOCK - 1) // BLOCK
+        stored = tl.load(scales + rows[:, None] * (K // BLOCK) + k // BLOCK + tl.arange(0, BLOCKS)[None, :])
+        values = values.reshape(rows.shape[0], BLOCKS, TILE_K // BLOCKS) * _decode(stored, SCALE_FORMAT)[:, :, None]
+        values = values.reshape(rows.shape[0], TILE_K)
+    if DECODED == "bfloat16":
+        if values.dtype == tl.float32:  # exact in bfloat16, so its upper half is all of it
+            values = (values.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        values = values.to(tl.float16 if DECODED == "float16" else tl.float32)
+    return values
+
+
+@triton.jit
+def _sum_scale(scales, rows, k, K: tl.constexpr, BLOCK: tl.constexpr, FORMAT: tl.constexpr, SCALING: tl.constexpr):
+    if SCALING == "BLOCK_SUMS":
+        found = _decode(tl.load(scales + rows * (K // BLOCK) + k // BLOCK), FORMAT).to(tl.float32)
+    else:
+        found = tl.full(rows.shape, 1, tl.float32)
+    return found
+
+
+@triton.jit
+def _decode(stored, FORMAT: tl.constexpr):
+    """Low-precision codes as float32. Other values stay as they are."""
+    if FORMAT is None:
+        values = stored
+    else:
+        codes = stored.to(tl.uint32) & 255
+        if FORMAT == "float8_e8m0fnu":
+            bits = tl.where(codes == 0, 1 << 22, tl.where(codes == 255, 0x7FC00000, codes << 23))
+            values = bits.to(tl.float32, bitcast=True)
+        elif FORMAT == "float4_e2m1fn_x2":
+            values = _number(codes, 3, 1, 1)
+        elif FORMAT == "float8_e4m3fn":
+            values = tl.where(codes & 127 == 127, float("nan"), _number(codes, 7, 3, 7))
+        elif FORMAT == "float8_e5m2":
+            values = (codes << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+        elif FORMAT == "float8_e4m3fnuz":
+            values = tl.where(codes == 128, float("nan"), _number(codes, 7, 3, 8))
+        else:
+            tl.static_assert(FORMAT == "float8_e5m2fnuz")
+            values = tl.where(codes == 128, float("nan"), _number(codes, 7, 2, 16))
+    return values
+
+
+@triton.jit
+def _number(codes, MAGNITUDE_BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr, BIAS: tl.constexpr):
+    """With its fields in a float32's, a code is its value times 2^(BIAS - 127), subnormals included."""
+    bits = codes >> MAGNITUDE_BITS << 31 | (codes & (1 << MAGNITUDE_BITS) - 1) << 23 - MANTISSA_BITS
+    return bits.to(tl.float32, bitcast=True) * 2.0 ** (127 - BIAS)
