@@ -57,7 +57,7 @@ def _emit(arguments: argparse.Namespace) -> None:
     source, output = common.source(arguments), arguments.output
     if output.is_dir() or (isinstance(source, Path) and output.exists() and output.samefile(source)):
         raise InputError(f"{output} is a folder or the source itself; with --emit, -o names a new MLIR file")
-    program = pipeline.read(source, dataclasses.replace(common.options(arguments), kernels="portable"))
+    program = pipeline.read(source, dataclasses.replace(common.options(arguments), kernels="portable"), for_iree=False)
     with program.editing():
         if arguments.emit == "torch":
             verifiers.verify(program)

@@ -48,8 +48,8 @@ STAGES = {
     "bytes": (
         Pass("name-entry-point", "importer.entry_point:name_entry_point", "rename the one public function @main"),
         Pass("read-signature", "importer.entry_point:read_signature", "read how @main is called", parsed_only=True),
-        Pass("check-indices", "lowering.torch.indices:check_indices", "check the indices that come from data"),
-        Pass("legalise", "lowering.torch:legalise", "make low-precision floats bytes, and round as eager does"),
+        Pass("check-indices", "lowering.torch.checks:check_values", "check indices and divisors that come from data"),
+        Pass("legalise", "lowering.torch:legalise", "lower each Torch op as its row of the table of ops says"),
     ),
     "kernels": (
         Pass("guard-cache", "lowering.cache_guard:guard_cache", "check each token's position and sequence"),

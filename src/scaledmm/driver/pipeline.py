@@ -30,14 +30,15 @@ def is_mlir(source: Source) -> TypeGuard[Path]:
     return isinstance(source, Path) and source.suffix.lower() == ".mlir"
 
 
-def read(source: Source, options: Options) -> Program:
-    """Any source, as Torch dialect or TOSA with its weights beside it."""
+def read(source: Source, options: Options, for_iree: bool = True) -> Program:
+    """Any source, as Torch dialect or TOSA with its weights beside it. Only IREE needs its ops to be in the table."""
     if is_mlir(source):
         program = mlir_text.read(source)
     else:
         from scaledmm.importer import fx  # imports torch, which MLIR sources can do without
+        from scaledmm.lowering.torch.table import row_of
 
-        program = fx.to_program(trace(source, options))
+        program = fx.to_program(trace(source, options), row_of) if for_iree else fx.to_program(trace(source, options))
     passes.run_stage("torch", program, options)
     return program
 

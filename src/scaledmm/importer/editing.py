@@ -49,6 +49,12 @@ def hint(size: int | torch.SymInt) -> int | None:
     return known if isinstance(known, int) else None
 
 
+def replace_uses(old: Node, new: Any) -> None:
+    """`new` is a node or a constant."""
+    for user in list(old.users):
+        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda node: new if node is old else node)
+
+
 class Inserter:
     """Adds nodes just before `anchor`, with its layer and source line."""
 
@@ -56,12 +62,15 @@ class Inserter:
         self.anchor = anchor
 
     def __call__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        values, named = map_arg((args, kwargs), lambda source: source.meta["val"])
+        return self.traced(target, args, kwargs, target(*values, **named))
+
+    def traced(self, target: Callable[..., Any], args: Any, kwargs: Any, value: Any) -> Node:
+        """For a call whose fake value is known."""
         graph = self.anchor.graph
         with graph.inserting_before(self.anchor):
-            node = graph.call_function(target, args, kwargs)
-        node.meta.update({key: self.anchor.meta[key] for key in _PROVENANCE if key in self.anchor.meta})
-        values, named = map_arg((args, kwargs), lambda source: source.meta["val"])
-        node.meta["val"] = target(*values, **named)
+            node = graph.call_function(target, tuple(args), dict(kwargs))
+        node.meta.update({key: self.anchor.meta[key] for key in _PROVENANCE if key in self.anchor.meta}, val=value)
         return node
 
     def size(self, tensor: Node, axis: int) -> Node | int:

@@ -18,7 +18,6 @@ from torch.utils._pytree import tree_map_only
 from scaledmm import patches
 from scaledmm.errors import Error, UnsupportedProgramError
 from scaledmm.importer import export_failures, out_overloads, signatures
-from scaledmm.importer.decompositions import decompositions
 from scaledmm.importer.trace import Constant, Trace, copy_graph
 
 _CONSTANTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -50,7 +49,7 @@ def trace(original: ExportedProgram, functional: bool = False) -> Trace:
     """`functional` vouches that nothing is mutated and no tensor is a subclass, which saves a second, slow trace."""
     with _tracing(), patches.export_keeping_copies(), out_overloads.rewritten(original.graph_module):
         # This also makes the graph functional, and opens tensor subclasses: torchao's matmuls hide inside them.
-        exported = original if functional else original.run_decompositions(decompositions(original))
+        exported = original if functional else original.run_decompositions({})
     graph, _ = copy_graph(exported.graph)
     results: Any = graph.output_node().args[0]
     constants = _constants(exported, graph)

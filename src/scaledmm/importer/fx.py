@@ -12,7 +12,7 @@ from scaledmm import patches
 from scaledmm.core import dtypes
 from scaledmm.core.weights import Array, Weight
 from scaledmm.errors import Diagnostic, InputError, Origin, UnsupportedProgramError
-from scaledmm.importer import effects, workarounds
+from scaledmm.importer import decompositions, effects, workarounds
 from scaledmm.importer.call_sites import ARGUMENTS, EXAMPLE_SHAPES
 from scaledmm.importer.editing import example, hint, is_scaled_mm, named_arguments
 from scaledmm.importer.folding import fold_constants
@@ -21,25 +21,29 @@ from scaledmm.importer.trace import Constant, Trace
 from scaledmm.ir import control, dialect
 from scaledmm.ir.bindings import mlir, new_context, within
 from scaledmm.ir.program import Program, before, erase_dead, location
+from scaledmm.ir.torch_ops import STRICT_SHAPES
 from scaledmm.ir.values import Value, attribute, create, emit
 
 _SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def to_program(trace: Trace) -> Program:
-    """Leaves `trace` as it is."""
+def to_program(trace: Trace, is_core: decompositions.IsCore = decompositions.is_known_to_torch_mlir) -> Program:
+    """Leaves `trace` as it is. Each op that is not core is decomposed, or noted among the refusals."""
     trace = trace.copy()
     effects.refuse_random(trace.graph)
     effects.keep_assertions(trace.graph)
     fold_constants(trace)
     workarounds.rewrite(trace)
     _return_state(trace)
+    refusals = decompositions.decompose(trace, is_core)
+    effects.keep_assertions(trace.graph)  # those of the decompositions
     for node in trace.graph.find_nodes(op="placeholder"):
         if not node.users and (node in trace.constants or not _is_argument(node)):
             trace.graph.erase_node(node)
     with within(new_context()):
-        module, main = _import(trace.graph)
-        program = Program(module, signature=trace.signature)
+        module, main = _import(trace.graph, refusals)
+        main.attributes[STRICT_SHAPES] = mlir.UnitAttr.get()
+        program = Program(module, signature=trace.signature, refusals=refusals)
         _name_constants(program, main, trace)
         _record_example_shapes(program, trace.graph)
         erase_dead(program)
@@ -67,13 +71,15 @@ class _Locations(ContextCache):
         return location(origin_of(node))
 
 
-def _import(graph: Graph) -> tuple[mlir.Module, mlir.Operation]:
+def _import(graph: Graph, refusals: list[Diagnostic]) -> tuple[mlir.Module, mlir.Operation]:
     importer = FxImporter(context=mlir.Context.current)
     locations = _Locations(mlir.Context.current)
     try:
         with patches.importer_locating_by(importer, locations):
             return importer.module, importer.import_stateless_graph(graph).operation
     except Exception as error:
+        if refusals:
+            raise UnsupportedProgramError(*refusals) from error
         node = locations.node
         cause = str(error).partition("{")[0].strip(" ,\n")
         message = f"torch-mlir cannot import {node.target if node else 'the program'}: {type(error).__name__}: {cause}"

@@ -9,7 +9,7 @@ from typing import Any
 
 from scaledmm.core.signature import Signature
 from scaledmm.core.weights import Weight
-from scaledmm.errors import Origin
+from scaledmm.errors import Diagnostic, Origin
 from scaledmm.ir.bindings import mlir, within
 from scaledmm.ir.values import Value
 
@@ -23,6 +23,7 @@ class Program:
     signature: Signature | None = None  # None until it is read from the types of `@main`
     calls: list[dict[str, Any]] = field(default_factory=list)  # a row for each op that has been given its kernel
     decode_entry: str | None = None  # the name of the copy of `@main` for dynamic sizes of 1, once there is one
+    refusals: list[Diagnostic] = field(default_factory=list)  # of ops that have no row; only a compile raises them
 
     def editing(self) -> contextlib.AbstractContextManager[None]:
         """Passes expect to run inside this."""

@@ -15,6 +15,7 @@ from scaledmm.ir.values import Value, emit
 
 OPAQUE = "torch.operator"  # stands for any operation that torch-mlir does not know
 LIST = "torch.prim.ListConstruct"
+STRICT_SHAPES = "torch.assume_strict_symbolic_shapes"  # on a function whose sizes are checked before it is called
 CASTS = (
     "torch.aten._to_copy",
     "torch.aten.to.dtype",

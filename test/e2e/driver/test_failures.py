@@ -108,7 +108,7 @@ def test_a_crash_leaves_a_reproducer_that_the_real_compiler_reads(tmp_path, monk
 
 
 def test_an_error_of_the_compiler_is_traced_to_its_layer(tmp_path, monkeypatch):
-    script = 'echo "input.mlir:$(grep -n aten.tanh input.mlir | cut -d: -f1):3: error: too hard" >&2; exit 1'
+    script = 'echo "input.mlir:$(grep -n math.tanh input.mlir | cut -d: -f1):3: error: too hard" >&2; exit 1'
     monkeypatch.setattr(iree_compile, "_compiler", lambda: stand_in_compiler(tmp_path, script))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with pytest.raises(scaledmm.CompilerError, match=r"layer '1'.*too hard"):

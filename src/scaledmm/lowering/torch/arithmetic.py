@@ -5,17 +5,15 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import DType
-from scaledmm.ir.types import F32, I32, Type
-from scaledmm.ir.values import Value, as_value, emit, fma, select
+from scaledmm.ir.types import F32
+from scaledmm.ir.values import Value, as_value, emit, select
 from scaledmm.kernels import exact
+from scaledmm.lowering.torch import division, transcendental
+from scaledmm.lowering.torch.transcendental import builtin
 
 Binary = Callable[[Value, Value], Value]
-_FLOAT32 = (dtypes.F32,)
-_TAU_PARTS = (6.2831854820251465, -1.7484555314695172e-07, -6.860498e-15)  # float32 numbers whose sum is 2 pi
 
 
 @dataclass(frozen=True)
@@ -37,15 +35,9 @@ class Formula:
     """`compute` takes a unit and the operands, all of one type, but for conditions, which stay booleans."""
 
     compute: Callable[..., Value]
-    always: bool = False  # whether IREE gets it wrong, or lacks it, on 32-bit types too
     compares: bool = False  # whether the operands meet in their promoted type, and not in the result's
     condition: int | None = None  # the position of a condition
     wide_scalar: bool = False  # whether eager keeps a scalar second operand in float32
-    computes_in: tuple[DType, ...] = (dtypes.F32, dtypes.F64, dtypes.I32, dtypes.I64)
-
-
-def _math(name: str, *operands: Value) -> Value:
-    return emit(f"math.{name}", operands, operands[0].type)
 
 
 def _negated(x: Value) -> Value:
@@ -75,14 +67,20 @@ def _clamp(unit: Unit, x: Value, low: Value | None, high: Value | None = None) -
     return x if high is None else _extreme(unit, x, high, operator.lt)
 
 
-def _whole(name: str) -> Formula:
-    """Rounding up or down, which depends on the sign of a subnormal."""
-    return Formula(lambda unit, x: _math(name, unit.comparable(x, x)[0]), computes_in=_FLOAT32)
+def _whole(rounded: Callable[[Value], Value]) -> Formula:
+    """Rounding up or down depends on the sign of a subnormal."""
+    return Formula(lambda unit, x: rounded(unit.comparable(x, x)[0]) if x.type.is_float else x)
+
+
+def _nearest_even(x: Value) -> Value:
+    """A sum with a number whose last place is 1 rounds so, and needs no instruction that a target may lack."""
+    size, anchor = builtin("absf", x), 2.0 ** (23 if x.type == F32 else 52)
+    return builtin("copysign", select(size < anchor, size + anchor - anchor, size), x)
 
 
 def _sign(unit: Unit, x: Value) -> Value:
     x = unit.comparable(x, x)[0]
-    return (x > 0.0).to(F32) - (x < 0.0).to(F32)
+    return (x > 0).to(x.type) - (x < 0).to(x.type)
 
 
 def _shift_left(unit: Unit, x: Value, count: Value) -> Value:
@@ -91,36 +89,6 @@ def _shift_left(unit: Unit, x: Value, count: Value) -> Value:
 
 def _shift_right(unit: Unit, x: Value, count: Value) -> Value:
     return x.shift_right_signed(select(count < 0, x.type.bits - 1, count.min(x.type.bits - 1)))
-
-
-def _exp2(unit: Unit, x: Value) -> Value:
-    """Exact at every integer."""
-    bounded = x.max(-200.0).min(200.0)
-    whole = _math("roundeven", bounded)
-    fraction = bounded - whole
-    power = exact.join(select(fraction.eq(0.0), 1.0, _math("exp2", fraction)), whole.to(I32, signed=True))
-    return select(x.ne(x), x, power)
-
-
-def _log2(unit: Unit, x: Value) -> Value:
-    """Exact at every power of two, and rounded well beside one, where `floor` and `ceil` would show an error."""
-    significand, exponent = exact.split(x)
-    upper = significand > math.sqrt(2)
-    return (exponent + upper.to(I32)).to(F32, signed=True) + _math(
-        "log2", select(upper, significand * 0.5, significand)
-    )
-
-
-def _periodic(name: str) -> Formula:
-    """IREE reduces the angle with a float32 pi, which is off by 1e-3 at the positions of a long context."""
-
-    def compute(unit: Unit, x: Value) -> Value:
-        turns = _math("roundeven", x * (1 / math.tau))
-        for part in _TAU_PARTS:
-            x = fma(turns, as_value(-part, x.type), x)
-        return _math(name, x)
-
-    return Formula(compute, always=True, computes_in=_FLOAT32)
 
 
 def _integer_power(base: Value, exponent: Value) -> Value:
@@ -132,16 +100,19 @@ def _integer_power(base: Value, exponent: Value) -> Value:
 
 
 def _power(unit: Unit, base: Value, exponent: Value) -> Value:
-    """IREE takes exp(exponent * log(base)), which is right only for a finite, positive base."""
-    if not base.type.is_float:
-        return _integer_power(base, exponent)
-    size = _math("absf", base)
-    power = select(size.eq(2.0), _exp2(unit, exponent), _math("powf", size, exponent))
-    power = select(exponent.eq(0.0) | size.eq(1.0), 1.0, power)
-    whole = _math("floor", exponent).eq(exponent)
-    odd = whole & (_math("floor", exponent * 0.5) * 2.0).ne(exponent)
-    undefined = (base < 0.0) & (base > -math.inf) & ~whole
-    return select(undefined, math.nan, select(odd, _math("copysign", power, base), power))
+    return (transcendental.power if base.type.is_float else _integer_power)(base, exponent)
+
+
+def _sigmoid(x: Value) -> Value:
+    return 1.0 / (transcendental.exp(_negated(x)) + 1)
+
+
+def _gelu_by_tanh(x: Value) -> Value:
+    return x * 0.5 * (transcendental.tanh((x * x * x * 0.044715 + x) * math.sqrt(2 / math.pi)) + 1)
+
+
+def _plain(function: Callable[..., Value], compares: bool = False) -> Formula:
+    return Formula(lambda unit, *operands: function(*operands), compares)
 
 
 # Eager computes these powers without `pow`, and so more exactly.
@@ -151,55 +122,76 @@ CONSTANT_POWERS: dict[float, Formula] = {
     3: Formula(lambda unit, x, _: unit.multiply(unit.multiply(x, x), x)),
     -1: Formula(lambda unit, x, _: unit.divide(as_value(1, x.type), x)),
     -2: Formula(lambda unit, x, _: unit.divide(as_value(1, x.type), unit.multiply(x, x))),
-    0.5: Formula(lambda unit, x, _: _math("sqrt", x), always=True),
-    -0.5: Formula(lambda unit, x, _: 1.0 / _math("sqrt", x), always=True),
+    0.5: Formula(lambda unit, x, _: builtin("sqrt", x)),
+    -0.5: Formula(lambda unit, x, _: 1.0 / builtin("sqrt", x)),
 }
 
 
 def _bitwise(name: str, compute: Callable[[Unit, Value, Value], Value], dunder: str) -> dict[str, Formula]:
-    return dict.fromkeys((f"bitwise_{name}", f"__{dunder}__"), Formula(compute, always=True))
+    return dict.fromkeys((f"bitwise_{name}", f"__{dunder}__"), Formula(compute))
 
 
-# By an operation's family.
+# By an operation's family, and its mode if it has one.
 FORMULAS: dict[str, Formula] = {
     "add": Formula(_add),
     "sub": Formula(_subtract),
     "rsub": Formula(lambda unit, x, y, alpha=None: _subtract(unit, y, x, alpha)),
     "mul": Formula(lambda unit, x, y: unit.multiply(x, y), wide_scalar=True),
     "div": Formula(lambda unit, x, y: unit.divide(x, y), wide_scalar=True),
+    "div trunc": replace(_plain(division.truncated_quotient), wide_scalar=True),
+    "div floor": replace(_plain(division.floored_quotient), wide_scalar=True),
+    "fmod": _plain(division.truncated_remainder),
+    "remainder": _plain(division.floored_remainder),
     "reciprocal": Formula(lambda unit, x: unit.divide(as_value(1, x.type), x)),
+    "neg": _plain(_negated),
+    "abs": _plain(lambda x: builtin("absf", x) if x.type.is_float else x.max(0 - x)),
+    "sign": Formula(_sign),
+    "copysign": _plain(lambda x, y: builtin("copysign", x, y)),
+    "signbit": _plain(lambda x: transcendental.bits_of(x) < 0, compares=True),
     "eq": _comparison(Value.eq),
     "ne": _comparison(Value.ne),
     "lt": _comparison(operator.lt),
     "le": _comparison(operator.le),
     "gt": _comparison(operator.gt),
     "ge": _comparison(operator.ge),
-    "isinf": Formula(lambda unit, x: _math("absf", x).eq(math.inf), always=True, compares=True, computes_in=_FLOAT32),
-    "isfinite": Formula(lambda unit, x: (x - x).eq(0), always=True, compares=True),
-    "clamp": Formula(_clamp, always=True),
-    "clamp_min": Formula(_clamp, always=True),
-    "clamp_max": Formula(lambda unit, x, high: _clamp(unit, x, None, high), always=True),
-    "hardtanh": Formula(_clamp, always=True),
-    "relu6": Formula(lambda unit, x: _clamp(unit, x, as_value(0, x.type), as_value(6, x.type)), always=True),
-    "maximum": Formula(_clamp, always=True),
-    "minimum": Formula(lambda unit, x, high: _clamp(unit, x, None, high), always=True),
+    "isnan": _plain(lambda x: x.ne(x), compares=True),
+    "isinf": _plain(lambda x: builtin("absf", x).eq(math.inf) if x.type.is_float else x.ne(x), compares=True),
+    "isfinite": _plain(lambda x: (x - x).eq(0), compares=True),
+    "logical_not": _plain(lambda x: x.eq(0), compares=True),
+    "logical_and": _plain(lambda x, y: x.ne(0) & y.ne(0), compares=True),
+    "logical_or": _plain(lambda x, y: x.ne(0) | y.ne(0), compares=True),
+    "clamp": Formula(_clamp),
+    "clamp_min": Formula(_clamp),
+    "clamp_max": Formula(lambda unit, x, high: _clamp(unit, x, None, high)),
+    "hardtanh": Formula(_clamp),
+    "relu": Formula(lambda unit, x: _clamp(unit, x, as_value(0, x.type))),
+    "relu6": Formula(lambda unit, x: _clamp(unit, x, as_value(0, x.type), as_value(6, x.type))),
+    "maximum": Formula(_clamp),
+    "minimum": Formula(lambda unit, x, high: _clamp(unit, x, None, high)),
     "where": Formula(lambda unit, condition, x, y: select(condition, x, y), condition=0),
     "masked_fill": Formula(lambda unit, x, condition, y: select(condition, y, x), condition=1),
-    "ceil": _whole("ceil"),
-    "floor": _whole("floor"),
-    "sign": Formula(_sign, always=True, computes_in=_FLOAT32),
-    "copysign": Formula(lambda unit, x, y: _math("copysign", x, y), always=True),
-    "signbit": Formula(lambda unit, x: x.bitcast(Type(f"i{x.type.bits}")) < 0, always=True, compares=True),
-    "exp2": Formula(_exp2, always=True, computes_in=_FLOAT32),
-    "log2": Formula(_log2, always=True, computes_in=_FLOAT32),
-    "log10": Formula(lambda unit, x: _math("log", x) * math.log10(math.e), always=True, computes_in=_FLOAT32),
-    "sin": _periodic("sin"),
-    "cos": _periodic("cos"),
-    "pow": Formula(_power, always=True, computes_in=(dtypes.F32, dtypes.I32, dtypes.I64)),
-    "ldexp": Formula(lambda unit, x, y: unit.multiply(x, _exp2(unit, y)), always=True, computes_in=_FLOAT32),
+    "ceil": _whole(lambda x: builtin("ceil", x)),
+    "floor": _whole(lambda x: builtin("floor", x)),
+    "round": _plain(lambda x: _nearest_even(x) if x.type.is_float else x),
+    "trunc": _whole(division.truncated),
+    "sqrt": _plain(lambda x: builtin("sqrt", x)),
+    "rsqrt": _plain(lambda x: 1.0 / builtin("sqrt", x)),
+    **{
+        name: _plain(getattr(transcendental, name))
+        for name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "atan", "tanh", "erf", "erfc")
+    },
+    "log10": _plain(lambda x: transcendental.log(x) * math.log10(math.e)),
+    "pow": Formula(_power),
+    "ldexp": Formula(lambda unit, x, y: unit.multiply(x, transcendental.exp2(y))),
+    "sigmoid": _plain(_sigmoid),
+    "silu": _plain(lambda x: x * _sigmoid(x)),
+    "gelu none": _plain(lambda x: x * 0.5 * (transcendental.erf(x * math.sqrt(0.5)) + 1)),
+    "gelu tanh": _plain(_gelu_by_tanh),
+    "bitwise_not": _plain(operator.invert),
     **_bitwise("and", lambda unit, x, y: x & y, "and"),
     **_bitwise("or", lambda unit, x, y: x | y, "or"),
     **_bitwise("xor", lambda unit, x, y: x ^ y, "xor"),
     **_bitwise("left_shift", _shift_left, "lshift"),
     **_bitwise("right_shift", _shift_right, "rshift"),
 }
+FORMULAS["floor_divide"] = FORMULAS["div floor"]

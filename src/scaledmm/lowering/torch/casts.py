@@ -10,25 +10,25 @@ from scaledmm.core import dtypes
 from scaledmm.core.dtypes import DType
 from scaledmm.core.scale_shapes import Shape
 from scaledmm.ir import tensors
-from scaledmm.ir.program import Program, before, operands, replace
-from scaledmm.ir.torch_ops import CASTS, dtype_of, shape_of, tensor_type
+from scaledmm.ir.bindings import mlir
+from scaledmm.ir.torch_ops import shape_of, tensor_type
 from scaledmm.ir.torch_types import from_builtin, to_builtin
 from scaledmm.ir.types import F32, I32, I64, Type
-from scaledmm.ir.values import Value
+from scaledmm.ir.values import Value, select
 from scaledmm.kernels import codecs, exact
-from scaledmm.lowering.torch.pointwise import pointwise
+from scaledmm.lowering.torch.pointwise import pointwise, type_of
 
 VIEW = "torch.aten.view.dtype"
 
 
-def lower_casts(program: Program) -> None:
-    for operation in program.operations(*CASTS, VIEW):
-        source, result = operands(operation)[0], Value(operation.result)
-        old, new = dtype_of(source), dtype_of(result)
-        if old is None or new is None or (operation.name != VIEW and old != new and dtypes.E2M1 in (old, new)):
-            continue
-        with before(operation):
-            replace(operation, [(_view if operation.name == VIEW else _cast)(source, old, new, shape_of(result))])
+def lower_cast(operation: mlir.Operation, source: Value, *_: Value) -> Value:
+    result = Value(operation.result)
+    return cast(source, type_of(result), shape_of(result))
+
+
+def lower_view(operation: mlir.Operation, source: Value, _: Value) -> Value:
+    result = Value(operation.result)
+    return _view(source, type_of(source), type_of(result), shape_of(result))
 
 
 def convert(element: Value, old: DType, new: DType) -> Value:
@@ -47,11 +47,20 @@ def convert(element: Value, old: DType, new: DType) -> Value:
     if new == dtypes.BOOL:
         return number.ne(0.0) if old == dtypes.F64 else ~exact.is_zero(number)
     if new.encoding is None:
-        return number.to(I64 if new == dtypes.I64 else I32, signed=True).to(storage)
+        return _whole(number, I64 if new == dtypes.I64 else I32).to(storage)
     return number.to(storage) if new == dtypes.F64 else codecs.encode(number.to(F32), new)
 
 
-def _cast(source: Value, old: DType, new: DType, shape: Shape) -> Value:
+def _whole(number: Value, integer: Type) -> Value:
+    """NaN and what is out of range give the least integer, as on x86. LLVM would assume that they never occur."""
+    limit = 2.0 ** (integer.bits - 1)
+    fits = (number >= -limit) & (number < limit)
+    return select(fits, number, -limit).to(integer, signed=True)
+
+
+def cast(source: Value, new: DType, shape: Shape | None = None) -> Value:
+    """Of a Torch tensor. `shape` may know other sizes than its type does."""
+    old, shape = type_of(source), shape_of(source) if shape is None else shape
     if old == new and shape == shape_of(source):
         return source
     return pointwise([source], shape, new, lambda element: convert(element, old, new))

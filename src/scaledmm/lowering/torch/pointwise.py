@@ -2,31 +2,82 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
-from scaledmm.core.dtypes import DType
+from scaledmm.core.dtypes import BOOL, F32, F64, I32, I64, DType
 from scaledmm.core.scale_shapes import Shape
+from scaledmm.errors import Diagnostic
 from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
+from scaledmm.ir.control import require
+from scaledmm.ir.program import origin, producer
 from scaledmm.ir.tensors import AXES
-from scaledmm.ir.torch_ops import dtype_of, shape_of, tensor_type, torch_int
+from scaledmm.ir.torch_ops import STRICT_SHAPES, dtype_of, integer, literal, shape_of, tensor_type, torch_int
 from scaledmm.ir.torch_types import from_builtin, to_builtin
-from scaledmm.ir.types import Type
-from scaledmm.ir.values import Value, as_value, emit
+from scaledmm.ir.types import INDEX, Type
+from scaledmm.ir.values import Value, as_value, constant, emit, select
+from scaledmm.lowering.torch.transcendental import bits_of, scaled, split
+
+SCALARS = {"!torch.bool": BOOL, "!torch.int": I64, "!torch.float": F64}
+
+
+def type_of(value: Value) -> DType:
+    """Of a Torch tensor or number."""
+    return dtype_of(value) or SCALARS[str(value.raw.type)]
+
+
+def computing_type(dtype: DType) -> DType:
+    """Eager computes in at least 32 bits."""
+    return dtype if dtype in (F64, I64) else F32 if dtype.encoding else I32
+
+
+def number(value: Value, wanted: DType | None = None) -> tuple[Value, DType]:
+    """A Torch number as a builtin one. Some devices have no float64, so it is a float32 if `wanted` computes in it."""
+    dtype, known = type_of(value), literal(value)
+    given = F32 if dtype != BOOL and wanted and computing_type(wanted) == F32 else dtype
+    if known is not None:
+        return constant(known, Type(given.storage)), given
+    builtin = emit(f"torch_c.to_{dtype.storage}", [value], Type(dtype.storage))
+    return _narrowed(builtin) if (dtype, given) == (F64, F32) else builtin.to(Type(given.storage), signed=True), given
+
+
+def _narrowed(x: Value) -> Value:
+    """On the bits, since IREE's host code cannot convert a float64."""
+    significand, exponent = split(x)
+    size = scaled(significand.to(Type(F32.storage), signed=True), exponent.max(-250).min(250))
+    return select(x.ne(x), math.nan, select(bits_of(x) < 0, size * -1.0, size))
+
+
+def size(value: Value) -> tensors.Size:
+    """A Torch integer as a size."""
+    known = integer(value)
+    return number(value)[0].to(INDEX, signed=True) if known is None else known
+
+
+def axis_of(dim: Value, tensor: Value) -> int:
+    """Counted from the start. A 0-d tensor has axis 0, as in eager."""
+    known = integer(dim)
+    assert known is not None
+    return known % max(1, len(shape_of(tensor)))
+
+
+def text(value: Value) -> str | None:
+    defined = producer(value, "torch.constant.str")
+    return None if defined is None else str(defined.attributes["value"].value)
 
 
 def pointwise(inputs: Sequence[Value], shape: Shape, dtype: DType, body: Callable[..., Value]) -> Value:
     """The Torch tensor of `body` on each stored element of `inputs`, which broadcast to `shape`."""
     indexed = [_without_broadcast_axes(value, shape) for value in inputs]
-    sizes = [_size(indexed, axis) if size is None else size for axis, size in zip(AXES, shape, strict=False)]
+    sizes = [_common_size(indexed, axis, size) for axis, size in zip(AXES, shape, strict=False)]
     output = tensors.empty(sizes, Type(dtype.storage)), AXES[: len(shape)]
     result = tensors.generic(indexed, output, lambda *elements: body(*elements[:-1]))
     return from_builtin(result, tensor_type(shape, dtype))
 
 
 def _without_broadcast_axes(value: Value, shape: Shape) -> tuple[Value, str]:
-    own, dtype = list(shape_of(value)), dtype_of(value)
-    assert dtype is not None
+    own, dtype = list(shape_of(value)), type_of(value)
     missing = len(shape) - len(own)
     axes = list(AXES[missing : len(shape)])
     for axis in reversed(range(len(own))):
@@ -36,9 +87,24 @@ def _without_broadcast_axes(value: Value, shape: Shape) -> tuple[Value, str]:
     return to_builtin(value), "".join(axes)
 
 
-def _size(indexed: Sequence[tuple[Value, str]], axis: str) -> tensors.Size:
-    value, axes = next(pair for pair in indexed if axis in pair[1])
-    return as_value(tensors.dim(value, axes.index(axis)))
+def _common_size(indexed: Sequence[tuple[Value, str]], axis: str, static: int | None) -> tensors.Size:
+    sizes = [tensors.dim(value, axes.index(axis)) for value, axes in indexed if axis in axes]
+    common = as_value(sizes[0] if sizes else 1) if static is None else static
+    for other in sizes:
+        if other is not common and tensors.dynamic([other, common]):
+            require_of_sizes(lambda other=other: as_value(other).eq(common))
+    return common
+
+
+def require_of_sizes(condition: Callable[..., Value]) -> None:
+    """Checks on each call what export's guards would. A file has none, and a misfit would be read out of bounds."""
+    point = mlir.InsertionPoint.current
+    function = point.block.owner.operation
+    while function.name != "func.func":
+        function = function.parent
+    if STRICT_SHAPES not in function.attributes:
+        message = "the dynamic sizes of this op's operands do not match"
+        require(condition(), str(Diagnostic(origin(point.ref_operation.operation), message)))
 
 
 def retype(result: Value, dtype: DType, restore: Callable[[Value], Value]) -> None:

@@ -13,10 +13,11 @@ from scaledmm.ir.torch_ops import CASTS, dtype_of, family, tensor_operands
 from scaledmm.ir.values import Value
 from scaledmm.lowering.torch import casts
 from scaledmm.lowering.torch.elementwise import KEEPS_SUBNORMALS, formula_of
-from scaledmm.lowering.torch.extremes import EXTREMES
 from scaledmm.lowering.torch.moves import only_moves
+from scaledmm.lowering.torch.reductions import EXTREMES
 
-_UNAFFECTED = frozenset(("abs", "neg", "round", "trunc", "isnan", "isinf", "logical_not", "logical_and", "logical_or"))
+# A quantiser holds none of these, so the search ends at one.
+_ACTIVATIONS = frozenset(("exp", "log", "tanh", "erf", "sigmoid", "silu", "gelu", "sqrt", "rsqrt", "relu"))
 
 
 def mark_quantisation(program: Program) -> None:
@@ -37,8 +38,8 @@ def _takes_bits(cast: mlir.Operation) -> bool:
 
 
 def _is_simple(operation: mlir.Operation) -> bool:
-    known = family(operation) in _UNAFFECTED or family(operation) in EXTREMES or operation.name in CASTS
-    return known or only_moves(operation) or formula_of(operation) is not None
+    known = family(operation) in EXTREMES or operation.name in CASTS or only_moves(operation)
+    return known or (formula_of(operation) is not None and family(operation) not in _ACTIVATIONS)
 
 
 def _is_reduced(operation: mlir.Operation) -> bool:

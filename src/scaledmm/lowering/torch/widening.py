@@ -8,44 +8,32 @@ from __future__ import annotations
 
 import functools
 
-from scaledmm.core.dtypes import BF16, E8M0, F16, F32, FP8, I32, SCALAR_TYPES, U8, DType
+from scaledmm.core.dtypes import BF16, E8M0, F16, F32, FP8, I32, SCALAR_TYPES, U8
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, before, operands, producer, results
+from scaledmm.ir.program import before, operands, producer, results
 from scaledmm.ir.torch_ops import (
-    CASTS,
     LIST,
     argument_index,
     dtype_of,
     is_none,
-    name_of,
-    shape_of,
     tensor_operands,
-    tensor_type,
     torch_int,
 )
 from scaledmm.ir.values import Value, emit
-from scaledmm.lowering.torch import casts
+from scaledmm.lowering.torch.casts import cast
 from scaledmm.lowering.torch.moves import only_moves
 from scaledmm.lowering.torch.pointwise import retype
 
 WIDER = dict.fromkeys((BF16, F16, *FP8, E8M0), F32) | {U8: I32}
 
 
-def widen(program: Program) -> None:
-    for operation in program.operations():
-        if not name_of(operation).startswith(("aten.", "prims.")) or operation.name in (*CASTS, casts.VIEW):
-            continue
-        values = (*tensor_operands(operation), *results(operation))
-        if any(dtype_of(value) in WIDER for value in values) and not only_moves(operation):
-            with before(operation):
-                _widen_operands(operation)
-            _narrow_results(operation)
-
-
-def _cast(value: Value, dtype: DType) -> Value:
-    """A cast for `casts.lower_casts`, which goes by the types alone."""
-    code = torch_int(SCALAR_TYPES[dtype])
-    return emit("torch.prims.convert_element_type", [value, code], tensor_type(shape_of(value), dtype))
+def widen(operation: mlir.Operation) -> None:
+    """For an operation that is left to the toolchain."""
+    values = (*tensor_operands(operation), *results(operation))
+    if any(dtype_of(value) in WIDER for value in values) and not only_moves(operation):
+        with before(operation):
+            _widen_operands(operation)
+        _narrow_results(operation)
 
 
 def _widen_operands(operation: mlir.Operation) -> None:
@@ -63,11 +51,11 @@ def _widened(value: Value) -> Value:
     if built is not None and any(dtype_of(item) in WIDER for item in operands(built)):
         return emit(LIST, [_widened(item) for item in operands(built)], value.raw.type)
     dtype = dtype_of(value)
-    return _cast(value, WIDER[dtype]) if dtype in WIDER else value
+    return cast(value, WIDER[dtype]) if dtype in WIDER else value
 
 
 def _narrow_results(operation: mlir.Operation) -> None:
     for result in results(operation):
         dtype = dtype_of(result)
         if dtype in WIDER:
-            retype(result, WIDER[dtype], functools.partial(_cast, dtype=dtype))
+            retype(result, WIDER[dtype], functools.partial(cast, new=dtype))

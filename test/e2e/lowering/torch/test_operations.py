@@ -250,8 +250,8 @@ def test_iree_still_needs_these_rewrites(subtests, monkeypatch):
         "exp2": lambda x, n: n[:100].float().exp2(),
         "subnormals": lambda x, n: x * 1e-39,
         "clamp": lambda x, n: x.clamp(-1, 1),
-        "argmax": lambda x, n: x.flip(0).argmax(),
-        "pow": lambda x, n: x[:7] ** x[:7].flip(0),
+        "argmax": lambda x, n: x.roll(-1).argmax(),
+        "pow": lambda x, n: x[:7] ** x[:7].roll(2),
     }
     got, expected = compiled_and_eager(functions, SPECIAL, every_value(torch.uint8))
     for name in functions:

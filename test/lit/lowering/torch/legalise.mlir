@@ -12,7 +12,9 @@ func.func @moved(%x: !torch.vtensor<[4,8],f8E4M3FN>) -> !torch.vtensor<[8,4],f8E
 
 // A cast is integer arithmetic, and only the division that feeds it keeps subnormals.
 // CHECK-LABEL: func.func @quantised
-// CHECK: %[[WIDE:.*]] = torch.aten.div.Tensor
+// CHECK-NOT: math.fma
+// CHECK: arith.divf
+// CHECK: %[[WIDE:.*]] = torch_c.from_builtin_tensor
 // CHECK: math.fma
 // CHECK-NOT: arith.truncf
 // CHECK: arith.trunci %{{.*}} : i32 to i8
@@ -29,7 +31,7 @@ func.func @quantised(%x: !torch.vtensor<[4],f32>, %s: !torch.vtensor<[],f32>) ->
 
 // A 16-bit operation computes in float32 and rounds once.
 // CHECK-LABEL: func.func @widened
-// CHECK: torch.aten.silu %{{.*}} : !torch.vtensor<[?],f32> -> !torch.vtensor<[?],f32>
+// CHECK: math.exp %{{.*}} : f32
 // CHECK: arith.bitcast %{{.*}} : i16 to bf16
 func.func @widened(%x: !torch.vtensor<[?],bf16>) -> !torch.vtensor<[?],bf16> {
   %0 = torch.aten.silu %x : !torch.vtensor<[?],bf16> -> !torch.vtensor<[?],bf16>

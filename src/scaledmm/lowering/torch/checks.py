@@ -1,7 +1,7 @@
-"""Checks indices that come from data, such as an embedding's. IREE would read or write out of bounds, silently.
+"""Checks the values on which eager raises: indices, which IREE would follow out of bounds, and integer divisors.
 
-Each index is clamped, so that no access is out of bounds, and a bad one is noted on the device. Reading that note makes
-the host wait for the device, so one reading serves all the operations before it.
+Each index is clamped, so that no access is out of bounds, and a bad value is noted on the device. Reading that note
+makes the host wait for the device, so one reading serves all the operations before it.
 """
 
 from __future__ import annotations
@@ -9,22 +9,25 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from scaledmm.core import dtypes
+from scaledmm.core.options import Options
 from scaledmm.errors import Diagnostic
 from scaledmm.ir import dialect, tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.control import require
-from scaledmm.ir.program import Program, before, operands, origin
+from scaledmm.ir.program import Program, before, operands, origin, producer, results
 from scaledmm.ir.tensors import AXES
 from scaledmm.ir.torch_ops import LIST, dtype_of, family, items, literal, shape_of, size_of
 from scaledmm.ir.torch_types import from_builtin, to_builtin
 from scaledmm.ir.types import I32, I64
 from scaledmm.ir.values import Value, as_value, emit, select
+from scaledmm.lowering.torch.pointwise import number
 
-_FINE = 2**31 - 1  # the note while no index is bad
+_FINE = 2**31 - 1  # the note while no value is bad
+_DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,14 @@ class _Indexing:
     axis: int | None = None  # the operand that names the axis; without one, the first axis
     wraps: bool = False  # whether eager counts a negative index from the end
     writes: bool = False
+    checked: bool = True  # if not, a decomposition has made the indices, and they are only clamped
 
 
 _OPERATIONS = {
     **dict.fromkeys(["embedding", "embedding_bag", "_embedding_bag"], _Indexing(1)),
     **dict.fromkeys(["gather", "index_select"], _Indexing(2, axis=1)),
-    **dict.fromkeys(["index", "_unsafe_index"], _Indexing(1, wraps=True)),
+    "index": _Indexing(1, wraps=True),
+    "_unsafe_index": _Indexing(1, wraps=True, checked=False),
     **dict.fromkeys(["index_put", "_index_put_impl", "_unsafe_index_put"], _Indexing(1, wraps=True, writes=True)),
     **dict.fromkeys(
         ["scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy"], _Indexing(2, axis=1, writes=True)
@@ -72,20 +77,33 @@ class _Use:
         return str(Diagnostic(origin(self.operation), f"{text}; check the inputs' values"))
 
 
-def check_indices(program: Program) -> None:
-    uses = [use for operation in program.operations() for use in _uses(operation) if not _is_safe(program, use)]
+def check_values(program: Program, options: Options) -> None:
     stateful = bool(program.operations(dialect.STATE_STORE))
-    for _, group in itertools.groupby(uses, lambda use: use.operation.block):
-        checks, in_block = _Checks(), list(group)
-        for use in in_block:
-            with before(use.operation):
-                clamped = checks.clamped(use)
+    work = [(op, [use for use in _uses(op) if not _is_safe(program, use)]) for op in program.operations()]
+    work = [(operation, uses) for operation, uses in work if uses or _may_divide_by_zero(program, operation)]
+    for _, group in itertools.groupby(work, lambda item: item[0].block):
+        checks, in_block = _Checks(options.target.backend != "cpu"), list(group)
+        for operation, uses in in_block:
+            with before(operation):
+                if not uses:
+                    checks.note_zeros(operation)
+                for use in uses:
+                    _substitute(use, checks.clamped(use))
+                    if not use.size:
+                        _require_something_to_index(use)
                 # IREE updates state in place, so a bad index must be found before it is written through.
-                if use is in_block[-1] or (stateful and use.form.writes):
+                if operation is in_block[-1][0] or (stateful and uses and uses[0].form.writes):
                     checks.report()
-                elif not use.size:
-                    _require_something_to_index(use)
-                _substitute(use, clamped)
+
+
+def _may_divide_by_zero(program: Program, operation: mlir.Operation) -> bool:
+    dtype = dtype_of(results(operation)[0]) if family(operation) in _DIVISIONS else None
+    if dtype is None or dtype.encoding or 0 in shape_of(results(operation)[0]):
+        return False
+    divisor = operands(operation)[1]
+    divisor = operands(wrap)[0] if (wrap := producer(divisor, "torch.prim.NumToTensor.Scalar")) else divisor
+    weight = program.weights.get(dialect.weight_name(divisor) or "")
+    return not (literal(divisor) if weight is None else weight.load().all())
 
 
 def _uses(operation: mlir.Operation) -> Iterator[_Use]:
@@ -116,14 +134,15 @@ def _is_safe(program: Program, use: _Use) -> bool:
 class _Checks:
     """The checks of one block."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
         self._clamped: dict[object, Value] = {}
         self._messages: list[str] = []
         self._fault: Value | None = None  # 0-d: the number of the first message that applies, counting from 1
 
     def clamped(self, use: _Use) -> Value:
         """The indices, counted from the start and in range. A KV cache uses the same ones in every layer."""
-        key = (use.index.raw, use.size, use.form.wraps) if use.size is not None else id(use)
+        key = (use.index.raw, use.size, use.form.wraps, use.form.checked) if use.size is not None else id(use)
         if key not in self._clamped:
             index, size = to_builtin(use.index), _size(use)
 
@@ -134,23 +153,39 @@ class _Checks:
             def clamp(given: Value) -> Value:
                 return from_start(given).min(size - 1).max(0).to(index.type.element)
 
-            def note(given: Value, earlier: Value) -> Value:
-                wanted = from_start(given)
-                return earlier.min(select((wanted < 0) | (wanted >= size), as_value(len(self._messages), I32), _FINE))
-
-            self._messages.append(use.message())
-            fault = tensors.full((), _FINE, I32) if self._fault is None else self._fault
-            self._fault = tensors.generic([(index, AXES[: len(index.type.shape)])], (fault, ""), note)
+            if use.form.checked:
+                self._note(index, lambda given: (from_start(given) < 0) | (from_start(given) >= size), use.message())
             self._clamped[key] = from_builtin(
                 tensors.elementwise([index], index.type.element, clamp), use.index.raw.type
             )
         return self._clamped[key]
 
+    def note_zeros(self, division: mlir.Operation) -> None:
+        divisor = operands(division)[1]
+        cause = f"{family(division)} divides an integer by zero; check the inputs' values"
+        message = str(Diagnostic(origin(division), cause))
+        if dtype_of(divisor):
+            self._note(to_builtin(divisor), lambda given: given.eq(0), message)
+        else:
+            require(number(divisor)[0].ne(0), message)
+
+    def _note(self, values: Value, is_bad: Callable[[Value], Value], message: str) -> None:
+        def step(given: Value, earlier: Value) -> Value:
+            return earlier.min(select(is_bad(given), as_value(len(self._messages), I32), _FINE))
+
+        if self._on_gpu and None in values.type.shape:
+            # IREE would compute them in the same kernel, in shared memory that no dynamic size fits.
+            hidden = emit("util.optimization_barrier", [values], values.type)
+            values = emit("flow.tensor.tie_shape", [hidden, *tensors.dynamic(tensors.sizes(values))], values.type)
+        self._messages.append(message)
+        fault = tensors.full((), _FINE, I32) if self._fault is None else self._fault
+        self._fault = tensors.generic([(values, AXES[: len(values.type.shape)])], (fault, ""), step)
+
     def report(self) -> None:
         if self._fault is not None:
             fault = tensors.extract(self._fault)
-            for number, message in enumerate(self._messages, 1):
-                require(fault.ne(number), message)
+            for place, message in enumerate(self._messages, 1):
+                require(fault.ne(place), message)
         self._messages, self._fault = [], None
 
 

@@ -1,0 +1,20 @@
+"""The table of ops as the manual shows it."""
+
+import itertools
+
+from scaledmm.lowering.torch.table import SECTIONS
+from scaledmm.lowering.tosa import TESTED
+
+
+def markdown():
+    lines = ["| Kind | Ops | Lowered by | Types | Only with |", "|---|---|---|---|---|"]
+    for section, rows in SECTIONS.items():
+        for place, (columns, alike) in enumerate(itertools.groupby(rows, _columns)):
+            names = dict.fromkeys(f"`{row.names[0].split('.')[1]}`" for row in alike)
+            lines.append(f"| {' | '.join(['' if place else section, ' '.join(names), *columns])} |")
+    lines.append(f"| In TOSA files | {' '.join(f'`{name}`' for name in sorted(TESTED))} | scaledmm or MLIR | | |")
+    return "\n".join(lines)
+
+
+def _columns(row):
+    return "scaledmm" if row.lowering else "torch-mlir", row.types.name, row.condition.text if row.condition else ""
