@@ -46,7 +46,9 @@ def compile(
     options = Options(targets.resolve(target, index), kernels, v1_scales)
     source = as_source(program, args, kwargs, dynamic_shapes)
     traced = pipeline.trace(source, options, program) if isinstance(program, torch.nn.Module) else source
-    return runtime.Model(pipeline.compile_executable(traced, options, threads, index))
+    executable = pipeline.compile_executable(traced, options, threads, index)
+    pipeline.warn_if_unquantised(executable.folder.manifest.calls)
+    return runtime.Model(executable)
 
 
 def check(

@@ -20,7 +20,6 @@ from scaledmm.checkpoints.progress import Progress
 from scaledmm.checkpoints.step import Step
 from scaledmm.checkpoints.stored import Lazy
 from scaledmm.checkpoints.tokenizer import text_files
-from scaledmm.checkpoints.views import skip_views
 from scaledmm.core import records
 from scaledmm.core.fields import Fields
 from scaledmm.core.options import Options
@@ -82,7 +81,6 @@ def _trace(step: Step, generation: settings.Settings) -> Trace:
     sizes = [wanted if name == "wanted" else tokens for name in step.input_names]
     exported = export.export(step, inputs[: len(sizes)], None, sizes)
     traced = export.trace(exported, functional=not any(map(_mutates, exported.graph.nodes)))
-    skip_views(traced.graph)
     traced.signature = dataclasses.replace(traced.signature, stateful=True)  # the cache
     traced.generation = generation
     return traced

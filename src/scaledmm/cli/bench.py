@@ -1,8 +1,8 @@
 """Time a program or a checkpoint, whole and layer by layer, beside eager PyTorch; or time a compiled model.
 
-A layer is its matmul and its activation's quantiser, compiled alone, so its weight may stay in the cache. It is set
-beside the same product in eager, unquantised. Without --input, a program runs on the inputs that it was exported
-with, and a compiled model or an .mlir file on zeros.
+Each matmul is compiled alone with its activation's quantiser, so its weight may stay in the cache, and is set beside
+the same product in eager, unquantised. The other ops of each layer are compiled alone too. Without --input, a program
+runs on the inputs that it was exported with, and a compiled model or an .mlir file on zeros.
 
 Example:
   scaledmm bench mlp.pt2 --threads 1
@@ -11,6 +11,7 @@ Example:
 from __future__ import annotations
 
 import argparse
+from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from scaledmm.cli import common
 from scaledmm.core import tables
 
 if TYPE_CHECKING:
+    from scaledmm.comparison.parts import PartTime
     from scaledmm.comparison.timing import LayerTime
     from scaledmm.runtime.executable import Executable
 
@@ -50,7 +52,7 @@ def _bench_source(arguments: argparse.Namespace, threads: int) -> None:
 
     import torch
 
-    from scaledmm.comparison import inputs, timing
+    from scaledmm.comparison import inputs, parts, timing
     from scaledmm.driver import pipeline
     from scaledmm.runtime.stopwatch import median_seconds
     from scaledmm.targets import gpu
@@ -67,7 +69,11 @@ def _bench_source(arguments: argparse.Namespace, threads: int) -> None:
     executable = pipeline.compile_executable(trace, options, threads)
     seconds = median_seconds(lambda: executable.run(tensors))
     eager, rows = timing.eager_run(trace, tensors, options)
-    print(*_table(timing.layer_times(trace, rows, options, threads)), _whole(executable, seconds), sep="\n")
+    layers, others = (
+        timing.layer_times(trace, rows, options, threads),
+        parts.part_times(trace, tensors, options, threads),
+    )
+    print(*_table(layers), *_others(others), *_totals(layers, others, seconds), _whole(executable, seconds), sep="\n")
     slower = median_seconds(eager)
     print(f"Eager takes {slower * 1e3:.3f} ms, {slower / seconds:.1f} times as long, with scaledmm.emulate() in place.")
 
@@ -99,3 +105,20 @@ def _table(layers: list[LayerTime]) -> list[str]:
         return row.layer or "-", row.recipe, "x".join(map(str, row.sizes)), row.kernel, *times
 
     return [*tables.aligned([_HEADER, *map(cells, layers)]), ""] if layers else []
+
+
+def _others(parts: list[PartTime]) -> list[str]:
+    rows = [
+        (part.layer or "-", part.kind, f"{part.seconds * 1e3:.3f}", f"{part.eager_seconds * 1e3:.3f}") for part in parts
+    ]
+    return [*tables.aligned([("layer", "kind", "ms", "eager ms"), *rows]), ""] if rows else []
+
+
+def _totals(layers: list[LayerTime], parts: list[PartTime], whole: float) -> list[str]:
+    """What is left over may be negative: in the whole model, IREE fuses some parts, and none pays for a call."""
+    totals = defaultdict(float, matmul=sum(layer.seconds for layer in layers))
+    for part in parts:
+        totals[part.kind] += part.seconds
+    kinds = [*sorted(totals.items(), key=lambda item: -item[1]), ("left over", whole - sum(totals.values()))]
+    rows = [(kind, f"{seconds * 1e3:.3f}", f"{seconds / whole:.0%}") for kind, seconds in kinds]
+    return [*tables.aligned([("kind", "ms", "share"), *rows]), ""]

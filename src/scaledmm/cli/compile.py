@@ -41,7 +41,9 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         from scaledmm.driver import pipeline
 
-        pipeline.build(pipeline.read(Path(arguments.source), options), options, arguments.output)
+        program = pipeline.read(Path(arguments.source), options)
+        pipeline.build(program, options, arguments.output)
+        pipeline.warn_if_unquantised(program.calls)
     return 0
 
 
@@ -49,6 +51,7 @@ def _emit(arguments: argparse.Namespace) -> None:
     from scaledmm import verifiers
     from scaledmm.driver import pipeline
     from scaledmm.exporter import emit_tosa
+    from scaledmm.importer.decompositions import is_known_to_torch_mlir
     from scaledmm.importer.mlir_text import printed
     from scaledmm.lowering.describing.calls import describe_calls
     from scaledmm.lowering.describing.grouped_calls import describe_grouped_calls
@@ -57,7 +60,9 @@ def _emit(arguments: argparse.Namespace) -> None:
     source, output = common.source(arguments), arguments.output
     if output.is_dir() or (isinstance(source, Path) and output.exists() and output.samefile(source)):
         raise InputError(f"{output} is a folder or the source itself; with --emit, -o names a new MLIR file")
-    program = pipeline.read(source, dataclasses.replace(common.options(arguments), kernels="portable"), for_iree=False)
+    program = pipeline.read(
+        source, dataclasses.replace(common.options(arguments), kernels="portable"), is_known_to_torch_mlir
+    )
     with program.editing():
         if arguments.emit == "torch":
             verifiers.verify(program)

@@ -7,6 +7,7 @@ import importlib
 import inspect
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 
 import scaledmm
@@ -37,6 +38,7 @@ def guarded(program: str, command: Callable[[], int]) -> int:
     """The exit status of `command`. A failure becomes a short message, never a traceback."""
     try:
         with patches.torchao_notices_hidden():
+            warnings.showwarning = lambda message, *_, **__: print(f"{program}: warning: {message}", file=sys.stderr)
             return command()
     except scaledmm.Error as error:
         message, status = str(error), error._exit_status

@@ -17,7 +17,8 @@ from scaledmm.comparison.report import Row
 from scaledmm.errors import Diagnostic, Error, InputError
 from scaledmm.importer.origins import origin_of
 from scaledmm.importer.trace import Trace
-from scaledmm.ops.registry import Op
+from scaledmm.kernels.selection import IREES_OWN
+from scaledmm.ops.registry import MATMUL, Op
 from scaledmm.reference.emulation import emulate
 
 
@@ -64,12 +65,12 @@ class Lockstep(torch.fx.Interpreter):
     def _with_kernel(self, node: Node, got: Tensor) -> Tensor:
         (op, reference), layer = self._compiled.references[node.name], origin_of(node).layer
         expected = reference(node, *self.fetch_args_kwargs_from_env(node), self._v1_scales)
-        call, shape = self._next_call(op, layer, expected.sizes), tuple(expected.sizes.values())
+        call, shape = self._next_call(op, layer, expected.sizes), tuple(expected.sizes.values() or got.shape)
         error = worst(expected.errors(got, call["sum_error"]))
         self.rows.append(
             Row(op.name, layer, call.get("recipe", op.name), shape, error, call["kernel"], expected.source)
         )
-        return got
+        return got if expected.like is None else _laid_out(got, expected.like)
 
     def _next_call(self, op: Op, layer: str, sizes: Mapping[str, int]) -> Mapping[str, Any]:
         """The first row left in the manifest that fits."""
@@ -77,16 +78,13 @@ class Lockstep(torch.fx.Interpreter):
             if (call["op"], call["layer"]) == (op.name, layer) and all(call.get(n) in (None, sizes[n]) for n in sizes):
                 self._calls_left.remove(call)
                 return call
-        return {"recipe": "unquantised", "kernel": "IREE's own", "sum_error": 0.0}
+        return {"recipe": "unquantised" if op is MATMUL else op.name, "kernel": IREES_OWN, "sum_error": 0.0}
 
     def _other(self, node: Node, got: Tensor) -> Tensor:
         eager = super().run_node(node)
         error = worst(tolerances.elementwise(got, eager))
         self.rows.append(Row("operation", origin_of(node).layer, f"up to {node.name}", tuple(eager.shape), error))
-        if got.shape != eager.shape:
-            return eager
-        # Later views need eager's strides.
-        return got if eager.is_contiguous() else torch.empty_like(eager).copy_(got)
+        return _laid_out(got, eager)
 
     def _arguments(self, inputs: Sequence[Tensor]) -> list[Any]:
         stored: dict[Any, Any] = {**self._exported.state_dict, **self._exported.constants}
@@ -98,6 +96,13 @@ class Lockstep(torch.fx.Interpreter):
                 constant = self._constants.get(spec.arg.name)
                 arguments.append((constant.load() if constant else stored[spec.target]).cpu())
         return arguments
+
+
+def _laid_out(got: Tensor, eager: Tensor) -> Tensor:
+    """Later views need eager's strides."""
+    if got.shape != eager.shape:
+        return eager
+    return got if eager.is_contiguous() else torch.empty_like(eager).copy_(got)
 
 
 def worst(errors: Tensor) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
@@ -12,6 +13,7 @@ from torch.fx import Node
 
 from scaledmm.comparison.expectation import Expectation, Reference
 from scaledmm.importer.editing import is_scaled_mm
+from scaledmm.importer.fusion.weights import ROUNDS_WEIGHT
 from scaledmm.ir import dialect
 from scaledmm.reference import eager, floats
 from scaledmm.reference.linears import read_linear, read_weight_only
@@ -28,6 +30,8 @@ _LINEARS: dict[str, tuple[int, Callable[..., Product]]] = {
 
 
 def reference_of(node: Node, constant: Set[Node]) -> Reference | None:
+    if node.meta.get(ROUNDS_WEIGHT):
+        return _expected_with_rounded_weight
     return _expected if _is_matmul(node, constant) else None
 
 
@@ -57,6 +61,14 @@ def _expected(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any], v1_sca
     return Expectation(
         sizes, "reference" if pytorch is None else "PyTorch", functools.partial(_errors, product, pytorch)
     )
+
+
+def _expected_with_rounded_weight(
+    node: Node, args: Sequence[Any], kwargs: Mapping[str, Any], v1_scales: str
+) -> Expectation:
+    """Eager rounds each dequantised value of the weight, which the kernel multiplies by as it is."""
+    expected, rounding = _expected(node, args, kwargs, v1_scales), torch.finfo(node.meta["val"].dtype).eps / 2
+    return dataclasses.replace(expected, errors=lambda got, sum_error: expected.errors(got, sum_error + rounding))
 
 
 def _read(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any], v1_scales: str) -> Product:

@@ -47,7 +47,7 @@ def choose(trace: Trace) -> Probes:
     Nothing inside a known quantiser is probed, fused or not: it must give eager's bytes from the same input.
     """
     assert trace.exported is not None
-    nodes, known = _live(trace.graph), {node.name for node in trace.exported.graph.nodes}
+    nodes, known = live(trace.graph), {node.name for node in trace.exported.graph.nodes}
     placeholders = trace.graph.find_nodes(op="placeholder")
     constant = _following_only(nodes, trace.constants.keys() - trace.state.keys())
     ops = [(op, op.reference) for op in registry.OPS if op.reference]
@@ -55,7 +55,7 @@ def choose(trace: Trace) -> Probes:
     kernels = [node for node in nodes if node.name in references]
     fused = trace.copy()
     fusion.fuse_quantisers(fused)
-    outside = _live(fused.graph)
+    outside = live(fused.graph)
     inexact = {node.name for node in outside if _is_inexact(node)} | references.keys()
     takers = [*kernels, *(node for node in outside if str(node.target) == _QUANTISE)]
     chosen = inexact | {source.name for node in takers for source in _sources(node, known)}
@@ -85,7 +85,7 @@ def _outputs(graph: Graph) -> Sequence[Node]:
     return outputs
 
 
-def _live(graph: Graph) -> list[Node]:
+def live(graph: Graph) -> list[Node]:
     live = {graph.output_node()}
     for node in reversed(graph.nodes):
         if not live.isdisjoint(node.users):

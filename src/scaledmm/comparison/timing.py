@@ -28,6 +28,7 @@ from scaledmm.ir.program import Program, origin
 from scaledmm.ir.types import tensor
 from scaledmm.ir.values import Value
 from scaledmm.kernels import selection
+from scaledmm.ops import registry
 from scaledmm.ops.description import Argument
 from scaledmm.ops.matmul import Matmul, Role, recipe_name
 from scaledmm.runtime.host import aligned_copy
@@ -48,7 +49,8 @@ class LayerTime:
 
 def eager_run(trace: Trace, inputs: Sequence[torch.Tensor], options: Options) -> tuple[Callable[[], object], Rows]:
     """A function that runs the program in eager, and the number of rows that each matmul has on these inputs."""
-    matmuls, rows = probes.choose(trace).references, {}
+    references, rows = probes.choose(trace).references, {}
+    matmuls = {name for name, (op, _) in references.items() if op is registry.MATMUL}
 
     class Measuring(Lockstep):
         def run_node(self, n: Node) -> Any:

@@ -72,6 +72,7 @@ RECIPES = (
     Recipe((BLOCK_128X128,), (BLOCK_1X128,), FP8),
 )
 
+UNQUANTISED = "unquantised"
 _KINDS = {E2M1: "FP4", E2M3: "FP6", E3M2: "FP6", MXINT8: "INT8"} | dict.fromkeys(FP8, "FP8")
 
 
@@ -82,7 +83,7 @@ def kind(element: DType) -> str:
 
 def pair_name(a: Operand, b: Operand) -> str:
     if a.scale is None:
-        return "unquantised" if b.scale is None else f"{_format_name(b)} weight-only"
+        return UNQUANTISED if b.scale is None else f"{_format_name(b)} weight-only"
     formats = "/".join(dict.fromkeys(map(_format_name, (a, b))))
     return f"{formats} two-level" if a.global_scale or b.global_scale else formats
 

@@ -15,6 +15,8 @@ from scaledmm.ir.program import Program, before, is_used, operands, origin, repl
 from scaledmm.ir.torch_ops import name_of
 from scaledmm.ir.values import Value, create, emit
 from scaledmm.kernels.selection import choose
+from scaledmm.lowering.describing import layers
+from scaledmm.lowering.torch.table import row_of
 from scaledmm.ops import registry
 from scaledmm.verifiers import examine, verify
 from scaledmm.verifiers.verdicts import Call, valid_call
@@ -36,7 +38,7 @@ def verified_calls(source: Source, options: Options) -> list[Call]:
 
 def rows(source: Source, options: Options) -> list[dict[str, Any]]:
     """Each op in program order, with its verdict and its kernel. A refused call has no kernel."""
-    program = pipeline.read(source, options)
+    program = pipeline.read(source, options, lambda call: row_of(call) or layers.recognised(call))
     kernel = functools.cache(lambda description: choose(description, options).summary())
 
     def row(operation: mlir.Operation) -> dict[str, Any]:
@@ -47,6 +49,7 @@ def rows(source: Source, options: Options) -> list[dict[str, Any]]:
     with program.editing():
         refused = iter(_set_refused_calls_aside(program))
         pipeline.describe(program, options)
+        layers.describe_all(program, layers.recognised)  # those that are left to IREE, too
         return [
             next(refused) if operation.name == _STAND_IN else row(operation)
             for operation in program.operations(*registry.BY_IR_NAME, _STAND_IN)

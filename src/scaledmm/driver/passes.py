@@ -44,6 +44,14 @@ STAGES = {
         Pass("describe-experts", "lowering.describing.experts:describe_experts", "describe a checkpoint's experts"),
         Pass("absorb-quantisers", "lowering.describing.quantised:absorb_quantisers", "move quantisers into matmuls"),
         Pass("describe-cached-ops", "lowering.describing.cached:describe_cached_ops", "describe ops that keep a cache"),
+        Pass(
+            "describe-layers", "lowering.describing.layers:describe_layers", "describe attention, convolutions, norms"
+        ),
+        Pass(
+            "absorb-attention-views",
+            "lowering.describing.attention_views:absorb_attention_views",
+            "move transposes and broadcasts into attention",
+        ),
     ),
     "bytes": (
         Pass("name-entry-point", "importer.entry_point:name_entry_point", "rename the one public function @main"),

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import tempfile
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from scaledmm.core.options import Options
+from scaledmm.core.recipes import UNQUANTISED
 from scaledmm.driver import iree_compile, passes
 from scaledmm.driver.dumps import Dumps
 from scaledmm.importer import mlir_text
 from scaledmm.ir.program import Program
+from scaledmm.lowering.describing import layers
+from scaledmm.lowering.torch.table import row_of
 from scaledmm.runtime import opening, workers
 from scaledmm.runtime.artifact import folder, staging
 from scaledmm.runtime.executable import Executable
@@ -21,6 +25,7 @@ if TYPE_CHECKING:
     import torch
     from torch.export import ExportedProgram
 
+    from scaledmm.importer.decompositions import IsCore
     from scaledmm.importer.trace import Trace
 
     Source = ExportedProgram | Trace | Path
@@ -30,15 +35,18 @@ def is_mlir(source: Source) -> TypeGuard[Path]:
     return isinstance(source, Path) and source.suffix.lower() == ".mlir"
 
 
-def read(source: Source, options: Options, for_iree: bool = True) -> Program:
-    """Any source, as Torch dialect or TOSA with its weights beside it. Only IREE needs its ops to be in the table."""
+def read(source: Source, options: Options, keeps: IsCore | None = None) -> Program:
+    """Any source, as Torch dialect or TOSA with its weights beside it.
+
+    An exported program's ops are decomposed until `keeps` holds for them: by default, until IREE can be given them.
+    """
     if is_mlir(source):
         program = mlir_text.read(source)
     else:
         from scaledmm.importer import fx  # imports torch, which MLIR sources can do without
-        from scaledmm.lowering.torch.table import row_of
 
-        program = fx.to_program(trace(source, options), row_of) if for_iree else fx.to_program(trace(source, options))
+        keeps = keeps or (lambda call: row_of(call) or layers.tuned(call, options))
+        program = fx.to_program(trace(source, options), keeps)
     passes.run_stage("torch", program, options)
     return program
 
@@ -89,6 +97,13 @@ def build(
         module = compile_module(program, options, Path(scratch))
         described = extra_files, program.calls, program.decode_entry
         folder.write(output, module, program.weights, program.signature, options.target, *described)
+
+
+def warn_if_unquantised(calls: Iterable[Mapping[str, Any]]) -> None:
+    """`calls` are the rows of a compiled program."""
+    if all(call.get("recipe", UNQUANTISED) == UNQUANTISED for call in calls):
+        cause = "the program holds no quantised matmul, so it will run no faster than in PyTorch"
+        warnings.warn(f"{cause}; quantise it first, for instance with torchao's quantize_", stacklevel=3)
 
 
 def compile_executable(source: Source, options: Options, threads: int | None, device: int | None = None) -> Executable:

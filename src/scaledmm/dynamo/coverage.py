@@ -25,6 +25,7 @@ _OPS = (views.SAME_ORDER | views.PERMUTATIONS).union(
     eq ge gt le lt ne isinf isnan logical_and logical_not logical_or
     bitwise_and bitwise_or bitwise_xor __and__ __or__ __xor__ __lshift__ __rshift__""".split()  # noqa: SIM905
 )
+_TUNED_ON_CPUS = frozenset({"scaled_dot_product_attention", "convolution", "bmm", "layer_norm", "_softmax"})
 _NAMESPACES = ("aten", "torchao", "scaledmm")
 _SIZE_ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod)
 _DTYPES = frozenset(getattr(torch, dtype.name) for dtype in TORCH_DTYPES if dtype != F64)
@@ -39,7 +40,9 @@ def obstacle(node: Node) -> str | None:
         return "it is no tensor operation"
     if "c10d" in target.namespace:
         return "it is a collective"
-    if not registry.of_target(target) and (target.namespace not in _NAMESPACES or target._opname not in _OPS):
+    if not registry.of_target(target) and (
+        target.namespace not in _NAMESPACES or target._opname not in _OPS | _TUNED_ON_CPUS
+    ):
         return "it is not among the operations that go to IREE"
     values = pytree.tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
     for tensor in (value for value in values if isinstance(value, torch.Tensor)):
@@ -50,4 +53,6 @@ def obstacle(node: Node) -> str | None:
     places = devices.of_node(node)
     if len(places) > 1:
         return "its tensors are on different devices"
+    if target._opname in _TUNED_ON_CPUS and any(place.type != "cpu" for place in places):
+        return "PyTorch's kernel is the faster on a GPU"
     return next(map(devices.obstacle, places), None)

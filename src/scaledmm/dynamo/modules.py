@@ -40,8 +40,12 @@ def _trace(source: Graph, constants: Mapping[Node, Tensor], options: Options) ->
     inputs = [node for node in source.find_nodes(op="placeholder") if node not in constants]
     outputs: Any = source.output_node().args[0]
     signature = Signature.flat([_spec(node) for node in inputs], [_spec(node) for node in outputs])
+    others = [copy for node, copy in copies.items() if node not in inputs]
+    for index, copy in enumerate(others):
+        copy.name = f"value_{index}"  # weights are named after their nodes, and equal layers must give equal IR
     named = {
-        copies[node]: Constant(node.name, functools.partial(_on_host, tensor)) for node, tensor in constants.items()
+        copies[node]: Constant(copies[node].name, functools.partial(_on_host, tensor))
+        for node, tensor in constants.items()
     }
     trace = Trace(None, graph, named, {}, signature)
     if options.kernels == "tuned":

@@ -15,11 +15,20 @@ from scaledmm.importer.editing import aten, is_grouped_mm, is_scaled_mm, named_a
 
 _ROOT = re.compile(r"^L\['\w+'\]\.?")
 _A_SIDE, _B_SIDE = ("self",), ("mat2", "scale_b", "bias")
+_FIRST_RESULTS: dict[Any, tuple[Any, dict[str, Any]]] = {
+    aten._scaled_dot_product_flash_attention_for_cpu.default: (
+        aten.scaled_dot_product_attention.default,
+        {"enable_gqa": True},
+    ),
+    aten.native_layer_norm.default: (aten.layer_norm.default, {}),
+}
 
 
 def prepare(graph: Graph) -> None:
     for node in _matmuls(graph):
         _specialise(node)
+    for node in list(graph.nodes):
+        _without_extra_results(node)
     for node in list(graph.nodes):
         _settle(node)
         _inline_scalar(node)
@@ -95,6 +104,19 @@ def _settled(value: Any) -> Any:
         with value.fake_mode:
             return torch.empty_strided(sizes, strides, dtype=value.dtype, device=value.device)
     return value
+
+
+def _without_extra_results(node: Node) -> None:
+    """Autograd gives two ops more results, which only a backward pass reads. Their kernels give the first alone."""
+    if node.target not in _FIRST_RESULTS or any(user.args[1] != 0 for user in node.users if user.users):
+        return
+    target, options = _FIRST_RESULTS[node.target]
+    known = {argument.name for argument in target._schema.arguments}
+    arguments = {name: value for name, value in named_arguments(node).items() if name in known} | options
+    for user in list(node.users):
+        user.replace_all_uses_with(node)
+        node.graph.erase_node(user)
+    node.target, node.args, node.kwargs, node.meta["val"] = target, (), arguments, node.meta["val"][0]
 
 
 def _inline_scalar(node: Node) -> None:

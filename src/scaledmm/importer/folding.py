@@ -7,7 +7,7 @@ program applies to it. Elsewhere a fold must not widen a weight: packed weights 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -72,6 +72,11 @@ def fold_constants(trace: Trace) -> None:
             node.replace_all_uses_with(folded)
         if not node.users:
             trace.graph.erase_node(node)
+
+
+def constant_values(trace: Trace) -> Mapping[Node, Callable[[], torch.Tensor]]:
+    """For each node that depends on constants alone, a function that computes it."""
+    return _defer(trace)
 
 
 def _defer(trace: Trace) -> dict[Node, _Deferred]:

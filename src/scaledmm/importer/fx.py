@@ -16,6 +16,7 @@ from scaledmm.importer import decompositions, effects, workarounds
 from scaledmm.importer.call_sites import ARGUMENTS, EXAMPLE_SHAPES
 from scaledmm.importer.editing import example, hint, is_scaled_mm, named_arguments
 from scaledmm.importer.folding import fold_constants
+from scaledmm.importer.idle_views import skip_views
 from scaledmm.importer.origins import origin_of
 from scaledmm.importer.trace import Constant, Trace
 from scaledmm.ir import control, dialect
@@ -36,6 +37,7 @@ def to_program(trace: Trace, is_core: decompositions.IsCore = decompositions.is_
     workarounds.rewrite(trace)
     _return_state(trace)
     refusals = decompositions.decompose(trace, is_core)
+    skip_views(trace.graph)
     effects.keep_assertions(trace.graph)  # those of the decompositions
     for node in trace.graph.find_nodes(op="placeholder"):
         if not node.users and (node in trace.constants or not _is_argument(node)):

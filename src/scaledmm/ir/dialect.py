@@ -73,4 +73,4 @@ def _plain(found: mlir.Attribute) -> Any:
         return {item.name: _plain(item.attr) for item in found}
     if isinstance(found, mlir.ArrayAttr):
         return list(map(_plain, found))
-    return getattr(found, "value", found)
+    return None if isinstance(found, mlir.UnitAttr) else getattr(found, "value", found)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from scaledmm.ir import tensors, vectors
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.control import at_module_level, fill_region, function
+from scaledmm.ir.control import at_module_level, enclosing_module, fill_region, function
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import BF16, I16, I32, INDEX, Type, vector
-from scaledmm.ir.values import Value, as_value, create, emit, scalar_attribute, segments
+from scaledmm.ir.values import Value, as_value, constant, create, emit, scalar_attribute, segments
 
 _ALIGNMENT = 64
 
@@ -40,6 +40,17 @@ class Buffer:
         value = (value if value.type.shape else vectors.splat(value, 1)).bitcast(self.element)
         create("vector.store", [value, *self._place(at, vectors.lanes_of(value))])
 
+    def load_first(self, at: Size, lanes: int, count: Value) -> Value:
+        """The `count` elements at a position, which are at most `lanes`, and then zeros."""
+        zeros = constant(0, vector(lanes, self.element))
+        return emit(
+            "vector.maskedload", [*self._place(at, count), vectors.first_lanes(count, lanes), zeros], zeros.type
+        )
+
+    def store_first(self, at: Size, value: Value, count: Value) -> None:
+        mask = vectors.first_lanes(count, vectors.lanes_of(value))
+        create("vector.maskedstore", [*self._place(at, count), mask, value.bitcast(self.element)])
+
     def prefetch(self, at: Size, level: int = 1) -> None:
         """Asks for a line in the cache of this level. The position may lie past the end."""
         locality = scalar_attribute(4 - level, I32)
@@ -49,7 +60,7 @@ class Buffer:
         """The rest of this buffer, with positions that count from `start`."""
         return _Window(self.memref, self.element, self.size - start, self, start)
 
-    def _place(self, at: Size, count: int) -> list[Value]:
+    def _place(self, at: Size, count: Size) -> list[Value]:
         """Every access of `count` elements passes through here, so that a test can check its bounds."""
         return [self.memref, as_value(at)]
 
@@ -62,7 +73,7 @@ class _Window(Buffer):
     def prefetch(self, at: Size, level: int = 1) -> None:
         self.whole.prefetch(at + self.start, level)
 
-    def _place(self, at: Size, count: int) -> list[Value]:
+    def _place(self, at: Size, count: Size) -> list[Value]:
         return self.whole._place(at + self.start, count)
 
 
@@ -93,6 +104,7 @@ def dispatch(
 ) -> list[Value]:
     """Runs `body(*sizes, *input buffers, *output buffers)` in each workgroup of a grid of up to three axes.
 
+    Launches of one `name` share its first definition.
     `body` may use no value from outside: it gets index values through `sizes`, where an int stays an int.
     Returns new tensors of the shapes and elements in `outputs`, and then the new values of the inputs at the indices
     `in_place`, which `body` may write too. Those must have static shapes.
@@ -107,7 +119,8 @@ def dispatch(
         known = [number if isinstance(number, int) else next(passed) for number in numbers]
         body(*known[: len(sizes)], *map(_bound, passed, elements, known[len(sizes) :]))
 
-    _executable(name, len(grid), [INDEX] * len(scalars) + [mlir.Type.parse("!stream.binding")] * len(shapes), entry)
+    if name not in mlir.SymbolTable(enclosing_module()):
+        _executable(name, len(grid), [INDEX] * len(scalars) + [mlir.Type.parse("!stream.binding")] * len(shapes), entry)
     dims = [
         tensors.dynamic([size for shape in part for size in shape])
         for part in (shapes[: len(inputs)], shapes[len(inputs) :])

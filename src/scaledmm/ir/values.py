@@ -22,7 +22,9 @@ def build_type(type: AnyType) -> mlir.Type:
 
 
 def attribute(value: Any) -> mlir.Attribute:
-    """An attribute from a bool, an int (as i64), a float (as f64), a str, a type, or a list or dict of those."""
+    """An attribute from None (a unit), a bool, an int (i64), a float (f64), a str, a type, or a list or dict."""
+    if value is None:
+        return mlir.UnitAttr.get()
     if isinstance(value, bool):
         return mlir.BoolAttr.get(value)
     if isinstance(value, int):

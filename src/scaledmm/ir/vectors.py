@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.types import Type, vector
+from scaledmm.ir.types import I32, Type, vector
 from scaledmm.ir.values import Value, as_value, constant, emit, segments
 
 
@@ -27,6 +27,11 @@ def lane(value: Value, index: Value | int) -> Value:
 
 def from_lanes(scalars: Sequence[Value]) -> Value:
     return emit("vector.from_elements", scalars, vector(len(scalars), scalars[0].type))
+
+
+def first_lanes(count: Value, lanes: int) -> Value:
+    """The mask of the lanes below an index, which may be negative."""
+    return constant(range(lanes), vector(lanes, I32)) < splat(count.to(I32, signed=True), lanes)
 
 
 def reinterpret(value: Value, element: Type) -> Value:

@@ -10,6 +10,7 @@ import functools
 
 from scaledmm.core import dtypes
 from scaledmm.core.dtypes import DType, Encoding, Specials
+from scaledmm.ir import tensors
 from scaledmm.ir.types import F32, I16, I32, Type
 from scaledmm.ir.values import Value, select
 from scaledmm.kernels.exact import BIAS, INFINITY, MAGNITUDE, MANTISSA_BITS, NAN, round_off
@@ -33,6 +34,11 @@ def decode(stored: Value, dtype: DType) -> Value:
         return select(code.eq(255), NAN, (code << MANTISSA_BITS).max(1 << MANTISSA_BITS - 1)).bitcast(F32)
     assert dtype.encoding is not None
     return _decode_small(code, dtype.encoding).bitcast(F32)
+
+
+def decoded(tensor: Value, dtype: DType) -> Value:
+    """`decode` for a whole tensor."""
+    return tensor if dtype == dtypes.F32 else tensors.elementwise([tensor], F32, lambda stored: decode(stored, dtype))
 
 
 def _decode_small(code: Value, encoding: Encoding) -> Value:

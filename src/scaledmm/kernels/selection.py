@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 from scaledmm.core.options import Options
+from scaledmm.errors import UnsupportedProgramError
 from scaledmm.kernels.kernel import Kernel, NoKernel
 from scaledmm.ops import registry
 from scaledmm.ops.description import Description
+
+IREES_OWN = "IREE's own"  # the label of an op that the table of ops compiles
 
 
 @dataclass(frozen=True)
@@ -30,12 +33,28 @@ def choose(description: Description, options: Options) -> Choice:
         choice = choose(description.piece, options)
         return replace(choice, remark="; ".join(filter(None, ["called for each piece of K", choice.remark])))
     op, plain, target = registry.of_description(description), description.without_quantiser(), options.target
+    portable = op.portable or _left_to_iree
     if description.is_empty or options.kernels == "portable":
-        return Choice(op.portable(plain), plain)
+        return Choice(portable(plain), plain)
     select = op.kernels.get(target.backend, lambda *_: NoKernel(f"{target.name} has only the portable lowering"))
     if description != plain and isinstance(fused := select(description, target), Kernel):
         return Choice(fused, description)
     kernel = select(plain, target)
     if isinstance(kernel, NoKernel):
-        return Choice(op.portable(plain), plain, f"no tuned kernel: {kernel.reason}")
+        return Choice(portable(plain), plain, f"no tuned kernel: {kernel.reason}")
     return Choice(kernel, plain, "quantised in a pass of its own" if description != plain else "")
+
+
+def is_tuned(description: Description, options: Options) -> bool:
+    """For an op without a portable kernel of its own."""
+    return choose(description, options).kernel.name != IREES_OWN
+
+
+def _left_to_iree(description: Description) -> Kernel:
+    def build(*_: object) -> NoReturn:
+        name = registry.of_description(description).ir_name
+        raise UnsupportedProgramError(
+            f"{name} has no kernel for this target; write it as the ATen op that it stands for"
+        )
+
+    return Kernel(IREES_OWN, build)

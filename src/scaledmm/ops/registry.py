@@ -7,8 +7,12 @@ from dataclasses import dataclass
 
 from scaledmm.core.lazy import LazyFunction
 from scaledmm.ops import grouped_matmul, matmul
+from scaledmm.ops.attention import Attention
+from scaledmm.ops.batched_matmul import BatchedMatmul
 from scaledmm.ops.cached_attention import CachedAttention
+from scaledmm.ops.convolution import Convolution
 from scaledmm.ops.description import Description
+from scaledmm.ops.normalisation import Normalisation
 from scaledmm.ops.recurrences import CausalConvolution, DeltaRule
 
 
@@ -18,10 +22,11 @@ class Op:
     description: type[Description]
     torch_ops: tuple[str, ...]  # those that always yield it, without their overloads
     kernels: Mapping[str, LazyFunction]  # by back end: (description, target) -> Kernel | NoKernel
-    portable: LazyFunction  # (description) -> the Kernel that serves every target
+    portable: LazyFunction | None  # (description) -> the Kernel that serves every target; None: the table of ops does
     bind: LazyFunction  # (Binding) -> the result of a call of its kernel
     verifier: LazyFunction | None = None  # (program) -> a Finding for each call, if PyTorch has rules for them
     reference: LazyFunction | None = None  # (node, constant nodes) -> how `verify` checks the node, if it is this op
+    recogniser: LazyFunction | None = None  # (TorchCall) -> its description, if an ordinary ATen call is this op
 
     @property
     def ir_name(self) -> str:
@@ -82,7 +87,45 @@ DELTA_RULE = Op(
     reference=LazyFunction("comparison.cached:delta_rule_reference"),
 )
 CACHED = (CACHED_ATTENTION, CAUSAL_CONVOLUTION, DELTA_RULE)
-OPS = (MATMUL, GROUPED_MATMUL, *CACHED)
+ATTENTION = Op(
+    "attention",
+    Attention,
+    (),
+    {"cpu": LazyFunction("kernels.cpu.attention:select")},
+    portable=None,
+    bind=LazyFunction("lowering.binding.layers:bind_attention"),
+    reference=LazyFunction("comparison.layers:of_attention"),
+    recogniser=LazyFunction("lowering.describing.layers:attention"),
+)
+CONVOLUTION = Op(
+    "convolution",
+    Convolution,
+    (),
+    {"cpu": LazyFunction("kernels.cpu.convolution:select")},
+    portable=None,
+    bind=LazyFunction("lowering.binding.layers:bind_convolution"),
+    reference=LazyFunction("comparison.layers:of_convolution"),
+    recogniser=LazyFunction("lowering.describing.layers:convolution"),
+)
+BATCHED_MATMUL = Op(
+    "batched_matmul",
+    BatchedMatmul,
+    (),
+    {"cpu": LazyFunction("kernels.cpu.batched_matmul:select")},
+    portable=None,
+    bind=LazyFunction("lowering.binding.layers:bind_batched_matmul"),
+    recogniser=LazyFunction("lowering.describing.layers:batched_matmul"),
+)
+NORMALISATION = Op(
+    "normalisation",
+    Normalisation,
+    (),
+    {"cpu": LazyFunction("kernels.cpu.normalisation:kernel_for")},
+    portable=None,
+    bind=LazyFunction("lowering.binding.layers:bind"),
+    recogniser=LazyFunction("lowering.describing.layers:normalisation"),
+)
+OPS = (MATMUL, GROUPED_MATMUL, *CACHED, ATTENTION, CONVOLUTION, BATCHED_MATMUL, NORMALISATION)
 
 BY_IR_NAME = {op.ir_name: op for op in OPS}
 _BY_DESCRIPTION = {op.description: op for op in OPS}

@@ -57,6 +57,7 @@ def _target(arch: str, features: str, triple: str, *flags: str) -> Target:
         f"--iree-llvmcpu-target-triple={triple}-unknown-unknown-eabi-elf",
         f"--iree-llvmcpu-stack-allocation-limit={STACK_BYTES}",
         "--iree-llvmcpu-reassociate-fp-reductions",  # or IREE adds one element at a time; eager adds vectors too
+        "--iree-llvmcpu-vector-pproc-strategy=peel",  # AVX2 masks bytes and 16-bit values one element at a time
     )
     return Target("cpu", arch, (*common, *flags), frozenset(features.split()))
 

@@ -22,7 +22,12 @@ def test_a_program_is_timed_by_layer_and_whole_beside_eager(files, capsys):
     threads = torch.get_num_threads()
     assert main(["bench", str(files / "mlp.pt2"), "--input", str(files / "x.safetensors"), "--threads", "1"]) == 0
     torch.set_num_threads(threads)
-    _, first, second, _, whole, eager = capsys.readouterr().out.splitlines()
+    matmuls, others, totals, summary = (table.splitlines() for table in capsys.readouterr().out.split("\n\n"))
+    (_, first, second), (whole, eager) = matmuls, summary
+    assert [row.split()[:2] for row in others[1:]] == [["1", "activation"]]
+    times = {kind: float(time) for kind, time, _ in (re.split("  +", row) for row in totals[1:])}
+    assert times.keys() == {"matmul", "activation", "left over"}
+    assert sum(times.values()) == pytest.approx(float(whole.split()[4]), abs=0.003)
     assert re.fullmatch(r"0 .* 7x128x64 .*fused quantiser( +\d+\.\d+){3}", first)
     assert re.fullmatch(r"2 .* 7x64x128 .*fused quantiser( +\d+\.\d+){3}", second)
     assert re.fullmatch(r"The whole model takes \d+\.\d+ ms on cpu:\S+, with 1 thread\.", whole)

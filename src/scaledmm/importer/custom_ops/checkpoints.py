@@ -23,9 +23,10 @@ def linear(
 
     Beside a weight with scales, `x` may be quantised first, by a `rule` of RULES that takes no calibration.
     """
-    return read_weight_only(x, weight, scales, global_scale, bias, block_rows, block_k, rule).result()
+    product = read_weight_only(x.flatten(0, -2), weight, scales, global_scale, bias, block_rows, block_k, rule)
+    return product.result().unflatten(0, x.shape[:-1])
 
 
 @linear.register_fake
 def _linear_shape(x: Tensor, weight: Tensor, *_: object) -> Tensor:
-    return x.new_empty(x.shape[0], weight.shape[0])
+    return x.new_empty(*x.shape[:-1], weight.shape[0])

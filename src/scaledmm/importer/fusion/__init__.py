@@ -14,6 +14,7 @@ from scaledmm.importer.custom_ops.quantisers import QUANTISE
 from scaledmm.importer.editing import V1, V2, Inserter, aten, example, is_grouped_mm, is_scaled_mm, named_arguments
 from scaledmm.importer.fusion import guards, swizzle
 from scaledmm.importer.fusion.matmuls import Quantised, first_scale, recognise
+from scaledmm.importer.fusion.weights import keep_weights_quantised
 from scaledmm.importer.signatures import size_of
 from scaledmm.importer.trace import Trace
 
@@ -21,6 +22,7 @@ from scaledmm.importer.trace import Trace
 def fuse_quantisers(trace: Trace) -> None:
     """A graph that differs from torchao's in any op, type or constant is left alone."""
     workarounds.rewrite(trace)
+    keep_weights_quantised(trace)
     fused, swizzled_rows = False, set[Size]()
     for node in list(trace.graph.nodes):
         if (is_scaled_mm(node) or is_grouped_mm(node)) and (found := recognise(trace, node)):

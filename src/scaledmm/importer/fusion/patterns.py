@@ -145,7 +145,8 @@ def _works_on_runs(node: Node) -> bool:
         taken = {axis % len(source) for axis in axes}
         if name == "slice":
             return len(source) == 1
-        return all(axis in taken or source[axis] == "1" for axis in range(min(taken), len(source)))
+        first = min((axis for axis in taken if source[axis] != "1"), default=len(source))
+        return all(axis in taken or source[axis] == "1" for axis in range(first, len(source)))
     tensors = [source for source in node.all_input_nodes if _dtype(source)]
     return all(_is_prefix(_sizes(source), shape) for source in tensors)
 

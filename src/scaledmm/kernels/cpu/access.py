@@ -42,6 +42,23 @@ def store_clipped(buffer: Buffer, row: Size, at: Value, value: Value, length: in
     )
 
 
+def load_up_to(buffer: Buffer, row: Size, at: Value, lanes: int, length: Size) -> Value:
+    """`load_padded` for a length that may be dynamic."""
+    if isinstance(length, int):
+        return load_padded(buffer, row, at, lanes, length)
+    whole, part = (lambda: [buffer.load(at + row, lanes)]), (lambda: [buffer.load_first(at + row, lanes, length - at)])
+    return when(at + lanes <= length, whole, part, [vector(lanes, buffer.element)])[0]
+
+
+def store_up_to(buffer: Buffer, row: Size, at: Value, value: Value, length: Size) -> None:
+    """`store_clipped` for a length that may be dynamic."""
+    if isinstance(length, int):
+        store_clipped(buffer, row, at, value, length)
+        return
+    fits = at + vectors.lanes_of(value) <= length
+    when(fits, lambda: buffer.store(at + row, value), lambda: buffer.store_first(at + row, value, length - at))
+
+
 def widen(stored: Value, dtype: DType) -> Value:
     """Elements of a buffer as float32. An FP4 byte gives two."""
     return codecs.decode(vectors.interleave(stored, stored >> 4) if dtype.per_byte == 2 else stored, dtype)

@@ -185,7 +185,7 @@ FORMULAS: dict[str, Formula] = {
     "ldexp": Formula(lambda unit, x, y: unit.multiply(x, transcendental.exp2(y))),
     "sigmoid": _plain(_sigmoid),
     "silu": _plain(lambda x: x * _sigmoid(x)),
-    "gelu none": _plain(lambda x: x * 0.5 * (transcendental.erf(x * math.sqrt(0.5)) + 1)),
+    "gelu none": _plain(lambda x: x * 0.5 * (transcendental.quick_erf(x * math.sqrt(0.5)) + 1)),
     "gelu tanh": _plain(_gelu_by_tanh),
     "bitwise_not": _plain(operator.invert),
     **_bitwise("and", lambda unit, x, y: x & y, "and"),

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.tensors import Size
-from scaledmm.ir.torch_ops import is_none, items
+from scaledmm.ir.torch_ops import dtype_of, is_none, items, shape_of
 from scaledmm.ir.torch_types import to_builtin
 from scaledmm.ir.types import INDEX
 from scaledmm.ir.values import Value, as_value
+from scaledmm.kernels.gpu import flow
 from scaledmm.lowering.torch.pointwise import axis_of, require_of_sizes
 from scaledmm.lowering.torch.reshapes import reshaped
 
@@ -85,7 +86,13 @@ def _selected(x: Value, indices: Sequence[Value | None]) -> Value:
 
 
 def lower_index(operation: mlir.Operation, x: Value, indices: Value) -> Value:
-    return _selected(to_builtin(x), index_list(indices))
+    """IREE would fuse the gather into a user that broadcasts it, as a padding mask's does, and repeat it there."""
+    source, given = to_builtin(x), index_list(indices)
+    ones = shape_of(Value(operation.result)).count(1)
+    users = [Value(result) for use in operation.result.uses for result in use.owner.results]
+    if any(dtype_of(user) and shape_of(user).count(1) < ones <= len(shape_of(user)) for user in users):
+        return flow.one_launch(Selection(source, given).sizes, source.type.element, lambda: _selected(source, given))
+    return _selected(source, given)
 
 
 def lower_embedding(operation: mlir.Operation, table: Value, index: Value, *_: Value) -> Value:

@@ -141,6 +141,15 @@ def erf(x: Value) -> Value:
     return select(size < 1.5, x * _series(x * x, coefficients), builtin("copysign", 1 - _erfc_of_large(size), x))
 
 
+def quick_erf(x: Value) -> Value:
+    """In float32, a rational function that is within 4e-7, in a third of the instructions of IREE's erf."""
+    if x.type != F32:
+        return erf(x)
+    above = _series(x * x, [1.12837915, 0.190406961, 0.0527487931, 0.00376563938, 0.000284883435, 2.05008616e-06])
+    below = _series(x * x, [1.0, 0.502076517, 0.11410932, 0.0149692614, 0.00116254133, 3.80917406e-05])
+    return select(builtin("absf", x) >= 3.92, builtin("copysign", as_value(1.0, F32), x), x * above / below)
+
+
 def erfc(x: Value) -> Value:
     return select(x < 1.5, 1 - erf(x), _erfc_of_large(x))
 

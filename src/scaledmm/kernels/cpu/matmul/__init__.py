@@ -37,5 +37,5 @@ def _build(plan: CpuPlan, symbol: str, arguments: Mapping[Role, Value]) -> list[
     m, packed = tensors.dim(arguments[Role.A], 0), arguments[Role.B]
     if not plan.matmul.b.constant:
         packed = packing.on_each_call(plan, f"{symbol}_pack", packed, arguments.get(Role.B_SCALE))
-    prepared = prepare.activation(plan, f"{symbol}_prepare", arguments, m)
+    prepared = prepare.activation(plan, arguments, m)
     return [multiply.product(plan, f"{symbol}_multiply", prepared, packed, arguments, m)]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from scaledmm.core import dtypes
 from scaledmm.core.layouts import ceil_div
 from scaledmm.core.operands import Quantiser, Scale
 from scaledmm.core.quantisers import RULES, Method
@@ -25,7 +28,10 @@ ROWS = 8  # of one workgroup
 SOURCES = (Role.A, Role.A_SCALE, Role.A_CALIBRATION)
 
 
-def activation(plan: CpuPlan, symbol: str, arguments: Mapping[Role, Value], m: Size) -> Value:
+def activation(plan: CpuPlan, arguments: Mapping[Role, Value], m: Size) -> Value:
+    """Matmuls that prepare A alike launch one executable, so IREE merges the launches of those that share an input."""
+    alike = dataclasses.replace(plan.matmul, n=None, result=dtypes.F32, bias=None, fast_accum=False)
+    symbol = f"scaledmm_prepare_{hashlib.sha256(repr(alike).encode()).hexdigest()[:12]}"
     given = {role: arguments[role] for role in SOURCES if role in arguments}
     if needs_largest_of_all(plan):
         given[Role.A_SCALE] = _largest_of_all(plan, f"{symbol}_largest", arguments[Role.A], m)

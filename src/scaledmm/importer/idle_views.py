@@ -1,4 +1,4 @@
-"""Drops the changes of shape that cancel out. With a dynamic token count, IREE would copy for some of them."""
+"""Drops the changes of shape that cancel out. With dynamic sizes, IREE would copy for some of them."""
 
 from __future__ import annotations
 

@@ -1,0 +1,40 @@
+"""`torch.bmm` on a CPU, summed in float32."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+
+from scaledmm.core.target import Target
+from scaledmm.ir import tensors
+from scaledmm.ir.dispatch import Buffer, dispatch, workgroup
+from scaledmm.ir.tensors import Size
+from scaledmm.ir.values import Value
+from scaledmm.kernels import codecs
+from scaledmm.kernels.cpu import isa
+from scaledmm.kernels.cpu.access import load_up_to, store_up_to
+from scaledmm.kernels.cpu.gemm import Gemm
+from scaledmm.kernels.kernel import Kernel
+from scaledmm.ops.batched_matmul import BatchedMatmul
+
+
+def select(product: BatchedMatmul, target: Target) -> Kernel:
+    chosen = isa.best_for(target)
+    return Kernel(f"{chosen.name} f32", functools.partial(_build, product, chosen))
+
+
+def _build(product: BatchedMatmul, chosen: isa.Isa, symbol: str, given: Mapping[str, Value]) -> list[Value]:
+    (batch, m, k), n, dtype = tensors.sizes(given["a"]), tensors.dim(given["b"], 2), product.dtype
+
+    def body(m: Size, n: Size, k: Size, a: Buffer, b: Buffer, result: Buffer) -> None:
+        gemm, matrix = Gemm(chosen, m, n, k), workgroup(2)
+        gemm.run(
+            a.window(matrix * m * k),
+            lambda row, column: codecs.decode(load_up_to(b, (matrix * k + row) * n, column, gemm.panel, n), dtype),
+            lambda row, column, sums: store_up_to(
+                result, (matrix * m + row) * n, column, codecs.encode(sums, dtype), n
+            ),
+        )
+
+    inputs, output = [codecs.decoded(given["a"], dtype), given["b"]], ([batch, m, n], given["b"].type.element)
+    return dispatch(f"{symbol}_multiply", Gemm(chosen, m, n, k).grid(batch), [m, n, k], inputs, [output], body)

@@ -1,0 +1,163 @@
+"""Whole quantised models, and single layers, beside the faster of eager float32 and bfloat16.
+
+python tools/model_benchmark models --threads 1 2
+python tools/model_benchmark layers
+"""
+
+import argparse
+import copy
+import functools
+import math
+import os
+import statistics
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import layers
+import torch
+from models import MODELS
+from torchao import quantization as q
+from torchao.prototype import mx_formats as mx
+
+import scaledmm
+
+FP4 = torch.float4_e2m1fn_x2
+RECIPES = {
+    "fp8": lambda: q.Float8DynamicActivationFloat8WeightConfig(granularity=q.PerRow()),
+    "mxfp8": mx.MXDynamicActivationMXWeightConfig,
+    "mxfp4": lambda: mx.MXDynamicActivationMXWeightConfig(activation_dtype=FP4, weight_dtype=FP4),
+    "nvfp4": lambda: mx.NVFP4DynamicActivationNVFP4WeightConfig(use_triton_kernel=False),
+    "fp8-weights": q.Float8WeightOnlyConfig,
+}
+HOPELESS = 2  # times as slow as the other type, after which eager bfloat16 is not timed again
+
+
+def race(entrants, seconds):
+    """The best time of each. They take turns, so that a noisy spell hits them all."""
+    best, rounds, end = defaultdict(lambda: math.inf), 0, time.perf_counter() + seconds
+    while rounds < 2 or time.perf_counter() < end:
+        for name, call in entrants.items():
+            start = time.perf_counter()
+            call()
+            best[name] = min(best[name], time.perf_counter() - start)
+        rounds += 1
+    return best
+
+
+@functools.cache
+def bfloat16_is_worth_timing():
+    """Without bfloat16 instructions, eager takes many times as long in that type."""
+    operands = {dtype: torch.ones(256, 256, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)}
+    times = race({dtype: functools.partial(torch.mm, x, x) for dtype, x in operands.items()}, 0.2)
+    return times[torch.bfloat16] < HOPELESS * times[torch.float32]
+
+
+def in_bfloat16(inputs):
+    return tuple(x.bfloat16() if x.is_floating_point() else x for x in inputs)
+
+
+def eager_entrants(module, inputs):
+    entrants = {"float32": functools.partial(module, *inputs)}
+    if bfloat16_is_worth_timing():
+        entrants["bfloat16"] = functools.partial(copy.deepcopy(module).bfloat16(), *in_bfloat16(inputs))
+    return entrants
+
+
+def quantised(workload, recipe):
+    module = copy.deepcopy(workload.model).bfloat16()
+    with scaledmm.emulate():
+        q.quantize_(module, RECIPES[recipe]())
+    return module
+
+
+def compile_to(folder, workload, recipe, arguments):
+    """Returns the CPU seconds that the compile took, its subprocesses' included."""
+    note = folder / "compile_seconds.txt"
+    if not (arguments.reuse and note.exists()):
+        module, example = quantised(workload, recipe), in_bfloat16(next(iter(workload.inputs.values())))
+        start = sum(os.times()[:4])
+        scaledmm.compile(module, example, dynamic_shapes=workload.dynamic_shapes).save(folder)
+        note.write_text(str(sum(os.times()[:4]) - start))
+        if arguments.verify and not (report := scaledmm.verify(module, example)):
+            raise SystemExit(f"{folder.name}:\n{report}")
+    return float(note.read_text())
+
+
+def time_models(arguments):
+    speeds = defaultdict(list)
+    row("Model", "Recipe", "Threads", "Eager, ms", "Ours, ms", "Speed", "Distance", "Compile, CPU s")
+    for name in arguments.models:
+        torch.manual_seed(0)
+        workload = MODELS[name]()
+        workload.model.eval().requires_grad_(False)
+        folders = {recipe: arguments.work / f"{name}-{recipe}" for recipe in arguments.recipes}
+        compiles = {recipe: compile_to(folder, workload, recipe, arguments) for recipe, folder in folders.items()}
+        for threads in arguments.threads:
+            torch.set_num_threads(threads)
+            models = {recipe: scaledmm.load(folder, threads) for recipe, folder in folders.items()}
+            for label, inputs in workload.inputs.items():
+                peers = eager_entrants(workload.model, inputs)
+                ours = {recipe: functools.partial(model, *in_bfloat16(inputs)) for recipe, model in models.items()}
+                times, original = race(peers | ours, arguments.seconds), peers["float32"]()
+                eager = min(times[peer] for peer in peers)
+                for recipe, call in ours.items():
+                    speeds[recipe, threads].append(speed := eager / times[recipe])
+                    distance = (call().float() - original).norm() / original.norm()
+                    milliseconds = f"{eager * 1e3:.1f}", f"{times[recipe] * 1e3:.1f}"
+                    row(
+                        label,
+                        recipe,
+                        threads,
+                        *milliseconds,
+                        f"{speed:.2f}",
+                        f"{distance:.3f}",
+                        f"{compiles[recipe]:.0f}",
+                    )
+    for (recipe, threads), ratios in speeds.items():
+        row("Geometric mean", recipe, threads, "", "", f"{statistics.geometric_mean(ratios):.2f}", "", "")
+
+
+def time_layers(arguments):
+    row("Layer", "Threads", "Eager, ms", "Ours in float32", "Ours in bfloat16")
+    for label, (module, inputs) in layers.cases().items():
+        if arguments.only and arguments.only not in label:
+            continue
+        typed = {"ours32": (module, inputs), "ours16": (copy.deepcopy(module).bfloat16(), in_bfloat16(inputs))}
+        for name, (each, given) in typed.items():
+            scaledmm.compile(each, given).save(arguments.work / name)
+        for threads in arguments.threads:
+            torch.set_num_threads(threads)
+            peers = eager_entrants(module, inputs)
+            ours = {
+                name: functools.partial(scaledmm.load(arguments.work / name, threads), *given)
+                for name, (_, given) in typed.items()
+            }
+            times = race(peers | ours, arguments.seconds)
+            eager = min(times[peer] for peer in peers)
+            row(label, threads, f"{eager * 1e3:.2f}", *(f"{eager / times[name]:.2f}" for name in ours))
+
+
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("table", choices=("models", "layers"))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument("--only", metavar="TEXT", help="the layers whose names hold this")
+    parser.add_argument("--threads", nargs="*", type=int, default=[1], help="with none, models are only compiled")
+    parser.add_argument("--seconds", type=float, default=2, help="for each input, after two rounds at least")
+    parser.add_argument("--verify", action="store_true", help="also hold each compiled model to eager")
+    parser.add_argument("--work", type=Path, default=Path("build/model_benchmark"), help="for the compiled folders")
+    parser.add_argument("--reuse", action="store_true", help="time the folders that are there already")
+    arguments = parser.parse_args()
+    arguments.work.mkdir(parents=True, exist_ok=True)
+    with torch.no_grad():
+        (time_models if arguments.table == "models" else time_layers)(arguments)
+
+
+if __name__ == "__main__":
+    main()

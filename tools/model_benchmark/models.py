@@ -1,0 +1,91 @@
+"""The models and their inputs. All but the diffusion transformer have their published weights."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from torch.export import Dim
+
+
+@dataclass
+class Workload:
+    model: nn.Module  # in float32
+    inputs: dict[str, tuple[torch.Tensor, ...]]  # by the name of their row in the table; the first is exported
+    dynamic_shapes: object = None
+
+
+class Hidden(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x, mask=None):
+        return self.model(x, **({} if mask is None else {"attention_mask": mask})).last_hidden_state
+
+
+def _tokens(batch, length):
+    """Each row after the first ends in some padding."""
+    lengths = length - torch.arange(batch) % (length // 4)
+    return torch.randint(1000, 9000, (batch, length)), (torch.arange(length) < lengths[:, None]).long()
+
+
+def minilm():
+    model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False)
+    inputs = {f"MiniLM {batch} x {length}": _tokens(batch, length) for batch, length in ((32, 64), (1, 16), (1, 512))}
+    return Workload(Hidden(model), inputs, ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},) * 2)
+
+
+def vit():
+    model = transformers.AutoModel.from_pretrained("google/vit-base-patch16-224", add_pooling_layer=False)
+    return Workload(Hidden(model), {"ViT-base": (torch.randn(1, 3, 224, 224),)})
+
+
+def whisper():
+    model = transformers.AutoModel.from_pretrained("openai/whisper-tiny").encoder
+    return Workload(Hidden(model), {"Whisper-tiny's encoder": (0.5 * torch.randn(1, 80, 3000),)})
+
+
+def t5():
+    model = transformers.T5EncoderModel.from_pretrained("google/flan-t5-small")
+    return Workload(Hidden(model), {"flan-t5-small's encoder": _tokens(1, 256)})
+
+
+class DiffusionBlock(nn.Module):
+    """Attention and an MLP, each after a layer norm that the conditioning shifts and scales."""
+
+    def __init__(self, width, heads):
+        super().__init__()
+        self.heads, self.modulation = heads, nn.Linear(width, 6 * width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width))
+
+    def forward(self, x, conditioning):
+        terms = self.modulation(F.silu(conditioning))[:, None].chunk(6, -1)
+        for branch, (shift, scale, gate) in (self.attend, terms[:3]), (self.mlp, terms[3:]):
+            x = x + gate * branch(F.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift)
+        return x
+
+    def attend(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        return self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+
+class DiffusionTransformer(nn.Module):
+    def __init__(self, width=768, heads=12, depth=12):
+        super().__init__()
+        self.patches, self.head = nn.Conv2d(4, width, 2, 2), nn.Linear(width, 32)
+        self.blocks = nn.ModuleList(DiffusionBlock(width, heads) for _ in range(depth))
+
+    def forward(self, latent, conditioning):
+        x = self.patches(latent).flatten(2).transpose(1, 2).contiguous()
+        return self.head(functools.reduce(lambda x, block: block(x, conditioning), self.blocks, x))
+
+
+def dit():
+    return Workload(DiffusionTransformer(), {"DiT-B/2, 1,024 tokens": (torch.randn(1, 4, 64, 64), torch.randn(1, 768))})
+
+
+MODELS = {load.__name__: load for load in (minilm, vit, whisper, t5, dit)}
