@@ -80,6 +80,7 @@ _HOPPER = (
 )
 _BLACKWELL = (*_block_scaled("tcgen05.mma", 128), Unit("tcgen05.mma fp8", _OCP, mixed=True, triton=True), *_MMA)
 _BLACKWELL_RTX = (*_block_scaled("mma.sync"), Unit("mma.sync fp8", _OCP), *_MMA)
+_CDNA2 = _MFMA[:1]  # its 16-bit units flush subnormals, and float16's, below 6e-5, are ordinary values
 _CDNA3 = (*_amd_fp8("mfma", _FNUZ), *_MFMA)
 _CDNA4 = (
     Unit("mfma block-scaled", (E2M1,), _MX),
@@ -96,7 +97,7 @@ GPUS = (
     Gpu("cuda", "sm_90", ("h100", "h200", "gh200"), _HOPPER, "interpreted", shared_kib=227, described=True),
     Gpu("cuda", "sm_100", ("b200", "gb200"), _BLACKWELL, "interpreted", shared_kib=227, described=True),
     Gpu("cuda", "sm_120", ("rtx5090", "rtxpro6000"), _BLACKWELL_RTX, "interpreted", shared_kib=99),
-    Gpu("rocm", "gfx90a", ("mi210", "mi250", "mi250x"), _MFMA, "interpreted"),
+    Gpu("rocm", "gfx90a", ("mi210", "mi250", "mi250x"), _CDNA2, "interpreted"),
     Gpu("rocm", "gfx942", ("mi300", "mi300a", "mi300x", "mi325x"), _CDNA3, "interpreted", shared_kib=64),
     Gpu("rocm", "gfx950", ("mi350x", "mi355x"), _CDNA4, "interpreted", shared_kib=160),
     Gpu("rocm", "gfx1100", ("rx7900xtx", "w7900"), _WMMA, "interpreted"),

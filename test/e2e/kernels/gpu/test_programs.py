@@ -46,19 +46,42 @@ class Each(torch.nn.ModuleList):
         return tuple(layer(x) for layer in self)
 
 
-def test_wide_activations_use_16_bits_only_where_that_is_exact(tmp_path):
+FLOAT32 = "float32, as no 16-bit type holds both operands"
+
+
+@pytest.mark.parametrize(
+    ("target", "bf16", "f16"),
+    [
+        ("cuda:sm_80", "mma.sync bf16", "mma.sync f16"),
+        ("rocm:gfx90a", "mfma bf16", FLOAT32),
+        ("rocm:gfx1201", "wmma bf16", "wmma f16"),
+    ],
+)
+def test_wide_activations_use_16_bits_only_where_that_is_exact(target, bf16, f16, tmp_path):
     cases = {
-        WeightOnly(BF16, FP4, E8M0, 1, 32): "mma.sync bf16",
-        WeightOnly(F16, FP4, E4M3, 1, 16): "mma.sync f16",
-        WeightOnly(BF16, E4M3, BF16, 16, 128): "mma.sync bf16",
-        WeightOnly(BF16, BF16): "mma.sync bf16",
-        WeightOnly(F32, FP4, E8M0, 1, 32): "float32, as no 16-bit type holds both operands",
+        WeightOnly(BF16, FP4, E8M0, 1, 32): bf16,
+        WeightOnly(F16, FP4, E4M3, 1, 16): f16,
+        WeightOnly(BF16, E4M3, BF16, 16, 128): bf16,
+        WeightOnly(BF16, BF16): bf16,
+        WeightOnly(F32, FP4, E8M0, 1, 32): FLOAT32,
     }
-    x = torch.randn(3, 200, generator=torch.Generator().manual_seed(1))
-    made = build(tmp_path, torch.export.export(Each(cases), (x,)), "a100")
+    x = with_a_tiny_row()
+    made = build(tmp_path, torch.export.export(Each(cases), (x,)), target)
     assert made.labels() == list(cases.values())
-    for layer, got in zip(cases, simulation.run(made.folder, [(x,)], "cuda:sm_80").results[0], strict=True):
+    for layer, got in zip(cases, simulation.run(made.folder, [(x,)], target).results[0], strict=True):
         layer.check(x, got)
+
+
+def with_a_tiny_row(rows=3):
+    """Its last row is subnormal in float16."""
+    x = torch.randn(rows, 200, generator=torch.Generator().manual_seed(1))
+    return torch.cat([x[:-1], x[-1:] * 1e-5])
+
+
+def test_the_portable_kernel_keeps_float16s_subnormals_on_gfx90a(tmp_path):
+    layer, x = WeightOnly(F16, F16, n=64), with_a_tiny_row(64)
+    made = build(tmp_path, torch.export.export(layer, (x,)), "rocm:gfx90a", "portable")
+    layer.check(x, simulation.run(made.folder, [(x,)], "rocm:gfx90a").results[0])
 
 
 @pytest.mark.parametrize("constant", ["b", ""])
@@ -76,7 +99,7 @@ class AnySize(torch.nn.Module):
         return torch._scaled_mm(a, b.t(), a_scale, b_scale, bias, out_dtype=F32), bias + 1
 
 
-@pytest.mark.parametrize("target", ["cuda:sm_89", "cuda:sm_90"])
+@pytest.mark.parametrize("target", ["cuda:sm_89", "cuda:sm_90", "rocm:gfx950"])
 def test_a_dynamic_n_and_a_dynamic_m_of_zero(target, tmp_path):
     calls = [draw("rowwise", m, n, 128, bias=F32, result=F32) for m, n in ((5, 7), (70, 150), (0, 9))]
     inputs = [(call.a, call.b, *call.scale_a, *call.scale_b, call.bias) for call in calls]

@@ -83,7 +83,7 @@ def mfma(waves, instruction, size, depth, a_name, b_name):
         values = _values(waves, operand, name)
         if values.shape[-1] * waves.width != int(size) * int(depth):
             raise KernelFaultError("an MFMA of several blocks is unknown")
-        if waves.arch == "gfx90a":  # "Denorm Control" in the CDNA 2 manual
+        if waves.arch == "gfx90a":  # as PyTorch's "Numerical accuracy" says of the MI200
             values = numbers.flushed(values, _SMALLEST_NORMAL.get(name, 0))
         sides.append(_matrix(waves, values, "mfma input", int(size), int(depth)))
     _accumulate(waves, instruction, *sides, "mfma result")

@@ -40,7 +40,7 @@ int hipDeviceGetAttribute(int *out, int attribute) {
 
 /* Memory, streams and events */
 
-int hipMalloc(char **out, size_t size) { return allocate(out, size, current); }
+int hipMalloc(char **out, size_t size) { *out = 0; return size ? allocate(out, size, current) : SUCCESS; }
 int hipStreamCreateWithFlags(Handle **out) { return create_handle(out, current); }
 
 #define SAME_AS(function, name) int name() __attribute__((alias(#function)));
