@@ -8,12 +8,13 @@ from pathlib import Path
 
 from scaledmm import subprocesses
 from scaledmm.core.options import Options
+from scaledmm.driver.empty_allocations import allocate_at_least_a_word
 from scaledmm.errors import CompilerError, Diagnostic, Error, InputError, Origin, UnsupportedProgramError
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, origin
 from scaledmm.kernels.gpu import device
 
-_INPUT, _OUTPUT = "input.mlir", "module.vmfb"
+_INPUT, _HAL, _OUTPUT = "input.mlir", "hal.mlir", "module.vmfb"
 _FLAGS = (
     "--iree-input-type=torch",
     "--iree-input-demote-f64-to-f32=false",
@@ -32,13 +33,23 @@ _UNCONVERTED = re.compile(rf'= "?torch\.(?:aten|prims)\..* loc\(.*?"{_INPUT}":(?
 def compile_module(program: Program, options: Options, scratch: Path) -> Path:
     """Compiles `program` in the folder `scratch`, and returns the path of the module."""
     (scratch / _INPUT).write_text(program.text(generic=True), encoding="utf-8")
-    flags = [_INPUT, *_FLAGS, *options.target.iree_flags, *device.compiler_flags(program, options)]
-    flags += [f"--verify={options.verify_passes:d}", "-o", _OUTPUT]
+    flags = [*_FLAGS, *options.target.iree_flags, *device.compiler_flags(program, options)]
+    flags += [f"--verify={options.verify_passes:d}"]
     kinds = ("intermediates", "binaries")  # PTX counts as a binary
     dump = [f"--iree-hal-dump-executable-{kind}-to={options.dump_dir.resolve()}" for kind in kinds if options.dump_dir]
-    done = subprocesses.run([_compiler(), *flags, *dump], cwd=scratch)
-    if done.returncode:
-        raise _failure(program, scratch, flags, done)
+
+    def run(source: str, *last: str) -> None:
+        done = subprocesses.run([_compiler(), source, *flags, *last, *dump], cwd=scratch)
+        if done.returncode:
+            raise _failure(program, scratch, [source, *flags, *last], done)
+
+    if options.target.backend == "rocm":
+        run(_INPUT, "-o", _HAL, "--compile-to=hal")
+        hal = (scratch / _HAL).read_text(encoding="utf-8")
+        (scratch / _HAL).write_text(allocate_at_least_a_word(hal), encoding="utf-8")
+        run(_HAL, "-o", _OUTPUT, "--compile-from=hal")
+    else:
+        run(_INPUT, "-o", _OUTPUT)
     return scratch / _OUTPUT
 
 
@@ -66,7 +77,7 @@ def _failure(program: Program, scratch: Path, flags: list[str], done: subprocess
         return UnsupportedProgramError(
             Diagnostic(where, f"IREE cannot compile {name} with these arguments; {suggestion}")
         )
-    reproducer = subprocesses.keep_reproducer(done, ["iree-compile", *flags], [scratch / _INPUT])
+    reproducer = subprocesses.keep_reproducer(done, ["iree-compile", *flags], [scratch / flags[0]])
     cause = f"failed: {error['message'][:300]}" if error else f"crashed ({subprocesses.ending(done)})"
     return CompilerError(str(Diagnostic(where, f"IREE's compiler {cause}; {reproducer} reproduces it")), reproducer)
 
