@@ -22,6 +22,7 @@ def main():
     parser.add_argument("table", choices=("speed", "perplexity", "compile"))
     parser.add_argument("model", nargs="?", choices=("smollm2", *models.SHAPES), default="smollm2")
     parser.add_argument("--recipes", nargs="+", help="values of `quantize`; each table has its own default")
+    parser.add_argument("--head", choices=["int8"], help="speed, perplexity: an 8-bit head, in llama.cpp too")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3, help="speed: the best of this many counts")
     parser.add_argument("--text", type=Path, help="perplexity: a text in place of Python's language reference")

@@ -14,8 +14,8 @@ from scaledmm.checkpoints.sources import weight_files
 
 
 class Ours:
-    def __init__(self, folder, recipe, threads):
-        self.model, self.tokens = scaledmm.from_pretrained(folder, quantize=recipe, threads=threads), None
+    def __init__(self, folder, recipe, threads, head=None):
+        self.model, self.tokens = scaledmm.from_pretrained(folder, quantize=recipe, threads=threads, head=head), None
 
     def prefill(self, tokens):
         if self.tokens:
@@ -49,14 +49,14 @@ class Eager:
 class LlamaCpp:
     """Through its C interface, with its defaults: weights repacked for the host, and a float16 cache."""
 
-    def __init__(self, folder, kind, threads, work):
+    def __init__(self, folder, kind, threads, work, head=None):
         import llama_cpp
 
         self.api = api = llama_cpp
         api._logger.set_verbose(False)
         api.llama_backend_init()
         model = api.llama_model_load_from_file(
-            bytes(self._quantised(folder, kind, work)), api.llama_model_default_params()
+            bytes(self._quantised(folder, kind, "Q8_0" if head else "BF16", work)), api.llama_model_default_params()
         )
         settings = api.llama_context_default_params()
         settings.n_ctx, settings.n_threads, settings.n_threads_batch = 1024, threads, threads
@@ -76,17 +76,17 @@ class LlamaCpp:
             raise RuntimeError("llama_decode failed")
         return int(np.ctypeslib.as_array(self.api.llama_get_logits_ith(self.context, -1), [self.vocabulary]).argmax())
 
-    def _quantised(self, folder, kind, work):
-        """Every linear in `kind`, and the embedding and the head in bfloat16, as on our side."""
+    def _quantised(self, folder, kind, head, work):
+        """Every linear in `kind`, and the embedding and the head in `head`, which is as wide as our head."""
         import gguf
 
-        path, wide = (work / f"{folder.name}-{suffix}.gguf" for suffix in (kind, "bf16"))
+        path, wide = (work / f"{folder.name}-{suffix}.gguf" for suffix in (f"{kind}-{head}", "bf16"))
         if not wide.exists():
             _write_gguf(folder, wide)
         if not path.exists():
             settings = self.api.llama_model_quantize_default_params()
             settings.ftype, settings.pure = getattr(self.api, f"LLAMA_FTYPE_MOSTLY_{kind}"), True
-            settings.output_tensor_type = settings.token_embedding_type = gguf.GGMLQuantizationType.BF16
+            settings.output_tensor_type = settings.token_embedding_type = gguf.GGMLQuantizationType[head]
             if self.api.llama_model_quantize(bytes(wide), bytes(path), ctypes.byref(settings)):
                 raise RuntimeError(f"llama.cpp could not quantise {wide}")
         return path

@@ -21,7 +21,9 @@ def table(arguments):
     yield ["the original, in transformers, float32", _perplexity(lambda ids: original(ids).logits, windows)]
     for recipe in arguments.recipes or ("None", *CONVERSIONS):
         quantize = None if recipe == "None" else recipe
-        llm = scaledmm.from_pretrained(models.SMOLLM2, quantize=quantize, threads=arguments.threads)
+        llm = scaledmm.from_pretrained(
+            models.SMOLLM2, quantize=quantize, threads=arguments.threads, head=arguments.head
+        )
         yield [f"`{recipe}`", _perplexity(llm, windows)]
 
 

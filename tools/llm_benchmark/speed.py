@@ -13,9 +13,9 @@ PREFILL, PROMPT, DECODE = 512, 32, 32
 def table(arguments):
     folder, threads = models.checkpoint(arguments.model, arguments.work), arguments.threads
     rivals = {recipe: "Q4_0" if "fp4" in recipe else "Q8_0" for recipe in arguments.recipes or ("mxfp4", "fp8")}
-    engines = {f"scaledmm {recipe}": peers.Ours(folder, recipe, threads) for recipe in rivals}
+    engines = {f"scaledmm {recipe}": peers.Ours(folder, recipe, threads, arguments.head) for recipe in rivals}
     for kind in sorted(set(rivals.values())):
-        engines[f"llama.cpp {kind}"] = peers.LlamaCpp(folder, kind, threads, arguments.work)
+        engines[f"llama.cpp {kind}"] = peers.LlamaCpp(folder, kind, threads, arguments.work, arguments.head)
     rounds = [{name: _measure(engine) for name, engine in engines.items()} for _ in range(arguments.rounds)]
     best = {name: np.max([round[name] for round in rounds], 0) for name in engines}
     engines.clear()

@@ -37,22 +37,26 @@ def from_pretrained(
     revision: str | None = None,
     context: int | None = None,
     rows: int | None = None,
+    activations: str | None = None,
+    head: str | None = None,
 ) -> LanguageModel:
     """Compiles a checkpoint of a causal language model, with its weights still packed. Compiles are cached.
 
     Args:
         folder_or_hub_id: An FP8, NVFP4, MXFP4, MXFP8 or ordinary checkpoint. None of its code runs.
         target: A name that `scaledmm targets` lists.
-        quantize: For an ordinary checkpoint: "fp8", "mxfp8", "mxfp4", "nvfp4", or, to keep the activations unquantised,
-            "mxfp4a16" or "nvfp4a16". The embedding and the output head stay as they are.
+        quantize: For an ordinary checkpoint: "fp8", "mxfp8", "mxfp4", "nvfp4"; "mxfp4a8" or "nvfp4a8" for int8
+            activations; "mxfp4a16" or "nvfp4a16" for unquantised ones. The embedding and the head stay as they are.
         dtype: The type of the activations and the KV cache: float32, bfloat16 or float16. By default, the checkpoint's.
         threads: How many CPU threads a call may use. By default, all.
         device: The index of the GPU to run on, by default 0.
         revision: The branch, tag or commit of a hub id. By default, its main branch.
         context: The most tokens in one sequence. By default the model's own, as far as 4 GiB of cache holds it.
         rows: How many sequences the cache holds, and so how many decode together. By default, up to 8 as they fit.
+        activations: "int8" rounds the activations of a checkpoint's 4-bit linears to that, in place of its own choice.
+        head: "int8" rounds the weight of the output head to that.
     """
-    choices = Choices.of(quantize, dtype, context, rows)
+    choices = Choices.of(quantize, dtype, context, rows, activations, head)
     return LanguageModel(executable(folder_or_hub_id, target, choices, threads, device, revision))
 
 
@@ -78,7 +82,7 @@ def executable(
     if not is_checkpoint(folder):
         if choices != Choices() or target not in (None, "cpu"):
             raise InputError(
-                f"{folder} is compiled already; target, quantize, dtype, context and rows apply only to a checkpoint"
+                f"{folder} is compiled already; target, quantize, dtype and the like apply only to a checkpoint"
             )
         return runtime.open_executable(folder, threads, device=index)
     opening.check_index(options.target.backend, index)

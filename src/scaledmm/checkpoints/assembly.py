@@ -14,6 +14,7 @@ from torch import Tensor
 from scaledmm.checkpoints import caches, configs, rotation, skeleton
 from scaledmm.checkpoints.dialects import read_quantisation
 from scaledmm.checkpoints.reader import Reader
+from scaledmm.checkpoints.schemes import INT8_ACTIVATIONS
 from scaledmm.checkpoints.step import Step
 from scaledmm.checkpoints.stored import Lazy, Tensors
 from scaledmm.core.dtypes import HIGH_PRECISION
@@ -43,18 +44,31 @@ class Assembly:
 
 
 def assemble(
-    folder: Path, quantize: str | None, dtype_name: str | None, context: int | None = None, rows: int | None = None
+    folder: Path,
+    quantize: str | None,
+    dtype_name: str | None,
+    context: int | None = None,
+    rows: int | None = None,
+    activations: str | None = None,
+    head: str | None = None,
 ) -> Assembly:
     """Checks the config against every tensor's name, type and shape. It reads no weight."""
     fields = Fields.read(folder / "config.json")
     config, quantisation = configs.read(fields), read_quantisation(folder, fields)
     if quantisation and quantize:
         raise InputError(f"{folder} is quantised already; quantize applies only to an ordinary checkpoint")
+    if quantisation and activations:
+        quantisation = quantisation.with_int8_activations()
     tensors, dtype = Tensors(folder), _dtype(fields, config.fields, dtype_name)
     if (layers := config.parsed.num_hidden_layers) > len(tensors):
         raise config.fields.invalid("num_hidden_layers", f"is {layers}, but there are only {len(tensors)} tensors")
     model = skeleton.build(config, dtype)
-    found = Reader(model, config, tensors, quantisation, quantize, dtype).read()
+    found = Reader(model, config, tensors, quantisation, quantize, dtype, head).read()
+    if activations and not any(getattr(module, "rule", None) == INT8_ACTIVATIONS for module in model.modules()):
+        raise InputError(
+            f"activations applies only to stored 4-bit weights, and {folder} has none; "
+            "for an ordinary checkpoint, set quantize to nvfp4a8 or mxfp4a8"
+        )
     skipped = {what: len(names) for what, pattern in config.skipped.items() if (names := tensors.skip(pattern))}
     tensors.check_all_used()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from scaledmm.checkpoints.schemes import CONVERSIONS
 from scaledmm.core import dtypes
-from scaledmm.core.dtypes import HIGH_PRECISION
+from scaledmm.core.dtypes import HIGH_PRECISION, I8
 from scaledmm.errors import InputError
 
 _MOST_ROWS = 512
@@ -22,9 +22,19 @@ class Choices:
     dtype: str | None = None
     context: int | None = None
     rows: int | None = None
+    activations: str | None = None
+    head: str | None = None
 
     @classmethod
-    def of(cls, quantize: object = None, dtype: object = None, context: object = None, rows: object = None) -> Choices:
+    def of(
+        cls,
+        quantize: object = None,
+        dtype: object = None,
+        context: object = None,
+        rows: object = None,
+        activations: object = None,
+        head: object = None,
+    ) -> Choices:
         """From values as a user gives them."""
         if quantize is not None and not (isinstance(quantize, str) and quantize.lower() in CONVERSIONS):
             raise InputError(f"quantize is {quantize!r}; it must be one of {', '.join(CONVERSIONS)}")
@@ -32,7 +42,14 @@ class Choices:
         if name not in (*names, "None", "auto"):
             raise InputError(f"dtype is {dtype!r}; it must be one of {', '.join(names)}")
         counts = _count("context", context, 2, 1 << 24), _count("rows", rows, 1, _MOST_ROWS)
-        return cls(quantize and quantize.lower(), name if name in names else None, *counts)
+        widths = _int8("activations", activations), _int8("head", head)
+        return cls(quantize and quantize.lower(), name if name in names else None, *counts, *widths)
+
+
+def _int8(name: str, value: object) -> str | None:
+    if value is not None and dtypes.name_of(value).lower() != I8.name:
+        raise InputError(f"{name} is {value!r}; it must be 'int8', or be left out")
+    return None if value is None else I8.name
 
 
 def _count(name: str, value: Any, least: int, most: int) -> int | None:

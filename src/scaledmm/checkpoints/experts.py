@@ -106,7 +106,7 @@ class ExpertsReader:
         conversion = CONVERSIONS[self.reader.quantize]
         plain = replace(conversion, rule=None)
         found = _stack_each([linears.quantised(weight, self.name, plain).tensors for weight in weights])
-        if uncalibrated := conversion.format.global_scale and conversion.rule is not None:
+        if uncalibrated := conversion.lacks_calibration:
             found["calibration"] = found["input_global_scale"] = Lazy.of(torch.ones(len(weights)))
         return GroupedLinear(conversion.format.scale, conversion.rule, uncalibrated), found
 

@@ -40,14 +40,15 @@ class Linear(torch.nn.Module):
 
 
 class WeightOnlyLinear(Linear):
-    """Keeps its activations unquantised. Without a scale, the weight is unquantised too."""
+    """Keeps its activations unquantised, or in int8 by `rule`. Without a scale, the weight is unquantised too."""
 
-    def __init__(self, scale: Scale | None = None) -> None:
+    def __init__(self, scale: Scale | None = None, rule: str | None = None) -> None:
         super().__init__()
+        self.rule = rule
         self.block = (scale.block_rows, scale.block_k) if scale else (None, None)
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.scales, self.global_scale, self.bias, *self.block)
+        return linear(x, self.weight, self.scales, self.global_scale, self.bias, *self.block, self.rule)
 
 
 class ScaledLinear(Linear):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from scaledmm.checkpoints import layers
-from scaledmm.checkpoints.schemes import FP8_ROW, FP8_TENSOR, Conversion, Format, Scheme
+from scaledmm.checkpoints.schemes import FP8_ROW, FP8_TENSOR, INT8_ACTIVATIONS, Conversion, Format, Scheme
 from scaledmm.checkpoints.stored import Lazy, Tensors, torch_dtype
 from scaledmm.core.dtypes import E2M1, E8M0, F32, HIGH_PRECISION, U8, DType
 from scaledmm.core.quantisers import RULES
@@ -70,7 +70,7 @@ def quantised(weight: Lazy, name: str, conversion: Conversion) -> Layer:
     if not format.global_scale:
         return _quantised_layer(format, conversion.rule, found, layers.ScaledLinear)
     found["global_scale"] = Lazy(torch.float32, (1,), lambda: _global_scale(weight.load()))
-    if conversion.rule:
+    if conversion.lacks_calibration:
         found["calibration"] = found["input_global_scale"] = _ONE
     return _quantised_layer(format, conversion.rule, found, layers.UncalibratedLinear)
 
@@ -81,8 +81,8 @@ _ONE = Lazy.of(torch.ones(1))
 def _quantised_layer(
     format: Format, rule: str | None, found: dict[str, Lazy], kind: type[layers.ScaledLinear]
 ) -> Layer:
-    if rule is None:
-        return Layer(layers.WeightOnlyLinear(format.scale), found)
+    if rule is None or rule == INT8_ACTIVATIONS:
+        return Layer(layers.WeightOnlyLinear(format.scale, rule), found)
     scales = found["scales"].map(functools.partial(layers.scales_for_call, format))
     return Layer(kind(format, rule), found | {"scales": scales})
 

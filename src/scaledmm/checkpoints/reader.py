@@ -14,9 +14,10 @@ from scaledmm.checkpoints.attention import KVCache
 from scaledmm.checkpoints.configs import ModelConfig
 from scaledmm.checkpoints.dialects.quantisation import Quantisation
 from scaledmm.checkpoints.experts import ExpertsReader
-from scaledmm.checkpoints.schemes import CONVERSIONS, Scheme
+from scaledmm.checkpoints.schemes import CONVERSIONS, INT8_HEAD, Scheme
 from scaledmm.checkpoints.stored import Lazy, Tensors
 from scaledmm.core.dtypes import HIGH_PRECISION
+from scaledmm.errors import InputError
 
 _HEAD, _EMBEDDING = "lm_head", "model.embed_tokens"
 # What `model.` and `lm_head` become within a wrapper: as it is published, and as transformers names it now.
@@ -35,6 +36,7 @@ class Reader:
     quantisation: Quantisation | None
     quantize: str | None
     dtype: torch.dtype
+    head: str | None = None
 
     def read(self) -> dict[str, Lazy]:
         """Every stored tensor that the model needs, by its name there."""
@@ -64,9 +66,14 @@ class Reader:
         return found
 
     def linear(self, name: str, n: int, k: int) -> linears.Layer:
+        int8_head = name == _HEAD and self.head is not None
         if scheme := self.scheme_of(name):
+            if int8_head:
+                raise InputError("this checkpoint's head is quantised already; leave the option head out")
             return linears.stored(self.tensors, self.stored(name), n, k, scheme)
         weight = self.unquantised(f"{name}.weight", (n, k))
+        if int8_head:
+            return linears.quantised(weight, name, INT8_HEAD)
         if self.quantize and not _NEVER_CONVERTED.fullmatch(name):
             return linears.quantised(weight, name, CONVERSIONS[self.quantize])
         return linears.unquantised(weight, self.dtype)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from scaledmm.core.dtypes import E2M1, E4M3, DType
+from scaledmm.core.dtypes import E2M1, E4M3, I8, DType
 from scaledmm.core.layouts import PLAIN
 from scaledmm.core.operands import Scale
+from scaledmm.core.quantisers import RULES
 from scaledmm.core.recipes import BLOCK_1X16, BLOCK_1X32, BLOCK_1X128, BLOCK_128X128, ROW_WISE, TENSOR_WISE, ScalingType
 
 
@@ -31,6 +32,8 @@ FP8_BLOCK = Format(E4M3, BLOCK_128X128, BLOCK_1X128)
 MXFP8 = Format(E4M3, BLOCK_1X32, BLOCK_1X32)
 MXFP4 = Format(E2M1, BLOCK_1X32, BLOCK_1X32)
 NVFP4 = Format(E2M1, BLOCK_1X16, BLOCK_1X16, global_scale=True)
+INT8_ROW = Format(I8, ROW_WISE, ROW_WISE)
+INT8_ACTIVATIONS = "scaledmm.int8_block"  # the rule for activations that `F.scaled_mm` has no recipe for
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,11 @@ class Scheme:
     def weight_only(self) -> Scheme:
         return replace(self, rule=None, calibration=None)
 
+    @property
+    def with_int8_activations(self) -> Scheme:
+        unused = self.calibration if isinstance(self.calibration, str) else self.leftover
+        return replace(self, rule=INT8_ACTIVATIONS, calibration=None, leftover=unused)
+
 
 @dataclass(frozen=True)
 class Conversion:
@@ -60,12 +68,20 @@ class Conversion:
     weight_rule: str
     rule: str | None
 
+    @property
+    def lacks_calibration(self) -> bool:
+        """Whether the activations' rule wants a global scale, which only calibration could give."""
+        return self.rule is not None and RULES[self.rule].calibrated
+
 
 CONVERSIONS = {
     "fp8": Conversion(FP8_ROW, "compressed-tensors.fp8_row", "compressed-tensors.fp8_row"),
     "mxfp8": Conversion(MXFP8, "compressed-tensors.mxfp8", "compressed-tensors.mxfp8"),
     "mxfp4": Conversion(MXFP4, "compressed-tensors.mxfp4", "compressed-tensors.mxfp4"),
     "nvfp4": Conversion(NVFP4, "modelopt.nvfp4", "modelopt.nvfp4"),
+    "mxfp4a8": Conversion(MXFP4, "compressed-tensors.mxfp4", INT8_ACTIVATIONS),
+    "nvfp4a8": Conversion(NVFP4, "modelopt.nvfp4", INT8_ACTIVATIONS),
     "mxfp4a16": Conversion(MXFP4, "compressed-tensors.mxfp4", None),
     "nvfp4a16": Conversion(NVFP4, "modelopt.nvfp4", None),
 }
+INT8_HEAD = Conversion(INT8_ROW, "scaledmm.int8_row", None)

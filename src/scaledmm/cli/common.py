@@ -17,8 +17,14 @@ if TYPE_CHECKING:
 def add_source(parser: argparse.ArgumentParser, help: str = "a .pt2 file, an .mlir file, or a checkpoint") -> None:
     parser.add_argument("source", metavar="SOURCE", help=help)
     parser.add_argument("--quantize", metavar="RECIPE", help="quantise an ordinary checkpoint, as for generate")
+    add_widths(parser)
     add_revision(parser)
     add_cache(parser)
+
+
+def add_widths(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--activations", metavar="int8", help="round the activations of stored 4-bit weights to int8")
+    parser.add_argument("--head", metavar="int8", help="round the weight of a checkpoint's output head to int8")
 
 
 def add_revision(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +38,7 @@ def add_cache(parser: argparse.ArgumentParser) -> None:
 
 def choices(arguments: argparse.Namespace) -> dict[str, object]:
     """The keywords of `checkpoints.Choices.of`."""
-    return {name: getattr(arguments, name) for name in ("quantize", "context", "rows")}
+    return {name: getattr(arguments, name) for name in ("quantize", "context", "rows", "activations", "head")}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -83,6 +89,8 @@ def is_checkpoint(arguments: argparse.Namespace) -> bool:
         raise InputError("--quantize applies only to a checkpoint; quantise a program before exporting it")
     if arguments.context is not None or arguments.rows is not None:
         raise InputError("--context and --rows apply only to a checkpoint")
+    if arguments.activations is not None or arguments.head is not None:
+        raise InputError("--activations and --head apply only to a checkpoint")
     if arguments.revision:
         raise InputError("--revision applies only to a hub id")
     return False

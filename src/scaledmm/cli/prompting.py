@@ -30,8 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     add(
         "--quantize",
         metavar="RECIPE",
-        help="quantise an ordinary checkpoint: fp8, mxfp8, mxfp4 or nvfp4, or only its weights: mxfp4a16 or nvfp4a16",
+        help="quantise an ordinary checkpoint: fp8, mxfp8, mxfp4, nvfp4, mxfp4a8, nvfp4a8, mxfp4a16 or nvfp4a16",
     )
+    common.add_widths(parser)
     common.add_revision(parser)
     common.add_cache(parser)
     add("--target", help="a name that `scaledmm targets` lists (default: this CPU)")

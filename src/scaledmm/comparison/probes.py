@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 
 from scaledmm.comparison.expectation import Reference
 from scaledmm.core import views
+from scaledmm.core.quantisers import RULES
 from scaledmm.importer import fusion, signatures
 from scaledmm.importer.trace import Trace
 from scaledmm.ir import dialect
@@ -63,6 +64,9 @@ def choose(trace: Trace) -> Probes:
     exact = _following_only([node for node in nodes if node.name not in inexact], constant | set(placeholders))
     operands: list[Any] = [node.args[0] for node in kernels]
     requantises = any(a not in exact and a.meta["val"].dtype not in floats.HIGH_PRECISION for a in operands)
+    requantises |= any(
+        node.args[0] not in exact and any(a in RULES for a in node.args if type(a) is str) for node in kernels
+    )
     return Probes([node.name for node in probed], references, requantises)
 
 

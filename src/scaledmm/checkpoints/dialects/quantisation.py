@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from scaledmm.checkpoints.schemes import Scheme
 from scaledmm.checkpoints.stored import Tensors
-from scaledmm.core.dtypes import HIGH_PRECISION
+from scaledmm.core.dtypes import E2M1, HIGH_PRECISION
 
 SchemeOf = Callable[[str], Scheme | None]  # from a linear's stored name; None if it is not quantised
 
@@ -36,3 +36,12 @@ class CacheScheme:
 class Quantisation:
     scheme_of: SchemeOf
     cache: CacheScheme | None = None  # None keeps the KV cache in the activations' type
+
+    def with_int8_activations(self) -> Quantisation:
+        """Changes only the linears whose weights have 4 bits."""
+
+        def scheme_of(name: str) -> Scheme | None:
+            scheme = self.scheme_of(name)
+            return scheme.with_int8_activations if scheme and scheme.format.element == E2M1 else scheme
+
+        return replace(self, scheme_of=scheme_of)
