@@ -11,12 +11,16 @@ from pathlib import Path
 import pytest
 import torch
 from support import torchao_models
+from support.architectures import tokens
 from support.calls import E4M3, E5M2, RECIPES, Matmuls, draw
+from support.checkpoints import eager_logits, error, random_model
 from support.gpu import simulation
 from support.gpu.builds import assert_all_within_bound, build, exported
 from support.gpu.cases import E4M3FNUZ, F32, every_recipe
 
 import scaledmm
+from scaledmm import checkpoints, targets
+from scaledmm.core.options import Options
 from scaledmm.kernels.gpu.triton.compiler import compile_kernel
 from scaledmm.targets.gpu import GPUS
 
@@ -103,6 +107,19 @@ def test_a_model_that_torchao_quantised(recipe, target, instruction, tmp_path):
         expected = torchao_models.quantised_mlp(recipe, 128)(x)
     got = torch.tensor(simulation.run(made.folder, [(x,)], target).results[0].view("i2")).view(torch.bfloat16)
     torch.testing.assert_close(got, expected, rtol=2**-7, atol=2**-14)
+
+
+def test_a_language_model_on_gfx950(tmp_path):
+    """Its quantisers, norms, rotation, cache and attention, for a prompt and for one more token."""
+    random_model("llama", num_hidden_layers=1, max_position_embeddings=40).save_pretrained(tmp_path)
+    options, ids = Options(targets.resolve("rocm:gfx950")), tokens(4, 5)
+    checkpoints.compile_to(tmp_path, tmp_path / "compiled", options, quantize="mxfp8", dtype=F32)
+    script = "llm = scaledmm.load(value[0]); result = llm(value[1]), llm.generate(value[1][:1], max_new_tokens=2)"
+    logits, generated = simulation.Machine("rocm:gfx950").python(script, (tmp_path / "compiled", ids.numpy()))
+    # An activation on a rounding boundary may fall either way, and changes its whole row.
+    assert sum(error(*pair) < 1e-5 for pair in zip(logits, eager_logits(tmp_path, ids, "mxfp8"), strict=True)) >= 3
+    wanted = eager_logits(tmp_path, torch.tensor(generated[:, :-1]), "mxfp8").argmax(-1)
+    assert generated[0, -2:].tolist() == wanted[0, -2:].tolist()
 
 
 def test_a_16_by_16_call_with_0d_scales_on_gfx1200(tmp_path):
