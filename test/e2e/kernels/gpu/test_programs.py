@@ -57,7 +57,7 @@ FLOAT32 = "float32, as no 16-bit type holds both operands"
         ("rocm:gfx1201", "wmma bf16", "wmma f16"),
     ],
 )
-def test_wide_activations_use_16_bits_only_where_that_is_exact(target, bf16, f16, tmp_path):
+def test_high_precision_activations_use_16_bits_only_where_that_is_exact(target, bf16, f16, tmp_path):
     cases = {
         WeightOnly(BF16, FP4, E8M0, 1, 32): bf16,
         WeightOnly(F16, FP4, E4M3, 1, 16): f16,
