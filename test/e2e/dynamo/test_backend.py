@@ -187,5 +187,7 @@ def test_attention_before_a_matmul_with_a_dynamic_batch_and_length():
 
     function = compiled(block, dynamic=True)
     for batch, tokens in ((3, 5), (4, 7)):
-        args = torch.zeros(batch, tokens), torchao_models.activations(batch * tokens, 64).view(batch, tokens, 64)
+        # In bfloat16, a last place of attention would decide some roundings to FP8.
+        x = torchao_models.activations(batch * tokens, 64).float()
+        args = torch.zeros(batch, tokens), x.view(batch, tokens, 64)
         torch.testing.assert_close(function(*args), block(*args), rtol=1e-4, atol=1e-4)

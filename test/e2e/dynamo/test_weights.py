@@ -80,9 +80,9 @@ def test_a_packed_copy_goes_with_its_weight(monkeypatch):
     packed, compile_graph = weakref.WeakSet(), modules.compile_graph
 
     def recording(*args):
-        model = compile_graph(*args)
-        packed.add(model._executable)
-        return model
+        executable = compile_graph(*args)
+        packed.add(executable)
+        return executable
 
     monkeypatch.setattr(modules, "compile_graph", recording)
     module = fresh(CALLS[0])
