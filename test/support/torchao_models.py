@@ -33,7 +33,7 @@ def _to_nvfp4(model, example):
     # The activations' global scale is calibrated, because the dynamic one insists on a GPU.
     config = functools.partial(mx_formats.NVFP4DynamicActivationNVFP4WeightConfig, use_triton_kernel=False)
     quantize_(model, config(step="prepare"))
-    model(example)
+    model(*example)
     quantize_(model, config(step="convert"))
 
 
@@ -50,8 +50,8 @@ def activations(rows, width=256, seed=0):
     return torch.randn(rows, width, generator=torch.Generator().manual_seed(seed)).bfloat16()
 
 
-def quantise(model, recipe, example):
-    """Quantises every linear of `model` in place, by one of RECIPES. `example` is an input to calibrate on."""
+def quantise(model, recipe, *example):
+    """Quantises every linear of `model` in place, by one of RECIPES. `example` are inputs to calibrate on."""
     with torch.no_grad():
         RECIPES[recipe](model, example)
     return model.eval().requires_grad_(False)

@@ -13,9 +13,8 @@ import dataclasses
 from pathlib import Path
 
 from scaledmm.cli import common
+from scaledmm.core.options import TOSA_OPS
 from scaledmm.errors import InputError
-
-_TOSA_OPS = ("matmul_t_block_scaled", "matmul_t")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dump-dir", metavar="DIR", type=Path, help="keep each stage's IR and the assembly here")
     parser.add_argument("--emit", choices=("torch", "tosa"), help="write this stage's MLIR instead of compiling")
     parser.add_argument("--matmuls-only", action="store_true", help="with --emit tosa: only the matmuls' functions")
-    parser.add_argument("--tosa-op", choices=_TOSA_OPS, help="with --emit tosa: matmul_t is the draft's successor op")
+    parser.add_argument("--tosa-op", choices=TOSA_OPS, help="with --emit tosa: matmul_t is the draft's successor op")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -49,27 +48,21 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _emit(arguments: argparse.Namespace) -> None:
     from scaledmm import verifiers
-    from scaledmm.driver import pipeline
-    from scaledmm.exporter import emit_tosa
-    from scaledmm.importer.decompositions import is_known_to_torch_mlir
+    from scaledmm.driver import emitting, pipeline
     from scaledmm.importer.mlir_text import printed
-    from scaledmm.lowering.describing.calls import describe_calls
-    from scaledmm.lowering.describing.grouped_calls import describe_grouped_calls
     from scaledmm.runtime.artifact.staging import replacing_file
 
-    source, output = common.source(arguments), arguments.output
+    source, output, options = common.source(arguments), arguments.output, common.options(arguments)
     if output.is_dir() or (isinstance(source, Path) and output.exists() and output.samefile(source)):
         raise InputError(f"{output} is a folder or the source itself; with --emit, -o names a new MLIR file")
-    program = pipeline.read(
-        source, dataclasses.replace(common.options(arguments), kernels="portable"), is_known_to_torch_mlir
-    )
-    with program.editing():
-        if arguments.emit == "torch":
+    if arguments.emit == "tosa":
+        text = emitting.to_tosa(source, options, arguments.tosa_op, arguments.matmuls_only).text
+    else:
+        from scaledmm.importer.decompositions import is_known_to_torch_mlir
+
+        program = pipeline.read(source, dataclasses.replace(options, kernels="portable"), is_known_to_torch_mlir)
+        with program.editing():
             verifiers.verify(program)
             text = printed(program)
-        else:
-            describe_calls(program)
-            describe_grouped_calls(program)
-            text = emit_tosa(program, arguments.matmuls_only, successor=arguments.tosa_op == "matmul_t")
     with replacing_file(output) as file:
         file.write_text(text, encoding="utf-8")

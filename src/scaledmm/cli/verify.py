@@ -14,29 +14,35 @@ import argparse
 from pathlib import Path
 
 from scaledmm.cli import common
+from scaledmm.core.options import TOSA_OPS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_source(parser, "a .pt2 file or a checkpoint")
     common.add_options(parser)
     parser.add_argument("--input", metavar="IN", type=Path, action="append", help="inputs in a file, as for run")
+    parser.add_argument("--tosa", action="store_true", help="run what --emit tosa writes, in Arm's reference model")
+    parser.add_argument("--tosa-op", choices=TOSA_OPS, help="as --tosa, with the TOSA built on this op")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
     options, source = common.options(arguments), common.source(arguments)
 
-    from scaledmm.comparison import inputs
+    from scaledmm.comparison import arm, inputs
     from scaledmm.comparison.compare import compare
     from scaledmm.comparison.originals import compare_with_original, loaded
     from scaledmm.comparison.report import as_json
     from scaledmm.driver import pipeline
 
+    tosa_op = arm.chosen_op(arguments.tosa_op or arguments.tosa, arguments.target, arguments.kernels)
     program = loaded(source) if isinstance(source, Path) else None  # a checkpoint comes as a trace
     trace = pipeline.trace(program or source, options)
     tensors = inputs.from_files(trace, arguments.input) if arguments.input else inputs.from_call(trace, None, None)
     if program:
-        report = compare_with_original(trace, program, None, tensors, options)
+        report = compare_with_original(trace, program, None, tensors, options, tosa_op)
+    elif tosa_op:
+        report = compare(trace, tensors, options, tosa_op=tosa_op)
     else:
         from scaledmm.checkpoints.compiling import decode_step, with_decode_entry
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from scaledmm import api, targets
-from scaledmm.comparison import inputs
+from scaledmm.comparison import arm, inputs
 from scaledmm.comparison.originals import compare_with_original, loaded
 from scaledmm.comparison.report import Report
 from scaledmm.core.options import Options
@@ -26,6 +26,7 @@ def verify(
     kernels: str = "tuned",
     *,
     v1_scales: str = "swizzled",
+    tosa: bool | str = False,
 ) -> Report:
     """Compiles a program, runs it once, and compares each matmul and then each output with eager.
 
@@ -33,14 +34,16 @@ def verify(
         program: An `ExportedProgram`, the path of a `.pt2` file, or a module to export.
         args, kwargs: The inputs to run on. By default, those that the program was exported with.
         dynamic_shapes, target, kernels, v1_scales: As for `compile`. This machine must have the target's device.
+        tosa: Runs the program's TOSA in Arm's reference model instead. "matmul_t" builds it on the draft's newer op.
 
     Returns:
         A report that prints as a table. Its `ok` says whether every error is within its bound.
     """
     options = Options(targets.resolve(target), kernels, v1_scales)
+    tosa_op = arm.chosen_op(tosa, target, kernels)
     api.check_containers(args, kwargs)
     module = program if isinstance(program, torch.nn.Module) else None
     exporting = (None, None) if module is None else (args, kwargs)
     exported = loaded(api.as_source(program, *exporting, dynamic_shapes))
     trace = pipeline.trace(exported, options)
-    return compare_with_original(trace, exported, module, inputs.from_call(trace, args, kwargs), options)
+    return compare_with_original(trace, exported, module, inputs.from_call(trace, args, kwargs), options, tosa_op)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from scaledmm.comparison import probes, tolerances
+from scaledmm.comparison import arm, probes, tolerances
 from scaledmm.comparison.lockstep import Compiled, Lockstep, worst
 from scaledmm.comparison.report import Report, Row
 from scaledmm.core.options import Options
@@ -20,14 +21,19 @@ from scaledmm.targets import gpu
 _Calls = Sequence[Mapping[str, Any]]  # the manifest's row for each matmul
 
 
-def compare(trace: Trace, inputs: Sequence[Tensor], options: Options, *later: Sequence[Tensor]) -> Report:
-    """`later` are the inputs of further calls, which find the caches as the earlier ones left them."""
+def compare(
+    trace: Trace, inputs: Sequence[Tensor], options: Options, *later: Sequence[Tensor], tosa_op: str | None = None
+) -> Report:
+    """`later` are the inputs of further calls, which find the caches as the earlier ones left them.
+
+    With `tosa_op`, the program runs as TOSA that is built on that op, in Arm's reference model.
+    """
     steps = [inputs, *later]
-    all_shipped, calls = _run(trace, steps, options)
+    all_shipped, calls = _run(trace, steps, options, tosa_op)
     chosen = probes.choose(trace)
     outputs = probes.output_names(trace)
     inner = [name for name in chosen.names if name not in outputs]
-    all_results = _run(probes.returning(trace, inner), steps, options)[0] if inner else all_shipped
+    all_results = _run(probes.returning(trace, inner), steps, options, tosa_op)[0] if inner else all_shipped
     all_eager = [Lockstep(trace, options.v1_scales).outputs(given) for given in steps]
     rows = []
     for given, shipped, results, eager in zip(steps, all_shipped, all_results, all_eager, strict=True):
@@ -38,10 +44,17 @@ def compare(trace: Trace, inputs: Sequence[Tensor], options: Options, *later: Se
         rows += _summarised(lockstep.rows)
         for spec, *versions in zip(trace.signature.outputs, shipped, probed, followed, eager, strict=True):
             rows += _output_rows(spec.name, chosen.requantises, *versions)
+    if tosa_op:
+        return Report(arm.NAME, tuple(dataclasses.replace(row, kernel=row.kernel and "TOSA") for row in rows))
     return Report(options.target.name, tuple(rows))
 
 
-def _run(trace: Trace, steps: Sequence[Sequence[Tensor]], options: Options) -> tuple[list[list[Tensor]], _Calls]:
+def _run(
+    trace: Trace, steps: Sequence[Sequence[Tensor]], options: Options, tosa_op: str | None
+) -> tuple[list[list[Tensor]], _Calls]:
+    if tosa_op:
+        outputs, calls = arm.run(trace, steps[0], options, tosa_op)  # TOSA has no caches, so there is one step
+        return [outputs], calls
     gpu.check_device(options.target.name)
     executable = pipeline.compile_executable(trace, options, None)
     return [executable.call(inputs, TORCH)[0] for inputs in steps], executable.folder.manifest.calls

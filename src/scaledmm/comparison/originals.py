@@ -32,12 +32,17 @@ def loaded(source: ExportedProgram | Path) -> ExportedProgram:
 
 
 def compare_with_original(
-    trace: Trace, program: ExportedProgram, module: torch.nn.Module | None, inputs: Sequence[Tensor], options: Options
+    trace: Trace,
+    program: ExportedProgram,
+    module: torch.nn.Module | None,
+    inputs: Sequence[Tensor],
+    options: Options,
+    tosa_op: str | None = None,
 ) -> Report:
     """`compare` starts from a functional copy of `program`. More rows hold that copy to `module`, or to `program`."""
     trace = dataclasses.replace(trace, signature=dataclasses.replace(trace.signature, traced=()))  # nothing to warn of
     passed = [tensor.clone() for tensor in inputs]
-    report = compare(trace, passed, options)
+    report = compare(trace, passed, options, tosa_op=tosa_op)
     changed = [
         Row("input", spec.name, "changed by the call", tuple(before.shape), math.inf)
         for spec, before, after in zip(trace.signature.inputs, inputs, passed, strict=True)

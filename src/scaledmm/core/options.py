@@ -8,6 +8,7 @@ from pathlib import Path
 from scaledmm.core.target import Target
 from scaledmm.errors import InputError
 
+TOSA_OPS = ("matmul_t_block_scaled", "matmul_t")  # what emitted TOSA is built on: the usual op, or its successor
 KERNELS = ("tuned", "portable")
 V1_SCALES = ("swizzled", "unswizzled")
 

@@ -6,32 +6,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from scaledmm.exporter import grouped
+from scaledmm.exporter import grouped, matmuls
 from scaledmm.exporter.notes import argument_note
-from scaledmm.ir import control, dialect, tosa, tosa_checksums
+from scaledmm.ir import control, dialect
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program
 from scaledmm.ir.types import Type
 from scaledmm.ir.values import Value
-from scaledmm.kernels.portable.matmul import body, interface
+from scaledmm.kernels.portable.matmul import interface
 from scaledmm.ops.grouped_matmul import GroupedMatmul
-from scaledmm.ops.matmul import Matmul, Role, recipe_name
+from scaledmm.ops.matmul import Matmul, recipe_name
 
 _Product = TypeVar("_Product", Matmul, GroupedMatmul)
 Product = Matmul | GroupedMatmul
 
 
 def without_constants(matmul: _Product) -> _Product:
-    """Neither constness nor fast accumulation changes the TOSA."""
     if isinstance(matmul, GroupedMatmul):
         return replace(matmul, matmul=without_constants(matmul.matmul))
-    return replace(matmul, a=replace(matmul.a, constant=False), b=replace(matmul.b, constant=False), fast_accum=False)
+    return matmuls.without_constants(matmul)
 
 
 def parameters_of(matmul: Product, successor: bool) -> Mapping[Any, Type]:
     if isinstance(matmul, GroupedMatmul):
         return grouped.parameters(matmul, successor)
-    return interface.parameters(interface.expressible(matmul), successor)
+    return matmuls.parameters(matmul, successor)
 
 
 def note_on(matmul: Product, key: Any, type: Type) -> str:
@@ -41,13 +40,7 @@ def note_on(matmul: Product, key: Any, type: Type) -> str:
 def checksummed_body(matmul: Product, given: Mapping[Any, Value], successor: bool, layer: str) -> Value:
     if isinstance(matmul, GroupedMatmul):
         return grouped.build(matmul, given, lambda own: checksummed_body(matmul.matmul, own, successor, layer))
-    inner = without_constants(interface.expressible(matmul))
-    result = body.build(inner, given, successor)
-    # A description has no place for the extra scales that a block-scaled type forces on NVFP4.
-    sides = (given[Role.A], inner.a), (given[Role.B], inner.b)
-    if all(interface.is_mx(operand) or not tosa.block_element(value.type) for value, operand in sides):
-        tosa_checksums.add_checksum(result, tosa_checksums.Checksummed(inner, dict(given), layer))
-    return result
+    return matmuls.checksummed_body(matmul, given, successor, layer)
 
 
 def of_matmuls(layers: Mapping[Product, Sequence[str]], successor: bool) -> tuple[Program, list[str]]:

@@ -9,6 +9,8 @@ from scaledmm.ir.types import Type
 from scaledmm.kernels.portable.matmul import interface
 from scaledmm.ops.matmul import Matmul, Role
 
+CHANGED = "CHANGED"  # marks an input that the caller must convert
+
 
 def argument_note(matmul: Matmul, role: Role, type: Type) -> str:
     """What an argument of the TOSA is, and how it differs from the one that PyTorch's op takes."""

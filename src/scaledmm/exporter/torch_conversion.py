@@ -1,24 +1,28 @@
-"""The Torch operations around the matmuls, through torch-mlir's conversion to TOSA."""
+"""The Torch operations around the matmuls, as TOSA: by our own rules, or else by torch-mlir's conversion."""
 
 from __future__ import annotations
 
+import functools
 import importlib.util
-import math
 import re
 from pathlib import Path
 
 from scaledmm import subprocesses
-from scaledmm.core import dtypes, views
+from scaledmm.core import dtypes
 from scaledmm.errors import Diagnostic, Origin
+from scaledmm.exporter import blame, rows
+from scaledmm.exporter.bridge import builtin_type, replace_by_tosa, to_tosa
 from scaledmm.exporter.validation import refusal
 from scaledmm.ir import tosa, tosa_faults
 from scaledmm.ir.bindings import mlir, run_passes
-from scaledmm.ir.program import Program, before, erase_dead, operands, origin, replace
-from scaledmm.ir.torch_ops import CASTS, name_of, of_families
-from scaledmm.ir.torch_types import TorchTensor
-from scaledmm.ir.types import Type, tensor
+from scaledmm.ir.program import Program, before, erase_dead, operands, origin, replace, results
+from scaledmm.ir.torch_calls import TorchCall
+from scaledmm.ir.torch_ops import CASTS, argument_index, dtype_of, is_none, shape_of, tensor_type
 from scaledmm.ir.values import Value, emit
 from scaledmm.kernels.portable.matmul.body import rounded
+from scaledmm.lowering.torch.moves import only_moves
+from scaledmm.lowering.torch.pointwise import retype
+from scaledmm.lowering.torch.table import row_of
 
 _CONVERT = "convert-torch-to-tosa{require-full-tosa-conversion=false}"
 # An op is decomposed only if it has no conversion of its own.
@@ -26,40 +30,62 @@ _PASSES = ("canonicalize", _CONVERT, "torch-decompose-complex-ops", "canonicaliz
 _PIPELINE = f"builtin.module(func.func({','.join(_PASSES)}))"
 _FINISH = ("torch-func-backend-type-conversion", "func.func(canonicalize,torch-finalizing-backend-type-conversion)")
 _PLUMBING = ("torch.constant.", "torch.prim.", "torch_c.", "tosa.", "func.", "builtin.module", "scaledmm.")
-_NO_TOSA = "torch-mlir has no TOSA for {} here"
+# TOSA has these as ops of its own, so they are not decomposed into the table's rows.
+_POOLS = ("aten.max_pool2d", "aten.avg_pool2d")
+_HALVES = (dtypes.BF16, dtypes.F16)
+_FOLDED = ("arith.constant", "torch.vtensor.literal")  # what torch-mlir's folders make of TOSA's constants
 _ERROR = re.compile(r"^(?P<place>.*?)error: (?P<message>.*)", re.MULTILINE)
-_ILLEGAL = re.compile(r"failed to legalize operation 'torch\.(?P<name>[\w.]+)'")
+_LOCATION = re.compile(r'loc\(".*')
 
 
-def builtin_type(value: mlir.Value, operation: mlir.Operation) -> Type:
-    """The type that a Torch tensor has after the conversion."""
-    found = TorchTensor.of(value.type)
-    if found is None or found.shape is None or found.dtype is None:
-        raise refusal(Diagnostic(origin(operation), f"{value.type} lacks a rank or a dtype"))
-    return tensor(found.shape, Type(found.element.removeprefix("s")))
-
-
-def to_tosa(value: Value, operation: mlir.Operation) -> Value:
-    return emit("torch_c.to_builtin_tensor", [value], builtin_type(value.raw, operation))
-
-
-def replace_by_tosa(operation: mlir.Operation, value: Value) -> None:
-    replace(operation, [emit("torch_c.from_builtin_tensor", [value], operation.result.type)])
+def is_converted(call: TorchCall) -> bool:
+    """Whether the call stays as it is. Any other is decomposed before the import, as for a compile."""
+    return call.name in _POOLS or row_of(call) is not None
 
 
 def convert(program: Program) -> None:
     """Afterwards the module holds TOSA, and the operations of scaledmm that it had on builtin tensors."""
+    blame.mark(program)
+    rows.convert(program)
+    _compute_in_float32(program)
     _convert_float_casts(program)
-    _convert_dynamic_reshapes(program)
+    tosa.erase_dead(program)
     erase_dead(program)
     program.module = _converted(program)
-    left = [operation for operation in program.operations() if not operation.name.startswith(_PLUMBING)]
+    left = [operation for operation in program.operations() if not operation.name.startswith(_PLUMBING + _FOLDED)]
     if left:
-        raise refusal(*(Diagnostic(origin(op), _NO_TOSA.format(name_of(op))) for op in left))
+        raise refusal(
+            *(Diagnostic(origin(op), "" if blame.unmarked(origin(op))[1] else f"{op.name} has no TOSA") for op in left)
+        )
     try:
         run_passes(program.module, *_FINISH)
     except mlir.MLIRError as error:
         raise refusal(*tosa_faults.faults(error)) from None
+    for folded in program.operations("arith.constant"):
+        with before(folded):
+            replace(folded, [emit("tosa.const", [], folded.result.type, values=folded.attributes["value"])])
+
+
+def _compute_in_float32(program: Program) -> None:
+    """As eager does with 16-bit floats, each op rounds only its result. In TOSA, each step within it would round."""
+    for operation in program.operations():
+        if not operation.name.startswith("torch.aten.") or operation.name in CASTS or only_moves(operation):
+            continue
+        narrow = {index: value for index, value in enumerate(operands(operation)) if dtype_of(value) in _HALVES}
+        named = argument_index(operation, "dtype")
+        if not narrow or not (named is None or is_none(operands(operation)[named])):
+            continue
+        with before(operation):
+            for index, value in narrow.items():
+                operation.operands[index] = _cast(value, dtypes.F32, operation).raw
+        for result in results(operation):
+            if (dtype := dtype_of(result)) is not None and dtype in _HALVES:
+                retype(result, dtypes.F32, functools.partial(_cast, dtype=dtype, operation=operation))
+
+
+def _cast(value: Value, dtype: dtypes.DType, operation: mlir.Operation) -> Value:
+    cast = tosa.cast(to_tosa(value, operation), dtype)
+    return emit("torch_c.from_builtin_tensor", [cast], tensor_type(shape_of(value), dtype))
 
 
 def _convert_float_casts(program: Program) -> None:
@@ -71,23 +97,6 @@ def _convert_float_casts(program: Program) -> None:
             with before(operation):
                 wide = tosa.cast(to_tosa(source, operation), dtypes.F32)
                 replace_by_tosa(operation, rounded(wide, wanted))
-
-
-def _convert_dynamic_reshapes(program: Program) -> None:
-    """Those that keep their one dynamic size. torch-mlir fails on them, or writes a -1, which TOSA forbids."""
-    for operation in of_families(program, views.RESHAPES):
-        source = operands(operation)[0]
-        shapes = [builtin_type(value, operation).shape for value in (source.raw, operation.result)]
-        statics = {math.prod(filter(None, shape)) for shape in shapes}
-        if (
-            operation.name != "torch.aten.view.dtype"
-            and len(statics) == 1
-            and all(shape.count(None) == 1 for shape in shapes)
-        ):
-            with before(operation):
-                value = to_tosa(source, operation)
-                varying = tosa.size(value, shapes[0].index(None))
-                replace_by_tosa(operation, tosa.reshape(value, [size or varying for size in shapes[1]]))
 
 
 def _converted(program: Program) -> mlir.Module:
@@ -107,6 +116,5 @@ def _failure(log: str) -> Diagnostic:
     error = _ERROR.search(log)
     if error is None:
         return Diagnostic(Origin(), "torch-mlir's conversion to TOSA crashed")
-    illegal = _ILLEGAL.search(error["message"])
-    cause = _NO_TOSA.format(illegal["name"]) if illegal else f"torch-mlir's conversion failed: {error['message']}"
-    return tosa_faults.fault(error["place"], cause)
+    place = _LOCATION.search(log, error.end())  # only the note that quotes the op has its layer
+    return tosa_faults.fault(place[0] if place else error["place"], f"in torch-mlir: {error['message']}")

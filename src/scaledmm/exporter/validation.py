@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
+from scaledmm.exporter import blame
 from scaledmm.ir import tosa, tosa_faults
 from scaledmm.ir.bindings import mlir, run_passes
 from scaledmm.ir.program import Program
@@ -31,7 +32,10 @@ _EXTENSIONS = {
 
 
 def refusal(*faults: Diagnostic) -> UnsupportedProgramError:
-    return UnsupportedProgramError(*dict.fromkeys(faults), f"The whole program cannot be written as TOSA; {SUGGESTION}")
+    advice = "Export with static sizes, write these parts with other ops, or keep them out of the exported module"
+    return UnsupportedProgramError(
+        *blame.by_op(*faults), f"The whole program cannot be written as TOSA. {advice}; {SUGGESTION}"
+    )
 
 
 def attach_target_and_validate(program: Program) -> None:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from scaledmm.errors import Diagnostic
-from scaledmm.exporter import constants, sources, torch_conversion
+from scaledmm.exporter import bridge, constants, sources, torch_conversion
 from scaledmm.exporter.functions import Product, checksummed_body, note_on, parameters_of
+from scaledmm.exporter.notes import CHANGED
 from scaledmm.exporter.validation import refusal
 from scaledmm.importer.entry_point import name_entry_point
 from scaledmm.ir import control, dialect, tosa
@@ -73,6 +74,7 @@ def _set_matmuls_aside(program: Program, successor: bool) -> list[_Call]:
             faults.append(Diagnostic(origin(operation), str(reason)))
     for operation in program.operations(dialect.STATE_STORE):
         faults.append(Diagnostic(origin(operation), f"the program changes its buffer {operation.attributes['name']}"))
+    faults += program.refusals
     if faults:
         raise refusal(*faults)
     for index, (operation, call) in enumerate(zip(operations, calls, strict=True)):
@@ -81,9 +83,9 @@ def _set_matmuls_aside(program: Program, successor: bool) -> list[_Call]:
             computed = [
                 given[role] for role, (source, _) in call.arguments.items() if isinstance(source, sources.Computed)
             ]
-            builtin = [torch_conversion.to_tosa(value, operation) for value in computed]
-            place = emit(_PLACE, builtin, torch_conversion.builtin_type(operation.result, operation), index=index)
-            torch_conversion.replace_by_tosa(operation, place)
+            builtin = [bridge.to_tosa(value, operation) for value in computed]
+            place = emit(_PLACE, builtin, bridge.builtin_type(operation.result, operation), index=index)
+            bridge.replace_by_tosa(operation, place)
     for check in program.operations(*_CHECKS):
         check.erase()
     erase_dead(program)
@@ -117,9 +119,9 @@ def _isolate_weights(program: Program) -> None:
     for operation in program.operations(dialect.WEIGHT):
         with before(operation):
             weight = dialect.weight(
-                operation.attributes["name"].value, torch_conversion.builtin_type(operation.result, operation)
+                operation.attributes["name"].value, bridge.builtin_type(operation.result, operation)
             )
-            torch_conversion.replace_by_tosa(operation, weight)
+            bridge.replace_by_tosa(operation, weight)
 
 
 def _matmul(place: mlir.Operation, call: _Call, made: _Made, successor: bool) -> Value:
@@ -174,7 +176,7 @@ def _order_inputs(program: Program, originals: list[Value], made: _Made) -> list
             inputs.append((original, f"{names[index]}, unchanged"))
         for indices, value, note in made.changed:
             if indices[0] == index:
-                inputs.append((value, f"{' and '.join(names[i] for i in indices)}, CHANGED: {note}"))
+                inputs.append((value, f"{' and '.join(names[i] for i in indices)}, {CHANGED}: {note}"))
     count = len(made.block.arguments)
     notes = [f"Argument {index}, {value.type}, is {note}." for index, (value, note) in enumerate(inputs)]
     for value, _ in inputs:

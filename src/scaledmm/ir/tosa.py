@@ -151,16 +151,23 @@ def clamp(value: Value, limit: float) -> Value:
     return emit("tosa.clamp", [value], value.type, min_val=low, max_val=high)
 
 
-def _broadcast_type(x: Value, y: Value) -> Type:
-    return tensor(tuple(b if a == 1 else a for a, b in zip(x.type.shape, y.type.shape, strict=True)), x.type.element)
+def broadcast_type(first: Value, *others: Value) -> Type:
+    """With the first's elements."""
+    axes = zip(*(value.type.shape for value in (first, *others)), strict=True)
+    return tensor(tuple(next((size for size in sizes if size != 1), 1) for sizes in axes), first.type.element)
+
+
+def unit_type(like: Value) -> Type:
+    """Of one element, which broadcasts against `like`."""
+    return tensor((1,) * len(like.type.shape), like.type.element)
 
 
 def add(x: Value, y: Value) -> Value:
-    return emit("tosa.add", [x, y], _broadcast_type(x, y))
+    return emit("tosa.add", [x, y], broadcast_type(x, y))
 
 
 def mul(x: Value, y: Value) -> Value:
-    return emit("tosa.mul", [x, y, const(0, tensor((1,), I8))], _broadcast_type(x, y))
+    return emit("tosa.mul", [x, y, const(0, tensor((1,), I8))], broadcast_type(x, y))
 
 
 def matmul(a: Value, b: Value, b_is_transposed: bool) -> Value:

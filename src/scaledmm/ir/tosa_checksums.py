@@ -18,7 +18,7 @@ from scaledmm.ir.values import Value, attribute
 from scaledmm.ops.matmul import Matmul, Role
 
 CHECKSUM = "scaledmm.seal"  # the name that emitted files hold
-_MOST_VALUES = 200  # far more than any matmul has
+_MOST_VALUES = 600  # far more than any matmul has, with its quantiser
 
 
 @dataclass(frozen=True)

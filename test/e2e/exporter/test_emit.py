@@ -125,15 +125,10 @@ def test_an_edit_is_honoured(emit, capsys):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_the_ops_around_go_through_torch_mlir(emit, dynamic):
-    """torch-mlir divides by multiplying with a reciprocal, so a few activations round to a neighbouring FP8 value."""
+def test_an_mlp_equals_eager_when_it_is_read_back(emit, dynamic):
     program, x = torchao_models.exported_mlp("fp8_per_row", dynamic=dynamic), torchao_models.activations(32)
-    path = emit(program)
-    expected, got = program.module()(x).float(), scaledmm.compile(path, threads=1)(x).float()
-    assert (got - expected).norm() < 0.04 * expected.norm()
-    if not dynamic:
-        (raw,) = run_reference_model(path.read_text(), [bits(x).view(NUMPY["bf16"])], 1)
-        assert (got - torch.from_numpy(raw).view(BF16).reshape(32, -1).float()).norm() < 0.01 * expected.norm()
+    expected, got = program.module()(x).float(), scaledmm.compile(emit(program), threads=1)(x).float()
+    assert (got - expected).norm() < 0.004 * expected.norm()
 
 
 def test_a_cast_to_e4m3_saturates(emit):
@@ -149,19 +144,18 @@ def test_a_cast_to_e4m3_saturates(emit):
 def test_what_tosa_cannot_say_is_named(emit, capsys):
     class Sums(torch.nn.Module):
         def forward(self, x):
-            return x.cumsum(0)
+            return x.cumsum(0).cumsum(0)
 
     rows = torch.export.Dim("rows")
     programs = {
-        "layer '0': a is computed": torchao_models.exported_mlp("mxfp4"),
         "layer 'layers.0'": Matmuls([draw("rowwise", 2, 2, 32, result=FP8[2])]).export(),
         "this call is empty": Matmuls([draw("rowwise", 2, 2, 0)]).export(),
-        "no TOSA for aten.cumsum": torch.export.export(Sums(), (torch.ones(4),), dynamic_shapes=({0: rows},)),
+        "aten.cumsum has no TOSA": torch.export.export(Sums(), (torch.ones(4),), dynamic_shapes=({0: rows},)),
     }
     for words, program in programs.items():
         assert not emit(program, status=3).exists()
         message = capsys.readouterr().err
-        assert words in message and "--matmuls-only" in message
+        assert message.count(words) == 1 and "--matmuls-only" in message
 
 
 def test_matmuls_only(emit, capsys):

@@ -44,6 +44,15 @@ def describe_linears(program: Program) -> None:
             replace(operation, [result])
 
 
+def describe_weight_only(program: Program) -> None:
+    """Only scaledmm's own linears, whose inputs are matrices. They stay on Torch tensors, as the exporter needs."""
+    for operation in program.operations(OPAQUE):
+        if linear := _read_weight_only(operation):
+            with before(operation):
+                description, arguments = _describe(linear, linear.x, linear.weight, shape_of(linear.x)[0])
+                replace(operation, [dialect.described(description, arguments, operation.result.type)])
+
+
 def _read_linear(operation: mlir.Operation) -> _Linear:
     x, weight, bias = operands(operation)
     return _Linear(x, weight, _optional(bias))
@@ -99,11 +108,20 @@ def _matmul(program: Program, linear: _Linear, result: Value) -> Value:
     x = to_builtin(linear.x)
     leading = tensors.sizes(x)[:-1]
     rows = tensors.reshape(x, [functools.reduce(operator.mul, leading, 1), k]) if len(batch) != 1 else x
+    description, arguments = _describe(linear, rows, weight, rows.type.shape[0])
+    product = dialect.described(description, arguments, tensors.shaped([tensors.dim(rows, 0), n], x.type.element))
+    product = tensors.reshape(product, [*leading, n]) if len(batch) != 1 else product
+    return from_builtin(tensors.cast(product, tensor(shape_of(result), x.type.element)), result.raw.type)
+
+
+def _describe(linear: _Linear, rows: Value, weight: Value, m: int | None) -> tuple[Matmul, dict[Role, Value]]:
+    k, n = shape_of(linear.x)[-1], shape_of(weight)[0]
+    assert k is not None
     constant = all(dialect.weight_name(value) for value in (weight, linear.scales) if value is not None)
     description = Matmul(
         _activations(linear),
         Operand(_dtype(weight), linear.scale, linear.global_scale is not None, constant),
-        rows.type.shape[0],
+        m,
         n,
         k,
         result=_dtype(linear.x),
@@ -111,9 +129,7 @@ def _matmul(program: Program, linear: _Linear, result: Value) -> Value:
     )
     given = {Role.B_SCALE: linear.scales, Role.B_GLOBAL: linear.global_scale, Role.BIAS: linear.bias}
     arguments = {Role.A: rows, Role.B: weight} | {role: value for role, value in given.items() if value is not None}
-    product = dialect.described(description, arguments, tensors.shaped([tensors.dim(rows, 0), n], x.type.element))
-    product = tensors.reshape(product, [*leading, n]) if len(batch) != 1 else product
-    return from_builtin(tensors.cast(product, tensor(shape_of(result), x.type.element)), result.raw.type)
+    return description, arguments
 
 
 def _activations(linear: _Linear) -> Operand:

@@ -1,0 +1,60 @@
+"""Runs a program as the TOSA that `--emit tosa` writes, in Arm's reference model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scaledmm.core import dtypes
+from scaledmm.core.options import TOSA_OPS, Options
+from scaledmm.core.weights import Array, number_type
+from scaledmm.driver import emitting
+from scaledmm.errors import InputError, UnsupportedProgramError
+from scaledmm.exporter import reference_model
+from scaledmm.importer.trace import Trace
+from scaledmm.ops import registry
+
+NAME = "Arm's TOSA reference model"
+
+
+def chosen_op(tosa: bool | str, target: str, kernels: str) -> str | None:
+    """What the option `tosa` of `verify` asks for."""
+    if tosa not in (False, True, *TOSA_OPS):
+        raise InputError(f"tosa is {tosa!r}; it must be True, False, or one of {', '.join(TOSA_OPS)}")
+    if tosa and (target, kernels) != ("cpu", "tuned"):
+        raise InputError(f"{NAME} has no target and no choice of kernels; leave those options out")
+    return TOSA_OPS[0] if tosa is True else tosa or None
+
+
+def run(
+    trace: Trace, inputs: Sequence[Tensor], options: Options, tosa_op: str
+) -> tuple[list[Tensor], list[Mapping[str, Any]]]:
+    """The outputs, and for each matmul a row like a manifest's."""
+    reference_model.find("tosa_reference_model")
+    emitted = emitting.to_tosa(trace, options, tosa_op)
+    if any(not isinstance(size, int) for spec in trace.signature.inputs for size in spec.shape):
+        raise InputError(f"{NAME} takes only static sizes; export the program without dynamic_shapes")
+    if emitted.changes_inputs:
+        raise UnsupportedProgramError(
+            "the TOSA takes a low-precision input in another form than the program does, so verify cannot pass it on; "
+            "quantise it inside the program, or make it a weight"
+        )
+    outputs: Any = trace.graph.output_node().args[0]
+    examples = [node.meta["val"] for node in outputs]
+    results = reference_model.run(emitted.text, list(map(_array, inputs)), len(examples))
+    rows: list[Mapping[str, Any]] = [
+        {"op": registry.of_description(op).name, "layer": layer, "kernel": "TOSA", "sum_error": 0.0, **op.summary()}
+        for layer, op in emitted.matmuls
+    ]
+    return (
+        [torch.from_numpy(raw).view(x.dtype).reshape(x.shape) for raw, x in zip(results, examples, strict=True)],
+        rows,
+    )
+
+
+def _array(tensor: Tensor) -> Array:
+    raw = tensor.contiguous().flatten().view(torch.uint8).numpy()
+    return raw.view(number_type(dtypes.BY_NAME[dtypes.name_of(tensor.dtype)])).reshape(tensor.shape)

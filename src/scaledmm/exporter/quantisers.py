@@ -1,0 +1,177 @@
+"""The quantisers in TOSA.
+
+Elements times scales are eager's values, unless a block is not finite or its scale is subnormal.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from scaledmm.core import dtypes
+from scaledmm.core.dtypes import DType
+from scaledmm.core.operands import Quantiser
+from scaledmm.core.quantisers import RULES, Method, Rule
+from scaledmm.core.recipes import MX_SCALE
+from scaledmm.exporter import arithmetic
+from scaledmm.exporter.arithmetic import Floats, divide, divide_by_number
+from scaledmm.ir import tosa
+from scaledmm.ir.values import Value, emit
+
+_LEAST_E8M0 = 2.0**-127
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    rule: Rule
+    source: DType
+    x: Floats  # [rows, blocks, block]
+    largest: Floats
+    g: Floats
+
+    @property
+    def top_power(self) -> float:
+        return float(2 ** math.floor(math.log2(self.rule.top)))
+
+    def ratio(self) -> Floats:
+        return divide_by_number(self.largest, self.rule.top)
+
+
+# A method gives the scales and the scaled values. MX scales come times `top_power`, so that none is subnormal.
+_Method = Callable[[_Blocks], tuple[Floats, Floats]]
+
+
+def stored_element(quantiser: Quantiser) -> DType:
+    """TOSA can make FP4 only under E8M0 scales, and no fnuz type at all. Those and int8 elements stay float32."""
+    rule = RULES[quantiser.rule]
+    return rule.element if rule.scale == MX_SCALE or rule.element in tosa.ORDINARY_FP8 else dtypes.F32
+
+
+def quantise(quantiser: Quantiser, x: Value, calibration: Value | None, successor: bool) -> list[Value]:
+    """The elements of `x` [1, M, K], and then their scales, unless the elements' type carries them."""
+    rule, rows, k = RULES[quantiser.rule], tosa.size(x, 1), x.type.shape[2] or 0
+    block = rule.scale.block_k or k
+    values = Floats(tosa.reshape(tosa.cast(x, dtypes.F32), [rows, k // block, block]))
+    largest = values.apply("abs").largest(2)
+    largest = largest if rule.scale.block_rows else largest.largest(0)
+    g = values.like(1.0) if calibration is None else Floats(calibration)
+    blocks = _Blocks(rule, quantiser.source, values, largest, g)
+    scales, scaled = _METHODS[rule.method](blocks)
+    elements = arithmetic.rounded_to(scaled, rule.element, rule.top)
+    if rule.scale == MX_SCALE:
+        dequantised = elements * (1 / blocks.top_power) * scales
+        return _block_scaled(tosa.reshape(dequantised.value, [1, rows, k]), rule.element, successor)
+    return [
+        tosa.cast(tosa.reshape(elements.value, [1, rows, k]), stored_element(quantiser)),
+        tosa.cast(tosa.reshape(scales.value, [1, rows if rule.scale.block_rows else 1, k // block]), rule.scale.dtype),
+    ]
+
+
+def _block_scaled(values: Value, element: DType, successor: bool) -> list[Value]:
+    """Only this cast makes E8M0 and FP4. It picks its own scales, but is exact on values that are quantised already."""
+    if successor:
+        return [emit("tosa.cast", [values], values.type.holding(tosa.block_scaled(element)))]
+    return list(tosa.cast_to_block_scaled(values, element))
+
+
+def _dividing(scale: Callable[[_Blocks], Floats]) -> _Method:
+    def method(blocks: _Blocks) -> tuple[Floats, Floats]:
+        scales = scale(blocks)
+        return scales, divide(blocks.x, scales)
+
+    return method
+
+
+def _ratio(blocks: _Blocks) -> Floats:
+    ratio = blocks.ratio()
+    return ratio.if_above(0.0, ratio, blocks.rule.zero_scale)
+
+
+def _bounded_ratio(blocks: _Blocks) -> Floats:
+    return divide_by_number(blocks.largest.max(1e-12).min(blocks.g), blocks.rule.top)
+
+
+def _power_of_two_ratio(blocks: _Blocks) -> Floats:
+    ratio = divide_by_number(blocks.largest.max(1e-4), blocks.rule.top)
+    factor, inverse = arithmetic.moderators(ratio)
+    return arithmetic.power_above(ratio * factor) * inverse
+
+
+def _power_of_two(rounds_up_from: Callable[[Rule], float], least_divisor: float) -> _Method:
+    """The exponent of the largest magnitude, plus one from a given significand on."""
+
+    def method(blocks: _Blocks) -> tuple[Floats, Floats]:
+        factor, inverse = arithmetic.moderators(blocks.largest)
+        size = blocks.largest * factor
+        below = arithmetic.power_below(size)
+        scales = _in_range((below * rounds_up_from(blocks.rule)).if_above(size, below, below * 2.0) * inverse, blocks)
+        return scales, blocks.x * _reciprocal(scales, blocks).min(1 / least_divisor)
+
+    return method
+
+
+def _half_a_step_below_two(rule: Rule) -> float:
+    assert rule.element.encoding is not None
+    return 2 - 0.5 ** (rule.element.encoding.mantissa_bits + 1)
+
+
+def _ratio_ceil(blocks: _Blocks) -> tuple[Floats, Floats]:
+    """Just above a power of two, torchao's float32 logarithm rounds down. It does not scale by the least scale."""
+    ratio = blocks.ratio().max(_LEAST_E8M0)
+    factor, inverse = arithmetic.moderators(ratio)
+    size = ratio * factor
+    below, log2_e = arithmetic.power_below(size), math.log2(math.e)
+    exponent = ((below.apply("log") - factor.apply("log")) * log2_e + 0.5).apply("floor")
+    logarithm = exponent + (size * below.apply("reciprocal") - 1.0) * log2_e
+    scales = _in_range(logarithm.if_above(exponent, below * 2.0, below) * blocks.top_power * inverse, blocks)
+    return scales, blocks.x * scales.if_above(_LEAST_E8M0 * blocks.top_power, _reciprocal(scales, blocks), 1.0)
+
+
+def _in_range(scales: Floats, blocks: _Blocks) -> Floats:
+    return scales.max(_LEAST_E8M0 * blocks.top_power).min(2.0**127)
+
+
+def _reciprocal(scales: Floats, blocks: _Blocks) -> Floats:
+    return (scales * 0.5).apply("reciprocal") * (blocks.top_power / 2)
+
+
+def _e4m3(x: Floats) -> Floats:
+    return arithmetic.rounded_to(x, dtypes.E4M3, 448.0)
+
+
+def _nv_reciprocal(blocks: _Blocks) -> tuple[Floats, Floats]:
+    ratio, inverse = blocks.ratio(), blocks.g
+    if blocks.rule.calibrated:
+        ratio, inverse = divide(ratio, blocks.g), divide(ratio.like(1.0), blocks.g)
+    scales = _e4m3(ratio.max(2.0**-6))
+    return scales, blocks.x * arithmetic.divide_moderate(inverse, scales)
+
+
+def _nv_divided(blocks: _Blocks) -> tuple[Floats, Floats]:
+    scales = _e4m3(blocks.g * blocks.ratio())
+    scales = scales.if_above(0.0, scales, 0.125)
+    return scales, divide(blocks.x, divide(scales, blocks.g))
+
+
+def _nv_multiplied(blocks: _Blocks) -> tuple[Floats, Floats]:
+    wanted = divide(blocks.largest, blocks.g * blocks.rule.top).max(2.0**-9)
+    scales = _e4m3(blocks.largest.if_above(0.0, wanted, 1.0))
+    return scales, divide(blocks.x, scales * blocks.g)
+
+
+_METHODS: dict[Method, _Method] = {
+    Method.STATIC: _dividing(lambda blocks: blocks.g),
+    Method.RATIO: _dividing(_ratio),
+    Method.ROUNDED_RATIO: _dividing(lambda blocks: blocks.ratio().through(blocks.source)),
+    Method.BOUNDED_RATIO: _dividing(_bounded_ratio),
+    Method.POWER_OF_TWO_RATIO: _dividing(_power_of_two_ratio),
+    Method.MX_FLOOR: _power_of_two(lambda rule: 2, 2.0**-126),
+    Method.MX_CEIL: _power_of_two(lambda rule: 1 + 2.0**-23, 2.0**-126),
+    Method.MX_EVEN: _power_of_two(_half_a_step_below_two, 2.0**-126),
+    Method.MX_THREE_QUARTERS: _power_of_two(lambda rule: 1.75, _LEAST_E8M0),
+    Method.MX_RATIO_CEIL: _ratio_ceil,
+    Method.NV_RECIPROCAL: _nv_reciprocal,
+    Method.NV_DIVIDED: _nv_divided,
+    Method.NV_MULTIPLIED: _nv_multiplied,
+}
