@@ -82,7 +82,8 @@ def _run(batch: int):
                 except Exception as error:
                     broken = isinstance(error, BrokenProcessPool)
                     if len(indices) == 1:
-                        yield _CASES[indices[0]].name, sweep.Outcome(sweep.FAILED, str(error)[:400])
+                        verdict = sweep.REFUSED if str(error).startswith("UnsupportedProgramError") else sweep.FAILED
+                        yield _CASES[indices[0]].name, sweep.Outcome(verdict, str(error)[:400])
                     else:
                         pending += _halves(indices, str(error))
 

@@ -60,13 +60,9 @@ def outcomes(cases, functional=False):
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         exported = torch.export.export(module, (inputs,), dynamic_shapes=axes if any(inputs) else None)
     options = Options(targets.resolve("cpu"), "tuned")
-    try:
-        program = None if found else pipeline.read(export.trace(exported, functional), options)
-    except scaledmm.UnsupportedProgramError as error:
-        for fault in error._diagnostics:
-            if not fault.origin.layer and len(cases) > 1:
-                raise
-            found[cases[int(fault.origin.layer.partition(".")[0] or 0)].name] = Outcome(REFUSED, fault.message)
+    program = None if found else pipeline.read(export.trace(exported, functional), options)
+    for fault in program.refusals if program else ():
+        found[cases[int(fault.origin.layer.partition(".")[0] or 0)].name] = Outcome(REFUSED, fault.message)
     if found:
         rest = [case for case in cases if case.name not in found]
         return found | (outcomes(rest, functional) if rest else {})

@@ -135,14 +135,15 @@ def _convolution(
     rank = weight.dim() - 2
     given = stride, padding, dilation, output_padding
     stride, padding, dilation, output_padding = (_per_axis(each, rank) for each in given)
-    if not x.is_floating_point():
-        return NotImplemented
     if transposed:
         for axis in range(rank):
             margin = dilation[axis] * (weight.shape[axis + 2] - 1) - padding[axis]
             x = _spread(x, axis + 2, stride[axis], margin, margin + output_padding[axis])
         weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, rank + 2)))
         stride, padding = [1] * rank, [0] * rank
+    if not x.is_floating_point():
+        result = _convolution_of_integers(x, weight, stride, padding, dilation, groups)
+        return result if bias is None else result + trailing(bias, rank)
     if groups == 1 or rank == 2:
         return aten.convolution(x, weight, bias, stride, padding, dilation, False, [0] * rank, groups)
     if rank == 1:
@@ -153,12 +154,26 @@ def _convolution(
     return torch.cat([F.conv3d(*group, stride, padding, dilation) for group in zip(*parts, strict=True)], 1)
 
 
+def _convolution_of_integers(
+    x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], groups: int
+) -> Tensor:
+    """Each spatial axis becomes two, of a window and of the results, and the windows' are summed."""
+    x = F.pad(x, [width for margin in reversed(padding) for width in (margin, margin)])
+    for axis in reversed(range(len(stride))):
+        offsets = torch.arange(weight.shape[axis + 2]) * dilation[axis]
+        count = (x.shape[axis + 2] - dilation[axis] * (weight.shape[axis + 2] - 1) - 1) // stride[axis] + 1
+        x = along(axis + 2, x, offsets[:, None] + torch.arange(count) * stride[axis])
+        weight = weight.unsqueeze(axis + 3)
+    products = x.unflatten(1, (groups, 1, -1)) * weight.unflatten(0, (groups, -1))
+    return products.sum([3, *range(4, products.dim(), 2)]).flatten(1, 2)
+
+
 def _spread(x: Tensor, axis: int, stride: int, before: Any, after: Any) -> Tensor:
     """With zeros between the elements of an axis, and around them."""
     span = (x.shape[axis] - 1) * stride + 1
     places = torch.arange(before + span + after) - before
     present = (places >= 0) & (places < span) & (places % stride == 0)
-    return torch.where(trailing(present, x.dim() - 1 - axis), along(axis, x, places // stride), 0.0)
+    return torch.where(trailing(present, x.dim() - 1 - axis), along(axis, x, places // stride), 0)
 
 
 @rule(aten._native_batch_norm_legit_no_training)
