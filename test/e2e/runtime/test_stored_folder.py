@@ -1,7 +1,8 @@
-"""What users stored in format version 1, which every later release must open and run. Never write it again.
+"""What users stored in each format version, which every later release must open and run. Never write it again.
 
 `model` holds an MXFP4 and a row-wise FP8 matmul with dynamic rows, beside the reference's exact results and their
-bounds. `language_model` is one random Llama layer, beside transformers' results. Both are for cpu:x86-64-v3.
+bounds. `language_model` is one random Llama layer, or in format 2 a Mistral one with a window, beside
+transformers' results. All are for cpu:x86-64-v3.
 """
 
 import json
@@ -61,3 +62,15 @@ def test_emitted_tosa_reads_back_with_its_tuned_kernels(op, capsys):
     assert len(results) == len(recipes)
     for index, result in enumerate(results):
         assert ((result.double() - expected[f"output_{index}"]).abs() <= expected[f"output_{index}.bound"]).all()
+
+
+@needs_avx2
+def test_a_language_model_of_format_2_decodes_two_rows_together():
+    stored = STORED.with_name("format_2")
+    ids, logits = map(
+        safetensors.torch.load_file(stored / "language_model.expected.safetensors").get, ("ids", "logits")
+    )
+    llm = scaledmm.load(stored / "language_model", check_weights=True)
+    assert torch.equal(llm.generate(ids[:, :-6], 6), ids)
+    assert torch.equal(llm.generate(ids[:1, :-6], 6), ids[:1])  # through the decode entry point
+    torch.testing.assert_close(llm(ids), logits)
