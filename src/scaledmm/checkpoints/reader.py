@@ -46,7 +46,7 @@ class Reader:
             own = dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
             own = {key: tensor for key, tensor in own.items() if f"{name}.{key}" in persistent}
             tensors: dict[str, Lazy] = {}
-            if isinstance(module, torch.nn.Linear):
+            if type(module) is torch.nn.Linear:  # a subclass, such as a router, has a forward of its own
                 layer = self.linear(name, *own.pop("weight").shape)
                 self.model.set_submodule(name, layer.module)
                 tensors = layer.tensors

@@ -78,7 +78,7 @@ def _random_model(model_class: Any, values: dict[str, Any]) -> Any:
             raise ValueError(f"the copy would still have {count:,} parameters")
     model = model_class(config).float().eval().requires_grad_(False)
     for name, tensor in model.named_parameters():
-        tensor.normal_(float("norm" in name), 0.2 if tensor.ndim < 2 else 1.5 * tensor.shape[-1] ** -0.5)
+        tensor.normal_(float("norm" in name), 0.2 if tensor.ndim < 2 else 0.7 * tensor.shape[-1] ** -0.5)
     return model
 
 

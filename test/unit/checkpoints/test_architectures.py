@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import statistics
 from unittest import mock
 
 import pytest
@@ -133,3 +134,20 @@ def test_an_architecture_with_no_record_can_pass_its_trial(kind, tmp_path):
 def test_a_failed_trial_gives_its_reason(kind, settings, reason):
     with pytest.raises(scaledmm.UnsupportedProgramError, match=reason):
         trial.refuse_unsupported(published(kind, **settings))
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v3", "gemma3_text", "qwen3_5_text"])  # each keeps some tensors in float32
+def test_bfloat16_stays_close_to_transformers(kind, tmp_path):
+    saved_model(kind, tmp_path, torch.bfloat16, num_experts_per_tok=8)  # DeepSeek's experts then depend only on groups
+    model, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), tokens(1, 12)
+    pairs = zip(in_eager(tmp_path, dtype=None).logits(ids[0].numpy()), model(ids).logits[0], strict=True)
+    assert statistics.median(error(*pair) for pair in pairs) < 0.03
+
+
+def test_gemma_4_within_its_wrapper_and_with_shared_keys(tmp_path):
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    text, ids = saved_model("gemma4_text", tmp_path / "text", **layers, num_kv_shared_layers=2), tokens(1, 12)
+    model = transformers.Gemma4ForConditionalGeneration(transformers.Gemma4Config(text_config=text.config)).eval()
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.save_pretrained(tmp_path)
+    assert error(token_by_token(in_eager(tmp_path), ids[0]), model(ids).logits[0].detach()) < 2e-5
