@@ -9,6 +9,7 @@ import contextlib
 import logging
 import sys
 import threading
+import types
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +21,7 @@ TORCHAO_CHECKS = {
     "torchao.quantization.quant_api": "_check_hardware_support",
     "torchao.prototype.mx_formats.inference_workflow": "is_sm_at_least_100",
 }
+MXFP8_TRAINING = "torchao.prototype.moe_training.mxfp8_linear"
 
 
 def _replaced(owner: object, name: str, value: object) -> contextlib.AbstractContextManager[object]:
@@ -63,6 +65,11 @@ def torchao_without_a_gpu() -> Iterator[None]:
         for module, check in TORCHAO_CHECKS.items():
             if hasattr(sys.modules.get(module), check):
                 undo.enter_context(_replaced(sys.modules[module], check, lambda *_: True))
+        if training := sys.modules.get(MXFP8_TRAINING):
+            # It has no option for its own plain quantiser, and names the kernels that stand for it on a GPU.
+            for choices in "MXFP8Dim0CastKernelChoice", "MXFP8Dim1CastKernelChoice":
+                plain = dict.fromkeys(("TORCH", "TRITON", "CUDA"), getattr(training, choices).TORCH)
+                undo.enter_context(_replaced(training, choices, types.SimpleNamespace(**plain)))
         yield
 
 

@@ -11,6 +11,7 @@ from torch import SymInt, Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
+from scaledmm.dynamo import magnitudes
 from scaledmm.importer.editing import aten, is_grouped_mm, is_scaled_mm, named_arguments
 
 _ROOT = re.compile(r"^L\['\w+'\]\.?")
@@ -24,9 +25,13 @@ _FIRST_RESULTS: dict[Any, tuple[Any, dict[str, Any]]] = {
 }
 
 
-def prepare(graph: Graph) -> None:
+def specialise(graph: Graph) -> None:
     for node in _matmuls(graph):
         _specialise(node)
+
+
+def prepare(graph: Graph) -> None:
+    magnitudes.shorten(graph)
     for node in list(graph.nodes):
         _without_extra_results(node)
     for node in list(graph.nodes):
@@ -43,8 +48,29 @@ def weights(graph: Graph, of_modules: Collection[int]) -> set[Node]:
     found = {inputs[index] for index in of_modules if index < len(inputs)} | set(graph.find_nodes(op="get_attr"))
     found |= _inputs_behind(graph, _B_SIDE) - _inputs_behind(graph, _A_SIDE)
     written = [getattr(result, "mutated_input", None) for result in graph.output_node().meta.get("desc", ())]
-    values = {node: node.meta.get("val") for node in found if node.meta.get("desc", node) not in written}
+    return of_fixed_size(node for node in found if node.meta.get("desc", node) not in written)
+
+
+def of_fixed_size(nodes: Iterable[Node]) -> set[Node]:
+    values = {node: node.meta.get("val") for node in nodes}
     return {node for node, value in values.items() if isinstance(value, Tensor) and isinstance(value.numel(), int)}
+
+
+def input_index(node: Node) -> int | None:
+    """Which of the inputs of Dynamo's graph a placeholder is, or lies inside."""
+    source: Any = node.meta.get("desc")
+    while hasattr(source, "base"):
+        source = source.base
+    return getattr(source, "idx", None)
+
+
+def with_views(graph: Graph, roots: Iterable[Node]) -> set[Node]:
+    """The roots, and their views. Anything else that is made from them is made anew on each call."""
+    found = set(roots)
+    for node in graph.nodes:
+        if getattr(node.target, "is_view", False) and found.issuperset(node.all_input_nodes):
+            found.add(node)
+    return found
 
 
 def _is_matmul(node: Node) -> bool:
