@@ -61,6 +61,7 @@ def convert(program: Program, successor: bool) -> tuple[Program, list[str]]:
                 value = constants.const(weight.load(), Type.of(operation.result.type))
             replace(operation, [value])
     tosa.erase_dead(program)
+    _separate_results(program)
     return program, _order_inputs(program, originals, made)
 
 
@@ -163,6 +164,16 @@ def _shaped(value: Value, matmul: Matmul, role: Role | str, type: Type, given: d
         if scale := {Role.A_SCALE: matmul.a.scale, Role.B_SCALE: matmul.b.scale}.get(role):
             sizes[2] = scale.grid(1, matmul.k)[1]
     return tosa.pad_last_axis(tosa.reshape(value, sizes), type.shape[2] or 0)
+
+
+def _separate_results(program: Program) -> None:
+    """Serialised TOSA gives a tensor one name, so no result may be an input or another result as well."""
+    for operation in program.operations("func.return"):
+        given = operands(operation)
+        for index, value in enumerate(given):
+            if isinstance(value.raw, mlir.BlockArgument) or value.raw in [other.raw for other in given[:index]]:
+                with before(operation):
+                    operation.operands[index] = emit("tosa.identity", [value], value.type).raw
 
 
 def _order_inputs(program: Program, originals: list[Value], made: _Made) -> list[str]:
