@@ -126,7 +126,7 @@ def draw(
 
     `a`, `b`, `bias` and `result` are dtypes. `values` is "normal" (results of a size that every type holds),
     "finite" (any finite code), "special" (normal, with NaNs and infinities among the elements and scales of a few
-    rows, if there are three or more) or "spoiled" (with those in every row).
+    rows, if there are three or more), "spoiled" (with those in every row) or "zero" (quick, if only shapes matter).
     """
     row, rng = RECIPES[recipe], np.random.default_rng([seed, m, n, k])
     swizzle = row.swizzles[0] if swizzle is None else swizzle
@@ -151,6 +151,8 @@ def swizzled(scales, swizzle):
 
 
 def _elements(rng, rows, k, dtype, values):
+    if values == "zero":
+        return torch.zeros(rows, k // (2 if dtype == FP4 else 1), dtype=torch.uint8).view(dtype)
     if dtype == FP4:
         assert k % 2 == 0, "two FP4 values share a byte"
         return torch.tensor(rng.integers(0, 256, (rows, k // 2)), dtype=torch.uint8).view(FP4)

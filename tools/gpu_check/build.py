@@ -13,64 +13,97 @@ import subprocess
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
-from unittest import mock
 
 import torch
+from safetensors.torch import load_file
 
 import scaledmm
-from scaledmm import targets
-from scaledmm.kernels.gpu import tiles
+from scaledmm import checkpoints, targets
+from scaledmm.core.options import Options
+from scaledmm.driver import inspection, pipeline
 from scaledmm.runtime.artifact import folder
 
 HERE = Path(__file__).parent
 TESTS = HERE.parents[1] / "test"
 sys.path.append(str(TESTS))
 
-from support.calls import RECIPES  # noqa: E402
-from support.gpu.cases import every_recipe  # noqa: E402
-from workloads import REPEATS, Repeated, Workload, workloads  # noqa: E402
+from correctness import one_recipe  # noqa: E402
+from support.calls import RECIPES, Matmuls  # noqa: E402
+from support.gpu import cases  # noqa: E402
+from workloads import SUM_LENGTHS, Workload, long_sums, workloads  # noqa: E402
 
 WHEELS = ("iree-base-runtime", "ml-dtypes", "numpy")
+SUPPORT = ("calls.py", "expectations.py", "gpu/cases.py", "gpu/transfers.py")
+CHECKPOINT = TESTS / "fixtures/checkpoints/compressed-tensors-nvfp4"
+
+
+def check(table: str, title: object, function: str, **arguments: object) -> dict:
+    return {"table": table, "title": str(title), "function": function, "arguments": arguments}
 
 
 class Bundle:
-    def __init__(self, root: Path, target: str) -> None:
-        self.root, self.target, self.numbers = root, target, itertools.count()
+    def __init__(self, root: Path, target: targets.Target) -> None:
+        self.root, self.options, self._numbers = root, Options(target), itertools.count()
 
-    def add_model(self, program: torch.export.ExportedProgram, kernels: str = "tuned") -> dict:
-        name = f"models/{next(self.numbers)}"
-        scaledmm.compile(program, target=self.target, kernels=kernels).save(self.root / name)
+    def add_model(self, source: torch.export.ExportedProgram | Path, options: Options | None = None) -> dict:
+        """A program or a checkpoint."""
+        name, options = f"model-{next(self._numbers)}", options or self.options
+        if isinstance(source, Path):
+            checkpoints.compile_to(source, self.root / name, options, dtype="float32")
+        else:
+            pipeline.build(pipeline.read(source, options), options, self.root / name)
         calls = folder.read(self.root / name).manifest.calls
-        labels, errors = ([call[key] for call in calls] for key in ("kernel", "sum_error"))
-        return {"folder": name, "kernels": labels, "sum_errors": errors}
+        kernels, errors = ([call[key] for call in calls] for key in ("kernel", "sum_error"))
+        print(f"{name}: {', '.join(dict.fromkeys(kernels))}", flush=True)
+        return {"folder": name, "backend": options.target.backend, "kernels": kernels, "sum_errors": errors}
 
-    def add_variants(self, workload: Workload) -> Iterator[dict]:
-        """The workload with each of its kernel's tiles, the usual one first. IREE's kernels have no choice."""
-        call, choices, offered = workload.draw(), tiles.choices, []
-        programs = [torch.export.export(Repeated(call, count), Repeated(call, count).inputs()) for count in REPEATS]
+    def recipes(self, recipes: Sequence[str]) -> Iterator[dict]:
+        """Each has a model of its own, so that one kernel's fault hides no other's result."""
+        chosen = [(index, call) for index, call in enumerate(cases.every_recipe().calls) if call.recipe in recipes]
+        for kernels in ("portable",) if self.options.target.backend == "vulkan" else ("tuned", "portable"):
+            for index, call in chosen:
+                model = self.add_model(one_recipe(index).export(), replace(self.options, kernels=kernels))
+                yield check("Every recipe", call.recipe, "correctness.recipe", model=model, index=index)
 
-        def skipping(*arguments: object) -> list[tiles.Tile]:
-            offered[:] = choices(*arguments)
-            return offered[index:]
+    def calls(self, llm: dict | None, size: int) -> Iterator[dict]:
+        dynamic = self.add_model(cases.dynamic_rows().export(dynamic_m=True))
+        for name in "dynamic_rows", "threads", "device_tensors":
+            yield check("Calls", name.replace("_", " "), f"correctness.{name}", model=dynamic)
+        if llm:
+            torch.save(load_file(CHECKPOINT / "expected.safetensors"), self.root / "logits.pt")
+            yield check("Calls", "checkpoint", "correctness.checkpoint", model=llm)
+        lengths = [k for k in SUM_LENGTHS if k <= size] or [size]
+        sums = self.add_model(long_sums(lengths).export())
+        yield check("The FP8 accumulator", "sums", "correctness.accumulator", model=sums, lengths=lengths)
 
-        index = 0
-        while index < max(1, len(offered)):
-            with mock.patch.object(tiles, "choices", skipping):
-                models = [self.add_model(program) for program in programs]
-            yield {"tile": str(offered[index]) if offered else "IREE's choice", "models": models}
-            index += 1
+    def timings(self, workload: Workload) -> Iterator[dict]:
+        arguments = {"model": self.add_model(_program(workload)), "workload": asdict(workload)}
+        yield from (check("Matmuls", workload, f"speed.{name}", **arguments) for name in ("matmul", "peers"))
+
+    def other_tiles(self, workload: Workload) -> Iterator[dict]:
+        """IREE's kernels have no choice."""
+        program, previous = _program(workload), None
+        for tile in itertools.count():
+            options = replace(self.options, target=replace(self.options.target, tile=tile))
+            (row,) = inspection.rows(program, options)
+            if row["kernel"] == previous:
+                return
+            if previous:
+                model = self.add_model(program, options)
+                yield check("Other tiles", workload, "speed.matmul", model=model, workload=asdict(workload))
+            previous = row["kernel"]
 
     def add_sources(self) -> None:
         package = Path(scaledmm.__file__).parent
         shutil.copytree(package, self.root / "scaledmm", ignore=shutil.ignore_patterns("__pycache__"))
         (self.root / "support/gpu").mkdir(parents=True)
-        for name in "support/calls.py", "support/gpu/cases.py":
-            shutil.copy(TESTS / name, self.root / name)
-        for name, copy in ("start.py", "__main__.py"), ("measure.py", "measure.py"), ("workloads.py", "workloads.py"):
-            shutil.copy(HERE / name, self.root / copy)
+        for name in SUPPORT:
+            shutil.copy(TESTS / "support" / name, self.root / "support" / name)
+        for source in HERE.glob("*.py"):
+            shutil.copy(source, self.root / ("__main__.py" if source.name == "start.py" else source.name))
 
     def add_wheels(self, python: str, machine: str) -> None:
         platforms = [f"--platform=manylinux{glibc}_{machine}" for glibc in ("_2_28", "2014")]
@@ -79,18 +112,23 @@ class Bundle:
         subprocess.run([sys.executable, "-m", "pip", "download", *options, "-d", self.root, *pinned], check=True)
 
 
+def _program(workload: Workload) -> torch.export.ExportedProgram:
+    return Matmuls([workload.draw("zero")], constant="").export()
+
+
 def build(arguments: argparse.Namespace, root: Path) -> None:
-    target = targets.resolve(arguments.target)
-    bundle, program = Bundle(root, target.name), every_recipe().export()
+    bundle, timed = Bundle(root, targets.resolve(arguments.target)), workloads(arguments.timed, arguments.size)
     bundle.add_sources()
     if not arguments.no_wheels:
         bundle.add_wheels(arguments.python, arguments.machine)
-    kinds = ("portable",) if target.backend == "vulkan" else ("tuned", "portable")
-    plan = {"target": target.name, "recipes": [bundle.add_model(program, kind) for kind in kinds], "timed": []}
-    for workload in workloads(arguments.recipes, arguments.size):
-        print(workload, flush=True)
-        plan["timed"].append({"workload": asdict(workload), "variants": list(bundle.add_variants(workload))})
-    (root / "plan.json").write_text(json.dumps(plan, indent=1))
+    llm = None if arguments.no_checkpoint else bundle.add_model(CHECKPOINT)
+    generation = [check("Generation", "two layers of NVFP4", "speed.tokens", model=llm)] if llm else []
+    parts = {
+        "correctness": [*bundle.recipes(arguments.recipes), *bundle.calls(llm, arguments.size)],
+        "speed": generation + [each for workload in timed for each in bundle.timings(workload)],
+        "tiles": [each for workload in timed if workload.tries_other_tiles for each in bundle.other_tiles(workload)],
+    }
+    (root / "plan.json").write_text(json.dumps({"target": bundle.options.target.name, "parts": parts}, indent=1))
 
 
 def main() -> None:
@@ -98,7 +136,9 @@ def main() -> None:
     parser.add_argument("target", help="a name that `scaledmm targets` lists")
     parser.add_argument("-o", "--output", type=Path, default=Path("check.zip"))
     parser.add_argument("--size", type=int, default=8192, help="N and K of the timed calls, and their largest M")
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES), help="those to time")
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES), help="those to check")
+    parser.add_argument("--timed", nargs="*", choices=RECIPES, default=list(RECIPES), help="the recipes to time")
+    parser.add_argument("--no-checkpoint", action="store_true", help="leave the language model out")
     parser.add_argument("--python", default="3.12", help="Python's version on the GPU machine")
     parser.add_argument("--machine", default="x86_64", help="its CPU, as `uname -m` names it")
     parser.add_argument("--no-wheels", action="store_true", help="it has IREE's runtime, NumPy and ml-dtypes already")

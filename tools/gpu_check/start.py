@@ -1,6 +1,6 @@
 """Step two of the GPU check, as the bundle's `__main__`: unpacks it, and measures. It installs nothing.
 
-python check.zip [REPORT.md]
+python check.zip [--parts correctness speed tiles] [-o REPORT.md]
 """
 
 import os
@@ -12,7 +12,6 @@ from pathlib import Path
 
 
 def main() -> int:
-    report = Path(sys.argv[1] if len(sys.argv) > 1 else "gpu-report.md").resolve()
     with tempfile.TemporaryDirectory() as name:
         zipfile.ZipFile(sys.argv[0]).extractall(name)
         for wheel in Path(name).glob("*.whl"):
@@ -20,7 +19,7 @@ def main() -> int:
                 sys.exit(f"{wheel.name} is for another Python; build the bundle again with --python")
             zipfile.ZipFile(wheel).extractall(name)
         # The script's folder comes first on the path, so the bundle's packages win over the machine's.
-        command = [sys.executable, Path(name, "measure.py"), report]
+        command = [sys.executable, Path(name, "run.py"), *sys.argv[1:]]
         return subprocess.run(command, env=os.environ | {"PYTHONSAFEPATH": ""}).returncode
 
 

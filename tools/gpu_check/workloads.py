@@ -1,4 +1,4 @@
-"""The calls that the GPU check times. Both steps draw them from the same seed, so the bundle holds no tensors."""
+"""The calls that the GPU check makes. Both steps draw them from the same seed, so the bundle holds no tensors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from support.calls import FP4, RECIPES, Call, Matmuls, draw
 
-# A kernel's time is the difference between modules that run it this often, which cancels the cost of a call.
-REPEATS = (1, 9)
+DYNAMIC_ROWS = (1, 17, 64, 65, 131)  # on both sides of the switch between the kernels for few rows and for many
+SUM_LENGTHS = (128, 1024, 8192)
+_TILED_RECIPES = ("rowwise", "1x128_128x128", "mxfp8", "mxfp4")  # the others share their loops
 
 
 @dataclass(frozen=True)
@@ -17,9 +18,14 @@ class Workload:
     size: int
     fast_accum: bool = False
 
-    def draw(self, swizzle: int | None = 0) -> Call:
-        """Plain scales are what a compiled weight has. None gives the same values in the layout of CUDA's eager."""
-        return replace(draw(self.recipe, self.m, self.size, self.size, swizzle=swizzle), fast_accum=self.fast_accum)
+    def draw(self, values: str = "normal") -> Call:
+        """With plain scales, as a compiled weight has."""
+        call = draw(self.recipe, self.m, self.size, self.size, swizzle=0, values=values)
+        return replace(call, fast_accum=self.fast_accum)
+
+    @property
+    def tries_other_tiles(self) -> bool:
+        return self.recipe in _TILED_RECIPES and self.m > 1  # one row has the kernel of 16
 
     def __str__(self) -> str:
         return f"{self.recipe}{', fast accumulation' * self.fast_accum}, {self.m} x {self.size} x {self.size}"
@@ -31,15 +37,7 @@ def workloads(recipes: Sequence[str], size: int) -> list[Workload]:
     return found + [Workload("rowwise", size, size, fast_accum=True)] * ("rowwise" in recipes)
 
 
-class Repeated(Matmuls):
-    """Makes a call on several copies of its tensors, so that none is in the GPU's cache, and returns one result."""
-
-    def __init__(self, call: Call, count: int) -> None:
-        super().__init__([call] * count, constant="")
-
-    def inputs(self) -> tuple[torch.Tensor, ...]:
-        return tuple(tensor.view(tensor.shape) for tensor in super().inputs())  # export would merge equal objects
-
-    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        results = super().forward(*inputs)
-        return results[0], sum(result[:1, :1].float() for result in results)
+def long_sums(lengths: Sequence[int]) -> Matmuls:
+    """FP8 sums that reach a float32 result unrounded, so that all their error is the accumulator's."""
+    calls = [draw("rowwise", 128, 64, k, result=torch.float32) for k in lengths]
+    return Matmuls([replace(call, fast_accum=fast) for call in calls for fast in (False, True)], constant="")

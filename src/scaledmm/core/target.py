@@ -11,6 +11,7 @@ class Target:
     arch: str  # such as znver4, sm_90 or gfx950
     iree_flags: tuple[str, ...]
     features: frozenset[str] = frozenset()  # what the module needs of a CPU, by LLVM's names
+    tile: int | None = None  # which of a Triton kernel's tiles to use in place of the first, for tuning
 
     @property
     def name(self) -> str:

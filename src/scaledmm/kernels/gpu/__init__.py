@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 
 from scaledmm.core.dtypes import I8
 from scaledmm.ir import control, tensors
 from scaledmm.ir.types import tensor
 from scaledmm.ir.values import Value
-from scaledmm.kernels.gpu import contraction, operands, triton, triton_matmul
+from scaledmm.kernels.gpu import contraction, operands, tiles, triton, triton_matmul
 from scaledmm.kernels.gpu.labels import sum_error, unit_names
 from scaledmm.kernels.gpu.plan import FEW_ROWS, GpuPlan, make_plans
 from scaledmm.kernels.kernel import Kernel, NoKernel
@@ -28,6 +29,9 @@ def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
     if any(plan.by_triton for plan in plans.values()) and not triton.is_installed():
         plans = make_plans(matmul, tuple(unit for unit in gpu.units if not unit.triton))
         remark = f" (a faster kernel needs Triton: install scaledmm[{gpu.backend}])"
+    if target.tile is not None:
+        plans = {few: replace(plan, tile=target.tile) for few, plan in plans.items()}
+        remark += "".join(f", {tiles.chosen(plan, gpu, few)}" for few, plan in plans.items() if plan.by_triton)
     build = functools.partial(_build, matmul, plans, gpu)
     packing = operands.packing(next(iter(plans.values())))
     return Kernel(unit_names(plans.values()) + remark, build, packing, sum_error=sum_error(plans.values()))

@@ -30,6 +30,7 @@ class GpuPlan:
     unit: Unit | None  # None if no unit takes the operands exactly, which leaves float32 arithmetic
     decoded: DType | None  # what the operands are decoded to, unless the unit takes their bytes
     k_multiple: int = 64
+    tile: int = 0  # among the choices of a Triton kernel
 
     def scaling(self, operand: Operand) -> ScalePlacement:
         if operand.scale is None:

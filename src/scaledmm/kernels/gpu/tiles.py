@@ -21,6 +21,9 @@ class Tile:
     warps: int
     stages: int  # tiles along K that are in flight at once
 
+    def __str__(self) -> str:
+        return f"tiles of {self.x} x {self.y} x {self.k_bytes} bytes, {self.warps} warps, {self.stages} stages"
+
 
 _FEW_ROWS = {
     "cuda": (Tile(64, 16, 256, 4, 4), Tile(64, 16, 128, 4, 6), Tile(128, 16, 256, 4, 4), Tile(128, 16, 128, 4, 6)),
@@ -32,7 +35,12 @@ _MANY_ROWS = {
 }
 
 
-def choices(plan: GpuPlan, gpu: Gpu, few_rows: bool) -> list[Tile]:
+def chosen(plan: GpuPlan, gpu: Gpu, few_rows: bool) -> Tile:
+    tiles = _choices(plan, gpu, few_rows)
+    return tiles[min(plan.tile, len(tiles) - 1)]
+
+
+def _choices(plan: GpuPlan, gpu: Gpu, few_rows: bool) -> list[Tile]:
     """The tiles that suit this matmul and GPU. The first is used, and the GPU check in tools/ times the others."""
     assert plan.unit is not None
     tiles = [tile for tile in (_FEW_ROWS if few_rows else _MANY_ROWS)[gpu.backend] if tile.x >= plan.unit.min_rows]

@@ -19,7 +19,7 @@ _FORMATS = {dtypes.E4M3: "e4m3", dtypes.E5M2: "e5m2", dtypes.E2M1: "e2m1"}  # fo
 
 
 def build(plan: GpuPlan, gpu: Gpu, symbol: str, arguments: Mapping[Role, Value], few_rows: bool) -> Value:
-    matmul, tile = plan.matmul, tiles.choices(plan, gpu, few_rows)[0]
+    matmul, tile = plan.matmul, tiles.chosen(plan, gpu, few_rows)
     m, n = operands.result_sizes(matmul, arguments)
     a = operands.arrange(plan, matmul.a, arguments[Role.A], arguments.get(Role.A_SCALE), None)
     b = operands.arrange_b(plan, arguments, None)

@@ -51,6 +51,7 @@ int cudaEventElapsedTime(float *out, Handle *start, Handle *end) { return elapse
 int cudaEventQuery(void) { return SUCCESS; }
 int cudaEventDestroy(void) { return SUCCESS; }
 int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) { *least = 0, *greatest = -1; return SUCCESS; }
+int cudaStreamCreateWithPriority(Handle **out) { return create_handle(out, 0); }
 int cudaStreamIsCapturing(void *stream, int *out) { *out = 0; return SUCCESS; }
 int cudaStreamGetCaptureInfo(void *stream, int *out) { *out = 0; return SUCCESS; }
 int cudaThreadExchangeStreamCaptureMode(void) { return SUCCESS; }
