@@ -84,7 +84,7 @@ def peers(model: dict, workload: dict) -> Rows:
     if eager := eager_on_gpu(call):
         copies = [eager, *(eager_on_gpu(call) for _ in range(_COPIES - 1))]
         yield "PyTorch's `F.scaled_mm`", expected.error_of_eager(eager), *_shown(*_times(copies))
-    a, b = (torch.randn(len(x), call.k, dtype=torch.bfloat16, device="cuda") for x in (call.a, call.b))
+    a, b = (moved(torch.randn(len(x), call.k).bfloat16()) for x in (call.a, call.b))
     copies = [functools.partial(torch.mm, a.clone(), b.clone().t()) for _ in range(_COPIES)]
     yield "PyTorch's bfloat16 `torch.mm`", NOT_RUN, *_shown(*_times(copies))
 

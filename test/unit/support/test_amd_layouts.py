@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from support.gpu import formats
 from support.gpu.amd import matrix
-from support.gpu.amd.triton_kernels import Compiled
+from support.gpu.triton_kernels import Compiled
 
 SIZE = 32
 

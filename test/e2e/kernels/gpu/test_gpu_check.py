@@ -1,22 +1,47 @@
-"""Both steps of tools/gpu_check, on Vulkan. This is also where every recipe runs on Vulkan."""
+"""Both steps of tools/gpu_check, on a stub of an A100 on which some kernels go wrong."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+import torch
+from support.gpu.simulation import Machine
+
 BUILD = Path(__file__).parents[4] / "tools/gpu_check/build.py"
 
 
-def test_a_bundle_runs_without_the_compilers_and_reports(vulkan, tmp_path):
-    options = ["--size", "64", "--recipes", "mxfp8", "--no-wheels"]
-    subprocess.run([sys.executable, BUILD, "vulkan", "-o", "check.zip", *options], cwd=tmp_path, check=True)
+class Faulty(Machine):
+    """The first kernel faults, and one for 64 x 64 x 64 writes nothing."""
+
+    launches = 0
+
+    def launch(self, image, name, *rest):
+        self.launches += 1
+        return self.launches > 1 and ("_64x64x64_" in name or super().launch(image, name, *rest))
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="this PyTorch is not built for CUDA")
+def test_a_bundle_runs_without_the_compilers_and_outlives_a_fault(tmp_path):
+    options = ["--size", "64", "--recipes", "nvfp4", "--timed", "mxfp8", "--no-checkpoint", "--no-wheels"]
+    subprocess.run([sys.executable, BUILD, "a100", "-o", "check.zip", *options], cwd=tmp_path, check=True)
     (tmp_path / "sitecustomize.py").write_text(
         "import sys; sys.modules.update(dict.fromkeys(['torch_mlir', 'iree.compiler', 'torchao', 'triton']))"
     )
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    done = subprocess.run([sys.executable, "check.zip"], cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    report = (tmp_path / "gpu-report.md").read_text()
-    assert report.count(" x ") == 2 * (1 + 10 + 2), "a header, ten recipes and two timings"
-    assert "| nvfp4_two_level | 5 x 130 x 512 |" in report and report.endswith("Every result is within its bound.\n")
+    machine = Faulty("cuda:sm_80", torch_cuda=True)
+    machine.environment["PYTHONPATH"] = str(tmp_path)
+    done = machine.run([sys.executable, "check.zip", "--time-factor", "3"], cwd=tmp_path)
+    assert done.returncode == 1, done.stdout
+    lines = (tmp_path / "gpu-report.md").read_text().splitlines()
+
+    def rows(start):
+        return [line.strip("| ").split(" | ")[1:] for line in lines if line.startswith(f"| {start}")]
+
+    faulted, portable = rows("nvfp4")
+    assert faulted[0].startswith("FAILED") and portable[1] == "portable" and float(portable[2]) <= 1
+    errors = [float(row[1]) for start in ("dynamic rows", "threads", "device tensors") for row in rows(start)]
+    assert len(errors) == 8 and max(errors) <= 1
+    assert [-26 < float(row[4].removeprefix("2^")) < -18 for row in rows("sums")] == [True] * 4
+    (_, error, _, whole_call), _ = rows("mxfp8, 16 x")  # the second is of PyTorch's kernels, which the stub lacks
+    assert float(error) <= 1 and float(whole_call) > 0
+    assert rows("mxfp8, 64 x")[0][1].endswith("WRONG") and lines[-1].startswith("1 wrong, 3 failed, 0 not run")

@@ -1,4 +1,4 @@
-"""Every recipe on every CUDA target: its instruction is in the assembly, and its numbers are right in simulation."""
+"""Every recipe on every CUDA target: its instruction is in the assembly, and its numbers are right when it runs."""
 
 import pytest
 from support.gpu import simulation
@@ -58,6 +58,7 @@ def taller_calls():
     ("target", "instructions"),
     [
         ("cuda:sm_90", ["mma.sync bf16", "wgmma bf16", "wgmma fp8", "wgmma fp8"]),
+        ("cuda:sm_100", ["tcgen05.mma block-scaled"] * 2 + ["tcgen05.mma fp8"] * 2),
         ("cuda:sm_120", ["mma.sync block-scaled"] * 2 + ["mma.sync fp8"] * 2),
     ],
 )
@@ -72,14 +73,23 @@ def test_a_dynamic_m_stays_on_the_matrix_units(target, instructions, tmp_path):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_the_portable_kernels_compile(target, tmp_path):
+def test_the_portable_kernels(target, tmp_path):
     """Every recipe for one target. The IR does not depend on the architecture, so two recipes do for the others."""
-    thorough = target == "cuda:sm_90"
-    module = every_recipe() if thorough else dynamic_rows()
-    made = build(tmp_path, exported(module), target, "portable")
+    module, dynamic_m = every_recipe() if target == "cuda:sm_90" else dynamic_rows(), target == "cuda:sm_120"
+    made, sets = (
+        build(tmp_path, exported(module, dynamic_m), target, "portable"),
+        taller_calls() if dynamic_m else [module.calls],
+    )
     assert all("portable" in label for label in made.labels())
-    if thorough:
-        assert_all_within_bound(simulation.run(made.folder, [module.inputs()], target).results[0], module.calls)
+    assert made.ptx_versions() == {"7.8" if target == "cuda:sm_89" else min(PTX_VERSIONS[target])}
+    run = simulation.run(made.folder, [module.inputs(calls) for calls in sets], target)
+    for results, calls in zip(run.results, sets, strict=True):
+        assert_all_within_bound(results, calls)
+
+
+def test_every_recipe_on_vulkan(vulkan):
+    module = every_recipe()
+    assert_all_within_bound(scaledmm.compile(exported(module), target="vulkan")(*module.inputs()), module.calls)
 
 
 def test_a_dynamic_m_on_vulkan(vulkan):

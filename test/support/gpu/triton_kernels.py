@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import triton
-from support.gpu import amd
+from support.gpu import amd, ptx
 from support.gpu.memory import Memory
 
 _GAP = 256
@@ -22,9 +22,12 @@ class Compiled:
         types = [f"*{_TYPES[array.dtype.name]}" for array in arrays] + ["constexpr"] * len(constants)
         aligned = {(n,): [["tt.divisibility", 16]] for n in range(len(arrays))}
         source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, aligned)
-        target = triton.backends.compiler.GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+        self._nvidia = arch.startswith("sm_")
+        hardware = ("cuda", int(arch[3:])) if self._nvidia else ("hip", arch)
+        target = triton.backends.compiler.GPUTarget(*hardware, 64 if arch.startswith("gfx9") else 32)
         self._made = triton.compile(source, target, options)
-        self.matrix_instructions = set(re.findall(r"v_(?:mfma|wmma)\w+", self._made.asm["amdgcn"]))
+        assembly = self._made.asm["ptx" if self._nvidia else "amdgcn"]
+        self.matrix_instructions = set(re.findall(r"\s(v_(?:mfma|wmma)\w+|(?:wgmma\.|tcgen05\.)?mma[._]\S+)", assembly))
 
     def run(self, arrays, programs=1):
         """The arrays as the kernel leaves them."""
@@ -36,5 +39,6 @@ class Compiled:
             copies[-1][...] = array
         facts, no_scratch = self._made.metadata, [0, 0]
         block, values = (facts.num_warps * facts.target.warp_size, 1, 1), [*map(int, ends[:-1]), *no_scratch]
-        amd.launch(self._made.asm["hsaco"], facts.name, (programs, 1, 1), block, facts.shared, values, memory)
+        vendor, image = (ptx, self._made.asm["ptx"].encode()) if self._nvidia else (amd, self._made.asm["hsaco"])
+        vendor.launch(image, facts.name, (programs, 1, 1), block, facts.shared, values, memory)
         return copies

@@ -1,4 +1,4 @@
-"""The interpreter's other instructions, on Triton's kernels against NumPy, and what it must refuse."""
+"""Both interpreters' arithmetic, on Triton's kernels against NumPy, and what the one for AMD must refuse."""
 
 import math
 
@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 from support.gpu.amd import rules
 from support.gpu.amd.assembly import Instruction
-from support.gpu.amd.triton_kernels import Compiled
 from support.gpu.memory import KernelFaultError
+from support.gpu.triton_kernels import Compiled
 from triton.language.extra import libdevice
 
-ARCHS = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
+ARCHS = ["sm_90", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 COUNT = 512
 
 
