@@ -7,7 +7,8 @@ import ctypes
 import functools
 import re
 import threading
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import iree.runtime as iree
@@ -39,12 +40,24 @@ def _moving(size: int) -> Iterator[None]:
         raise DeviceError(f"the device cannot hold or copy {size:,} bytes: {reason(error)}") from None
 
 
+@contextlib.contextmanager
+def _bound(vendor: Driver) -> Iterator[None]:
+    """IREE binds no thread to the GPU but its own, and the driver frees nothing for a thread that is not bound."""
+    with vendor.current():
+        try:
+            yield
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the call's buffers
+            raise
+
+
 class Device:
     """A device with memory of its own. Use it, and let go of its buffers, only inside `current()`."""
 
     def __init__(self, handle: iree.HalDevice, vendor: Driver | None = None) -> None:
         self.handle, self.allocator, self.vendor = handle, handle.allocator, vendor
-        self.current = vendor.current if vendor else contextlib.nullcontext  # IREE binds no thread but its own
+        self.current: Callable[[], contextlib.AbstractContextManager[None]]
+        self.current = functools.partial(_bound, vendor) if vendor else contextlib.nullcontext
         self._staging_turn = threading.Lock()
 
     def allocate(self, size: int) -> iree.HalBuffer:

@@ -1,7 +1,5 @@
 """PyTorch's own CUDA tensors under torch.compile, on a stub of CUDA in which none of PyTorch's kernels runs."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from support import torchao_models
@@ -36,16 +34,8 @@ SCRIPT = """
 """
 
 
-def machine(*gpus):
-    made = Machine(*gpus, torch_cuda=True)
-    made.environment["PYTHONPATH"] = ":".join(
-        str(Path(file).parents[1]) for file in (scaledmm.__file__, torchao_models.__file__)
-    )
-    return made
-
-
 def test_each_matmul_runs_where_its_tensors_are_in_the_order_of_their_stream():
-    gpus, call = machine("cuda:sm_80", "cuda:sm_90"), draw("mxfp4", 5, 32, 128, result=torch.float32)
+    gpus, call = Machine("cuda:sm_80", "cuda:sm_90", torch_cuda=True), draw("mxfp4", 5, 32, 128, result=torch.float32)
     results, current = gpus.python(SCRIPT)
     devices, (first, second, later) = zip(*results, strict=True)
     assert (devices, current) == (("cuda:1", "cuda:0", "cuda:1"), 0)
@@ -55,3 +45,19 @@ def test_each_matmul_runs_where_its_tensors_are_in_the_order_of_their_stream():
     assert {device for _, device in gpus.noted("launch", after="warm")} == {"0", "1"}
     for transfer in "upload", "download":
         assert gpus.noted(transfer, after="warm") == gpus.noted(transfer, after="done")
+
+
+def test_a_model_that_torchao_quantised_runs_whole_on_an_a100():
+    script = """
+        import torch
+        from support.torchao_models import activations, quantised_mlp
+
+        model = torch.compile(quantised_mlp("mxfp4", 128).cuda(), backend="scaledmm", fullgraph=True, dynamic=True)
+        result = [model(activations(rows, 128).cuda()).cpu() for rows in (4, 9)]
+    """
+    results = Machine("cuda:sm_80", torch_cuda=True).python(script)
+    with scaledmm.emulate():
+        expected = [
+            torchao_models.quantised_mlp("mxfp4", 128)(torchao_models.activations(rows, 128)) for rows in (4, 9)
+        ]
+    torch.testing.assert_close(results, expected, rtol=2**-7, atol=2**-14)

@@ -57,6 +57,21 @@ def test_any_thread_may_load_call_and_free(saved, vendor):
         assert len(machine.noted("free", after="dropping")) >= len(machine.noted("free", after="dropped")) + 2
 
 
+def test_a_refused_call_frees_its_buffers(tmp_path):
+    table, indices = torch.nn.Embedding(9, 8).requires_grad_(False), torch.arange(5)
+    folder = build(tmp_path, torch.export.export(table, (indices,)), "cuda:sm_80").folder
+    script = """
+        model = scaledmm.load(value[0])
+        try:
+            model(value[1] + 5)
+        except scaledmm.InputError:
+            result = model(value[1])
+    """
+    machine = Machine("cuda:sm_80")
+    torch.testing.assert_close(torch.tensor(machine.python(script, (folder, indices.numpy()))), table(indices))
+    assert machine.noted("free").count([str(indices.nbytes), "0"]) == 2
+
+
 @vendors
 def test_a_user_chooses_the_device(saved, vendor):
     script = """

@@ -15,6 +15,7 @@ def note(word):
 
 
 if __name__ == "__main__":
+    sys.path.append(str(Path(__file__).parents[2]))  # for `support`
     file = Path(sys.argv[1])
     script, value = pickle.loads(file.read_bytes())
     names, error = {"__name__": "script", "scaledmm": scaledmm, "note": note, "value": value}, None
