@@ -14,7 +14,7 @@ from support.gpu.transfers import moved
 from workloads import Workload
 
 _COPIES = 4  # of the operands, used in turn, so that none is in the GPU's cache
-_CALLS = 12
+_CALLS = 8
 _PROMPT, _NEW_TOKENS = 8, 32
 Functions = Sequence[Callable[[], object]]
 

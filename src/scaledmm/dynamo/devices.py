@@ -19,9 +19,13 @@ _CPU = torch.device("cpu")
 
 
 def of_node(node: Node) -> set[torch.device]:
-    """Of the tensors that it takes and gives."""
-    values = pytree.tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
-    return {value.device for value in values if isinstance(value, torch.Tensor)}
+    """Of the tensors that it gives and takes. Any device may take a CPU's 0-d tensor, as it would a number."""
+    taken = [value for source in node.all_input_nodes for value in _tensors(source) if value.dim() or not value.is_cpu]
+    return {value.device for value in (*_tensors(node), *taken)}
+
+
+def _tensors(node: Node) -> list[torch.Tensor]:
+    return [value for value in pytree.tree_leaves(node.meta.get("val")) if isinstance(value, torch.Tensor)]
 
 
 @functools.cache

@@ -145,6 +145,7 @@ class Piece:
         device, options = outputs[0].meta["val"].device, self._settings.options
         options = replace(options, target=devices.target_for(device, options.target))
         call = modules.compile_graph(graph, constants, options, self._settings.threads, device.index).call
+        follows_inputs = any(self._inputs[index].meta["val"].device == device for index in passed)
         orders = {index: order for index, node in enumerate(outputs) if (order := _unusual_order(node.meta["val"]))}
 
         def function(*tensors: Tensor) -> list[Tensor]:
@@ -154,7 +155,7 @@ class Piece:
                 results[index] = torch.empty_permuted(result.shape, order, dtype=result.dtype, device=device).copy_(
                     result
                 )
-            return results if passed else [result.to(device) for result in results]
+            return results if follows_inputs else [result.to(device) for result in results]
 
         return function
 

@@ -69,7 +69,8 @@ def test_a_refused_call_frees_its_buffers(tmp_path):
     """
     machine = Machine("cuda:sm_80")
     torch.testing.assert_close(torch.tensor(machine.python(script, (folder, indices.numpy()))), table(indices))
-    assert machine.noted("free").count([str(indices.nbytes), "0"]) == 2
+    made, freed = (machine.noted(event).count([str(indices.nbytes), "0"]) for event in ("allocate", "free"))
+    assert made == freed >= 2
 
 
 @vendors

@@ -36,11 +36,11 @@ _MANY_ROWS = {
 
 
 def chosen(plan: GpuPlan, gpu: Gpu, few_rows: bool) -> Tile:
-    tiles = _choices(plan, gpu, few_rows)
+    tiles = choices(plan, gpu, few_rows)
     return tiles[min(plan.tile, len(tiles) - 1)]
 
 
-def _choices(plan: GpuPlan, gpu: Gpu, few_rows: bool) -> list[Tile]:
+def choices(plan: GpuPlan, gpu: Gpu, few_rows: bool) -> list[Tile]:
     """The tiles that suit this matmul and GPU. The first is used, and the GPU check in tools/ times the others."""
     assert plan.unit is not None
     tiles = [tile for tile in (_FEW_ROWS if few_rows else _MANY_ROWS)[gpu.backend] if tile.x >= plan.unit.min_rows]

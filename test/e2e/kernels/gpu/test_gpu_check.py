@@ -18,7 +18,7 @@ class Faulty(Machine):
 
     def launch(self, image, name, *rest):
         self.launches += 1
-        return self.launches > 1 and ("_64x64x64_" in name or super().launch(image, name, *rest))
+        return self.launches > 1 and ("matmul_like_64x64x2x32_" in name or super().launch(image, name, *rest))
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="this PyTorch is not built for CUDA")
