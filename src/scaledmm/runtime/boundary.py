@@ -50,8 +50,15 @@ class Boundary:
         return TORCH if value.is_cpu else TORCH_GPU, tensor, tensor.data_ptr(), tensor.shape
 
     def view(self, taken: Taken, types: TensorTypes, size: int) -> iree.HalBufferView:
-        _, _, where, shape = taken
-        return iree.HalBufferView(self._device.take(where, size) if type(where) is int else where, shape, types.element)
+        """IREE may return before it has updated the state from an input, so a model with state gets a copy."""
+        place, _, where, shape = taken
+        if isinstance(where, int):
+            buffer = self._device.take(where, size, self._stateful)
+        elif self._stateful and place == TORCH_GPU:
+            self._device.copy(where, buffer := self._device.allocate(size), size)
+        else:
+            buffer = where
+        return iree.HalBufferView(buffer, shape, types.element)
 
     def wait_for_torch(self) -> None:
         """Until its stream has written the inputs."""

@@ -69,8 +69,8 @@ class Device:
         with contextlib.suppress(DeviceError), self.current():  # a forked child cannot reach its parent's GPU
             holders.clear()
 
-    def take(self, address: int, size: int) -> iree.HalBuffer:
-        """A buffer of the host memory at `address`, which must outlive it."""
+    def take(self, address: int, size: int, copy: bool = False) -> iree.HalBuffer:
+        """A buffer of the host memory at `address`, which must outlive it unless you ask for a `copy`."""
         buffer, memory = self.allocate(size), _EVERY_ADDRESS[address : address + size]
         with self._staging_turn:
             for start in range(0, size, _STAGING_BYTES):
@@ -110,11 +110,16 @@ class Device:
 class Cpu(Device):
     """Uses the caller's memory in place, and hands over its own."""
 
-    def take(self, address: int, size: int) -> iree.HalBuffer:
+    def take(self, address: int, size: int, copy: bool = False) -> iree.HalBuffer:
         if not size:
             return self.allocate(0)
-        # IREE imports only memory that claims to be writable, though it never writes to an input.
         memory = _EVERY_ADDRESS[address : address + size]
+        if copy:
+            with _moving(size):
+                buffer = self.allocator.allocate_buffer(_DEVICE_LOCAL | _HOST_LOCAL, _DEFAULT | _MAPPING, size)
+            buffer.map().asarray((size,), _BYTES)[:] = memory
+            return buffer
+        # IREE imports only memory that claims to be writable, though it never writes to an input.
         return self.allocator.import_host_allocation(memory, _DEVICE_LOCAL | _HOST_LOCAL, _DEFAULT | _MAPPING | _SHARED)
 
     def fetch(self, view: iree.HalBufferView, size: int, copy: bool = False) -> Array:

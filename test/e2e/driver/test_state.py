@@ -57,6 +57,24 @@ def test_state_that_is_overwritten_starts_from_its_own_value_and_keeps_its_type(
     torch.testing.assert_close([model(x) for x in inputs], [eager(x) for x in inputs])
 
 
+def test_an_input_that_is_kept_as_state_may_be_reused_once_the_call_returns():
+    class Delays(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.last = torch.nn.Buffer(torch.zeros(1 << 22))  # so large that a copy of it outlasts the call
+
+        def forward(self, x):
+            before = self.last[-2:] + x[:2]
+            self.last.copy_(x)
+            return before
+
+    x = torch.zeros(1 << 22)
+    model = scaledmm.compile(Delays(), (x,), threads=2)
+    for step in range(1, 40):
+        assert model(x.fill_(step)).tolist() == [2 * step - 1] * 2
+        x[-2:] = -1000
+
+
 def test_state_that_shares_memory_is_refused():
     module = Recorder()
     module.last = module.history[0]
