@@ -197,9 +197,9 @@ def _into(*args: Any, out: Tensor, **kwargs: Any) -> Tensor:
     return out.resize_(result.shape).copy_(result)
 
 
-# The CPU kernels that PyTorch lacks.
-KERNELS: dict[Any, Callable[..., Tensor]] = {
-    torch.ops.aten._scaled_grouped_mm.default: lambda *args, **kwargs: read_v1(*args, **kwargs).result(),
-    torch.ops.aten._scaled_grouped_mm_v2.default: lambda *args, **kwargs: read_v2(*args, **kwargs).result(),
-    torch.ops.aten._scaled_grouped_mm_v2.out: _into,
+# The CPU kernels that PyTorch lacks. By name, as the GPU check imports this under an older PyTorch that has no `out`.
+KERNELS: dict[str, Callable[..., Tensor]] = {
+    "_scaled_grouped_mm": lambda *args, **kwargs: read_v1(*args, **kwargs).result(),
+    "_scaled_grouped_mm_v2": lambda *args, **kwargs: read_v2(*args, **kwargs).result(),
+    "_scaled_grouped_mm_v2.out": _into,
 }
