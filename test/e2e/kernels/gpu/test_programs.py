@@ -127,6 +127,8 @@ def test_slices_reach_triton_as_aligned_as_it_was_promised(tmp_path):
     [
         ("fp8_per_row", "cuda:sm_90", "wgmma fp8"),
         ("mxfp4", "cuda:sm_80", "mma.sync bf16"),
+        ("mxfp8", "cuda:sm_100", "tcgen05.mma block-scaled"),
+        ("nvfp4", "cuda:sm_120", "mma.sync block-scaled"),
     ],
 )
 def test_a_model_that_torchao_quantised(recipe, target, instruction, tmp_path):
