@@ -29,6 +29,10 @@ enum { ALIGNMENT = 256, MOST_DEVICES = 8, MOST_REGISTERED = 256, HOST = 254 };
 #define ARENA ((char *)((size_t)1 << 37))
 #define ARENA_SIZE ((size_t)1 << 37)
 
+/* Its second word counts the bytes allocated now. A process that dies frees none, so this limit protects the host. */
+#define ALLOCATED ((size_t *)ARENA + 1)
+#define CAPACITY ((size_t)2 << 30)
+
 typedef struct { int device; size_t used, mapped, threshold; } Pool;
 typedef struct { size_t size; int owner; unsigned flags; Pool *pool; } Allocation; /* lies just before its memory */
 typedef struct { int device; double seconds; } Handle;                             /* a stream or an event */
@@ -75,7 +79,8 @@ static Allocation *allocation_of(char *memory) { return (Allocation *)memory - 1
 /* New memory holds NaNs, and a gap follows it, so that a kernel that strays gives itself away. */
 static int allocate(char **out, size_t size, int owner) {
   if (!size) return INVALID_VALUE;
-  if (!(*out = reserve(size))) return OUT_OF_MEMORY;
+  if (*ALLOCATED + size > CAPACITY || !(*out = reserve(size))) return OUT_OF_MEMORY;
+  __atomic_fetch_add(ALLOCATED, size, __ATOMIC_SEQ_CST);
   *allocation_of(*out) = (Allocation){size, owner};
   memset(*out, 0xFF, size);
   memset(*out + ARENA_SIZE, owner + 1, size);
@@ -96,6 +101,7 @@ static int release(char *memory) {
   if (!in_arena(memory) || owner_of(memory) < 0) return BROKEN(INVALID_VALUE, "memory is freed twice");
   Allocation allocation = *allocation_of(memory);
   if (allocation.pool) __atomic_fetch_sub(&allocation.pool->used, allocation.size, __ATOMIC_SEQ_CST);
+  __atomic_fetch_sub(ALLOCATED, allocation.size, __ATOMIC_SEQ_CST);
   clear(memory, allocation.size), clear(memory + ARENA_SIZE, allocation.size);
   if (allocation.owner != HOST) NOTE("free %zu %d", allocation.size, allocation.owner);
   return SUCCESS;
