@@ -144,14 +144,16 @@ def _convolution(
     if not x.is_floating_point():
         result = _convolution_of_integers(x, weight, stride, padding, dilation, groups)
         return result if bias is None else result + trailing(bias, rank)
-    if groups == 1 or rank == 2:
+    static = all(isinstance(size, int) for size in weight.shape)  # IREE fails on groups of other filters
+    if groups == 1 or (rank == 2 and static):
         return aten.convolution(x, weight, bias, stride, padding, dilation, False, [0] * rank, groups)
-    if rank == 1:
+    if rank == 1 and static:
         return F.conv2d(
             x.unsqueeze(2), weight.unsqueeze(2), bias, [1, *stride], [0, *padding], [1, *dilation], groups
         ).squeeze(2)
     parts = x.chunk(groups, 1), weight.chunk(groups), [None] * groups if bias is None else bias.chunk(groups)
-    return torch.cat([F.conv3d(*group, stride, padding, dilation) for group in zip(*parts, strict=True)], 1)
+    geometry = stride, padding, dilation, False, [0] * rank, 1
+    return torch.cat([aten.convolution(*group, *geometry) for group in zip(*parts, strict=True)], 1)
 
 
 def _convolution_of_integers(

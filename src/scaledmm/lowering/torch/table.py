@@ -173,12 +173,12 @@ _PRODUCTS = [
         samples="nn.functional.conv1d nn.functional.conv2d nn.functional.conv3d",
         types=FLOATS,
         condition=Condition(
-            "not transposed, groups only in 2-d",
+            "not transposed, groups only in 2-d and with static filters",
             lambda x, weight, bias, stride, padding, dilation, transposed, _, groups: (
                 _has_elements(x)
                 and transposed is False
                 and len(stride) == len(padding) == len(dilation) == len(x.shape) - 2
-                and (groups == 1 or len(x.shape) == 4)
+                and (groups == 1 or (len(x.shape) == 4 and None not in weight.shape))
             ),
         ),
     ),

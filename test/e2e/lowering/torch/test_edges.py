@@ -70,6 +70,7 @@ def test_routing_with_a_dynamic_number_of_tokens():
         "routed": routed,
         "scatter into a slice": lambda x: x[1:].scatter(0, (x[1:2] > 0).long(), x[:1]) + 1,
         "patches": lambda x: F.unfold(x.view(-1, 1, 2, 2), 3, padding=1),
+        "groups of dynamic filters": lambda x: F.conv_transpose2d(*[x.t().reshape(2, 2, 1, -1)] * 2, groups=2),
     }
     model, x = Functions(functions), torch.randn(37, 4, generator=torch.Generator().manual_seed(0))
     compiled = scaledmm.compile(torch.export.export(model, (x[:5],), dynamic_shapes=ROWS), threads=1)
