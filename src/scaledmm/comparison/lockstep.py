@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 from torch.fx import Node
 
-from scaledmm.comparison import tolerances
+from scaledmm.comparison import ties, tolerances
 from scaledmm.comparison.expectation import Reference
 from scaledmm.comparison.report import Row
 from scaledmm.errors import Diagnostic, Error, InputError
@@ -61,6 +61,9 @@ class Lockstep(torch.fx.Interpreter):
         except (RuntimeError, IndexError, ValueError) as error:
             message = f"eager PyTorch fails in {n.target} on these inputs: {str(error).partition(chr(10))[0]}"
             raise InputError(str(Diagnostic(origin_of(n), message))) from error
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return super().call_function(ties.STABLE.get(target, target), args, kwargs)
 
     def _with_kernel(self, node: Node, got: Tensor) -> Tensor:
         (op, reference), layer = self._compiled.references[node.name], origin_of(node).layer

@@ -29,6 +29,7 @@ _EXACT = views.SAME_ORDER.union(
     full_like gather index index_copy index_put index_select masked_fill maximum minimum mul neg ones relu repeat
     select_scatter slice_scatter stack where zeros zeros_like""".split()  # noqa: SIM905
 )
+_UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")  # any answer is right
 
 
 @dataclass(frozen=True)
@@ -126,4 +127,4 @@ def _is_inexact(node: Node) -> bool:
     if node.op != "call_function" or getattr(value, "dtype", None) not in (*floats.HIGH_PRECISION, torch.float64):
         return False
     name = getattr(op, "_opname", "")
-    return not (getattr(op, "is_view", False) or name in _EXACT or str(op) == _QUANTISE)
+    return not (getattr(op, "is_view", False) or name in _EXACT or name in _UNINITIALISED or str(op) == _QUANTISE)
