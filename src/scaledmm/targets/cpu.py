@@ -58,6 +58,7 @@ def _target(arch: str, features: str, triple: str, *flags: str) -> Target:
         f"--iree-llvmcpu-stack-allocation-limit={STACK_BYTES}",
         "--iree-llvmcpu-reassociate-fp-reductions",  # or IREE adds one element at a time; eager adds vectors too
         "--iree-llvmcpu-vector-pproc-strategy=peel",  # AVX2 masks bytes and 16-bit values one element at a time
+        "--iree-llvmcpu-max-allowed-number-of-native-vectors=2048",  # its float64 tile for AVX-512 is over the default
     )
     return Target("cpu", arch, (*common, *flags), frozenset(features.split()))
 
