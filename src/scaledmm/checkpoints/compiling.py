@@ -58,8 +58,8 @@ def compile(folder: Path, output: Path, options: Options, choices: Choices) -> N
 
 
 def with_decode_entry(options: Options) -> Options:
-    """Only the tuned CPU kernels leave the positions in their buffer, so that IREE can reuse a command buffer."""
-    return dataclasses.replace(options, decode_entry=(options.target.backend, options.kernels) == ("cpu", "tuned"))
+    """Only tuned kernels leave the positions in their buffer, so that IREE can reuse a command buffer."""
+    return dataclasses.replace(options, decode_entry=options.kernels == "tuned" and options.target.backend != "vulkan")
 
 
 def decode_step(inputs: Sequence[torch.Tensor], context: int) -> list[torch.Tensor]:
@@ -96,7 +96,8 @@ def _stream_weights(traced: Trace, tensors: dict[str, Lazy], progress: Progress)
     total = sum(sizes.values())
 
     def load(tensor: Lazy) -> torch.Tensor:
-        progress.stage("writing weights", 80)
+        if math.prod(tensor.shape) > 1:  # passes read single numbers, to compare them
+            progress.stage("writing weights", 80)
         progress.advance(20 * sizes.pop(tensor, 0) / total)
         return tensor.load()
 

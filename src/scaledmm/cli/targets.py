@@ -38,8 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _recipes_by_kernel(row: gpu.Gpu) -> dict[str, str]:
-    from scaledmm.kernels.gpu.labels import unit_names
-    from scaledmm.kernels.gpu.plan import make_plans
+    from scaledmm.kernels.gpu.matmul.labels import unit_names
+    from scaledmm.kernels.gpu.matmul.plan import make_plans
 
     if not row.units:
         return {"the portable lowering": "every recipe"}

@@ -57,7 +57,8 @@ def _run(
         return [outputs], calls
     gpu.check_device(options.target.name)
     executable = pipeline.compile_executable(trace, options, None)
-    return [executable.call(inputs, TORCH)[0] for inputs in steps], executable.folder.manifest.calls
+    results = [executable.call(inputs, TORCH, checked=step > 0)[0] for step, inputs in enumerate(steps)]
+    return results, executable.folder.manifest.calls
 
 
 def _summarised(rows: Sequence[Row]) -> list[Row]:

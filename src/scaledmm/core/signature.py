@@ -11,6 +11,7 @@ from scaledmm.core import expressions
 from scaledmm.core.dtypes import DType
 from scaledmm.errors import InputError
 
+FEW_ROWS = 64  # up to this M, a GPU takes longer to read B than to multiply, and has kernels of its own
 Size = int | str  # a number, or an expression of symbols
 Region = tuple[str, ...]  # the sizes that meet all of these conditions
 _UNNAMED = re.compile(r"[su]\d+")  # export's own symbols

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from scaledmm.core.tuning import Tuned
+
 
 @dataclass(frozen=True)
 class Target:
@@ -11,7 +13,7 @@ class Target:
     arch: str  # such as znver4, sm_90 or gfx950
     iree_flags: tuple[str, ...]
     features: frozenset[str] = frozenset()  # what the module needs of a CPU, by LLVM's names
-    tile: int | None = None  # which of a Triton kernel's tiles to use in place of the first, for tuning
+    tuning: tuple[Tuned, ...] = ()  # the user's measured tiles
 
     @property
     def name(self) -> str:

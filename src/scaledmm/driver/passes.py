@@ -61,13 +61,15 @@ STAGES = {
     ),
     "kernels": (
         Pass("guard-cache", "lowering.cache_guard:guard_cache", "check each token's position and sequence"),
+        Pass("merge-linears", "lowering.merging:merge_linears", "join the linears that read the same activations"),
+        Pass("add-few-rows-entry", "lowering.entry_points:add_few_rows_entry", "copy @main for calls with few rows"),
+        Pass("add-decode-entry", "lowering.entry_points:add_decode_entry", "copy @main for dynamic sizes of 1"),
         Pass("bind-kernels", "lowering.binding.kernels:bind_kernels", "call a kernel for each described op"),
     ),
     "iree": (
         Pass("lower-tosa", "lowering.tosa:lower_tosa", "lower TOSA to linalg and arith"),
         Pass("bind-weights", "lowering.binding.parameters:bind_weights", "make weights IREE's named parameters"),
         Pass("protect-inputs", "lowering.inputs:protect_inputs", "keep IREE from updating an input in place"),
-        Pass("add-decode-entry", "lowering.decode_entry:add_decode_entry", "copy @main for dynamic sizes of 1"),
         Pass("describe-device", "kernels.gpu.device:describe_device", "describe a GPU that IREE has no entry for"),
     ),
 }

@@ -15,6 +15,8 @@ from scaledmm.driver import iree_compile, passes
 from scaledmm.driver.dumps import Dumps
 from scaledmm.importer import mlir_text
 from scaledmm.ir.program import Program
+from scaledmm.kernels.gpu import grids
+from scaledmm.lowering.binding.kernels import chosen_kernels
 from scaledmm.lowering.describing import layers
 from scaledmm.lowering.torch.table import row_of
 from scaledmm.runtime import opening, workers
@@ -91,11 +93,13 @@ def build(
         dump = Dumps(program, options.dump_dir)
         dump(first)
         for stage in later:
+            if stage == "kernels":  # before linears are merged and entry points are copied
+                program.calls = chosen_kernels(program, options)
             passes.run_stage(stage, program, options)
             dump(stage, generic=stage == later[-1])  # so that iree-compile reads the last
         assert program.signature is not None
         module = compile_module(program, options, Path(scratch))
-        described = extra_files, program.calls, program.decode_entry
+        described = extra_files, program.calls, program.entry_points, grids.of_kernels(program)
         folder.write(output, module, program.weights, program.signature, options.target, *described)
 
 

@@ -29,6 +29,10 @@ def enclosing_module() -> mlir.Operation:
     return operation
 
 
+def is_defined(symbol: str) -> bool:
+    return symbol in mlir.SymbolTable(enclosing_module())
+
+
 def at_module_level() -> mlir.InsertionPoint:
     """An insertion point at the start of the module that is being built into."""
     return mlir.InsertionPoint.at_block_begin(enclosing_module().regions[0].blocks[0])

@@ -1,17 +1,17 @@
-"""Hand-written CPU dispatches: functions on flat buffers, which IREE runs once a workgroup, on all its threads."""
+"""Hand-written dispatches: functions on flat buffers, which IREE runs once for each workgroup of a grid."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from scaledmm.ir import tensors, vectors
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.control import at_module_level, enclosing_module, fill_region, function
+from scaledmm.ir.control import at_module_level, fill_region, function, is_defined
 from scaledmm.ir.tensors import Size
-from scaledmm.ir.types import BF16, I16, I32, INDEX, Type, vector
+from scaledmm.ir.types import BF16, I1, I8, I16, I32, INDEX, Type, vector
 from scaledmm.ir.values import Value, as_value, constant, create, emit, scalar_attribute, segments
 
 _ALIGNMENT = 64
@@ -27,6 +27,11 @@ class Buffer:
 
     def load(self, at: Size, lanes: int) -> Value:
         return emit("vector.load", self._place(at, lanes), vector(lanes, self.element))
+
+    def load_aligned(self, at: Size, lanes: int) -> Value:
+        """From an address that is a multiple of the vector's size, so that a GPU needs one instruction."""
+        size = lanes * self.element.bits // 8
+        return emit("vector.load", self._place(at, lanes), vector(lanes, self.element), alignment=size)
 
     def item(self, at: Size) -> Value:
         return emit("memref.load", self._place(at, 1), self.element)
@@ -79,7 +84,7 @@ class _Window(Buffer):
 
 def stored_as(element: Type) -> Type:
     """The element of a buffer for a tensor's. IREE rewrites bfloat16 in buffers, so kernels never name it."""
-    return I16 if element == BF16 else element
+    return {BF16: I16, I1: I8}.get(element, element)
 
 
 def scratch(size: int, element: Type) -> Buffer:
@@ -101,6 +106,8 @@ def dispatch(
     outputs: Sequence[tuple[Sequence[Size], Type]],
     body: Callable[..., None],
     in_place: Sequence[int] = (),
+    threads: tuple[int, int] | None = None,
+    notes: Mapping[str, str] = {},
 ) -> list[Value]:
     """Runs `body(*sizes, *input buffers, *output buffers)` in each workgroup of a grid of up to three axes.
 
@@ -108,6 +115,7 @@ def dispatch(
     `body` may use no value from outside: it gets index values through `sizes`, where an int stays an int.
     Returns new tensors of the shapes and elements in `outputs`, and then the new values of the inputs at the indices
     `in_place`, which `body` may write too. Those must have static shapes.
+    On a GPU, `threads` are those of a workgroup and of a subgroup. `notes` become attributes of the executable.
     """
     shapes = [*map(tensors.sizes, inputs), *(shape for shape, _ in outputs)]
     elements = [*(value.type.element for value in inputs), *(element for _, element in outputs)]
@@ -119,8 +127,9 @@ def dispatch(
         known = [number if isinstance(number, int) else next(passed) for number in numbers]
         body(*known[: len(sizes)], *map(_bound, passed, elements, known[len(sizes) :]))
 
-    if name not in mlir.SymbolTable(enclosing_module()):
-        _executable(name, len(grid), [INDEX] * len(scalars) + [mlir.Type.parse("!stream.binding")] * len(shapes), entry)
+    if not is_defined(name):
+        types = [INDEX] * len(scalars) + [mlir.Type.parse("!stream.binding")] * len(shapes)
+        _executable(name, len(grid), types, entry, threads, notes)
     dims = [
         tensors.dynamic([size for shape in part for size in shape])
         for part in (shapes[: len(inputs)], shapes[len(inputs) :])
@@ -144,7 +153,14 @@ def _bound(binding: Value, element: Type, size: Size) -> Buffer:
     return Buffer(emit("stream.binding.subspan", [binding, as_value(0), as_value(size)], type), element, size)
 
 
-def _executable(name: str, axes: int, arguments: Sequence[Type | mlir.Type], entry: Callable[..., None]) -> None:
+def _executable(
+    name: str,
+    axes: int,
+    arguments: Sequence[Type | mlir.Type],
+    entry: Callable[..., None],
+    threads: tuple[int, int] | None,
+    notes: Mapping[str, str],
+) -> None:
     def workgroup_counts(*counts: Value) -> list[Value]:
         return [*counts, *(as_value(1) for _ in range(3 - axes))]
 
@@ -152,10 +168,13 @@ def _executable(name: str, axes: int, arguments: Sequence[Type | mlir.Type], ent
         symbol = mlir.FlatSymbolRefAttr.get(name)
         export = create("stream.executable.export", regions=1, sym_name=name, function_ref=symbol)
         fill_region(export.regions[0], [INDEX] * axes, workgroup_counts, "stream.return")
-        as_written = mlir.Attribute.parse("#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>")
+        shape = " workgroup_size = [{}, 1, 1] subgroup_size = {}".format(*threads) if threads else ""
+        as_written = mlir.Attribute.parse(
+            f"#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline{shape}>"
+        )
         with mlir.InsertionPoint(mlir.Block.create_at_start(create("builtin.module", regions=1).regions[0])):
             function(name, arguments, entry, public=True, translation_info=as_written)
 
     with at_module_level():
-        executable = create("stream.executable", regions=1, sym_name=name, sym_visibility="private")
+        executable = create("stream.executable", regions=1, sym_name=name, sym_visibility="private", **notes)
     fill_region(executable.regions[0], [], contents, "stream.executable.end")

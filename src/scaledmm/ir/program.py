@@ -21,8 +21,8 @@ class Program:
     module: mlir.Module
     weights: dict[str, Weight] = field(default_factory=dict)
     signature: Signature | None = None  # None until it is read from the types of `@main`
-    calls: list[dict[str, Any]] = field(default_factory=list)  # a row for each op that has been given its kernel
-    decode_entry: str | None = None  # the name of the copy of `@main` for dynamic sizes of 1, once there is one
+    calls: list[dict[str, Any]] = field(default_factory=list)  # a row for each op that has kernels
+    entry_points: dict[str, str] = field(default_factory=dict)  # the copies of `@main`, by their purposes
     refusals: list[Diagnostic] = field(default_factory=list)  # of ops that have no row; only a compile raises them
 
     def editing(self) -> contextlib.AbstractContextManager[None]:

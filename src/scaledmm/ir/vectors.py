@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.types import I32, Type, vector
-from scaledmm.ir.values import Value, as_value, constant, emit, segments
+from scaledmm.ir.values import AnyType, Value, as_value, constant, emit, segments
 
 
 def lanes_of(value: Value) -> int:
@@ -78,13 +78,13 @@ def reduce(kind: str, value: Value) -> Value:
     return emit("vector.reduction", [value], value.type.element, kind=mlir.Attribute.parse(f"#vector.kind<{kind}>"))
 
 
-def intrinsic(name: str, operands: Sequence[Value], result: Type) -> Value:
+def intrinsic(name: str, operands: Sequence[Value], result: AnyType) -> Value:
     """Calls `llvm.<name>`. One that the target lacks aborts the compiler."""
     counts = {"operandSegmentSizes": segments(len(operands), 0), "op_bundle_sizes": segments()}
     return emit("llvm.call_intrinsic", operands, result, intrin=f"llvm.{name}", **counts)
 
 
-def assembly(text: str, constraints: str, operands: Sequence[Value], result: Type) -> Value:
-    """Inline assembly. LLVM keeps such statements in their order."""
-    ordered = mlir.UnitAttr.get()
-    return emit("llvm.inline_asm", operands, result, asm_string=text, constraints=constraints, has_side_effects=ordered)
+def assembly(text: str, constraints: str, operands: Sequence[Value], result: Type, ordered: bool = True) -> Value:
+    """Inline assembly. LLVM keeps `ordered` statements in their order."""
+    effects = {"has_side_effects": mlir.UnitAttr.get()} if ordered else {}
+    return emit("llvm.inline_asm", operands, result, asm_string=text, constraints=constraints, **effects)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from scaledmm.core.signature import FEW_ROWS
 from scaledmm.core.weights import Array
+from scaledmm.ir.bindings import mlir
 from scaledmm.ir.values import Value
 from scaledmm.ops.description import Argument
 
@@ -20,6 +23,37 @@ class Packing:
     pack: Callable[[Array, Array | None], Array]  # B and B_SCALE, shaped as in Matmul.arguments, to flat uint8
 
 
+class Rows(enum.Enum):
+    """How many rows the calls of an entry point are expected to have. Kernels must be right for any number."""
+
+    ONE = enum.auto()
+    FEW = enum.auto()
+    MANY = enum.auto()
+
+    def given(self, count: object) -> Rows:
+        """A static count overrules what is expected."""
+        if not isinstance(count, int):
+            return self
+        return Rows.ONE if count == 1 else Rows.FEW if count <= FEW_ROWS else Rows.MANY
+
+
+@dataclass(frozen=True)
+class Site:
+    """One use of an op, for a kernel that is built in its place."""
+
+    operation: mlir.Operation
+    rows: Rows
+    last: bool  # whether no use of this op follows in its function
+    built: dict[Any, Any]  # what the kernels at earlier sites have left for later ones
+
+
+@dataclass(frozen=True)
+class Inline:
+    """A kernel that is built at each use and not as a function, so that it can take in the operations before it."""
+
+    build: Callable[[Site, Mapping[Any, Value]], list[Value]]
+
+
 @dataclass(frozen=True)
 class Kernel:
     """`build(symbol, arguments)` emits the body of the function `symbol`, and returns the op's result.
@@ -30,10 +64,11 @@ class Kernel:
     """
 
     name: str  # as `inspect` and `verify` show it
-    build: Callable[[str, Mapping[Any, Value]], list[Value]]
+    build: Callable[[str, Mapping[Any, Value]], list[Value]] | Inline
     packing: Packing | None = None
     state: Mapping[str, Argument] = field(default_factory=dict)  # what the runtime keeps for each use, between calls
     sum_error: float = 0.0  # what a narrow accumulator may lose, as a share of the terms' magnitudes
+    wide_indices: bool = False  # whether, on a GPU, it reaches past 2^31 elements
 
 
 @dataclass(frozen=True)

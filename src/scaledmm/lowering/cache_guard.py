@@ -6,8 +6,8 @@ from scaledmm.ir import control, dialect, tensors
 from scaledmm.ir.globals import Global
 from scaledmm.ir.program import Program, before
 from scaledmm.ir.torch_types import to_builtin
-from scaledmm.ir.types import I32, tensor
-from scaledmm.ir.values import Value, as_value, emit, select
+from scaledmm.ir.types import I32, I64, tensor
+from scaledmm.ir.values import Value, as_value, select
 from scaledmm.kernels.places import clamped
 from scaledmm.ops import registry
 from scaledmm.ops.cached import MOST_TOKENS
@@ -22,14 +22,15 @@ def guard_cache(program: Program) -> None:
     rows, context, rewind = descriptions[0].rows, descriptions[0].context, min(each.rewind for each in descriptions)
     with before(uses[0]):
         positions, sequences = (to_builtin(dialect.arguments_of(uses[0])[name]) for name in ("positions", "sequences"))
-        # IREE reuses a command buffer only if the spans stay where they are. So a spare row keeps it from replacing
-        # them whole, and a barrier from writing them while they are read.
-        spans = Global("scaledmm_spans", tensor((rows + 1, 2), I32), zeroed=True)
+        # IREE reuses a command buffer only if the spans stay where they are. As one number each, they change in place.
+        spans = Global("scaledmm_spans", tensor((rows,), I64), zeroed=True)
         earlier = spans.load()
-        advanced = _advanced(positions, sequences, earlier, rows, rewind)
-        advanced = emit("util.optimization_barrier", [advanced], advanced.type)
         _check(positions, sequences, earlier, rows, context)
-        spans.store(tensors.with_rows(earlier, as_value(0), advanced))
+        spans.store(_advanced(positions, sequences, earlier, rewind))
+
+
+def _ends(span: Value) -> tuple[Value, Value]:
+    return span >> 32, span & 0xFFFFFFFF
 
 
 def _check(positions: Value, sequences: Value, spans: Value, rows: int, context: int) -> None:
@@ -43,7 +44,7 @@ def _check(positions: Value, sequences: Value, spans: Value, rows: int, context:
     def note(position: Value, sequence: Value, worst: Value) -> Value:
         token = tensors.loop_index(0)
         last_position, last_sequence = (tensors.extract(x, token.max(1) - 1) for x in (positions, sequences))
-        first, last = (tensors.extract(spans, clamped(sequence, rows), end).to(position.type) for end in (0, 1))
+        first, last = _ends(tensors.extract(spans, clamped(sequence, rows)))
         starts = token.eq(0) | (sequence > last_sequence)
         faults = [
             starts & position.ne(0) & ((position < first) | (position > last)),
@@ -61,14 +62,16 @@ def _check(positions: Value, sequences: Value, spans: Value, rows: int, context:
         control.require(worst.ne(number), message)
 
 
-def _advanced(positions: Value, sequences: Value, spans: Value, rows: int, rewind: int) -> Value:
-    def advance(row: Value, end: Value) -> Value:
+def _advanced(positions: Value, sequences: Value, spans: Value, rewind: int) -> Value:
+    def advance(span: Value) -> Value:
+        row = tensors.loop_index(0)
+
         def step(token: Value, first: Value, last: Value) -> list[Value]:
-            position, sequence = (tensors.extract(x, token).to(I32) for x in (positions, sequences))
-            own, oldest = sequence.eq(row.to(I32)), select(position.eq(0), 0, first).max(position + 1 - rewind)
+            position, sequence = (tensors.extract(x, token) for x in (positions, sequences))
+            own, oldest = sequence.eq(row.to(I64)), select(position.eq(0), 0, first).max(position + 1 - rewind)
             return [select(own, oldest, first), select(own, position + 1, last)]
 
-        span = [tensors.extract(spans, row, index) for index in (0, 1)]
-        return select(end.eq(0), *control.loop(0, tensors.dim(positions, 0), 1, step, span))
+        first, last = control.loop(0, tensors.dim(positions, 0), 1, step, _ends(span))
+        return first << 32 | last
 
-    return tensors.generate([rows, 2], I32, advance)
+    return tensors.generic([], (spans, "r"), advance)

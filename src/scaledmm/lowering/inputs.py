@@ -6,6 +6,7 @@ from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, is_used
 from scaledmm.ir.torch_types import to_builtin
 from scaledmm.ir.values import Value, emit
+from scaledmm.lowering import entry_points
 
 
 def protect_inputs(program: Program) -> None:
@@ -13,11 +14,15 @@ def protect_inputs(program: Program) -> None:
 
     So each input gets a second user, which does nothing. IREE then copies an input only where it is written to.
     """
-    block = program.functions()["main"].regions[0].blocks[0]
+    for name, function in program.functions().items():
+        if name in entry_points.NAMES:
+            _protect(function.regions[0].blocks[0])
+
+
+def _protect(block: mlir.Block) -> None:
     with mlir.InsertionPoint.at_block_begin(block):
         for argument in block.arguments:
-            if is_used(argument) and not str(argument.type).startswith(
-                "!torch.tensor"
-            ):  # only a value has a builtin form
+            has_builtin_form = not str(argument.type).startswith("!torch.tensor")
+            if is_used(argument) and has_builtin_form:
                 tensor = to_builtin(Value(argument))
                 emit("util.optimization_barrier", [tensor], tensor.type)

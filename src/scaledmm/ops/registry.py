@@ -33,13 +33,14 @@ class Op:
         return f"scaledmm.{self.name}"
 
 
+_GPUS = ("cuda", "rocm")
 MATMUL = Op(
     "matmul",
     matmul.Matmul,
     (matmul.V1, matmul.V2),
     {
         "cpu": LazyFunction("kernels.cpu.matmul:select"),
-        **dict.fromkeys(("cuda", "rocm"), LazyFunction("kernels.gpu:select")),
+        **dict.fromkeys(_GPUS, LazyFunction("kernels.gpu.matmul:select")),
     },
     portable=LazyFunction("kernels.portable.matmul:portable_kernel"),
     bind=LazyFunction("lowering.binding.matmul:bind"),
@@ -52,7 +53,7 @@ GROUPED_MATMUL = Op(
     (grouped_matmul.V1, grouped_matmul.V2, grouped_matmul.UNSCALED, grouped_matmul.EXPERTS),
     {
         "cpu": LazyFunction("kernels.cpu.grouped_matmul:select"),
-        **dict.fromkeys(("cuda", "rocm"), LazyFunction("kernels.gpu.grouped_matmul:select")),
+        **dict.fromkeys(_GPUS, LazyFunction("kernels.gpu.grouped_matmul:select")),
     },
     portable=LazyFunction("kernels.portable.grouped_matmul:portable_kernel"),
     bind=LazyFunction("lowering.binding.grouped_matmul:bind"),
@@ -63,7 +64,10 @@ CACHED_ATTENTION = Op(
     "cached_attention",
     CachedAttention,
     ("scaledmm.attend",),
-    {"cpu": LazyFunction("kernels.cpu.cached_attention:kernel_for")},
+    {
+        "cpu": LazyFunction("kernels.cpu.cached_attention:kernel_for"),
+        **dict.fromkeys(_GPUS, LazyFunction("kernels.gpu.attention.cached:select_kernel")),
+    },
     portable=LazyFunction("kernels.portable.cached_attention:portable_kernel"),
     bind=LazyFunction("lowering.binding.cached:bind"),
     reference=LazyFunction("comparison.cached:attention_reference"),
@@ -91,7 +95,10 @@ ATTENTION = Op(
     "attention",
     Attention,
     (),
-    {"cpu": LazyFunction("kernels.cpu.attention:select")},
+    {
+        "cpu": LazyFunction("kernels.cpu.attention:select"),
+        **dict.fromkeys(_GPUS, LazyFunction("kernels.gpu.attention:select")),
+    },
     portable=None,
     bind=LazyFunction("lowering.binding.layers:bind_attention"),
     reference=LazyFunction("comparison.layers:of_attention"),

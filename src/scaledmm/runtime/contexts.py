@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import os
 import threading
 from collections.abc import Iterable
@@ -16,6 +17,14 @@ from scaledmm.runtime.artifact import manifest
 from scaledmm.runtime.artifact.folder import PARAMETER_SCOPE, Folder
 
 _USUAL_INPUTS = 8
+
+
+class Entry(enum.Enum):
+    """Which of a module's functions a call should go to, if the module has it."""
+
+    MAIN = enum.auto()
+    FEW_ROWS = enum.auto()
+    DECODE = enum.auto()
 
 
 class Contexts:
@@ -40,17 +49,19 @@ class Contexts:
         except devices.IREE_ERRORS as error:
             raise self._unloadable(error) from None
         names = folder.manifest.entry_points
-        self._main = module.lookup_function(names.main)
-        if self._main is None:
+        main = module.lookup_function(names.main)
+        if main is None:
             raise InputError(f"{folder.path / manifest.MODULE} has no function {names.main}; {manifest.SUGGESTION}")
-        self._decode = (names.decode and module.lookup_function(names.decode)) or self._main
+        few_rows = (names.few_rows and module.lookup_function(names.few_rows)) or main
+        decode = (names.decode and module.lookup_function(names.decode)) or few_rows
+        self._functions = {Entry.MAIN: main, Entry.FEW_ROWS: few_rows, Entry.DECODE: decode}
         self._idle.append(self._new_context())
 
     def __del__(self) -> None:
         self._device.drop(self._idle)
 
-    def invoke(self, inputs: Iterable[iree.HalBufferView], count: int, decoding: bool) -> list[iree.HalBufferView]:
-        """Returns the `count` results. `decoding` says that every dynamic size is 1. Call it with `turn` held."""
+    def invoke(self, inputs: Iterable[iree.HalBufferView], count: int, entry: Entry) -> list[iree.HalBufferView]:
+        """Returns the `count` results. Call it with `turn` held."""
         try:
             context = self._idle.pop()
         except IndexError:
@@ -59,7 +70,7 @@ class Contexts:
         try:
             for view in inputs:
                 arguments.push_ref(view)
-            context.invoke(self._decode if decoding else self._main, arguments, results)
+            context.invoke(self._functions[entry], arguments, results)
             return [results.get_as_object(index, iree.HalBufferView) for index in range(count)]
         except devices.IREE_ERRORS as error:
             raise self._failed(error) from None

@@ -8,7 +8,7 @@ import functools
 import re
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import iree.runtime as iree
@@ -79,6 +79,16 @@ class Device:
                 self.copy(staging, buffer, len(part), target_offset=start)
         return buffer
 
+    def fill(self, parts: Sequence[tuple[iree.HalBuffer, int, int]]) -> None:
+        """Copies a few bytes to each buffer, given their address on the host and their number, and waits once."""
+        with self._staging_turn, _moving(sum(size for _, _, size in parts)):
+            (staging, staged), commands, start = self._staging, iree.HalCommandBuffer(self.handle), 0
+            for buffer, address, size in parts:
+                staged[start : start + size] = _EVERY_ADDRESS[address : address + size]
+                commands.copy(staging, buffer, source_offset=start, length=size)
+                start += size
+            self._execute(commands)
+
     def fetch(self, view: iree.HalBufferView, size: int, copy: bool = False) -> Array:
         """The bytes of a result, which belong to the caller. With `copy`, the module may still write to `view`."""
         data = host.aligned_empty((size,), _BYTES)
@@ -94,10 +104,14 @@ class Device:
             return
         with _moving(size):
             commands = iree.HalCommandBuffer(self.handle)
-            commands.copy(source, target, length=size, end=True, **offsets)
-            done = self.handle.create_semaphore(0)
-            self.handle.queue_execute(commands, [], [(done, 1)])
-            done.wait(1)
+            commands.copy(source, target, length=size, **offsets)
+            self._execute(commands)
+
+    def _execute(self, commands: iree.HalCommandBuffer) -> None:
+        commands.end()
+        done = self.handle.create_semaphore(0)
+        self.handle.queue_execute(commands, [], [(done, 1)])
+        done.wait(1)
 
     @functools.cached_property
     def _staging(self) -> tuple[iree.HalBuffer, Array]:

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import threading
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import iree.runtime as iree
 
 from scaledmm.core import expressions
-from scaledmm.core.signature import Signature, TensorSpec
+from scaledmm.core.signature import FEW_ROWS, Signature, TensorSpec
 from scaledmm.errors import DeviceError, InputError
 from scaledmm.runtime import opening, workers
 from scaledmm.runtime.artifact.folder import Folder
 from scaledmm.runtime.boundary import NUMPY, TORCH_GPU, Boundary, Taken
-from scaledmm.runtime.contexts import Contexts
+from scaledmm.runtime.contexts import Contexts, Entry
 from scaledmm.runtime.host import TensorTypes
 
 _REMEMBERED_SHAPES = 1024
@@ -37,6 +38,7 @@ class CallShapes:
     symbols: dict[str, int]
     input_bytes: list[int]
     empty_results: list[Shape] | None  # their shapes, if the call has nothing to compute
+    entry: Entry
     decoding: bool  # whether every dynamic size is 1
     untraced: bool  # whether the original may take another branch at these sizes
     times: workers.CallTimes = field(default_factory=workers.CallTimes)
@@ -99,17 +101,22 @@ class Executable:
         self.open()
         self._contexts.restart()
 
-    def run(self, tensors: Sequence[Any]) -> list[Any]:
-        return self.call(tensors)[0]
+    def run(self, tensors: Sequence[Any], checked: bool = False) -> list[Any]:
+        return self.call(tensors, NUMPY, checked)[0]
 
-    def call(self, tensors: Sequence[Any], default_place: int = NUMPY) -> tuple[list[Any], dict[str, int]]:
-        """The results, and the values of the signature's symbols. `default_place` serves a call with no inputs."""
+    def call(
+        self, tensors: Sequence[Any], default_place: int = NUMPY, checked: bool = False
+    ) -> tuple[list[Any], dict[str, int]]:
+        """The results, and the values of the signature's symbols. `default_place` serves a call with no inputs.
+
+        Only a caller that has `checked` the inputs' values may reach a language model's decode entry, which does not.
+        """
         if self._process != os.getpid():
             self.open()
         with self._device.current():
-            return self._call(tensors, default_place)
+            return self._call(tensors, default_place, checked)
 
-    def _call(self, tensors: Sequence[Any], default_place: int) -> tuple[list[Any], dict[str, int]]:
+    def _call(self, tensors: Sequence[Any], default_place: int, checked: bool) -> tuple[list[Any], dict[str, int]]:
         boundary = self.boundary
         taken = [boundary.take(tensor, types) for tensor, types in zip(tensors, self._inputs, strict=True)]
         places, _, _, shapes = zip(*taken, strict=True) if taken else ((default_place,), (), (), ())
@@ -123,15 +130,19 @@ class Executable:
         with contexts.turn:
             if self.signature.stateful:
                 self._state_owner = self._process
-            empty = plan.empty_results
-            views = self._invoke(contexts, taken, plan) if empty is None else self._nothing(empty)
+            empty, entry = plan.empty_results, Entry.DECODE if checked and plan.decoding else plan.entry
+            views = self._invoke(contexts, taken, plan, entry) if empty is None else self._nothing(empty)
             return boundary.deliver(views, self._outputs, max(places), tensors), plan.symbols
 
-    def _invoke(self, contexts: Contexts, taken: list[Taken], plan: CallShapes) -> list[iree.HalBufferView]:
-        views = map(self.boundary.view, taken, self._inputs, plan.input_bytes)
+    def _invoke(
+        self, contexts: Contexts, taken: list[Taken], plan: CallShapes, entry: Entry
+    ) -> list[iree.HalBufferView]:
+        views: Iterable[iree.HalBufferView] = map(self.boundary.view, taken, self._inputs, plan.input_bytes)
+        if entry is Entry.DECODE:
+            views = self.boundary.token_views(taken, self._inputs, plan.input_bytes) or views
         start = time.perf_counter()
         try:
-            results = contexts.invoke(views, len(self._outputs), plan.decoding)
+            results = contexts.invoke(views, len(self._outputs), entry)
         except BaseException:
             self._failed_inputs = taken  # work that was queued before the failure may still read them
             raise
@@ -159,7 +170,18 @@ def _plan(signature: Signature, all_types: list[TensorTypes], shapes: Sequence[S
     )
     decoding = all(isinstance(size, int) or given == 1 for size, given in axes)
     idle = empty and not signature.stateful
-    return CallShapes(symbols, sizes, results if idle else None, decoding, not (idle or signature.is_traced(symbols)))
+    entry = Entry.FEW_ROWS if max(map(_rows, signature.inputs, shapes), default=0) <= FEW_ROWS else Entry.MAIN
+    untraced = not (idle or signature.is_traced(symbols))
+    return CallShapes(symbols, sizes, results if idle else None, entry, decoding, untraced)
+
+
+def _rows(spec: TensorSpec, shape: Shape) -> int:
+    """How many rows an input is likely to give the matmuls: one for each integer, or for each last axis of floats."""
+    if all(isinstance(size, int) for size in spec.shape):
+        return 0
+    if not spec.dtype.encoding:
+        return math.prod(shape)
+    return math.prod(shape[:-1]) if isinstance(spec.shape[-1], int) else 0
 
 
 def _known_sizes(spec: TensorSpec, symbols: dict[str, int]) -> Shape:

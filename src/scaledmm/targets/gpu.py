@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from scaledmm.core.dtypes import BF16, E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, F16, DType
 from scaledmm.core.target import Target
@@ -19,8 +19,6 @@ class Unit:
     scale: tuple[DType, int] | None = None  # the type and the block of the scales that it applies itself
     mixed: bool = False  # whether A and B may be different ones of `elements`
     triton: bool = False  # whether only Triton reaches it
-    unpacks: bool = False  # whether Triton first decodes FP4 for it, two values an operation; only for a small M
-    only_block_sums: bool = False  # whether it is only for rescaling each block's sum, which IREE does through memory
     min_rows: int = 0  # of a Triton tile's long side
     ptx: int = 0  # the version of PTX that brought it, if IREE emits it and the architecture is older
     narrow_sums: bool = False  # whether its accumulator keeps fewer bits than float32
@@ -33,8 +31,14 @@ class Gpu:
     products: tuple[str, ...]
     units: tuple[Unit, ...]  # the first that fits is used
     evidence: str  # a key of EVIDENCE
-    shared_kib: int = 0  # shared memory for one block of a Triton kernel
+    shared_kib: int = 0  # shared memory for one block of a Triton kernel, on every GPU that the module loads on
+    multiprocessors: int = 0  # of its largest product
     described: bool = False  # whether the module must describe the device, because IREE has no right entry for it
+
+    @property
+    def lanes(self) -> int:
+        """Of a warp."""
+        return 64 if self.arch.startswith("gfx9") else 32
 
     @property
     def target(self) -> Target:
@@ -56,8 +60,8 @@ _FLAGS = {
 _OCP, _FNUZ, _MX, _NV = (E4M3, E5M2), (E4M3FNUZ, E5M2FNUZ), (E8M0, 32), (E4M3, 16)
 
 
-def _decoding(family: str) -> tuple[Unit, ...]:
-    return Unit(f"{family} bf16", (BF16,)), Unit(f"{family} f16", (F16,))
+def _decoding(family: str, triton: bool = False) -> tuple[Unit, ...]:
+    return Unit(f"{family} bf16", (BF16,), triton=triton), Unit(f"{family} f16", (F16,), triton=triton)
 
 
 def _block_scaled(family: str, min_rows: int = 0) -> tuple[Unit, ...]:
@@ -66,43 +70,43 @@ def _block_scaled(family: str, min_rows: int = 0) -> tuple[Unit, ...]:
     return tuple(Unit(name, elements, scale, triton=True, min_rows=min_rows) for elements, scale in formats)
 
 
-def _amd_fp8(family: str, elements: tuple[DType, ...]) -> tuple[Unit, ...]:
-    unit = Unit(f"{family} fp8", elements, mixed=True)
-    return replace(unit, triton=True, only_block_sums=True), unit
-
-
 _MMA, _MFMA, _WMMA = map(_decoding, ("mma.sync", "mfma", "wmma"))
 _ADA = (Unit("mma.sync fp8", _OCP, ptx=84, narrow_sums=True), *_MMA)
 _HOPPER = (
     Unit("wgmma fp8", _OCP, mixed=True, triton=True, narrow_sums=True),
-    *(Unit("wgmma bf16", (E2M1,), scale, triton=True, unpacks=True) for scale in (_MX, _NV)),
+    *_decoding("wgmma", triton=True),
     *_MMA,
 )
-_BLACKWELL = (*_block_scaled("tcgen05.mma", 128), Unit("tcgen05.mma fp8", _OCP, mixed=True, triton=True), *_MMA)
+_BLACKWELL = (
+    *_block_scaled("tcgen05.mma", 128),
+    Unit("tcgen05.mma fp8", _OCP, mixed=True, triton=True),
+    *_decoding("tcgen05.mma", triton=True),
+    *_MMA,
+)
 _BLACKWELL_RTX = (*_block_scaled("mma.sync"), Unit("mma.sync fp8", _OCP), *_MMA)
 _CDNA2 = _MFMA[:1]  # its 16-bit units flush subnormals, and float16's, below 6e-5, are ordinary values
-_CDNA3 = (*_amd_fp8("mfma", _FNUZ), *_MFMA)
+_CDNA3 = (Unit("mfma fp8", _FNUZ, mixed=True), *_MFMA)
 _CDNA4 = (
     Unit("mfma block-scaled", (E2M1,), _MX),
     Unit("mfma block-scaled", _OCP, _MX, triton=True),  # IREE puts FP8 in the wrong lanes: see docs/targets.md
-    *_amd_fp8("mfma", _OCP),
+    Unit("mfma fp8", _OCP, mixed=True),
     *_MFMA,
 )
-_RDNA4 = (*_amd_fp8("wmma", _OCP), *_WMMA)
+_RDNA4 = (Unit("wmma fp8", _OCP, mixed=True), *_WMMA)
 
 GPUS = (
-    Gpu("cuda", "sm_80", ("a100", "a30"), _MMA, "interpreted"),
-    Gpu("cuda", "sm_86", ("a10", "a40", "rtx3090"), _MMA, "interpreted", described=True),
-    Gpu("cuda", "sm_89", ("l4", "l40", "l40s", "rtx4090"), _ADA, "interpreted"),
-    Gpu("cuda", "sm_90", ("h100", "h200", "gh200"), _HOPPER, "interpreted", shared_kib=227, described=True),
-    Gpu("cuda", "sm_100", ("b200", "gb200"), _BLACKWELL, "interpreted", shared_kib=227, described=True),
-    Gpu("cuda", "sm_120", ("rtx5090", "rtxpro6000"), _BLACKWELL_RTX, "interpreted", shared_kib=99),
-    Gpu("rocm", "gfx90a", ("mi210", "mi250", "mi250x"), _CDNA2, "interpreted"),
-    Gpu("rocm", "gfx942", ("mi300", "mi300a", "mi300x", "mi325x"), _CDNA3, "interpreted", shared_kib=64),
-    Gpu("rocm", "gfx950", ("mi350x", "mi355x"), _CDNA4, "interpreted", shared_kib=160),
-    Gpu("rocm", "gfx1100", ("rx7900xtx", "w7900"), _WMMA, "interpreted"),
-    Gpu("rocm", "gfx1200", ("rx9060xt",), _RDNA4, "interpreted", shared_kib=64),
-    Gpu("rocm", "gfx1201", ("rx9070", "rx9070xt", "r9700"), _RDNA4, "interpreted", shared_kib=64),
+    Gpu("cuda", "sm_80", ("a100", "a30"), _MMA, "interpreted", 99, 108),
+    Gpu("cuda", "sm_86", ("a10", "a40", "rtx3090"), _MMA, "interpreted", 99, 84, described=True),
+    Gpu("cuda", "sm_89", ("l4", "l40", "l40s", "rtx4090"), _ADA, "interpreted", 99, 142),
+    Gpu("cuda", "sm_90", ("h100", "h200", "gh200"), _HOPPER, "interpreted", 227, 132, described=True),
+    Gpu("cuda", "sm_100", ("b200", "gb200"), _BLACKWELL, "interpreted", 227, 148, described=True),
+    Gpu("cuda", "sm_120", ("rtx5090", "rtxpro6000"), _BLACKWELL_RTX, "interpreted", 99, 188),
+    Gpu("rocm", "gfx90a", ("mi210", "mi250", "mi250x"), _CDNA2, "interpreted", 64, 110),
+    Gpu("rocm", "gfx942", ("mi300", "mi300a", "mi300x", "mi325x"), _CDNA3, "interpreted", 64, 304),
+    Gpu("rocm", "gfx950", ("mi350x", "mi355x"), _CDNA4, "interpreted", 160, 256),
+    Gpu("rocm", "gfx1100", ("rx7900xtx", "w7900"), _WMMA, "interpreted", 64, 96),
+    Gpu("rocm", "gfx1200", ("rx9060xt",), _RDNA4, "interpreted", 64, 32),
+    Gpu("rocm", "gfx1201", ("rx9070", "rx9070xt", "r9700"), _RDNA4, "interpreted", 64, 64),
     Gpu("vulkan", "", (), (), "software driver", described=True),
 )
 BY_NAME = {name: gpu for gpu in GPUS for name in (gpu.target.name, *gpu.products)}

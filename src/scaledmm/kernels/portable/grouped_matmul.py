@@ -49,7 +49,7 @@ def _build(grouped: GroupedMatmul, symbol: str, arguments: Arguments) -> list[Va
         def multiply() -> list[Value]:
             given = _slices(grouped, arguments, group, {Role.A: (start, rows), Role.A_SCALE: (used, scales)})
             given = with_quantised_a(each, given) if each.a.quantiser else given
-            (product,) = matmul.portable_kernel(each.without_quantiser()).build(symbol, given)
+            (product,) = matmul.build(each.without_quantiser(), symbol, given)
             return [tensors.with_rows(result, start, product)]
 
         (updated,) = when((rows > 0) & fits, multiply, lambda: [result], [result.type])

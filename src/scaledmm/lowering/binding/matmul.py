@@ -64,12 +64,13 @@ def _checked(matmul: Matmul, given: Arguments, where: Origin) -> Arguments:
 
 
 def require_addressable(binding: Binding, m: tensors.Size, n: tensors.Size, k: int) -> None:
-    """GPU kernels index with 32 bits. A CPU's use 64, and are spared a check that would split their command buffer."""
+    """IREE's GPU kernels index with 32 bits. The others are spared a check that would split their command buffer."""
+    narrow = binding.options.target.backend != "cpu" and not binding.choice.kernel.wide_indices
     for name, count in ("M x K", m * k), ("N x K", n * k), ("M x N", m * n):
         fault = Diagnostic(binding.where, f"{name} must be under 2^31 elements; split the matmul, or the batch")
         if isinstance(count, int) and count >= 2**31:
             raise UnsupportedProgramError(fault)
-        if isinstance(count, Value) and binding.options.target.backend != "cpu":
+        if isinstance(count, Value) and narrow:
             control.require(count < 2**31, str(fault))
 
 

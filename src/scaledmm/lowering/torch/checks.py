@@ -24,6 +24,7 @@ from scaledmm.ir.torch_ops import LIST, dtype_of, family, items, literal, shape_
 from scaledmm.ir.torch_types import from_builtin, to_builtin
 from scaledmm.ir.types import I32, I64
 from scaledmm.ir.values import Value, as_value, emit, select
+from scaledmm.ir.views import viewed
 from scaledmm.lowering.torch.pointwise import number
 
 _FINE = 2**31 - 1  # the note while no value is bad
@@ -173,7 +174,7 @@ class _Checks:
         def step(given: Value, earlier: Value) -> Value:
             return earlier.min(select(is_bad(given), as_value(len(self._messages), I32), _FINE))
 
-        if self._on_gpu and None in values.type.shape:
+        if self._on_gpu and None in values.type.shape and producer(viewed(values)):
             # IREE would compute them in the same kernel, in shared memory that no dynamic size fits.
             hidden = emit("util.optimization_barrier", [values], values.type)
             values = emit("flow.tensor.tie_shape", [hidden, *tensors.dynamic(tensors.sizes(values))], values.type)

@@ -11,7 +11,7 @@ from scaledmm.ir.torch_ops import dtype_of, is_none, items, shape_of
 from scaledmm.ir.torch_types import to_builtin
 from scaledmm.ir.types import INDEX
 from scaledmm.ir.values import Value, as_value
-from scaledmm.kernels.gpu import flow
+from scaledmm.kernels.gpu.matmul import flow
 from scaledmm.lowering.torch.pointwise import axis_of, require_of_sizes
 from scaledmm.lowering.torch.reshapes import reshaped
 

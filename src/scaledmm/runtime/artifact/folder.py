@@ -76,7 +76,8 @@ def write(
     target: Target,
     extra_files: Mapping[str, Path] = {},
     calls: Sequence[dict[str, Any]] = (),
-    decode_entry: str | None = None,
+    entry_points: Mapping[str, str] = {},
+    grids: Mapping[str, str] = {},
 ) -> None:
     """Replaces an earlier model in `folder`, and keeps every other file. A failure changes nothing."""
     assert all(map(manifest.is_plain_name, extra_files)) and not {MANIFEST, MODULE, WEIGHTS} & extra_files.keys()
@@ -92,7 +93,7 @@ def write(
         with (stage / WEIGHTS).open("r+b") as file:
             file.write(header)
         needs = Requirements(target.name, cast("Any", target.backend), tuple(sorted(target.features)))
-        interface = signature, tuple(calls), manifest.EntryPoints(decode=decode_entry)
+        interface = signature, tuple(calls), manifest.EntryPoints(**entry_points), dict(grids)
         record = Manifest(compile_id, needs, versions.installed(), files, _sha256(header), *interface)
         (stage / MANIFEST).write_text(record.text())
 

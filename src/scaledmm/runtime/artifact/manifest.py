@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -40,6 +40,7 @@ class EntryPoints:
 
     main: str = "main"
     decode: str | None = None  # a faster copy of `main`, for calls whose dynamic sizes are all 1
+    few_rows: str | None = None  # a copy whose GPU kernels are made for few rows
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Manifest:
     signature: Signature
     calls: tuple[dict[str, Any], ...] = ()
     entry_points: EntryPoints = EntryPoints(decode="main_single")  # format 1 names none, and may have these
+    grids: dict[str, str] = field(default_factory=dict)  # of the GPU kernels that IREE did not generate, by name
 
     def text(self) -> str:
         document = {"format": FORMAT, "format_version": FORMAT_VERSION, **records.encode(self)}

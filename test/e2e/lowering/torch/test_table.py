@@ -26,7 +26,8 @@ def assert_right(outcomes):
 
 
 @pytest.mark.parametrize("section", SECTIONS)
-def test_the_samples_of_each_row_reach_it_and_are_right(section):
+def test_the_samples_of_each_row_reach_it_and_are_right(section, monkeypatch):
+    monkeypatch.setattr("scaledmm.importer.fx.skip_views", lambda graph: None)  # an MLIR file keeps its copies too
     names = dict.fromkeys(name for row in SECTIONS[section] for name in row.samples)
     own = [case for name in names if name in OWN for case in own_cases(name)]
     outcomes = sweep.outcomes(own, functional="assignment" not in names) if own else {}

@@ -206,6 +206,7 @@ static int create_handle(Handle **out, int device) {
 
 static int record_event(Handle *event, Handle *stream) {
   if (stream && event->device != stream->device) return BROKEN(INVALID_HANDLE, "an event is on another device");
+  NOTE("event"); /* IREE ends each submission with one, and the host waits for it */
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   event->seconds = now.tv_sec + now.tv_nsec / 1e9;

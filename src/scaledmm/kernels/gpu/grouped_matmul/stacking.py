@@ -13,9 +13,9 @@ from scaledmm.core.operands import Operand, Scale
 from scaledmm.ir import tensors
 from scaledmm.ir.types import I32, INDEX
 from scaledmm.ir.values import Value, as_value, select
-from scaledmm.kernels.gpu import operands
-from scaledmm.kernels.gpu.operands import DeviceOperand
-from scaledmm.kernels.gpu.plan import GpuPlan
+from scaledmm.kernels.gpu.matmul import operands
+from scaledmm.kernels.gpu.matmul.operands import DeviceOperand
+from scaledmm.kernels.gpu.matmul.plan import GpuPlan
 from scaledmm.kernels.offsets import sum_over_groups
 from scaledmm.kernels.quantise.tensors import Groups, quantise
 from scaledmm.ops.grouped_matmul import OFFSETS, GroupedMatmul, GroupedRole

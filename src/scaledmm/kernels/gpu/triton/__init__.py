@@ -1,6 +1,6 @@
 """The one way to put a Triton kernel in a module, for any op and for both vendors.
 
-Write the kernel in `sources/`, and call `launch` where the op's function is being built.
+Write the kernel in `sources/`, and call `launch` where the op's kernel is being built.
 """
 
 from scaledmm.kernels.gpu.triton.compiler import Source, is_installed

@@ -18,8 +18,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import PTXASError
 
 # The versions of PTX to try, oldest first, so that old drivers read it. The first is the one that brought the
-# architecture. sm_100's block-scaled instruction is spelled as in the last.
-_PTX_VERSIONS = {"sm_90": (80,), "sm_100": (86, 88), "sm_120": (87,)}
+# architecture. sm_89's FP8 and sm_100's block-scaled instruction need the last.
+_PTX_VERSIONS = {"sm_89": (78, 84), "sm_90": (80,), "sm_100": (86, 88), "sm_120": (87,)}
+_PLACEHOLDER = "unnamed_entry"  # Triton's cache would return a kernel under the first name that it had
 
 
 def _specialised(kernel: Any, spec: dict) -> Any:
@@ -27,12 +28,13 @@ def _specialised(kernel: Any, spec: dict) -> Any:
     if list(given) != [name for name in names if name in given]:
         sys.exit(f"{kernel.__name__} must take {', '.join(given)} in this order")
     signature = {name: given.get(name, "constexpr") for name in names}
-    constants = {name: spec["constants"].get(name) for name in names if name not in given}
+    found = {name: spec["constants"].get(name) for name in names if name not in given}
+    constants = {name: tuple(value) if isinstance(value, list) else value for name, value in found.items()}
     aligned = {(names.index(name),): [["tt.divisibility", divisor]] for name, divisor in spec["divisors"].items()}
     return triton.compiler.ASTSource(kernel, signature, constants, aligned)
 
 
-def _for_cuda(source: Any, arch: str, options: dict) -> tuple[Any, bytes, int]:
+def _for_cuda(source: Any, arch: str, options: dict, name: str) -> tuple[Any, bytes, int]:
     # Shared memory already limits the blocks on a multiprocessor, so ptxas should not spill to fit more.
     options, target = options | {"maxnreg": 255}, GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
     versions = _PTX_VERSIONS.get(arch, (78,))
@@ -43,23 +45,24 @@ def _for_cuda(source: Any, arch: str, options: dict) -> tuple[Any, bytes, int]:
         except PTXASError:
             if version == versions[-1]:
                 raise
-    return made, made.asm["ptx"].encode(), made.metadata.shared
+    return made, made.asm["ptx"].replace(_PLACEHOLDER, name).encode(), made.metadata.shared
 
 
-def _for_rocm(source: Any, arch: str, options: dict) -> tuple[Any, bytes, int]:
+def _for_rocm(source: Any, arch: str, options: dict, name: str) -> tuple[Any, bytes, int]:
     """IREE's HIP driver launches with no dynamic LDS, so the kernel is assembled again to claim its own."""
     target = GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
     made, backend = triton.compile(source, target, options), triton.compiler.make_backend(target)
     assembly, count = re.subn(r"(group_segment_fixed_size:?) 0\b", rf"\1 {made.metadata.shared}", made.asm["amdgcn"])
     assert count == 2, "the descriptor and the metadata each state the size of LDS"
     llvm.init_targets()  # a kernel from Triton's cache has not done this
-    return made, backend.make_hsaco(assembly, {}, backend.parse_options(options)), 0
+    return made, backend.make_hsaco(assembly.replace(_PLACEHOLDER, name), {}, backend.parse_options(options)), 0
 
 
 def _compile(kernel: Any, spec: dict) -> tuple[bytes, dict]:
     for_backend = {"cuda": _for_cuda, "rocm": _for_rocm}[spec["backend"]]
     options = {"num_warps": spec["warps"], "num_stages": spec["stages"]}
-    made, code, shared = for_backend(_specialised(kernel, spec), spec["arch"], options)
+    unnamed = triton.jit(kernel.fn, repr=lambda _: _PLACEHOLDER)
+    made, code, shared = for_backend(_specialised(unnamed, spec), spec["arch"], options, spec["name"])
     if made.metadata.global_scratch_size or made.metadata.profile_scratch_size:
         sys.exit(f"{kernel.__name__} needs scratch memory, which IREE cannot pass")
     header = next(line for line in made.asm["llir"].splitlines() if re.match(r"define .*_kernel void", line))

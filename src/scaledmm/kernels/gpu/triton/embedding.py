@@ -13,6 +13,7 @@ from scaledmm.ir.bindings import mlir
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import I32, INDEX, Type
 from scaledmm.ir.values import Value, as_value, create, scalar_attribute, segments
+from scaledmm.kernels.gpu import grids
 from scaledmm.kernels.gpu.triton.compiler import Compiled, Source, compile_kernel
 from scaledmm.targets.gpu import Gpu
 
@@ -53,7 +54,7 @@ class Output:
 
 
 def launch(
-    symbol: str,
+    purpose: str,
     source: Source,
     gpu: Gpu,
     *,
@@ -61,13 +62,13 @@ def launch(
     outputs: Mapping[str, Output],
     integers: Mapping[str, Size],
     constants: Mapping[str, object],
-    grid: Sequence[Size],
+    grid: Sequence[grids.Blocks],
     warps: int,
     stages: int,
 ) -> list[Value]:
-    """Defines the executable `symbol`, launches it, and returns the outputs. Keys name the kernel's parameters.
+    """Launches a kernel, which is defined on its first use, and returns the outputs.
 
-    The grid has up to three sizes, and must not be empty. An integer has 32 bits.
+    Keys name the kernel's parameters. The grid has up to three axes. An integer has 32 bits.
     """
     pointers: dict[str, Input | Output] = {**inputs, **outputs}
     divisors = {name: _alignment(pointer.type) for name, pointer in pointers.items()}
@@ -75,15 +76,18 @@ def launch(
     parameters = {name: _pointer_type(pointer.dtype) for name, pointer in pointers.items()}
     parameters |= dict.fromkeys(integers, "i32")
     target = {"backend": gpu.backend, "arch": gpu.arch, "warps": warps, "stages": stages}
-    spec = json.dumps(target | {"parameters": parameters, "divisors": divisors, "constants": constants})
+    facts = target | {"parameters": parameters, "divisors": divisors, "constants": constants}
+    symbol = grids.kernel_name(purpose, source.function, facts, grids.attributes(grid))
+    spec = json.dumps(facts | {"name": symbol})
     kernel = compile_kernel(source, spec)
     # Triton appends pointers to scratch memory, which go unused. IREE gives each integer a slot that is as wide.
     numbers = [as_value(size).to(I32) for size in (*integers.values(), *[0] * (kernel.parameters - len(parameters)))]
-    layout = _layout(len(inputs), len(outputs), len(numbers))
-    _define(symbol, source.function, kernel, layout, _code(symbol, kernel, gpu, spec), gpu)
-    entry = mlir.SymbolRefAttr.get([symbol, _VARIANT, source.function])
+    if not control.is_defined(symbol):
+        layout = _layout(len(inputs), len(outputs), len(numbers))
+        _define(symbol, grids.attributes(grid), kernel, layout, _code(symbol, kernel, gpu, spec), gpu)
+    entry, counts = mlir.SymbolRefAttr.get([symbol, _VARIANT, symbol]), [axis.launched for axis in grid]
     arguments = [input.tensor for input in inputs.values()]
-    return _dispatch(entry, [*grid, 1, 1][:3], numbers, arguments, [*outputs.values()])
+    return _dispatch(entry, [*counts, 1, 1][:3], numbers, arguments, [*outputs.values()])
 
 
 def _pointer_type(dtype: dtypes.DType) -> str:
@@ -92,7 +96,7 @@ def _pointer_type(dtype: dtypes.DType) -> str:
 
 def _alignment(type: Type) -> int:
     """IREE reads and writes a slice of rows where it lies, so a tensor is only as aligned as its rows."""
-    row = math.prod(size or 1 for size in type.shape[1:]) * type.bits // 8
+    row = math.prod(size or 1 for size in type.shape[1:]) * max(type.bits // 8, 1)
     return math.gcd(row, _ALIGNMENT)
 
 
@@ -108,14 +112,16 @@ def _code(symbol: str, kernel: Compiled, gpu: Gpu, spec: str) -> mlir.Attribute:
     return mlir.Attribute.parse(f'#hal.executable.object<{{path = "{path}", data = {data}}}>')
 
 
-def _define(symbol: str, entry: str, kernel: Compiled, layout: mlir.Attribute, code: mlir.Attribute, gpu: Gpu) -> None:
+def _define(
+    symbol: str, notes: Mapping[str, str], kernel: Compiled, layout: mlir.Attribute, code: mlir.Attribute, gpu: Gpu
+) -> None:
     """An executable whose workload is its grid."""
 
     def export() -> None:
         operation = create(
             "hal.executable.export",
             regions=2,
-            sym_name=entry,
+            sym_name=symbol,
             ordinal=scalar_attribute(0, INDEX),
             layout=layout,
             workgroup_size=[scalar_attribute(size, INDEX) for size in (kernel.threads, 1, 1)],
@@ -130,7 +136,7 @@ def _define(symbol: str, entry: str, kernel: Compiled, layout: mlir.Attribute, c
         control.fill_region(operation.regions[0], [], export, "hal.executable.variant_end")
 
     with control.at_module_level():
-        executable = create("hal.executable", regions=1, sym_name=symbol, sym_visibility="private")
+        executable = create("hal.executable", regions=1, sym_name=symbol, sym_visibility="private", **notes)
     control.fill_region(executable.regions[0], [], variant, "hal.executable_end")
 
 

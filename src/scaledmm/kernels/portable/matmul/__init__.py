@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 
 from scaledmm.ir import control, dialect
@@ -14,17 +15,16 @@ from scaledmm.ops.matmul import Matmul, Role
 
 def portable_kernel(matmul: Matmul) -> Kernel:
     """The kernel that calls the TOSA function. It serves every description that has no quantiser."""
-    if matmul.is_empty:
-        return empty_kernel(matmul)
+    return empty_kernel(matmul) if matmul.is_empty else Kernel("portable", functools.partial(build, matmul))
+
+
+def build(matmul: Matmul, symbol: str, arguments: Mapping[Role, Value]) -> list[Value]:
     inner = interface.expressible(matmul)
     parameters = interface.parameters(inner)
 
     def compute(*values: Value) -> list[Value]:
         return [body.build(inner, dict(zip(parameters, values, strict=True)))]
 
-    def build(symbol: str, arguments: Mapping[Role, Value]) -> list[Value]:
-        function = control.function(f"{symbol}_tosa", list(parameters.values()), compute, **dialect.tag(matmul))
-        (result,) = control.call(function, boundary.enter(matmul, arguments))
-        return [boundary.leave(matmul, result)]
-
-    return Kernel("portable", build)
+    function = control.function(f"{symbol}_tosa", list(parameters.values()), compute, **dialect.tag(matmul))
+    (result,) = control.call(function, boundary.enter(matmul, arguments))
+    return [boundary.leave(matmul, result)]

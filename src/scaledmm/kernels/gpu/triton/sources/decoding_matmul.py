@@ -10,7 +10,7 @@ from .matmul import finish, tile_indices
 
 @triton.jit
 def decoding_matmul(
-    x, x_scale, x_global, x_bias, y, y_scale, y_global, y_bias, out, x_rows, y_rows,
+    x, x_scale, x_global, x_bias, y, y_scale, y_global, y_bias, out, x_rows, y_rows, start, stop,
     K: tl.constexpr, BLOCK: tl.constexpr, DECODED: tl.constexpr,
     X_FORMAT: tl.constexpr, X_SCALE_FORMAT: tl.constexpr, Y_FORMAT: tl.constexpr, Y_SCALE_FORMAT: tl.constexpr,
     X_SCALING: tl.constexpr, Y_SCALING: tl.constexpr, TRANSPOSED: tl.constexpr,
@@ -20,7 +20,7 @@ def decoding_matmul(
     x_index, y_index = tile_indices(x_rows, y_rows, TILE_X, TILE_Y)
     x_row, y_row = tl.minimum(x_index, x_rows - 1).to(tl.int64), tl.minimum(y_index, y_rows - 1).to(tl.int64)
     total = tl.zeros((TILE_X, TILE_Y), tl.float32)
-    for k in range(0, K, TILE_K):
+    for k in range(start, stop, TILE_K):
         left = _tile(x, x_scale, x_row, k, K, BLOCK, TILE_K, X_FORMAT, X_SCALE_FORMAT, X_SCALING, DECODED)
         right = _tile(y, y_scale, y_row, k, K, BLOCK, TILE_K, Y_FORMAT, Y_SCALE_FORMAT, Y_SCALING, DECODED).T
         if X_SCALING == "BLOCK_SUMS" or Y_SCALING == "BLOCK_SUMS":
@@ -40,35 +40,68 @@ def _tile(
     elements, scales, rows, k, K: tl.constexpr, BLOCK: tl.constexpr, TILE_K: tl.constexpr,
     FORMAT: tl.constexpr, SCALE_FORMAT: tl.constexpr, SCALING: tl.constexpr, DECODED: tl.constexpr,
 ):  # fmt: skip
-    if FORMAT == "float4_e2m1fn_x2":
+    if FORMAT == "pairs of bfloat16" or FORMAT == "pairs of float16":
+        values = _interleaved(elements, rows, k, K, TILE_K, FORMAT)
+    elif FORMAT == "float4_e2m1fn_x2":
         pairs = tl.load(elements + rows[:, None] * (K // 2) + k // 2 + tl.arange(0, TILE_K // 2)[None, :])
-        values = _decode(tl.join(pairs & 15, pairs >> 4).reshape(rows.shape[0], TILE_K), FORMAT)
+        values = decode(tl.join(pairs & 15, pairs >> 4).reshape(rows.shape[0], TILE_K), FORMAT)
     else:
-        values = _decode(tl.load(elements + rows[:, None] * K + k + tl.arange(0, TILE_K)[None, :]), FORMAT)
+        values = decode(tl.load(elements + rows[:, None] * K + k + tl.arange(0, TILE_K)[None, :]), FORMAT)
     if SCALING == "ELEMENTS":
         BLOCKS: tl.constexpr = (TILE_K + BLOCK - 1) // BLOCK
-        stored = tl.load(scales + rows[:, None] * (K // BLOCK) + k // BLOCK + tl.arange(0, BLOCKS)[None, :])
-        values = values.reshape(rows.shape[0], BLOCKS, TILE_K // BLOCKS) * _decode(stored, SCALE_FORMAT)[:, :, None]
+        first = tl.multiple_of(k // BLOCK, BLOCKS)
+        stored = tl.load(scales + rows[:, None] * (K // BLOCK) + first + tl.arange(0, BLOCKS)[None, :])
+        factors = decode(stored, SCALE_FORMAT)
+        if values.dtype == tl.bfloat16:
+            factors = _upper_half(factors)
+        values = values.reshape(rows.shape[0], BLOCKS, TILE_K // BLOCKS) * factors[:, :, None]
         values = values.reshape(rows.shape[0], TILE_K)
     if DECODED == "bfloat16":
-        if values.dtype == tl.float32:  # exact in bfloat16, so its upper half is all of it
-            values = (values.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        if values.dtype == tl.float32:
+            values = _upper_half(values)
     else:
         values = values.to(tl.float16 if DECODED == "float16" else tl.float32)
     return values
 
 
 @triton.jit
+def _upper_half(values):
+    """Of float32 values that are exact in bfloat16."""
+    return (values.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def _interleaved(elements, rows, k, K: tl.constexpr, TILE_K: tl.constexpr, FORMAT: tl.constexpr):
+    """FP4, two values an operation. Each eight come in the order 0, 4, 1, 5, 2, 6, 3, 7."""
+    place = rows[:, None] * (K // 8) + tl.multiple_of(k // 8, TILE_K // 8) + tl.arange(0, TILE_K // 8)[None, :]
+    words = tl.load(elements.to(tl.pointer_type(tl.uint32)) + place)
+    pairs = tl.join(tl.join(words << 12, words << 4), tl.join(words << 8, words))
+    # With its bits at the bottom of the exponent and the top of the mantissa, a code is its value times 2^(1 - bias).
+    if FORMAT == "pairs of bfloat16":
+        tiny = _halves(pairs & 0x80008000 | pairs >> 6 & 0x01C001C0).to(tl.bfloat16, bitcast=True)
+        values = tiny * tl.full((1,), 0x7E80, tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        tiny = _halves(pairs & 0x80008000 | pairs >> 3 & 0x0E000E00).to(tl.float16, bitcast=True)
+        values = tiny.to(tl.float32) * 2.0**14
+    return values.reshape(rows.shape[0], TILE_K)
+
+
+@triton.jit
+def _halves(words):
+    return tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16))
+
+
+@triton.jit
 def _sum_scale(scales, rows, k, K: tl.constexpr, BLOCK: tl.constexpr, FORMAT: tl.constexpr, SCALING: tl.constexpr):
     if SCALING == "BLOCK_SUMS":
-        found = _decode(tl.load(scales + rows * (K // BLOCK) + k // BLOCK), FORMAT).to(tl.float32)
+        found = decode(tl.load(scales + rows * (K // BLOCK) + k // BLOCK), FORMAT).to(tl.float32)
     else:
         found = tl.full(rows.shape, 1, tl.float32)
     return found
 
 
 @triton.jit
-def _decode(stored, FORMAT: tl.constexpr):
+def decode(stored, FORMAT: tl.constexpr):
     """Low-precision codes as float32. Other values stay as they are."""
     if FORMAT is None:
         values = stored

@@ -48,11 +48,12 @@ def grouped_matmul(
             operands = a, a_scale, a_global, None, b, b_scale, b_global, bias, out, rows, N
         if DECODED is None:
             matmul(
-                *operands, K, BLOCK, FORMAT, PER_BYTE, X_SCALING, Y_SCALING, TRANSPOSED, PROMOTE, TILE_X, TILE_Y, TILE_K
-            )
+                *operands, 0, K, K, BLOCK, FORMAT, PER_BYTE, X_SCALING, Y_SCALING, TRANSPOSED, PROMOTE,
+                TILE_X, TILE_Y, TILE_K,
+            )  # fmt: skip
         else:
             decoding_matmul(
-                *operands, K, BLOCK, DECODED, X_FORMAT, X_SCALE_FORMAT, Y_FORMAT, Y_SCALE_FORMAT,
+                *operands, 0, K, K, BLOCK, DECODED, X_FORMAT, X_SCALE_FORMAT, Y_FORMAT, Y_SCALE_FORMAT,
                 X_SCALING, Y_SCALING, TRANSPOSED, TILE_X, TILE_Y, TILE_K,
             )  # fmt: skip
 

@@ -1,4 +1,4 @@
-"""The scaled matmul."""
+"""The scaled matmul for operands that the matrix units take as they are."""
 
 # mypy: disable-error-code="no-untyped-def"
 
@@ -10,12 +10,12 @@ _GROUP = tl.constexpr(8)  # tiles of X that run side by side, so that they share
 
 @triton.jit
 def matmul(
-    x, x_scale, x_global, x_bias, y, y_scale, y_global, y_bias, out, x_rows, y_rows,
+    x, x_scale, x_global, x_bias, y, y_scale, y_global, y_bias, out, x_rows, y_rows, start, stop,
     K: tl.constexpr, BLOCK: tl.constexpr, FORMAT: tl.constexpr, PER_BYTE: tl.constexpr,
     X_SCALING: tl.constexpr, Y_SCALING: tl.constexpr, TRANSPOSED: tl.constexpr, PROMOTE: tl.constexpr,
     TILE_X: tl.constexpr, TILE_Y: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
-    """X times Y transposed."""
+    """X times Y transposed, summed from `start` to `stop` along K."""
     x_index, y_index = tile_indices(x_rows, y_rows, TILE_X, TILE_Y)
     # Rows past the end read the last row, which keeps masks out of the loop.
     x_row, y_row = tl.minimum(x_index, x_rows - 1).to(tl.int64), tl.minimum(y_index, y_rows - 1).to(tl.int64)
@@ -23,12 +23,9 @@ def matmul(
     x_tile = x + x_row[:, None] * (K // PER_BYTE) + depth[None, :]
     y_tile = y + y_row[None, :] * (K // PER_BYTE) + depth[:, None]
     total = tl.zeros((TILE_X, TILE_Y), tl.float32)
-    for k in range(0, K, TILE_K):
-        if X_SCALING == "ELEMENTS":
-            left = _unpacked(x, x_scale, x_row, k, K, BLOCK, TILE_K)
-            right = _unpacked(y, y_scale, y_row, k, K, BLOCK, TILE_K).T
-        else:
-            left, right = tl.load(x_tile + k // PER_BYTE), tl.load(y_tile + k // PER_BYTE)
+    for k in range(start, stop, TILE_K):
+        first = tl.multiple_of(k // PER_BYTE, TILE_K // PER_BYTE)
+        left, right = tl.load(x_tile + first), tl.load(y_tile + first)
         if X_SCALING == "UNIT":
             blocks = tl.multiple_of(k // BLOCK, TILE_K // BLOCK) + tl.arange(0, TILE_K // BLOCK)[None, :]
             left_scale = tl.load(x_scale + x_row[:, None] * (K // BLOCK) + blocks)
@@ -69,25 +66,6 @@ def tile_indices(x_rows, y_rows, TILE_X: tl.constexpr, TILE_Y: tl.constexpr):
     first, within = tl.program_id(0) // per_group * _GROUP, tl.program_id(0) % per_group
     height = tl.minimum(tl.cdiv(x_rows, TILE_X) - first, _GROUP)
     return (first + within % height) * TILE_X + tl.arange(0, TILE_X), within // height * TILE_Y + tl.arange(0, TILE_Y)
-
-
-@triton.jit
-def _unpacked(elements, scales, rows, k, K: tl.constexpr, BLOCK: tl.constexpr, TILE_K: tl.constexpr):
-    """Scaled FP4 as bfloat16. Each eight values come in another order, which is the same for both operands."""
-    first = tl.multiple_of(k // BLOCK, TILE_K // BLOCK)
-    blocks = rows[:, None] * (K // BLOCK) + first + tl.arange(0, TILE_K // BLOCK)[None, :]
-    place = rows[:, None] * (K // 8) + tl.multiple_of(k // 8, TILE_K // 8) + tl.arange(0, TILE_K // 8)[None, :]
-    words = tl.load(elements.to(tl.pointer_type(tl.uint32)) + place)
-    scale = tl.load(scales + blocks)
-    if scale.dtype == tl.uint8:
-        scale = tl.where(scale == 255, 0x7FC0, scale.to(tl.int32) << 7).to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    pairs = tl.join(tl.join(words << 12, words << 8), tl.join(words << 4, words))
-    # With its three bits at the bottom of the exponent and the top of the mantissa, a code is its value times 2^-126.
-    pairs = pairs & 0x80008000 | pairs >> 6 & 0x01C001C0
-    tiny = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
-    values = tiny * tl.full((1,), 0x7E80, tl.uint16).to(tl.bfloat16, bitcast=True)
-    values = values.reshape(rows.shape[0], TILE_K // BLOCK, BLOCK) * scale.to(tl.bfloat16)[:, :, None]
-    return values.reshape(rows.shape[0], TILE_K)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Kernels that IREE generates: a contraction in the form that its code generator maps to a matrix unit.
+"""The matmul without Triton: a contraction in the form that IREE's code generator maps to a matrix unit.
 
 B is decoded inside the contraction's launch, so no high-precision copy of it exists. A is decoded once, before it.
 """
@@ -16,9 +16,9 @@ from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import F16, F32, I16, I32, Type
 from scaledmm.ir.values import Value, emit
 from scaledmm.kernels import codecs
-from scaledmm.kernels.gpu import flow, operands
-from scaledmm.kernels.gpu.operands import DeviceOperand, storage
-from scaledmm.kernels.gpu.plan import GpuPlan, ScalePlacement, padded_rows
+from scaledmm.kernels.gpu.matmul import flow, operands
+from scaledmm.kernels.gpu.matmul.operands import DeviceOperand, storage
+from scaledmm.kernels.gpu.matmul.plan import GpuPlan, ScalePlacement, padded_rows
 from scaledmm.ops.matmul import Role
 
 Indexed = tuple[Value, str]  # a tensor and the letters that index it; r counts blocks along K, and s is within one
@@ -45,6 +45,15 @@ def _rows(size: Size, tile: int, letters: str) -> _Rows:
 
 
 def build(plan: GpuPlan, arguments: Mapping[Role, Value], few_rows: bool) -> Value:
+    m, n = operands.result_sizes(plan.matmul, arguments)
+    if isinstance(count := m * n, int):
+        return _product(plan, arguments, few_rows)
+    # Drivers refuse to launch an empty grid.
+    nothing = tensors.empty([m, n], storage(plan.matmul.result))
+    return control.when(count > 0, lambda: [_product(plan, arguments, few_rows)], lambda: [nothing], [nothing.type])[0]
+
+
+def _product(plan: GpuPlan, arguments: Mapping[Role, Value], few_rows: bool) -> Value:
     matmul = plan.matmul
     m, n = operands.result_sizes(matmul, arguments)
     rows, columns = _rows(m, _UNIT_ROWS if few_rows else _TILE_ROWS, "tm"), _rows(n, _TILE_ROWS, "un")

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from scaledmm.core.dtypes import BF16, E2M1, E4M3, E8M0, F16, F32, HIGH_PRECISION, DType
 from scaledmm.core.layouts import round_up
 from scaledmm.core.operands import Operand
+from scaledmm.core.signature import FEW_ROWS
 from scaledmm.ops.matmul import Matmul
 from scaledmm.targets.gpu import Unit
 
-FEW_ROWS = 64  # up to this M, reading B takes longer than the arithmetic
+_K_MULTIPLE = 128
 PROMOTE_EVERY = 128  # values along K after which narrow partial sums are added up in float32
 
 
@@ -24,13 +26,18 @@ class ScalePlacement(enum.Enum):
     UNIT = "the instruction applies the scale"
 
 
+class Generator(enum.Enum):
+    TRITON = enum.auto()
+    STREAMING = enum.auto()  # our own kernel, for few rows that must be decoded
+    IREE = enum.auto()
+
+
 @dataclass(frozen=True)
 class GpuPlan:
     matmul: Matmul
     unit: Unit | None  # None if no unit takes the operands exactly, which leaves float32 arithmetic
     decoded: DType | None  # what the operands are decoded to, unless the unit takes their bytes
-    k_multiple: int = 64
-    tile: int = 0  # among the choices of a Triton kernel
+    generator: Generator = Generator.TRITON
 
     def scaling(self, operand: Operand) -> ScalePlacement:
         if operand.scale is None:
@@ -56,7 +63,12 @@ class GpuPlan:
 
     @property
     def by_triton(self) -> bool:
-        return self.unit is not None and self.unit.triton
+        return self.generator is Generator.TRITON
+
+    @property
+    def interleaved(self) -> bool:
+        """Whether each eight values along K are taken in the order 0, 4, 1, 5 and so on, as FP4 decodes fastest."""
+        return self.matmul.b.element == E2M1 and self.decoded in (BF16, F16)
 
     @property
     def promotes(self) -> bool:
@@ -64,7 +76,7 @@ class GpuPlan:
 
     @property
     def padded_k(self) -> int:
-        return round_up(self.matmul.k, math.lcm(self.k_multiple, self.block or 1))
+        return round_up(self.matmul.k, math.lcm(_K_MULTIPLE, self.block or 1))
 
 
 def padded_rows(size: int) -> int:
@@ -72,25 +84,30 @@ def padded_rows(size: int) -> int:
     return size if size % 32 == 0 else round_up(size, 16 if size <= FEW_ROWS else 64)
 
 
-def make_plans(matmul: Matmul, units: tuple[Unit, ...]) -> dict[bool, GpuPlan]:
+def make_plans(matmul: Matmul, units: tuple[Unit, ...], has_triton: bool = True) -> dict[bool, GpuPlan]:
     """The plans for few rows (True) and for many, as far as M can be either. They read B in the same form."""
+    usable = [unit for unit in units if has_triton or not unit.triton]
+    plan = replace(make_plan(matmul, usable), generator=Generator.TRITON if has_triton else Generator.IREE)
+    for_few = plan
+    if plan.unit and plan.decoded:
+        unit = next(unit for unit in units if unit.elements == plan.unit.elements and not unit.triton)
+        for_few = replace(plan, unit=unit, generator=Generator.STREAMING)
     cases = (True, False) if matmul.m is None else (matmul.m <= FEW_ROWS,)
-    plans = {few: _make_plan(matmul, [unit for unit in units if few or not unit.unpacks]) for few in cases}
-    k_multiple = max(plan.k_multiple for plan in plans.values())
-    return {few: replace(plan, k_multiple=k_multiple) for few, plan in plans.items()}
+    return {few: for_few if few else plan for few in cases}
 
 
-def _make_plan(matmul: Matmul, units: list[Unit]) -> GpuPlan:
+def make_plan(matmul: Matmul, units: Sequence[Unit]) -> GpuPlan:
     """The first unit that takes the operands as they are, or else the first whose type holds them exactly."""
-    plans = [GpuPlan(matmul, unit, None, 128) for unit in units if _takes_bytes(unit, matmul)]
+    plans = [GpuPlan(matmul, unit, None) for unit in units if _takes_bytes(unit, matmul)]
     plans += [GpuPlan(matmul, unit, unit.elements[0]) for unit in units if _takes_decoded(unit, matmul)]
     return next(filter(_suits_blocks, plans), GpuPlan(matmul, None, F32))
 
 
 def _suits_blocks(plan: GpuPlan) -> bool:
+    """A block must be whole instructions if its sum is scaled, and else whole words."""
     if plan.sums_blocks:
-        return (plan.block or 0) % (16 if plan.decoded else 128) == 0
-    return not (plan.unit and plan.unit.only_block_sums)
+        return (plan.block or 0) % (128 if plan.decoded is None else 32 if plan.interleaved else 16) == 0
+    return (plan.block or 0) % 8 == 0
 
 
 def _blocks(matmul: Matmul) -> list[int]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-from scaledmm.kernels.gpu.plan import FEW_ROWS, PROMOTE_EVERY, GpuPlan
+from scaledmm.core.signature import FEW_ROWS
+from scaledmm.kernels.gpu.matmul.plan import PROMOTE_EVERY, GpuPlan
 
 _NARROW_BITS = 10  # what a sum of PROMOTE_EVERY terms keeps, in an accumulator of 14 bits that truncates
 

@@ -19,8 +19,8 @@ from scaledmm.ir import tensors
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import Type
 from scaledmm.ir.values import Value, as_value, select
-from scaledmm.kernels.gpu import flow
-from scaledmm.kernels.gpu.plan import GpuPlan, ScalePlacement, padded_rows
+from scaledmm.kernels.gpu.matmul import flow
+from scaledmm.kernels.gpu.matmul.plan import GpuPlan, ScalePlacement, padded_rows
 from scaledmm.kernels.kernel import Packing
 from scaledmm.ops.matmul import Matmul, Role
 
@@ -72,12 +72,18 @@ def arrange(plan: GpuPlan, operand: Operand, elements: Value, scales: Value | No
     same, wanted = rows is None or _same(rows, elements), have if rows is None else rows
     if not same or elements.type.shape[1] != columns:
         elements = padded_matrix(elements, wanted, columns)
+    return DeviceOperand(operand, elements, arrange_scales(plan, operand, scales, have, None if same else rows))
+
+
+def arrange_scales(
+    plan: GpuPlan, operand: Operand, scales: Value | None, have: Size, rows: Size | None
+) -> Value | None:
     if scales is None or operand.scale is None:
-        return DeviceOperand(operand, elements, None)
-    shape = _scale_shape(plan, operand, wanted)
-    if is_single(operand.scale) or (same and _is_plain(plan, operand)):
-        return DeviceOperand(operand, elements, tensors.reshape(scales, shape))
-    return DeviceOperand(operand, elements, _gather_scales(plan, operand.scale, scales, have, shape))
+        return None
+    shape = _scale_shape(plan, operand, have if rows is None else rows)
+    if is_single(operand.scale) or (rows is None and _is_plain(plan, operand)):
+        return tensors.reshape(scales, shape)
+    return _gather_scales(plan, operand.scale, scales, have, shape)
 
 
 def arrange_b(plan: GpuPlan, arguments: Mapping[Role, Value], rows: Size | None) -> DeviceOperand:

@@ -1,0 +1,125 @@
+"""A checkpoint's attention on CUDA and ROCm: one launch rotates and stores in place, and one reads the cache."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Mapping
+
+from scaledmm.core import dtypes
+from scaledmm.core.layouts import ceil_div
+from scaledmm.ir import tensors
+from scaledmm.ir.dispatch import Buffer
+from scaledmm.ir.types import F32, Type
+from scaledmm.ir.values import Value, emit, select
+from scaledmm.kernels import codecs
+from scaledmm.kernels.gpu import grids, rows, triton
+from scaledmm.kernels.gpu.attention import tiles
+from scaledmm.kernels.kernel import Inline, Kernel, NoKernel, Rows, Site
+from scaledmm.kernels.places import clamped
+from scaledmm.ops.cached_attention import CachedAttention
+from scaledmm.ops.description import Argument
+from scaledmm.targets import Target
+from scaledmm.targets.gpu import BY_NAME, Gpu
+
+_MOST_SPLITS, _LARGEST_GROUP = 24, 64
+_QUERY, _KEY, _VALUE = range(3)
+
+
+def select_kernel(op: CachedAttention, target: Target) -> Kernel | NoKernel:
+    gpu, sizes = BY_NAME[target.name], {"keys": op.head_dim, "values": op.value_dim}
+    if refusal := tiles.refusal(gpu, op.dtype, max(sizes.values())):
+        return refusal
+    if op.group > _LARGEST_GROUP:
+        return NoKernel(f"more than {_LARGEST_GROUP} heads share their keys")
+    state = {name: Argument(op.cache_dtype, (op.rows, op.kv_heads, op.slots, size)) for name, size in sizes.items()}
+    return Kernel("running softmax by Triton", Inline(functools.partial(_build, op, gpu)), state=state)
+
+
+def _build(op: CachedAttention, gpu: Gpu, site: Site, given: Mapping[str, Value]) -> list[Value]:
+    query, *caches = _rotate_and_store(op, gpu, site, given)
+    tokens = tensors.dim(given["query"], 0)
+    few = site.rows.given(tokens) is not Rows.MANY
+    tile = tiles.chosen(gpu, op.dtype, max(op.head_dim, op.value_dim), few)
+    queries = max(tile.queries, 1 << (op.group - 1).bit_length())
+    # With few tokens, each may be of another sequence, and the heads alone would leave most of the GPU idle.
+    together = 1 if few else queries // op.group
+    splits = min(ceil_div(gpu.multiprocessors, op.kv_heads), ceil_div(op.window, tile.keys), _MOST_SPLITS) if few else 1
+    stored = dtypes.U8 if op.scaled else op.dtype
+    inputs = {"query": triton.Input(query, dtypes.F32)}
+    inputs |= {name: triton.Input(cache, stored) for name, cache in zip(("keys", "values"), caches, strict=True)}
+    others = [name for name in ("positions", "sequences", "sinks", "scales") if name in given]
+    inputs |= {name: triton.Input(given[name], op.arguments[name].dtype) for name in others}
+    outputs = {"out": triton.Output([tokens, op.heads * op.value_dim], op.dtype)}
+    if splits > 1:
+        shapes = {"out": [op.heads, splits, op.value_dim], "log_totals": [op.heads, splits]}
+        outputs = {name: triton.Output([tokens, *shape], dtypes.F32) for name, shape in shapes.items()}
+    sizes = ("rows", "context", "window", "slots", "kv_heads", "group", "head_dim", "value_dim", "softcap")
+    constants = {name.upper(): getattr(op, name) for name in sizes} | {"SCALE": op.scaling, "ROTATED": op.rotates}
+    constants |= {"FORMAT": op.cache_dtype.name if op.scaled else None, "DTYPE": op.dtype.name}
+    results = triton.launch(
+        "cached_attention",
+        triton.Source("attention", "cached_attention"),
+        gpu,
+        inputs=inputs,
+        outputs=outputs,
+        integers={"tokens": tokens},
+        constants=constants | {"TOKENS": together, "SPLITS": splits, "TILE_Q": queries, "TILE_K": tile.keys},
+        grid=[grids.blocks(tokens, together, "tokens"), grids.blocks(op.kv_heads), grids.blocks(splits)],
+        warps=tile.warps,
+        stages=tile.stages,
+    )
+    return [results[0] if splits == 1 else _combined(op, tokens, splits, *results), *caches]
+
+
+def _combined(op: CachedAttention, tokens: tensors.Size, splits: int, means: Value, log_totals: Value) -> Value:
+    """The mean of the splits' means. It becomes part of the launch that prepares the next linear's activations."""
+
+    def element(token: Value, column: Value) -> Value:
+        head, index = column // op.value_dim, column % op.value_dim
+        logs = [tensors.extract(log_totals, token, head, split) for split in range(splits)]
+        top = functools.reduce(Value.max, logs)
+        weights = [emit("math.exp", [log - top], F32) for log in logs]
+        terms = [weight * tensors.extract(means, token, head, split, index) for split, weight in enumerate(weights)]
+        total, weight = (functools.reduce(operator.add, each) for each in (terms, weights))
+        return codecs.encode(total / weight, op.dtype)
+
+    return tensors.generate([tokens, op.heads * op.value_dim], Type(op.dtype.storage), element)
+
+
+def _rotate_and_store(op: CachedAttention, gpu: Gpu, site: Site, given: Mapping[str, Value]) -> list[Value]:
+    """The rotated queries in float32, and the caches with each token's keys and values in its slot."""
+    names = [name for name in ("keys", "values", "positions", "sequences", "cos", "sin", "scales") if name in given]
+    width = op.heads * op.head_dim
+
+    def body(work: rows.Work, *arguments: Buffer) -> None:
+        buffers, token = dict(zip([*names, "query"], arguments, strict=True)), work.row.index
+        position = clamped(buffers["positions"].item(token), op.context)
+        sequence = clamped(buffers["sequences"].item(token), op.rows)
+
+        def rotated(source: int, column: Value) -> Value:
+            own, index, half = (
+                codecs.decode(work.read(source, column), op.dtype),
+                column % op.head_dim,
+                op.head_dim // 2,
+            )
+            if not op.rotates or source == _VALUE:
+                return own
+            partner = codecs.decode(work.read(source, select(index < half, column + half, column - half)), op.dtype)
+            angles = (buffers[name].item(position * op.head_dim + index) for name in ("cos", "sin"))
+            cos, sin = (codecs.decode(each, op.dtype) for each in angles)
+            return own * cos + select(index < half, 0.0 - partner, partner) * sin
+
+        def store(source: int, cache: Buffer, size: int, column: Value) -> None:
+            value = rotated(source, column)
+            value = value / buffers["scales"].item(source - _KEY) if op.scaled else value
+            slot = (sequence * op.kv_heads + column // size) * op.slots + position % op.slots
+            cache.store(slot * size + column % size, codecs.encode(value, op.cache_dtype))
+
+        work.each(width, lambda column: buffers["query"].store(token * width + column, rotated(_QUERY, column)))
+        for source, name, size in (_KEY, "keys", op.head_dim), (_VALUE, "values", op.value_dim):
+            work.each(op.kv_heads * size, functools.partial(store, source, buffers[name], size))
+
+    outputs = [([tensors.dim(given["query"], 0), width], F32)]
+    job = rows.Job("rotate_and_store", op, body, width, [given[name] for name in names], outputs, in_place=(0, 1))
+    return rows.launch(site, gpu, [given[name] for name in ("query", "key", "value")], job)

@@ -1,0 +1,53 @@
+"""How many blocks a kernel is launched with, as IR and as the text that `inspect` shows."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from scaledmm.core.layouts import ceil_div
+from scaledmm.ir.program import Program
+from scaledmm.ir.tensors import Size
+from scaledmm.ir.values import Value
+
+_GRID = "scaledmm.grid"  # an attribute of an executable
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Along one axis of a grid."""
+
+    count: Size
+    text: str
+
+    def __mul__(self, other: Blocks) -> Blocks:
+        count = self.count * other.count
+        factors = [each.text for each in (self, other) if each.text != "1"]
+        return Blocks(count, str(count) if isinstance(count, int) else "*".join(factors))
+
+    @property
+    def launched(self) -> Size:
+        """Drivers refuse an empty grid, so a kernel with a dynamic size must expect one block too many."""
+        return self.count.max(1) if isinstance(self.count, Value) else self.count
+
+
+def blocks(size: Size, tile: int = 1, name: str = "") -> Blocks:
+    """One for each `tile` of a size, which is called `name` if it is dynamic."""
+    if isinstance(size, int):
+        return Blocks(count := ceil_div(size, tile), str(count))
+    return Blocks(size, name) if tile == 1 else Blocks(ceil_div(size, tile), f"({name}/{tile})")
+
+
+def attributes(grid: Sequence[Blocks]) -> dict[str, str]:
+    return {_GRID: " x ".join(axis.text for axis in grid)}
+
+
+def of_kernels(program: Program) -> dict[str, str]:
+    executables = program.operations("stream.executable", "hal.executable")
+    return {op.attributes["sym_name"].value: op.attributes[_GRID].value for op in executables if _GRID in op.attributes}
+
+
+def kernel_name(purpose: str, *facts: object) -> str:
+    """Launches of one name share one kernel, so `facts` must hold all that its code depends on."""
+    return f"{purpose}_{hashlib.sha256(repr(facts).encode()).hexdigest()[:12]}"

@@ -1,0 +1,47 @@
+"""Matmuls on the matrix units of CUDA and ROCm GPUs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+
+from scaledmm.core.dtypes import I8
+from scaledmm.ir.values import Value
+from scaledmm.kernels.gpu import triton
+from scaledmm.kernels.gpu.matmul import activations, by_triton, contraction, operands, streaming, tiles
+from scaledmm.kernels.gpu.matmul.labels import sum_error, unit_names
+from scaledmm.kernels.gpu.matmul.plan import Generator, GpuPlan, make_plans
+from scaledmm.kernels.gpu.matmul.product import Product
+from scaledmm.kernels.kernel import Inline, Kernel, NoKernel, Rows, Site
+from scaledmm.ops.matmul import Matmul, Role
+from scaledmm.targets import Target
+from scaledmm.targets.gpu import BY_NAME
+
+_BUILDERS = {Generator.TRITON: by_triton.build, Generator.STREAMING: streaming.build}
+
+
+def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
+    gpu = BY_NAME[target.name]
+    if I8 in (matmul.a.element, matmul.b.element):
+        return NoKernel("GPU kernels do not take int8")
+    plans = make_plans(matmul, gpu.units, triton.is_installed())
+    by_iree = any(plan.generator is Generator.IREE for plan in plans.values())
+    if matmul.a.quantiser and (by_iree or not all(map(activations.can_quantise, plans.values()))):
+        return NoKernel("this kernel does not quantise")
+    name = unit_names(plans.values()) + f" (a faster kernel needs Triton: install scaledmm[{gpu.backend}])" * by_iree
+    name += "".join(f", {tile}" for few in plans if (tile := tiles.from_users_table(plans[few], target, few)))
+    build, packing = Inline(functools.partial(_build, plans, target)), operands.packing(next(iter(plans.values())))
+    return Kernel(name, build, packing, sum_error=sum_error(plans.values()), wide_indices=not by_iree)
+
+
+def _build(plans: dict[bool, GpuPlan], target: Target, site: Site, arguments: Mapping[Role, Value]) -> list[Value]:
+    matmul, gpu = next(iter(plans.values())).matmul, BY_NAME[target.name]
+    rows = site.rows.given(matmul.m)
+    plan = plans[few := rows is not Rows.MANY]
+    if plan.generator is Generator.IREE:
+        return [contraction.build(plan, arguments, few)]
+    sides = activations.prepared(plan, gpu, site, arguments), operands.arrange_b(plan, arguments, None)
+    # The sum of a split matmul joins the launch that reads it. The last one has none, and has had its two launches.
+    splits = few and not (site.last and matmul.a.quantiser)
+    product = Product(plan, gpu, tiles.chosen(plan, target, few), rows, *sides, arguments, splits)
+    return [_BUILDERS[plan.generator](product)]

@@ -1,0 +1,99 @@
+"""The matmul that Triton compiles: for many rows, and for few where the unit takes the operands' bytes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from scaledmm.core import dtypes
+from scaledmm.core.layouts import ceil_div
+from scaledmm.core.tuning import Tile
+from scaledmm.ir.values import Value
+from scaledmm.kernels.gpu import grids, triton
+from scaledmm.kernels.gpu.matmul import operands
+from scaledmm.kernels.gpu.matmul.operands import DeviceOperand
+from scaledmm.kernels.gpu.matmul.plan import PROMOTE_EVERY, GpuPlan, ScalePlacement
+from scaledmm.kernels.gpu.matmul.product import Product
+from scaledmm.kernels.kernel import Rows
+from scaledmm.ops.matmul import Role
+
+_PAIRS = ("cuda", dtypes.BF16)  # where one instruction multiplies two values
+_FORMATS = {dtypes.E4M3: "e4m3", dtypes.E5M2: "e5m2", dtypes.E2M1: "e2m1"}  # for a unit that applies scales
+
+
+def build(product: Product) -> Value:
+    """With few rows B becomes X, to fill the unit's long side. A decoded B does too, since X may stay in registers."""
+    plan, tile, arguments, (m, n) = product.plan, product.tile, product.arguments, product.sizes
+    matmul, transposed = plan.matmul, product.rows is not Rows.MANY or plan.decoded is not None
+    step = tile.depth * (1 if plan.decoded else matmul.a.element.per_byte)
+    steps_each = (steps := plan.padded_k // step) // product.splits(steps)
+    splits = ceil_div(steps, steps_each)
+    finishes = splits == 1 and matmul.result in dtypes.HIGH_PRECISION
+    sides = [product.a, product.b] if finishes else [_unscaled(plan, side) for side in (product.a, product.b)]
+    names, extras = "yx" if transposed else "xy", arguments if finishes else {}
+    a = pointers(plan, names[0], sides[0], extras.get(Role.A_GLOBAL))
+    b = pointers(plan, names[1], sides[1], extras.get(Role.B_GLOBAL))
+    if matmul.bias and finishes:
+        b[f"{names[1]}_bias"] = triton.Input(arguments[Role.BIAS], matmul.bias)
+    order = slice(None, None, -1 if transposed else 1)
+    (x_rows, x_name), (y_rows, y_name) = [(m, "M"), (n, "N")][order]
+    known = constants(plan, tile, *sides[order]) | {"TRANSPOSED": transposed, "SPLIT_K": steps_each * step}
+    if plan.interleaved:
+        known["X_FORMAT"] = "pairs of bfloat16" if (product.gpu.backend, plan.decoded) == _PAIRS else "pairs of float16"
+    (result,) = triton.launch(
+        "many_rows" if product.rows is Rows.MANY else "few_rows",
+        triton.Source("plain_matmul", "plain_matmul"),
+        product.gpu,
+        inputs=b | a if transposed else a | b,
+        outputs={
+            "out": triton.Output([m, n], matmul.result) if finishes else triton.Output([splits, m, n], dtypes.F32)
+        },
+        integers={"x_rows": x_rows, "y_rows": y_rows},
+        constants=known,
+        grid=[grids.blocks(x_rows, tile.x, x_name) * grids.blocks(y_rows, tile.y, y_name), grids.blocks(splits)],
+        warps=tile.warps,
+        stages=tile.stages,
+    )
+    return result if finishes else product.from_partial_sums(result)
+
+
+def _unscaled(plan: GpuPlan, side: DeviceOperand) -> DeviceOperand:
+    """Without a scale that multiplies the finished sum."""
+    if plan.scaling(side.operand) is not ScalePlacement.RESULT:
+        return side
+    return DeviceOperand(replace(side.operand, scale=None), side.elements, None)
+
+
+def pointers(plan: GpuPlan, name: str, side: DeviceOperand, global_scale: Value | None) -> dict[str, triton.Input]:
+    def given(tensor: Value, dtype: dtypes.DType) -> triton.Input:
+        return triton.Input(tensor, dtypes.U8 if plan.decoded and dtype.low_precision else dtype)
+
+    found = {name: given(side.elements, side.operand.element)}
+    if side.scales is not None and side.operand.scale:
+        found[f"{name}_scale"] = given(side.scales, side.operand.scale.dtype)
+    if global_scale is not None:
+        found[f"{name}_global"] = triton.Input(global_scale, dtypes.F32)
+    return found
+
+
+def constants(plan: GpuPlan, tile: Tile, x: DeviceOperand, y: DeviceOperand) -> dict[str, object]:
+    def of_side(name: str, side: DeviceOperand) -> dict[str, object]:
+        scale = side.operand.scale
+        types = {"FORMAT": side.operand.element, "SCALE_FORMAT": scale.dtype if scale else dtypes.F32}
+        formats = {f"{name}_{key}": type.name for key, type in types.items() if plan.decoded and type.low_precision}
+        single = scale and operands.is_single(scale)
+        return {f"{name}_SCALING": "SINGLE" if single else plan.scaling(side.operand).name, **formats}
+
+    per_byte = 1 if plan.decoded else x.operand.element.per_byte
+    return {
+        "K": plan.padded_k,
+        "BLOCK": plan.block,
+        "FORMAT": _FORMATS.get(x.operand.element),
+        "PER_BYTE": per_byte,
+        "DECODED": plan.decoded and plan.decoded.name,
+        **of_side("X", x),
+        **of_side("Y", y),
+        "PROMOTE": PROMOTE_EVERY if plan.promotes else None,
+        "TILE_X": tile.x,
+        "TILE_Y": tile.y,
+        "TILE_K": tile.depth * per_byte,
+    }

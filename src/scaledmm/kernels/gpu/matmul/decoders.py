@@ -1,0 +1,67 @@
+"""Decodes a lane's run of weights in registers, for a 16-bit unit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from scaledmm.core import dtypes
+from scaledmm.core.dtypes import DType
+from scaledmm.ir import vectors
+from scaledmm.ir.types import F16, F32, I16, I32
+from scaledmm.ir.values import Value, as_value, select
+from scaledmm.kernels import codecs
+
+_SIGNS = 0x80008000
+
+
+def narrowed(value: Value, dtype: DType) -> Value:
+    """A float32 that is exact in `dtype`, as that type. For bfloat16 that is its upper half, as an integer."""
+    if dtype == dtypes.BF16:
+        return (value.bitcast(I32) >> 16).to(I16)
+    return value.to(F16) if dtype == dtypes.F16 else value
+
+
+def decoded_pairs(word: Value, element: DType, decoded: DType, scale: Value | None, backend: str) -> list[Value]:
+    """The values in a word, times a float32 scale, two to a word. FP4 comes interleaved: 0, 4, 1, 5 and so on."""
+    if element == decoded:
+        return [word]
+    if element == dtypes.E2M1:
+        pairs = [word << shift for shift in (12, 8, 4, 0)]
+        if (backend, decoded) == ("cuda", dtypes.BF16):
+            return [_fp4_in_bfloat16(pair, scale) for pair in pairs]
+        values = [_halves(pair & _SIGNS | pair >> 3 & 0x0E000E00, 2.0**14) for pair in pairs]
+    else:
+        values = [_fp8(word >> shift & 0xFF | (word >> shift & 0xFF00) << 8, element) for shift in (0, 16)]
+    return [_word([narrowed(x if scale is None else x * scale, decoded) for x in pair]) for pair in values]
+
+
+def _halves(word: Value, factor: float) -> list[Value]:
+    """Set into a float16's fields, a code is its value times a power of two, subnormals included."""
+    return [half.to(I16).bitcast(F16).to(F32) * factor for half in (word, word >> 16)]
+
+
+def _fp8(codes: Value, element: DType) -> list[Value]:
+    """`codes` has one in the low byte of each half."""
+    if element == dtypes.E5M2:
+        return _halves(codes << 8, 1.0)
+    if element == dtypes.E4M3:
+        values = _halves(codes << 8 & _SIGNS | codes << 7 & 0x3F803F80, 2.0**8)
+        return [select((codes >> 16 * i & 0x7F).eq(0x7F), float("nan"), x) for i, x in enumerate(values)]
+    return [codecs.decode(code, element) for code in (codes & 0xFF, codes >> 16)]
+
+
+def _fp4_in_bfloat16(pair: Value, scale: Value | None) -> Value:
+    """With its three bits at the bottom of the exponent and the top of the mantissa, a code is its value * 2^-126."""
+    values = _multiplied(pair & _SIGNS | pair >> 6 & 0x01C001C0, as_value(0x7E807E80, I32))
+    return values if scale is None else _multiplied(values, _word([narrowed(scale, dtypes.BF16)] * 2))
+
+
+def _multiplied(first: Value, second: Value) -> Value:
+    """Pairs of bfloat16. Before sm_90 there is no plain product of them."""
+    operands = [first, second, as_value(_SIGNS, I32)]
+    return vectors.assembly("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", operands, I32, ordered=False)
+
+
+def _word(halves: Sequence[Value]) -> Value:
+    low, high = (half.bitcast(I16).to(I32) for half in halves)
+    return low | high << 16

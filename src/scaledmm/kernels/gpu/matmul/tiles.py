@@ -1,0 +1,96 @@
+"""How a kernel divides a matmul among blocks of threads: the table of tiles, and the choice among them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from scaledmm.core.signature import FEW_ROWS
+from scaledmm.core.tuning import Tile, Tuned
+from scaledmm.kernels.gpu.matmul.plan import Generator, GpuPlan
+from scaledmm.ops.matmul import recipe_name
+from scaledmm.targets import Target
+from scaledmm.targets.gpu import BY_NAME, Gpu
+
+_RESERVED_KIB = 16  # shared memory for scales and barriers
+
+
+@dataclass(frozen=True)
+class _Row:
+    gpus: tuple[str, ...]  # the starts of targets' names
+    kernel: str
+    tiles: tuple[Tile, ...]  # the first that suits a shape is used, and the GPU check in tools/ times them all
+
+
+def _row(gpus: str, kernel: str, *tiles: tuple[int, ...]) -> _Row:
+    return _Row(tuple(gpus.split()), kernel, tuple(Tile(*tile) for tile in tiles))
+
+
+_TABLE = (
+    _row("cuda", "streaming", (16, 16, 128, 8, 2), (16, 16, 128, 4, 4), (32, 16, 128, 8, 2)),
+    _row("rocm", "streaming", (16, 16, 128, 4, 2), (16, 16, 128, 8, 2), (32, 16, 128, 4, 1)),
+    _row("cuda", "few", (64, 16, 256, 4, 4), (64, 16, 128, 4, 6), (128, 16, 256, 4, 4), (128, 16, 128, 4, 6)),
+    _row("rocm", "few", (64, 16, 256, 4, 2), (64, 16, 128, 4, 3), (128, 16, 128, 4, 2)),
+    _row("cuda", "many", (128, 256, 128, 8, 4), (128, 128, 128, 8, 4), (128, 128, 128, 8, 3), (64, 128, 128, 4, 4)),
+    _row("rocm", "many", (128, 128, 128, 8, 2), (128, 128, 128, 8, 3), (128, 64, 128, 4, 2)),
+    _row("cuda:sm_90", "decoding", (128, 256, 64, 8, 4), (128, 128, 128, 8, 4), (128, 128, 64, 8, 4)),
+    _row("cuda", "decoding", (128, 128, 64, 8, 3), (128, 64, 64, 4, 4)),
+    _row("rocm", "decoding", (128, 128, 64, 8, 2), (128, 64, 64, 8, 2)),
+    _row("cuda rocm", "float32 few", (64, 16, 16, 4, 2)),
+    _row("cuda rocm", "float32", (64, 64, 16, 8, 2)),
+)
+
+
+def chosen(plan: GpuPlan, target: Target, few_rows: bool) -> Tile:
+    return from_users_table(plan, target, few_rows) or choices(plan, BY_NAME[target.name], few_rows)[0]
+
+
+def from_users_table(plan: GpuPlan, target: Target, few_rows: bool) -> Tile | None:
+    """That of the nearest shape, among the tiles that suit this matmul."""
+    matmul = plan.matmul
+    rows = [row for row in target.tuning if row.recipe == recipe_name(matmul) and (row.m <= FEW_ROWS) == few_rows]
+    if not rows or plan.generator is Generator.IREE:
+        return None
+    suitable = choices(plan, BY_NAME[target.name], few_rows)
+
+    def distance(row: Tuned) -> float:
+        sizes = zip((matmul.m, matmul.n, matmul.k), (row.m, row.n, row.k), strict=True)
+        return sum(abs(math.log(own / size)) for own, size in sizes if own)
+
+    return next((row.tile for row in sorted(rows, key=distance) if row.tile in suitable), None)
+
+
+def choices(plan: GpuPlan, gpu: Gpu, few_rows: bool) -> list[Tile]:
+    kernel = _kernel(plan, few_rows)
+    tiles = list(next(x.tiles for x in _TABLE if x.kernel == kernel and gpu.target.name.startswith(x.gpus)))
+    if plan.generator is Generator.STREAMING:
+        # Wide weights and the scales of block sums take the registers that a second step in flight would need.
+        crowded = plan.sums_blocks or not plan.matmul.b.element.low_precision
+        return list(dict.fromkeys(replace(tile, stages=1) if crowded else tile for tile in tiles))
+    tiles = [tile for tile in tiles if plan.unit is None or tile.x >= plan.unit.min_rows]
+    even = plan.matmul.n is not None and plan.matmul.n % 256 == 0
+    if plan.sums_blocks or (plan.unit and plan.unit.scale) or not (plan.matmul.fast_accum or plan.decoded) or not even:
+        # A second accumulator, the scales, or stores of single elements take registers that the widest tile needs.
+        tiles = [tile for tile in tiles if tile.y <= 128]
+    if plan.sums_blocks:
+        # Each thread also holds a scale for each of its columns.
+        tiles = [replace(tiles[0], y=min(tiles[0].y, 64)), *tiles]
+    return list(dict.fromkeys(_fitted(tile, plan, gpu) for tile in tiles))
+
+
+def _kernel(plan: GpuPlan, few_rows: bool) -> str:
+    if plan.generator is Generator.STREAMING:
+        return "streaming"
+    if plan.unit is None:
+        return "float32 few" if few_rows else "float32"
+    return "decoding" if plan.decoded else "few" if few_rows else "many"
+
+
+def _fitted(tile: Tile, plan: GpuPlan, gpu: Gpu) -> Tile:
+    per_byte, block = 1 if plan.decoded else plan.matmul.a.element.per_byte, plan.block or 1
+    # A step stays within a block whose sum is scaled, or that does not divide it.
+    whole = block if plan.sums_blocks or (tile.depth % block and block % tile.depth) else plan.padded_k
+    depth = math.gcd(tile.depth, whole // per_byte)
+    step_bytes = (tile.x + tile.y) * depth * (2 if plan.decoded else 1)
+    room = (gpu.shared_kib - _RESERVED_KIB) * 1024 // step_bytes
+    return replace(tile, depth=depth, stages=min(tile.stages, max(room, 2)))
