@@ -30,6 +30,7 @@ def compile(
     *,
     v1_scales: str = "swizzled",
     device: int | str | None = None,
+    tuning: str | os.PathLike[str] | None = None,
 ) -> runtime.Model:
     """Compiles a program, and returns a model that is called like the original and can be saved.
 
@@ -41,9 +42,10 @@ def compile(
         threads: How many CPU threads a call may use. By default, all.
         v1_scales: "unswizzled" states that the block scales given to the older `torch._scaled_mm` are row-major.
         device: The index of the GPU to run on, by default 0.
+        tuning: The table of tiles that the GPU check wrote for this target.
     """
     index = targets.device_index(device)
-    options = Options(targets.resolve(target, index), kernels, v1_scales)
+    options = Options(targets.resolve(target, index, tuning), kernels, v1_scales)
     source = as_source(program, args, kwargs, dynamic_shapes)
     traced = pipeline.trace(source, options, program) if isinstance(program, torch.nn.Module) else source
     executable = pipeline.compile_executable(traced, options, threads, index)

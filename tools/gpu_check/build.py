@@ -1,7 +1,7 @@
 """Step one of the GPU check: builds a bundle for a machine that has a GPU and PyTorch, and perhaps no network.
 
 python tools/gpu_check/build.py h100 -o check.zip     # here; needs no GPU
-python check.zip                                      # there; writes gpu-report.md
+python check.zip                                      # there; writes gpu-report.md and gpu-tuning.json
 """
 
 import argparse
@@ -23,8 +23,14 @@ from safetensors.torch import load_file
 import scaledmm
 from scaledmm import checkpoints, targets
 from scaledmm.core.options import Options
-from scaledmm.driver import inspection, pipeline
+from scaledmm.core.tuning import Tuned
+from scaledmm.driver import pipeline
+from scaledmm.ir import dialect
+from scaledmm.kernels.gpu.matmul.plan import make_plans
+from scaledmm.kernels.gpu.matmul.tiles import choices
+from scaledmm.ops.matmul import recipe_name
 from scaledmm.runtime.artifact import folder
+from scaledmm.targets.gpu import BY_NAME
 
 HERE = Path(__file__).parent
 TESTS = HERE.parents[1] / "test"
@@ -83,18 +89,19 @@ class Bundle:
         arguments = {"model": self.add_model(_program(workload)), "workload": asdict(workload)}
         yield from (check("Matmuls", workload, f"speed.{name}", **arguments) for name in ("matmul", "peers"))
 
-    def other_tiles(self, workload: Workload) -> Iterator[dict]:
-        """IREE's kernels have no choice."""
-        program, previous = _program(workload), None
-        for tile in itertools.count():
-            options = replace(self.options, target=replace(self.options.target, tile=tile))
-            (row,) = inspection.rows(program, options)
-            if row["kernel"] == previous:
-                return
-            if previous:
-                model = self.add_model(program, options)
-                yield check("Other tiles", workload, "speed.matmul", model=model, workload=asdict(workload))
-            previous = row["kernel"]
+    def tiles(self, workload: Workload) -> Iterator[dict]:
+        """A model for each tile that suits the workload."""
+        program, target = _program(workload), self.options.target
+        with (described := pipeline.read(program, self.options)).editing():
+            pipeline.describe(described, self.options)
+            (matmul,) = map(dialect.description_of, dialect.described_operations(described))
+        gpu = BY_NAME[target.name]
+        for few_rows, plan in make_plans(matmul, gpu.units).items() if gpu.units else ():
+            for tile in choices(plan, gpu, few_rows):
+                row = Tuned(target.name, recipe_name(matmul), workload.m, workload.size, workload.size, tile)
+                model = self.add_model(program, replace(self.options, target=replace(target, tuning=(row,))))
+                timing = check("Tiles", workload, "speed.matmul", model=model, workload=asdict(workload))
+                yield timing | {"tuned": asdict(row)}
 
     def add_sources(self) -> None:
         package = Path(scaledmm.__file__).parent
@@ -126,7 +133,7 @@ def build(arguments: argparse.Namespace, root: Path) -> None:
     parts = {
         "correctness": [*bundle.recipes(arguments.recipes), *bundle.calls(llm, arguments.size)],
         "speed": generation + [each for workload in timed for each in bundle.timings(workload)],
-        "tiles": [each for workload in timed if workload.tries_other_tiles for each in bundle.other_tiles(workload)],
+        "tiles": [each for workload in timed if workload.is_tuned for each in bundle.tiles(workload)],
     }
     (root / "plan.json").write_text(json.dumps({"target": bundle.options.target.name, "parts": parts}, indent=1))
 

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
-from common import WRONG
+from common import NOT_RUN, WRONG
 
 import scaledmm
 from scaledmm.targets import gpu
@@ -27,7 +27,7 @@ TABLES = {
     "The FP8 accumulator": ("check", "K", "fast accumulation", "terms", "stated", "measured", "PyTorch's"),
     "Generation": ("checkpoint", "tokens a second"),
     "Matmuls": _TIMES,
-    "Other tiles": _TIMES,
+    "Tiles": _TIMES,
 }
 METHOD = """
 An error is a share of the documented bound, so above 1 is wrong. The accumulator's is a share of the sum of the terms'
@@ -80,6 +80,17 @@ def _next_message(pipe: Connection, child: multiprocessing.Process, patience: fl
         return f"the process ended with status {child.exitcode}"
 
 
+def fastest_tiles(timed: Sequence[tuple[dict, list]]) -> list[dict]:
+    """For each shape, among those whose results were right. The kernels' time counts if the device recorded it."""
+    best: dict[tuple, tuple[float, dict]] = {}
+    for row, cells in timed:
+        times = [float(cell) for cell in cells[2:] if cell != NOT_RUN]
+        if times and WRONG not in cells[1]:
+            shape = tuple(row[key] for key in ("recipe", "m", "n", "k"))
+            best[shape] = min(best.get(shape, (times[0], row)), (times[0], row), key=lambda each: each[0])
+    return [row for _, row in best.values()]
+
+
 def device(target: str) -> Iterator[Sequence[str]]:
     driver = gpu.check_device(target)
     yield (str(driver.device()) if driver else "the first device",)
@@ -106,6 +117,7 @@ def main() -> int:
     parser = argparse.ArgumentParser("python check.zip", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PART_SECONDS, default=list(PART_SECONDS), help="by default, all")
     parser.add_argument("-o", "--output", type=Path, default=Path("gpu-report.md"))
+    parser.add_argument("--tuning", type=Path, default=Path("gpu-tuning.json"), help="where the fastest tiles go")
     parser.add_argument("--time-factor", type=float, default=1, help="multiplies each limit on time")
     arguments, plan = parser.parse_args(), json.loads(Path(__file__).with_name("plan.json").read_text())
     ((_, (found,)),) = results([{"function": "run.device", "arguments": {"target": plan["target"]}}], 300)
@@ -114,12 +126,16 @@ def main() -> int:
     report = Report(arguments.output)
     report.write(f"# scaledmm {scaledmm.__version__} for {plan['target']}, on {found}, with torch {torch.__version__}")
     report.write(METHOD)
-    took = []
+    took, timed_tiles = [], []
     for part in arguments.parts:
         start = time.monotonic()
         for check, cells in results(plan["parts"][part], PART_SECONDS[part] * arguments.time_factor):
             report.row(check["table"], [check["title"], *cells])
+            timed_tiles += [(check["tuned"], cells)] if "tuned" in check else []
         took.append(f"{part} {time.monotonic() - start:.0f} s")
+    if fastest := fastest_tiles(timed_tiles):
+        arguments.tuning.write_text(json.dumps({"tiles": fastest}, indent=1))
+        report.write(f"\nThe fastest tiles are in {arguments.tuning}, for `scaledmm compile --tuning`.")
     wrong, failed, skipped = (sum(word in line for line in report.lines) for word in (WRONG, FAILED, SKIPPED))
     report.write(f"\n{wrong} wrong, {failed} failed, {skipped} not run for lack of time. Parts: {', '.join(took)}.")
     return int(wrong + failed > 0)

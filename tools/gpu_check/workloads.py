@@ -8,7 +8,6 @@ from support.calls import FP4, RECIPES, Call, Matmuls, draw
 
 DYNAMIC_ROWS = (1, 17, 64, 65, 131)  # on both sides of the switch between the kernels for few rows and for many
 SUM_LENGTHS = (128, 1024, 8192)
-_TILED_RECIPES = ("rowwise", "1x128_128x128", "mxfp8", "mxfp4")  # the others share their loops
 
 
 @dataclass(frozen=True)
@@ -24,8 +23,9 @@ class Workload:
         return replace(call, fast_accum=self.fast_accum)
 
     @property
-    def tries_other_tiles(self) -> bool:
-        return self.recipe in _TILED_RECIPES and self.m > 1  # one row has the kernel of 16
+    def is_tuned(self) -> bool:
+        """The table has a row for few rows and one for many. Its tiles must suit a sum with promotion."""
+        return self.m > 1 and not self.fast_accum
 
     def __str__(self) -> str:
         return f"{self.recipe}{', fast accumulation' * self.fast_accum}, {self.m} x {self.size} x {self.size}"

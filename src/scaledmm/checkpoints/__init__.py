@@ -39,6 +39,7 @@ def from_pretrained(
     rows: int | None = None,
     activations: str | None = None,
     head: str | None = None,
+    tuning: Source | None = None,
 ) -> LanguageModel:
     """Compiles a checkpoint of a causal language model, with its weights still packed. Compiles are cached.
 
@@ -55,9 +56,10 @@ def from_pretrained(
         rows: How many sequences the cache holds, and so how many decode together. By default, up to 8 as they fit.
         activations: "int8" rounds the activations of a checkpoint's 4-bit linears to that, in place of its own choice.
         head: "int8" rounds the weight of the output head to that.
+        tuning: The table of tiles that the GPU check wrote for this target.
     """
     choices = Choices.of(quantize, dtype, context, rows, activations, head)
-    return LanguageModel(executable(folder_or_hub_id, target, choices, threads, device, revision))
+    return LanguageModel(executable(folder_or_hub_id, target, choices, threads, device, revision, tuning))
 
 
 def locate(source: Source, revision: str | None = None, quantize: str | None = None) -> Path:
@@ -73,14 +75,15 @@ def executable(
     threads: int | None,
     device: int | str | None = None,
     revision: str | None = None,
+    tuning: Source | None = None,
 ) -> Executable:
     """Of a checkpoint, from the cache if it is there, or of a folder that was compiled from one."""
     index = targets.device_index(device)
-    options = Options(targets.resolve(target or "cpu", index))
+    options = Options(targets.resolve(target or "cpu", index, tuning))
     workers.count(threads)
     folder = locate(source, revision, choices.quantize)
     if not is_checkpoint(folder):
-        if choices != Choices() or target not in (None, "cpu"):
+        if choices != Choices() or tuning or target not in (None, "cpu"):
             raise InputError(
                 f"{folder} is compiled already; target, quantize, dtype and the like apply only to a checkpoint"
             )

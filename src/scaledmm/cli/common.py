@@ -43,6 +43,7 @@ def choices(arguments: argparse.Namespace) -> dict[str, object]:
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", default="cpu", help="a name that `scaledmm targets` lists (default: this CPU)")
+    parser.add_argument("--tuning", metavar="FILE", type=Path, help="the table of tiles that the GPU check wrote")
     parser.add_argument(
         "--kernels", choices=KERNELS, default=KERNELS[0], help="portable compiles each matmul's TOSA itself"
     )
@@ -56,7 +57,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def options(arguments: argparse.Namespace) -> Options:
     dump_dir = getattr(arguments, "dump_dir", None)
-    return Options(targets.resolve(arguments.target), arguments.kernels, arguments.v1_scales, dump_dir)
+    target = targets.resolve(arguments.target, tuning=arguments.tuning)
+    return Options(target, arguments.kernels, arguments.v1_scales, dump_dir)
 
 
 def is_compiled(arguments: argparse.Namespace) -> bool:
@@ -68,7 +70,7 @@ def is_compiled(arguments: argparse.Namespace) -> bool:
     defaults = argparse.ArgumentParser()
     add_source(defaults)
     add_options(defaults)
-    for name in "target", "kernels", "v1_scales", "revision", *choices(arguments):
+    for name in "target", "tuning", "kernels", "v1_scales", "revision", *choices(arguments):
         if getattr(arguments, name) != defaults.get_default(name):
             raise InputError(f"{arguments.source} is compiled already; --{name.replace('_', '-')} is for a source")
     return True

@@ -30,20 +30,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.emit != "tosa" and (arguments.matmuls_only or arguments.tosa_op):
         raise InputError("--matmuls-only and --tosa-op apply only with --emit tosa")
-    options = common.options(arguments)
     if arguments.emit:
         _emit(arguments)
-    elif common.is_checkpoint(arguments):
+    else:
+        to_folder(arguments, arguments.output)
+    return 0
+
+
+def to_folder(arguments: argparse.Namespace, output: Path) -> None:
+    options = common.options(arguments)
+    if common.is_checkpoint(arguments):
         from scaledmm import checkpoints
 
-        checkpoints.compile_to(common.checkpoint(arguments), arguments.output, options, **common.choices(arguments))
+        checkpoints.compile_to(common.checkpoint(arguments), output, options, **common.choices(arguments))
     else:
         from scaledmm.driver import pipeline
 
         program = pipeline.read(Path(arguments.source), options)
-        pipeline.build(program, options, arguments.output)
+        pipeline.build(program, options, output)
         pipeline.warn_if_unquantised(program.calls)
-    return 0
 
 
 def _emit(arguments: argparse.Namespace) -> None:

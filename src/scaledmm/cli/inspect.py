@@ -9,13 +9,15 @@ Example:
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
 import math
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from scaledmm.cli import common
+from scaledmm.cli import common, compile
 from scaledmm.core.tables import aligned
 from scaledmm.errors import InvalidProgramError, Origin, UnsupportedProgramError
 from scaledmm.ops import registry
@@ -29,18 +31,35 @@ _REFUSALS = {"invalid": InvalidProgramError, "unsupported": UnsupportedProgramEr
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_source(parser, "a .pt2 file, an .mlir file, a checkpoint, or a compiled folder")
     common.add_options(parser)
+    parser.add_argument(
+        "--resources", action="store_true", help="compile, and show each GPU kernel's grid, registers and the like"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
     compiled = common.is_compiled(arguments)
     report = _of_model(arguments) if compiled else _of_source(arguments)
+    verdicts = {call.get("verdict") for rows in _tables(report) for call in rows}
+    status = next((error._exit_status for verdict, error in _REFUSALS.items() if verdict in verdicts), 0)
+    if arguments.resources and not status:
+        report["resources"] = _resources(arguments, compiled)
     if arguments.json:
         print(json.dumps(report, indent=2))
     else:
         print("\n".join(_model_lines(report) if compiled else _source_lines(report)))
-    verdicts = {call.get("verdict") for rows in _tables(report) for call in rows}
-    return next((error._exit_status for verdict, error in _REFUSALS.items() if verdict in verdicts), 0)
+    return status
+
+
+def _resources(arguments: argparse.Namespace, compiled: bool) -> list[Report]:
+    from scaledmm.driver import resources
+    from scaledmm.runtime.artifact import folder
+
+    with tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
+        if not compiled:
+            compile.to_folder(arguments, Path(scratch))
+        opened = folder.read(Path(arguments.source if compiled else scratch))
+        return [dataclasses.asdict(each) for each in resources.of_kernels(opened)]
 
 
 def _of_source(arguments: argparse.Namespace) -> Report:
@@ -120,6 +139,9 @@ def _op_lines(report: Report) -> list[str]:
         header = [column.upper() if len(column) == 1 else column for column in columns]
         title = [] if rows is report["calls"] else [rows[0]["op"].replace("_", " ").capitalize() + ":"]
         lines += ["", *title, *aligned([header, *([_cell(row, column) for column in columns] for row in rows)])]
+    if kernels := report.get("resources"):
+        columns = ["kernel", "grid", "threads", "registers", "shared_bytes", "spilled_bytes"]
+        lines += ["", "Kernels:", *aligned([columns, *([_cell(row, x) for x in columns] for row in kernels)])]
     for what, count in report.get("skipped", {}).items():
         lines += ["", f"Skipped {count} of the checkpoint's tensors: {what}."]
     return lines[1:]

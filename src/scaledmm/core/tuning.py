@@ -39,7 +39,7 @@ class Table:
     tiles: tuple[Tuned, ...]
 
 
-def read(path: str | os.PathLike[str], target: str) -> tuple[Tuned, ...]:
+def read_tuning(path: str | os.PathLike[str], target: str) -> tuple[Tuned, ...]:
     """The rows for this target."""
     table = records.decode(Table, documents.read_json(Path(path)), f"{path} is not a table from the GPU check")
     for row in table.tiles:

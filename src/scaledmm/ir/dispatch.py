@@ -107,7 +107,7 @@ def dispatch(
     body: Callable[..., None],
     in_place: Sequence[int] = (),
     threads: tuple[int, int] | None = None,
-    notes: Mapping[str, str] = {},
+    notes: Mapping[str, object] = {},
 ) -> list[Value]:
     """Runs `body(*sizes, *input buffers, *output buffers)` in each workgroup of a grid of up to three axes.
 
@@ -159,7 +159,7 @@ def _executable(
     arguments: Sequence[Type | mlir.Type],
     entry: Callable[..., None],
     threads: tuple[int, int] | None,
-    notes: Mapping[str, str],
+    notes: Mapping[str, object],
 ) -> None:
     def workgroup_counts(*counts: Value) -> list[Value]:
         return [*counts, *(as_value(1) for _ in range(3 - axes))]

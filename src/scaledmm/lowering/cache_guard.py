@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from scaledmm.core.layouts import round_up
 from scaledmm.ir import control, dialect, tensors
 from scaledmm.ir.globals import Global
 from scaledmm.ir.program import Program, before
@@ -22,11 +23,14 @@ def guard_cache(program: Program) -> None:
     rows, context, rewind = descriptions[0].rows, descriptions[0].context, min(each.rewind for each in descriptions)
     with before(uses[0]):
         positions, sequences = (to_builtin(dialect.arguments_of(uses[0])[name]) for name in ("positions", "sequences"))
-        # IREE reuses a command buffer only if the spans stay where they are. As one number each, they change in place.
-        spans = Global("scaledmm_spans", tensor((rows,), I64), zeroed=True)
+        spans = Global("scaledmm_spans", tensor((round_up(rows, 4),), I64), zeroed=True)  # whole vectors
         earlier = spans.load()
         _check(positions, sequences, earlier, rows, context)
         spans.store(_advanced(positions, sequences, earlier, rewind))
+
+
+def _joined(first: Value, last: Value) -> Value:
+    return first << 32 | last
 
 
 def _ends(span: Value) -> tuple[Value, Value]:
@@ -63,15 +67,19 @@ def _check(positions: Value, sequences: Value, spans: Value, rows: int, context:
 
 
 def _advanced(positions: Value, sequences: Value, spans: Value, rewind: int) -> Value:
-    def advance(span: Value) -> Value:
-        row = tensors.loop_index(0)
+    """IREE reuses a command buffer only if the spans stay where they are, and a scatter is what it does in place."""
 
-        def step(token: Value, first: Value, last: Value) -> list[Value]:
-            position, sequence = (tensors.extract(x, token) for x in (positions, sequences))
-            own, oldest = sequence.eq(row.to(I64)), select(position.eq(0), 0, first).max(position + 1 - rewind)
-            return [select(own, oldest, first), select(own, position + 1, last)]
+    def tokens_of(row: Value) -> Value:
+        def step(token: Value, start: Value, end: Value) -> list[Value]:
+            position, own = tensors.extract(positions, token), tensors.extract(sequences, token).eq(row.to(I64))
+            return [select(own & end.eq(0), position, start), select(own, position + 1, end)]
 
-        first, last = control.loop(0, tensors.dim(positions, 0), 1, step, _ends(span))
-        return first << 32 | last
+        return _joined(*control.loop(0, tensors.dim(positions, 0), 1, step, [as_value(0, I64)] * 2))
 
-    return tensors.generic([], (spans, "r"), advance)
+    def advance(tokens: Value, span: Value) -> Value:
+        (start, end), (first, _) = _ends(tokens), _ends(span)
+        return select(end.eq(0), span, _joined(select(start.eq(0), 0, first).max(end - rewind), end))
+
+    rows = tensors.dim(spans, 0)
+    indices = tensors.generate([rows, 1], I32, lambda row, _: row.to(I32))
+    return tensors.scatter(spans, indices, tensors.generate([rows], I64, tokens_of), advance)

@@ -1,83 +1,11 @@
 """The kernels of the cached ops against their eager forms, over calls that mix sequences, wrap around and rewind."""
 
-import dataclasses
-
 import pytest
 import torch
+from support.cached_ops import Attention, Convolution, DeltaRule, Together, compiled, inputs_of
 from support.checkpoints import error
-from torch.export import Dim
 
 import scaledmm
-from scaledmm import targets
-from scaledmm.core.options import Options
-from scaledmm.driver import pipeline
-from scaledmm.importer import export
-from scaledmm.importer.custom_ops.cached import attend, causal_convolution, delta_rule
-from scaledmm.ops.cached import slots_for
-
-ROWS, CONTEXT, WIDTH = 3, 1400, 144
-
-
-class Attention(torch.nn.Module):
-    def __init__(self, heads, kv_heads, dims, window=CONTEXT, dtype=torch.float32, cache=None, softcap=None, **has):
-        super().__init__()
-        self.widths, self.dtype = (heads * dims[0], kv_heads * dims[0], kv_heads * dims[1]), dtype
-        self.numbers = CONTEXT, window, 0.3, softcap
-        shapes = [(ROWS, slots_for(CONTEXT, window), kv_heads, dim) for dim in dims]
-        self.keys, self.values = (torch.nn.Buffer(torch.full(shape, torch.nan).to(cache or dtype)) for shape in shapes)
-        angles = (6 * torch.rand(CONTEXT, dims[0] // 2)).repeat(1, 2)
-        self.register_buffer("cos", angles.cos().to(dtype) if "rotation" in has else None)
-        self.register_buffer("sin", angles.sin().to(dtype) if "rotation" in has else None)
-        self.register_buffer("sinks", 3 * torch.randn(heads) if "sinks" in has else None)
-        self.register_buffer("scales", torch.tensor([0.005, 0.03]) if cache else None)  # the largest keys saturate
-
-    def forward(self, x, *places):
-        heads = (x[i, :, :width].to(self.dtype) for i, width in enumerate(self.widths))
-        extras = self.cos, self.sin, self.sinks, self.scales
-        return attend(*heads, *places, self.keys, self.values, *extras, *self.numbers).float()
-
-
-class Convolution(torch.nn.Module):
-    def __init__(self, channels, window):
-        super().__init__()
-        self.weight = torch.nn.Buffer(torch.randn(window, channels))
-        self.history = torch.nn.Buffer(torch.full((ROWS, slots_for(CONTEXT, window), channels), torch.nan))
-
-    def forward(self, x, *places):
-        return causal_convolution(x[0, :, : self.weight.shape[1]], self.weight, *places, self.history, CONTEXT)
-
-
-class DeltaRule(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.matrices = torch.nn.Buffer(torch.full((ROWS, 4, 10, 24), torch.nan))
-
-    def forward(self, x, *places):
-        query, key = (0.25 * x[i, :, :20].unflatten(1, (2, 10)) for i in range(2))
-        gates = (x[i, :, -4:].abs().clamp(max=1.0) for i in range(2))
-        return delta_rule(query, key, x[2, :, :96].unflatten(1, (4, 24)), *gates, *places, self.matrices, CONTEXT)
-
-
-class Together(torch.nn.ModuleList):
-    def forward(self, x, positions, sequences):
-        return [layer(x, positions, sequences) for layer in self]
-
-
-def compiled(module, kernels):
-    tokens, inputs = (
-        Dim("tokens", min=1),
-        (torch.randn(3, 5, WIDTH), torch.arange(5), torch.zeros(5, dtype=torch.int64)),
-    )
-    trace = export.trace(export.export(module, inputs, None, ({1: tokens}, {0: tokens}, {0: tokens})), functional=True)
-    trace.signature = dataclasses.replace(trace.signature, stateful=True)
-    return pipeline.compile_executable(trace, Options(targets.resolve("cpu"), kernels), 2)
-
-
-def inputs_of(ranges):
-    """From the start and the stop of each sequence's tokens."""
-    positions = torch.cat([torch.arange(*span) for span in ranges.values()])
-    sequences = torch.cat([torch.full((stop - start,), row) for row, (start, stop) in ranges.items()])
-    return torch.randn(3, len(positions), WIDTH), positions, sequences
 
 
 def check(module, executable, calls):

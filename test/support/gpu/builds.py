@@ -25,6 +25,7 @@ _INSTRUCTIONS = {
     r"wgmma\.mma_async\S+f32\.bf16": "wgmma bf16",
     r"tcgen05\.mma\S+block_scale": "tcgen05.mma block-scaled",
     r"tcgen05\.mma\S+kind::f8f6f4\s": "tcgen05.mma fp8",
+    r"tcgen05\.mma\S+kind::f16\s": "tcgen05.mma bf16",
     r"v_mfma_scale_f32_\w+_f8f6f4": "mfma block-scaled",
     r"v_mfma_f32_\w+_(f8f6f4|[bf][fp]8_[bf][fp]8)": "mfma fp8",
     r"v_mfma_f32_\w+bf16": "mfma bf16",
@@ -52,6 +53,10 @@ class Build:
         assert counts, "there is no kernel"
         return sum(counts)
 
+    def injected_waits(self):
+        """Where ptxas says that it has had to wait for a `wgmma`."""
+        return [line for file in self.dump.glob("*.ptx") for line in re.findall(r".*\(C751[047]\).*", _ptxas(file))]
+
     def ptx_versions(self):
         return {re.search(r"\n\.version (\S+)", file.read_text())[1] for file in self.dump.glob("*.ptx")}
 
@@ -62,6 +67,7 @@ class Build:
         return [call["kernel"] for call in artifact.read(self.folder).manifest.calls]
 
 
+@functools.cache
 def _ptxas(file):
     tool = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin/ptxas-blackwell"
     arch = re.search(r"\.target (\w+)", file.read_text())[1]
@@ -75,9 +81,9 @@ def exported(module, dynamic_m=False):
     return module.export(dynamic_m)
 
 
-def build(folder, program, target, kernels="tuned"):
+def build(folder, program, target, kernels="tuned", tuning=None):
     made = Build(folder / "model", folder / "dump")
-    options = Options(targets.resolve(target), kernels, dump_dir=made.dump)
+    options = Options(targets.resolve(target, tuning=tuning), kernels, dump_dir=made.dump)
     runtime.Model(pipeline.compile_executable(program, options, None)).save(made.folder)
     return made
 

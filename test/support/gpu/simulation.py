@@ -7,6 +7,7 @@ Machine("cuda:sm_80", "cuda:sm_90").python(script, value)    # runs any script t
 import contextlib
 import functools
 import importlib
+import itertools
 import mmap
 import os
 import pickle
@@ -56,6 +57,15 @@ def library(source, name):
     return folder
 
 
+@dataclass(frozen=True)
+class Costs:
+    launches: int
+    submissions: int  # that launch a kernel
+    waits: int  # one for each submission, those of transfers too
+    allocations: int
+    copied_bytes: int  # within the device
+
+
 class Machine:
     """Has a GPU of each of these targets. With only a vendor's name, such as "cuda", it has a driver and no GPU.
 
@@ -80,6 +90,19 @@ class Machine:
         """The rest of each line of the log that starts with `event`, perhaps only after a script's `note(after)`."""
         start = self.log.index([after]) if after else 0
         return [rest for first, *rest in self.log[start:] if first == event]
+
+    def costs(self, start, end):
+        """What the driver did between a script's two notes."""
+        lines = self.log[self.log.index([start]) : self.log.index([end])]
+        work = [first for first, *_ in lines if first in ("event", "launch", "upload", "download", "copy")]
+        batches = [list(run) for is_end, run in itertools.groupby(work, lambda first: first == "event") if not is_end]
+        return Costs(
+            launches=work.count("launch"),
+            submissions=sum("launch" in batch for batch in batches),
+            waits=len(batches),
+            allocations=sum(first == "allocate" for first, *_ in lines),
+            copied_bytes=sum(int(rest[0]) for first, *rest in lines if first == "copy"),
+        )
 
     def python(self, script, value=None):
         """Runs a script that finds `value` in a variable of that name, and returns what it leaves in `result`."""
@@ -169,3 +192,8 @@ def as_array(tensor):
     bits = {1: torch.uint8, 2: torch.uint16}
     plain = tensor.dtype == torch.float16 or not tensor.is_floating_point() or tensor.itemsize not in bits
     return (tensor if plain else tensor.view(bits[tensor.itemsize])).numpy()
+
+
+def as_tensor(array, dtype):
+    """The inverse of `as_array`."""
+    return torch.tensor(array.view(f"i{array.itemsize}")).view(dtype)

@@ -10,8 +10,9 @@ from scaledmm.core.layouts import ceil_div
 from scaledmm.ir.program import Program
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.values import Value
+from scaledmm.runtime.artifact.manifest import Launch
 
-_GRID = "scaledmm.grid"  # an attribute of an executable
+_GRID, SHARED_BYTES = "scaledmm.grid", "scaledmm.shared_bytes"  # attributes of an executable
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,13 @@ def blocks(size: Size, tile: int = 1, name: str = "") -> Blocks:
     return Blocks(size, name) if tile == 1 else Blocks(ceil_div(size, tile), f"({name}/{tile})")
 
 
-def attributes(grid: Sequence[Blocks]) -> dict[str, str]:
-    return {_GRID: " x ".join(axis.text for axis in grid)}
+def attributes(grid: Sequence[Blocks], shared_bytes: int = 0) -> dict[str, object]:
+    return {_GRID: " x ".join(axis.text for axis in grid), SHARED_BYTES: shared_bytes}
 
 
-def of_kernels(program: Program) -> dict[str, str]:
-    executables = program.operations("stream.executable", "hal.executable")
-    return {op.attributes["sym_name"].value: op.attributes[_GRID].value for op in executables if _GRID in op.attributes}
+def of_kernels(program: Program) -> dict[str, Launch]:
+    executables = [op.attributes for op in program.operations("stream.executable", "hal.executable")]
+    return {x["sym_name"].value: Launch(x[_GRID].value, x[SHARED_BYTES].value) for x in executables if _GRID in x}
 
 
 def kernel_name(purpose: str, *facts: object) -> str:

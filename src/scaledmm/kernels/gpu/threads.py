@@ -10,7 +10,7 @@ from scaledmm.ir.bindings import mlir
 from scaledmm.ir.dispatch import Buffer, dispatch
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import I32, INDEX, Type
-from scaledmm.ir.values import Value, as_value, create, emit, segments
+from scaledmm.ir.values import Value, as_value, attribute, create, emit, segments
 from scaledmm.kernels.gpu import grids
 from scaledmm.targets.gpu import Gpu
 
@@ -79,6 +79,8 @@ def shared(size: int, element: Type) -> Buffer:
     function = mlir.InsertionPoint.current.block.owner.operation
     while function.name != "func.func":
         function = function.parent
+    notes = function.parent.parent.attributes
+    notes[grids.SHARED_BYTES] = attribute(notes[grids.SHARED_BYTES].value + size * element.bits // 8)
     with mlir.InsertionPoint.at_block_begin(function.regions[0].blocks[0]):
         return Buffer(emit("memref.alloc", [], type, operandSegmentSizes=segments(0, 0)), element, size)
 

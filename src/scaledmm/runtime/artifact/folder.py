@@ -77,7 +77,7 @@ def write(
     extra_files: Mapping[str, Path] = {},
     calls: Sequence[dict[str, Any]] = (),
     entry_points: Mapping[str, str] = {},
-    grids: Mapping[str, str] = {},
+    launches: Mapping[str, manifest.Launch] = {},
 ) -> None:
     """Replaces an earlier model in `folder`, and keeps every other file. A failure changes nothing."""
     assert all(map(manifest.is_plain_name, extra_files)) and not {MANIFEST, MODULE, WEIGHTS} & extra_files.keys()
@@ -93,7 +93,7 @@ def write(
         with (stage / WEIGHTS).open("r+b") as file:
             file.write(header)
         needs = Requirements(target.name, cast("Any", target.backend), tuple(sorted(target.features)))
-        interface = signature, tuple(calls), manifest.EntryPoints(**entry_points), dict(grids)
+        interface = signature, tuple(calls), manifest.EntryPoints(**entry_points), dict(launches)
         record = Manifest(compile_id, needs, versions.installed(), files, _sha256(header), *interface)
         (stage / MANIFEST).write_text(record.text())
 

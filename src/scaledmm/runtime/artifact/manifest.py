@@ -44,6 +44,14 @@ class EntryPoints:
 
 
 @dataclass(frozen=True)
+class Launch:
+    """What `inspect` cannot read from a GPU kernel's code."""
+
+    grid: str
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
 class Manifest:
     compile_id: str  # the weights' header holds it too
     target: Requirements
@@ -53,7 +61,7 @@ class Manifest:
     signature: Signature
     calls: tuple[dict[str, Any], ...] = ()
     entry_points: EntryPoints = EntryPoints(decode="main_single")  # format 1 names none, and may have these
-    grids: dict[str, str] = field(default_factory=dict)  # of the GPU kernels that IREE did not generate, by name
+    launches: dict[str, Launch] = field(default_factory=dict)  # of the GPU kernels that are ours, by name
 
     def text(self) -> str:
         document = {"format": FORMAT, "format_version": FORMAT_VERSION, **records.encode(self)}

@@ -18,7 +18,9 @@ class Faulty(Machine):
 
     def launch(self, image, name, *rest):
         self.launches += 1
-        return self.launches > 1 and ("matmul_like_64x64x2x32_" in name or super().launch(image, name, *rest))
+        return self.launches > 1 and (
+            (name.startswith("few_rows") and rest[0] == (16, 1, 1)) or super().launch(image, name, *rest)
+        )
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="this PyTorch is not built for CUDA")

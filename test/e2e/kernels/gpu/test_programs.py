@@ -8,6 +8,7 @@ from support import torchao_models
 from support.calls import E4M3, E8M0, FP4, Matmuls, assert_near_exact, draw
 from support.gpu import simulation
 from support.gpu.builds import assert_all_within_bound, build
+from support.gpu.simulation import as_tensor
 from torch.export import Dim
 
 import scaledmm
@@ -15,10 +16,6 @@ from scaledmm.importer.custom_ops.checkpoints import linear
 from scaledmm.reference.product import Factor, Product
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
-
-
-def as_tensor(array, dtype):
-    return torch.tensor(array.view(f"i{array.itemsize}")).view(dtype)
 
 
 class WeightOnly(torch.nn.Module):

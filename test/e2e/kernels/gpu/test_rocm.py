@@ -135,7 +135,7 @@ def test_unswizzled_mx_scales_on_gfx950(tmp_path):
     calls = [draw("mxfp4", 128, 128, 128, swizzle=0), draw("mxfp8", 130, 40, 640, a=E5M2, swizzle=0, values="special")]
     module = Matmuls(calls, "")
     made = build(tmp_path, module.export(), "rocm:gfx950")
-    assert made.labels() == ["mfma block-scaled", "mfma block-scaled by Triton"]
+    assert made.labels() == ["mfma block-scaled by Triton"] * 2
     assert made.matrix_instructions() == ["mfma block-scaled"] * 2
     assert_runs_right(made, module, "rocm:gfx950")
 

@@ -8,23 +8,20 @@ from support.gpu.cases import dynamic_rows, every_recipe
 import scaledmm
 from scaledmm.targets.gpu import GPUS
 
-# The instruction for: FP8 with float scales, the same in fnuz, MXFP8, MXFP4, NVFP4, and NVFP4 with few rows.
+# The instruction for: FP8 with float scales, the same in fnuz, MXFP8 with few rows, MXFP4, NVFP4, and NVFP4 with few.
 EXPECTED = {
     "cuda:sm_80": ["mma.sync bf16"] * 6,
     "cuda:sm_86": ["mma.sync bf16"] * 6,
     "cuda:sm_89": ["mma.sync fp8", *["mma.sync bf16"] * 5],
-    "cuda:sm_90": ["wgmma fp8", *["mma.sync bf16"] * 4, "wgmma bf16"],
+    "cuda:sm_90": ["wgmma fp8", *["mma.sync bf16"] * 2, *["wgmma bf16"] * 2, "mma.sync bf16"],
     "cuda:sm_100": ["tcgen05.mma fp8", "mma.sync bf16", *["tcgen05.mma block-scaled"] * 4],
     "cuda:sm_120": ["mma.sync fp8", "mma.sync bf16", *["mma.sync block-scaled"] * 4],
 }
-# In the kernel for NVFP4 with few rows, ptxas stores and loads 12 bytes to fit more blocks on a multiprocessor.
-# Only a directive that IREE cannot emit would stop it.
-KNOWN_SPILLS = {"cuda:sm_80": 24}
 # The oldest that has the architecture and its instructions, for IREE's kernels and for Triton's.
 PTX_VERSIONS = {
-    "cuda:sm_80": {"7.3"},
-    "cuda:sm_86": {"7.3"},
-    "cuda:sm_89": {"8.4"},
+    "cuda:sm_80": {"7.3", "7.8"},
+    "cuda:sm_86": {"7.3", "7.8"},
+    "cuda:sm_89": {"7.8", "8.4"},
     "cuda:sm_90": {"7.8", "8.0"},
     "cuda:sm_100": {"8.6", "8.8"},
     "cuda:sm_120": {"8.7"},
@@ -44,7 +41,7 @@ def test_every_recipe(target, tmp_path):
     assert [label[: len(name)] for label, name in zip(made.labels(), expected, strict=True)] == expected
     assert made.matrix_instructions() == sorted(expected)
     assert made.ptx_versions() == PTX_VERSIONS[target]
-    assert made.spilled_bytes() == KNOWN_SPILLS.get(target, 0)
+    assert made.spilled_bytes() == 0 and not made.injected_waits()
     run = simulation.run(made.folder, [module.inputs()], target)
     assert_all_within_bound(run.results[0], module.calls)
 
@@ -81,7 +78,7 @@ def test_the_portable_kernels(target, tmp_path):
         taller_calls() if dynamic_m else [module.calls],
     )
     assert all("portable" in label for label in made.labels())
-    assert made.ptx_versions() == {"7.8" if target == "cuda:sm_89" else min(PTX_VERSIONS[target])}
+    assert made.ptx_versions() == {min(PTX_VERSIONS[target])}
     run = simulation.run(made.folder, [module.inputs(calls) for calls in sets], target)
     for results, calls in zip(run.results, sets, strict=True):
         assert_all_within_bound(results, calls)

@@ -45,22 +45,26 @@ def _build(op: Attention, gpu: Gpu, layouts: dict[str, Layout], site: Site, give
     query, key = (op.reordered(name, tensors.sizes(given[name])) for name in ("query", "key"))
     *batch, heads, queries, _ = (1, *query) if len(query) == 2 else query
     few_queries = Rows.MANY.given(queries) is Rows.ONE
-    batches, tile = math.prod(batch), tiles.chosen(gpu, op.dtype, max(op.head_dim, op.value_dim), few_queries)
+    batches, choices = math.prod(batch), tiles.choices(gpu, op.dtype, max(op.head_dim, op.value_dim), few_queries)
     inputs = {name: triton.Input(given[name], U8 if x.dtype == BOOL else x.dtype) for name, x in op.arguments.items()}
     constants: dict[str, object] = {"OUT" if name == "result" else name.upper(): x for name, x in layouts.items()}
     if op.mask:
         constants |= {"MASK_ROWS": int(op.mask.shape[-2] != 1), "MASK_COLUMNS": int(op.mask.shape[-1] != 1)}
     constants |= {"CAUSAL": op.causal, "SCALE": op.scale, "HEAD_DIM": op.head_dim, "VALUE_DIM": op.value_dim}
     stacks = grids.blocks(batches, 1, "batch") * grids.blocks(heads, 1, "heads")
-    return triton.launch(
-        "attention",
-        triton.Source("attention", "attention"),
-        gpu,
-        inputs=inputs,
-        outputs={"out": triton.Output(op.reordered("result", (*query[:-1], op.value_dim)), op.dtype)},
-        integers={"batches": batches, "heads": heads, "queries": queries, "keys": key[-2]},
-        constants=constants | {"TILE_Q": tile.queries, "TILE_K": tile.keys},
-        grid=[stacks * grids.blocks(queries, tile.queries, "queries")],
-        warps=tile.warps,
-        stages=tile.stages,
+    return triton.first_that_fits(
+        choices,
+        lambda tile, last_resort: triton.launch(
+            "attention",
+            triton.Source("attention", "attention"),
+            gpu,
+            inputs=inputs,
+            outputs={"out": triton.Output(op.reordered("result", (*query[:-1], op.value_dim)), op.dtype)},
+            integers={"batches": batches, "heads": heads, "queries": queries, "keys": key[-2]},
+            constants=constants | {"TILE_Q": tile.queries, "TILE_K": tile.keys},
+            grid=[stacks * grids.blocks(queries, tile.queries, "queries")],
+            warps=tile.warps,
+            stages=tile.stages,
+            last_resort=last_resort,
+        ),
     )

@@ -38,16 +38,23 @@ def select_kernel(op: CachedAttention, target: Target) -> Kernel | NoKernel:
 
 def _build(op: CachedAttention, gpu: Gpu, site: Site, given: Mapping[str, Value]) -> list[Value]:
     query, *caches = _rotate_and_store(op, gpu, site, given)
+    few = site.rows.given(tensors.dim(query, 0)) is not Rows.MANY
+    ready = {**given, "query": query, "keys": caches[0], "values": caches[1]}
+    choices = tiles.choices(gpu, op.dtype, max(op.head_dim, op.value_dim), few)
+    return [triton.first_that_fits(choices, functools.partial(_attend, op, gpu, ready, few)), *caches]
+
+
+def _attend(
+    op: CachedAttention, gpu: Gpu, given: Mapping[str, Value], few: bool, tile: tiles.AttentionTile, last_resort: bool
+) -> Value:
     tokens = tensors.dim(given["query"], 0)
-    few = site.rows.given(tokens) is not Rows.MANY
-    tile = tiles.chosen(gpu, op.dtype, max(op.head_dim, op.value_dim), few)
     queries = max(tile.queries, 1 << (op.group - 1).bit_length())
     # With few tokens, each may be of another sequence, and the heads alone would leave most of the GPU idle.
     together = 1 if few else queries // op.group
     splits = min(ceil_div(gpu.multiprocessors, op.kv_heads), ceil_div(op.window, tile.keys), _MOST_SPLITS) if few else 1
     stored = dtypes.U8 if op.scaled else op.dtype
-    inputs = {"query": triton.Input(query, dtypes.F32)}
-    inputs |= {name: triton.Input(cache, stored) for name, cache in zip(("keys", "values"), caches, strict=True)}
+    inputs = {"query": triton.Input(given["query"], dtypes.F32)}
+    inputs |= {name: triton.Input(given[name], stored) for name in ("keys", "values")}
     others = [name for name in ("positions", "sequences", "sinks", "scales") if name in given]
     inputs |= {name: triton.Input(given[name], op.arguments[name].dtype) for name in others}
     outputs = {"out": triton.Output([tokens, op.heads * op.value_dim], op.dtype)}
@@ -68,8 +75,9 @@ def _build(op: CachedAttention, gpu: Gpu, site: Site, given: Mapping[str, Value]
         grid=[grids.blocks(tokens, together, "tokens"), grids.blocks(op.kv_heads), grids.blocks(splits)],
         warps=tile.warps,
         stages=tile.stages,
+        last_resort=last_resort,
     )
-    return [results[0] if splits == 1 else _combined(op, tokens, splits, *results), *caches]
+    return results[0] if splits == 1 else _combined(op, tokens, splits, *results)
 
 
 def _combined(op: CachedAttention, tokens: tensors.Size, splits: int, means: Value, log_totals: Value) -> Value:

@@ -49,13 +49,28 @@ def _of_stack(packing: Packing) -> Packing:
 def _build(
     grouped: GroupedMatmul, plan: GpuPlan, gpu: Gpu, site: Site, arguments: Mapping[GroupedRole, Value]
 ) -> list[Value]:
-    m, n, bias = tensors.dim(arguments[Role.A], 0), grouped.matmul.n or 0, grouped.matmul.bias
+    m, bias = tensors.dim(arguments[Role.A], 0), grouped.matmul.bias
     few_rows = m <= _FEW_ROWS * grouped.groups if isinstance(m, int) else site.rows is not Rows.MANY
     a, b = stacking.arrange_a(grouped, plan, arguments), stacking.arrange_b(plan, arguments)
     inputs = by_triton.pointers(plan, "a", a, arguments.get(Role.A_GLOBAL))
     inputs |= by_triton.pointers(plan, "b", b, arguments.get(Role.B_GLOBAL))
     inputs |= {"bias": triton.Input(arguments[Role.BIAS], bias)} if bias else {}
-    tile = _tile(plan, gpu, few_rows)
+    inputs["offsets"] = triton.Input(arguments[OFFSETS], I32)
+    launch = functools.partial(_launch, grouped, plan, gpu, inputs, (a, b), few_rows)
+    return triton.first_that_fits(_tiles(plan, gpu, few_rows), launch)
+
+
+def _launch(
+    grouped: GroupedMatmul,
+    plan: GpuPlan,
+    gpu: Gpu,
+    inputs: dict[str, triton.Input],
+    sides: tuple[DeviceOperand, DeviceOperand],
+    few_rows: bool,
+    tile: Tile,
+    last_resort: bool,
+) -> list[Value]:
+    (a, b), m, n = sides, tensors.dim(inputs["a"].tensor, 0), grouped.matmul.n or 0
     constants = by_triton.constants(plan, tile, *((b, a) if few_rows else (a, b)))
     constants |= (
         {"TRANSPOSED": few_rows, "GROUPS": grouped.groups, "N": n} | _row_lengths("A", a) | _row_lengths("B", b)
@@ -67,22 +82,24 @@ def _build(
         "grouped_few_rows" if few_rows else "grouped_many_rows",
         triton.Source("grouped_matmul", "grouped_matmul"),
         gpu,
-        inputs=inputs | {"offsets": triton.Input(arguments[OFFSETS], I32)},
+        inputs=inputs,
         outputs={"out": triton.Output([m, n], grouped.matmul.result)},
         integers={"m": m},
         constants=constants,
         grid=[grids.blocks(n, tile_n), tasks],
         warps=tile.warps,
         stages=tile.stages,
+        last_resort=last_resort,
     )
 
 
-def _tile(plan: GpuPlan, gpu: Gpu, few_rows: bool) -> Tile:
+def _tiles(plan: GpuPlan, gpu: Gpu, few_rows: bool) -> list[Tile]:
     if plan.decoded is None:
-        return tiles.choices(plan, gpu, few_rows)[0]
+        return tiles.choices(plan, gpu, few_rows)
     tile = _DECODING_TILES[few_rows]
     depth = min(16 if plan.decoded == F32 else tile.depth, plan.block if plan.sums_blocks and plan.block else 64)
-    return replace(tile, x=64 if plan.sums_blocks else tile.x, depth=depth)
+    first = replace(tile, x=64 if plan.sums_blocks else tile.x, depth=depth)
+    return [first, replace(first, x=64, depth=min(depth, 32))]
 
 
 def _row_lengths(name: str, side: DeviceOperand) -> dict[str, object]:

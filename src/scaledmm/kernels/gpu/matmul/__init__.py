@@ -17,8 +17,6 @@ from scaledmm.ops.matmul import Matmul, Role
 from scaledmm.targets import Target
 from scaledmm.targets.gpu import BY_NAME
 
-_BUILDERS = {Generator.TRITON: by_triton.build, Generator.STREAMING: streaming.build}
-
 
 def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
     gpu = BY_NAME[target.name]
@@ -28,7 +26,9 @@ def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
     by_iree = any(plan.generator is Generator.IREE for plan in plans.values())
     if matmul.a.quantiser and (by_iree or not all(map(activations.can_quantise, plans.values()))):
         return NoKernel("this kernel does not quantise")
-    name = unit_names(plans.values()) + f" (a faster kernel needs Triton: install scaledmm[{gpu.backend}])" * by_iree
+    name = unit_names(plans.values())
+    if plans != make_plans(matmul, gpu.units):
+        name += f" (a faster kernel needs Triton: install scaledmm[{gpu.backend}])"
     name += "".join(f", {tile}" for few in plans if (tile := tiles.from_users_table(plans[few], target, few)))
     build, packing = Inline(functools.partial(_build, plans, target)), operands.packing(next(iter(plans.values())))
     return Kernel(name, build, packing, sum_error=sum_error(plans.values()), wide_indices=not by_iree)
@@ -43,5 +43,9 @@ def _build(plans: dict[bool, GpuPlan], target: Target, site: Site, arguments: Ma
     sides = activations.prepared(plan, gpu, site, arguments), operands.arrange_b(plan, arguments, None)
     # The sum of a split matmul joins the launch that reads it. The last one has none, and has had its two launches.
     splits = few and not (site.last and matmul.a.quantiser)
-    product = Product(plan, gpu, tiles.chosen(plan, target, few), rows, *sides, arguments, splits)
-    return [_BUILDERS[plan.generator](product)]
+    measured = tiles.from_users_table(plan, target, few)
+    choices = [measured] if measured else tiles.choices(plan, gpu, few)
+    if plan.generator is Generator.STREAMING:
+        return [streaming.build(Product(plan, gpu, choices[0], rows, *sides, arguments, splits))]
+    products = [Product(plan, gpu, tile, rows, *sides, arguments, splits) for tile in choices]
+    return [triton.first_that_fits(products, by_triton.build)]

@@ -11,7 +11,7 @@ from scaledmm.ir.values import Value
 from scaledmm.kernels.gpu import grids, triton
 from scaledmm.kernels.gpu.matmul import operands
 from scaledmm.kernels.gpu.matmul.operands import DeviceOperand
-from scaledmm.kernels.gpu.matmul.plan import PROMOTE_EVERY, GpuPlan, ScalePlacement
+from scaledmm.kernels.gpu.matmul.plan import GpuPlan, ScalePlacement
 from scaledmm.kernels.gpu.matmul.product import Product
 from scaledmm.kernels.kernel import Rows
 from scaledmm.ops.matmul import Role
@@ -20,7 +20,7 @@ _PAIRS = ("cuda", dtypes.BF16)  # where one instruction multiplies two values
 _FORMATS = {dtypes.E4M3: "e4m3", dtypes.E5M2: "e5m2", dtypes.E2M1: "e2m1"}  # for a unit that applies scales
 
 
-def build(product: Product) -> Value:
+def build(product: Product, last_resort: bool) -> Value:
     """With few rows B becomes X, to fill the unit's long side. A decoded B does too, since X may stay in registers."""
     plan, tile, arguments, (m, n) = product.plan, product.tile, product.arguments, product.sizes
     matmul, transposed = plan.matmul, product.rows is not Rows.MANY or plan.decoded is not None
@@ -52,6 +52,7 @@ def build(product: Product) -> Value:
         grid=[grids.blocks(x_rows, tile.x, x_name) * grids.blocks(y_rows, tile.y, y_name), grids.blocks(splits)],
         warps=tile.warps,
         stages=tile.stages,
+        last_resort=last_resort,
     )
     return result if finishes else product.from_partial_sums(result)
 
@@ -92,7 +93,7 @@ def constants(plan: GpuPlan, tile: Tile, x: DeviceOperand, y: DeviceOperand) -> 
         "DECODED": plan.decoded and plan.decoded.name,
         **of_side("X", x),
         **of_side("Y", y),
-        "PROMOTE": PROMOTE_EVERY if plan.promotes else None,
+        "PROMOTE": plan.promotes,
         "TILE_X": tile.x,
         "TILE_Y": tile.y,
         "TILE_K": tile.depth * per_byte,

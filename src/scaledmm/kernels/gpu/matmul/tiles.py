@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from scaledmm.core.signature import FEW_ROWS
 from scaledmm.core.tuning import Tile, Tuned
-from scaledmm.kernels.gpu.matmul.plan import Generator, GpuPlan
+from scaledmm.kernels.gpu.matmul.plan import PROMOTE_EVERY, Generator, GpuPlan
 from scaledmm.ops.matmul import recipe_name
 from scaledmm.targets import Target
 from scaledmm.targets.gpu import BY_NAME, Gpu
@@ -19,7 +19,7 @@ _RESERVED_KIB = 16  # shared memory for scales and barriers
 class _Row:
     gpus: tuple[str, ...]  # the starts of targets' names
     kernel: str
-    tiles: tuple[Tile, ...]  # the first that suits a shape is used, and the GPU check in tools/ times them all
+    tiles: tuple[Tile, ...]  # the first that suits a shape and does not spill is used; the GPU check times them all
 
 
 def _row(gpus: str, kernel: str, *tiles: tuple[int, ...]) -> _Row:
@@ -30,19 +30,16 @@ _TABLE = (
     _row("cuda", "streaming", (16, 16, 128, 8, 2), (16, 16, 128, 4, 4), (32, 16, 128, 8, 2)),
     _row("rocm", "streaming", (16, 16, 128, 4, 2), (16, 16, 128, 8, 2), (32, 16, 128, 4, 1)),
     _row("cuda", "few", (64, 16, 256, 4, 4), (64, 16, 128, 4, 6), (128, 16, 256, 4, 4), (128, 16, 128, 4, 6)),
-    _row("rocm", "few", (64, 16, 256, 4, 2), (64, 16, 128, 4, 3), (128, 16, 128, 4, 2)),
+    _row("rocm", "few", (64, 16, 128, 4, 3), (64, 16, 256, 4, 2), (128, 16, 128, 4, 2)),
     _row("cuda", "many", (128, 256, 128, 8, 4), (128, 128, 128, 8, 4), (128, 128, 128, 8, 3), (64, 128, 128, 4, 4)),
     _row("rocm", "many", (128, 128, 128, 8, 2), (128, 128, 128, 8, 3), (128, 64, 128, 4, 2)),
     _row("cuda:sm_90", "decoding", (128, 256, 64, 8, 4), (128, 128, 128, 8, 4), (128, 128, 64, 8, 4)),
     _row("cuda", "decoding", (128, 128, 64, 8, 3), (128, 64, 64, 4, 4)),
+    _row("rocm:gfx11", "decoding", (128, 64, 32, 8, 2), (64, 64, 32, 4, 2)),
     _row("rocm", "decoding", (128, 128, 64, 8, 2), (128, 64, 64, 8, 2)),
     _row("cuda rocm", "float32 few", (64, 16, 16, 4, 2)),
     _row("cuda rocm", "float32", (64, 64, 16, 8, 2)),
 )
-
-
-def chosen(plan: GpuPlan, target: Target, few_rows: bool) -> Tile:
-    return from_users_table(plan, target, few_rows) or choices(plan, BY_NAME[target.name], few_rows)[0]
 
 
 def from_users_table(plan: GpuPlan, target: Target, few_rows: bool) -> Tile | None:
@@ -90,7 +87,7 @@ def _fitted(tile: Tile, plan: GpuPlan, gpu: Gpu) -> Tile:
     per_byte, block = 1 if plan.decoded else plan.matmul.a.element.per_byte, plan.block or 1
     # A step stays within a block whose sum is scaled, or that does not divide it.
     whole = block if plan.sums_blocks or (tile.depth % block and block % tile.depth) else plan.padded_k
-    depth = math.gcd(tile.depth, whole // per_byte)
+    depth = math.gcd(tile.depth, whole // per_byte, PROMOTE_EVERY if plan.promotes else 0)
     step_bytes = (tile.x + tile.y) * depth * (2 if plan.decoded else 1)
     room = (gpu.shared_kib - _RESERVED_KIB) * 1024 // step_bytes
     return replace(tile, depth=depth, stages=min(tile.stages, max(room, 2)))

@@ -8,6 +8,7 @@ This is a script for a child process, and imports nothing of scaledmm's:
 import importlib
 import json
 import re
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,13 @@ def _for_cuda(source: Any, arch: str, options: dict, name: str) -> tuple[Any, by
         except PTXASError:
             if version == versions[-1]:
                 raise
-    return made, made.asm["ptx"].replace(_PLACEHOLDER, name).encode(), made.metadata.shared
+    return made, made.asm["ptx"].replace(_PLACEHOLDER, name).encode(), _stack_bytes(made.asm["cubin"])
+
+
+def _stack_bytes(cubin: bytes) -> int:
+    Path("cubin").write_bytes(cubin)
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", "cubin"], text=True)
+    return int(re.findall(r"STACK:(\d+)", usage)[0])
 
 
 def _for_rocm(source: Any, arch: str, options: dict, name: str) -> tuple[Any, bytes, int]:
@@ -55,20 +62,22 @@ def _for_rocm(source: Any, arch: str, options: dict, name: str) -> tuple[Any, by
     assembly, count = re.subn(r"(group_segment_fixed_size:?) 0\b", rf"\1 {made.metadata.shared}", made.asm["amdgcn"])
     assert count == 2, "the descriptor and the metadata each state the size of LDS"
     llvm.init_targets()  # a kernel from Triton's cache has not done this
-    return made, backend.make_hsaco(assembly.replace(_PLACEHOLDER, name), {}, backend.parse_options(options)), 0
+    code = backend.make_hsaco(assembly.replace(_PLACEHOLDER, name), {}, backend.parse_options(options))
+    return made, code, int(re.findall(r"private_segment_fixed_size: (\d+)", assembly)[0])
 
 
 def _compile(kernel: Any, spec: dict) -> tuple[bytes, dict]:
     for_backend = {"cuda": _for_cuda, "rocm": _for_rocm}[spec["backend"]]
     options = {"num_warps": spec["warps"], "num_stages": spec["stages"]}
     unnamed = triton.jit(kernel.fn, repr=lambda _: _PLACEHOLDER)
-    made, code, shared = for_backend(_specialised(unnamed, spec), spec["arch"], options, spec["name"])
+    made, code, spilled = for_backend(_specialised(unnamed, spec), spec["arch"], options, spec["name"])
     if made.metadata.global_scratch_size or made.metadata.profile_scratch_size:
         sys.exit(f"{kernel.__name__} needs scratch memory, which IREE cannot pass")
     header = next(line for line in made.asm["llir"].splitlines() if re.match(r"define .*_kernel void", line))
     parameters = len(re.findall(r" %\w+[,)]", header))
     threads = made.metadata.num_warps * made.metadata.target.warp_size
-    return code, {"threads": threads, "dynamic_shared_bytes": shared, "parameters": parameters}
+    sizes = {"shared_bytes": made.metadata.shared, "spilled_bytes": spilled}
+    return code, {"threads": threads, "parameters": parameters, **sizes}
 
 
 def main(folder: str, module: str, function: str, spec: str, code_file: str, facts_file: str) -> None:

@@ -30,7 +30,8 @@ class Source:
 class Compiled:
     code: bytes  # PTX, or an AMD code object
     threads: int
-    dynamic_shared_bytes: int
+    shared_bytes: int
+    spilled_bytes: int
     parameters: int  # those of the source, and the ones that Triton appends
 
 

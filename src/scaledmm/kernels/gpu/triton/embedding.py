@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from scaledmm.core import dtypes
 from scaledmm.ir import control, tensors
@@ -17,6 +19,8 @@ from scaledmm.kernels.gpu import grids
 from scaledmm.kernels.gpu.triton.compiler import Compiled, Source, compile_kernel
 from scaledmm.targets.gpu import Gpu
 
+_T = TypeVar("_T")
+_R = TypeVar("_R")
 _VARIANT = "triton"
 _ALIGNMENT = 16  # the widest access, in bytes
 _FORMATS = {"cuda": ("cuda-nvptx-fb", "ptx"), "rocm": ("rocm-hsaco-fb", "hsaco")}
@@ -31,6 +35,10 @@ _FLOAT_TYPES = {
     dtypes.E8M0: "u8",
     dtypes.E2M1: "u8",
 }
+
+
+class _DoesNotFitError(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,7 @@ def launch(
     grid: Sequence[grids.Blocks],
     warps: int,
     stages: int,
+    last_resort: bool = True,
 ) -> list[Value]:
     """Launches a kernel, which is defined on its first use, and returns the outputs.
 
@@ -80,14 +89,26 @@ def launch(
     symbol = grids.kernel_name(purpose, source.function, facts, grids.attributes(grid))
     spec = json.dumps(facts | {"name": symbol})
     kernel = compile_kernel(source, spec)
+    if not last_resort and (kernel.spilled_bytes or kernel.shared_bytes > gpu.shared_kib * 1024):
+        raise _DoesNotFitError
     # Triton appends pointers to scratch memory, which go unused. IREE gives each integer a slot that is as wide.
     numbers = [as_value(size).to(I32) for size in (*integers.values(), *[0] * (kernel.parameters - len(parameters)))]
     if not control.is_defined(symbol):
         layout = _layout(len(inputs), len(outputs), len(numbers))
-        _define(symbol, grids.attributes(grid), kernel, layout, _code(symbol, kernel, gpu, spec), gpu)
+        _define(
+            symbol, grids.attributes(grid, kernel.shared_bytes), kernel, layout, _code(symbol, kernel, gpu, spec), gpu
+        )
     entry, counts = mlir.SymbolRefAttr.get([symbol, _VARIANT, symbol]), [axis.launched for axis in grid]
     arguments = [input.tensor for input in inputs.values()]
     return _dispatch(entry, [*counts, 1, 1][:3], numbers, arguments, [*outputs.values()])
+
+
+def first_that_fits(tiles: Sequence[_T], build: Callable[[_T, bool], _R]) -> _R:
+    """Only compiling shows whether a tile spills. `build(tile, last_resort)` passes its second argument to `launch`."""
+    for tile in tiles[:-1]:
+        with contextlib.suppress(_DoesNotFitError):
+            return build(tile, False)
+    return build(tiles[-1], True)
 
 
 def _pointer_type(dtype: dtypes.DType) -> str:
@@ -113,7 +134,7 @@ def _code(symbol: str, kernel: Compiled, gpu: Gpu, spec: str) -> mlir.Attribute:
 
 
 def _define(
-    symbol: str, notes: Mapping[str, str], kernel: Compiled, layout: mlir.Attribute, code: mlir.Attribute, gpu: Gpu
+    symbol: str, notes: Mapping[str, object], kernel: Compiled, layout: mlir.Attribute, code: mlir.Attribute, gpu: Gpu
 ) -> None:
     """An executable whose workload is its grid."""
 
@@ -125,7 +146,7 @@ def _define(
             ordinal=scalar_attribute(0, INDEX),
             layout=layout,
             workgroup_size=[scalar_attribute(size, INDEX) for size in (kernel.threads, 1, 1)],
-            workgroup_local_memory=scalar_attribute(kernel.dynamic_shared_bytes, INDEX),
+            workgroup_local_memory=scalar_attribute(kernel.shared_bytes if gpu.backend == "cuda" else 0, INDEX),
         )
         types = [mlir.Type.parse("!hal.device"), INDEX, INDEX, INDEX]
         control.fill_region(operation.regions[0], types, lambda _, *grid: grid, "hal.return")

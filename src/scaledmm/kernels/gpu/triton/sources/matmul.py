@@ -35,8 +35,11 @@ def matmul(
             left_scale = _block_scale(x_scale, k // BLOCK, x_index, x_rows, K // BLOCK, X_SCALING)
             right_scale = _block_scale(y_scale, k // BLOCK, y_index, y_rows, K // BLOCK, Y_SCALING)
             total += tl.dot(left, right) * (left_scale[:, None] * right_scale[None, :])
+        elif PROMOTE:
+            # Left to Triton, this gets a wait injected on sm_90 and is not done on sm_89. The limit keeps it apart.
+            total += tl.dot(left, right, max_num_imprecise_acc=TILE_K)
         else:
-            total = tl.dot(left, right, total, max_num_imprecise_acc=PROMOTE)
+            total = tl.dot(left, right, total)
     finish(
         total, x_scale, x_global, x_bias, y_scale, y_global, y_bias, out, x_rows, y_rows, x_index, y_index,
         x_row, y_row, X_SCALING, Y_SCALING, TRANSPOSED,
