@@ -19,16 +19,16 @@ llm.generate([list(range(16))], 1)
 
 
 def table(arguments):
-    """The random models are stored in MXFP4, unless --recipes asks to quantise their bfloat16 form."""
+    """The random models are stored in 4 bits, unless --recipes asks to quantise their bfloat16 form."""
     stored = arguments.model != "smollm2" and not arguments.recipes
-    folder = models.checkpoint(arguments.model, arguments.work, mxfp4=stored)
+    folder = models.checkpoint(arguments.model, arguments.work, stored, arguments.layers)
     size = sum(path.stat().st_size for path in weight_files(folder)) / 1e9
     yield ["Model", "Checkpoint, GB", "First start, s", "Its peak, GB", "Second start, s", "Its peak, GB"]
     for recipe in arguments.recipes or ["" if stored else "mxfp4"]:
         with tempfile.TemporaryDirectory(dir=arguments.work) as cache:
             command = [sys.executable, "-c", _SCRIPT, str(folder), recipe, str(arguments.threads)]
             figures = [figure for _ in range(2) for figure in _watch(command, cache)]
-        name = f"{arguments.model}, {f'quantize={recipe}' if recipe else 'stored in MXFP4'}"
+        name = f"{arguments.model}, {f'quantize={recipe}' if recipe else 'stored in 4 bits'}"
         yield [name, f"{size:.2f}", *(f"{figure:.1f}" for figure in figures)]
 
 

@@ -5,47 +5,50 @@ import time
 import models
 import numpy as np
 import peers
+import perplexity
 import torch
 
-PREFILL, PROMPT, DECODE = 512, 32, 32
+PREFILL, DECODE = 512, 32
 
 
 def table(arguments):
-    folder, threads = models.checkpoint(arguments.model, arguments.work), arguments.threads
-    rivals = {recipe: "Q4_0" if "fp4" in recipe else "Q8_0" for recipe in arguments.recipes or ("mxfp4", "fp8")}
-    engines = {f"scaledmm {recipe}": peers.Ours(folder, recipe, threads, arguments.head) for recipe in rivals}
-    for kind in sorted(set(rivals.values())):
-        engines[f"llama.cpp {kind}"] = peers.LlamaCpp(folder, kind, threads, arguments.work, arguments.head)
-    rounds = [{name: _measure(engine) for name, engine in engines.items()} for _ in range(arguments.rounds)]
+    folder = models.checkpoint(arguments.model, arguments.work, layers=arguments.layers)
+    threads, context = arguments.threads, max(arguments.prompt + DECODE + 1, 1024)
+    ours = dict(_ours(arguments))
+    engines = {name: peers.Ours(folder, threads, head=arguments.head, **choices) for name, (choices, _) in ours.items()}
+    for kind in sorted({kind for _, kind in ours.values()}):
+        engines[f"llama.cpp {kind}"] = peers.LlamaCpp(folder, kind, threads, arguments.work, arguments.head, context)
+    if arguments.eager:
+        engines["transformers bfloat16"] = peers.Eager(folder, torch.bfloat16, threads)
+    rounds = [{name: _measure(x, arguments.prompt) for name, x in engines.items()} for _ in range(arguments.rounds)]
     best = {name: np.max([round[name] for round in rounds], 0) for name in engines}
-    engines.clear()
-    eager = {
-        f"transformers {name}": np.array(_measure(peers.Eager(folder, getattr(torch, name), threads), DECODE // 2))
-        for name in ("bfloat16", "float32")
-    }
-    yield [
-        "Engine",
-        "Decode, tokens/s",
-        "Prefill, tokens/s",
-        "Decode / llama.cpp",
-        "Prefill / llama.cpp",
-        "Decode / eager",
-    ]
-    for name, speeds in (best | eager).items():
-        ratios = ["", "", ""]
-        if rival := rivals.get(name.removeprefix("scaledmm ")):
-            fastest_eager = max(decode for decode, _ in eager.values())
-            ratios = [f"{ratio:.2f}" for ratio in (*speeds / best[f"llama.cpp {rival}"], speeds[0] / fastest_eager)]
-        yield [name, f"{speeds[0]:.1f}", f"{speeds[1]:.0f}", *ratios]
+    texts = perplexity.windows(arguments.text) if arguments.model == "smollm2" else None  # the others are random
+    yield ["Engine", "Perplexity", "Decode, tokens/s", "Prefill, tokens/s", "Decode / llama.cpp", "Prefill / llama.cpp"]
+    for name, speeds in best.items():
+        ratios = [f"{x:.2f}" for x in speeds / best[f"llama.cpp {ours[name][1]}"]] if name in ours else ["", ""]
+        quality = "" if texts is None else perplexity.of(engines[name], texts)
+        yield [name, quality, f"{speeds[0]:.1f}", f"{speeds[1]:.0f}", *ratios]
 
 
-def _measure(engine, decode=DECODE):
-    """Decode is the median token after a short prompt. Every engine computes the head for the last token only."""
-    tokens = np.random.default_rng(0).integers(1000, size=PREFILL).tolist()
+def _ours(arguments):
+    """Each of our engines, with its choices and llama.cpp's type of the same width."""
+    if models.has_experts(arguments.model):
+        format = models.SHAPES[arguments.model].format
+        for recipe in arguments.recipes or ("stored", "int8"):
+            choices = {"activations": "int8"} if recipe == "int8" else {}
+            yield f"scaledmm {format}, {recipe} activations", (choices, "MXFP4" if format == "mxfp4" else "Q4_0")
+    else:
+        for recipe in arguments.recipes or ("nvfp4a8", "mxfp4a8", "fp8"):
+            yield f"scaledmm {recipe}", ({"quantize": recipe}, "Q4_0" if "fp4" in recipe else "Q8_0")
+
+
+def _measure(engine, prompt):
+    """Decode is the median token after the prompt. Every engine computes the head for the last token only."""
+    tokens = np.random.default_rng(0).integers(1000, size=max(PREFILL, prompt)).tolist()
     time.sleep(0.2)  # the threads of the engine before stop spinning
-    token, times = engine.prefill(tokens[:PROMPT]), [time.perf_counter()]
-    for _ in range(decode):
+    token, times = engine.prefill(tokens[:prompt]), [time.perf_counter()]
+    for _ in range(DECODE):
         token = engine.decode(token)
         times.append(time.perf_counter())
-    engine.prefill(tokens)
+    engine.prefill(tokens[:PREFILL])
     return 1 / np.median(np.diff(times)), PREFILL / (time.perf_counter() - times[-1])

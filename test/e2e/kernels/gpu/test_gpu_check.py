@@ -8,11 +8,13 @@ import pytest
 import torch
 from support.gpu.simulation import Machine
 
+from scaledmm.core.tuning import read_tuning
+
 BUILD = Path(__file__).parents[4] / "tools/gpu_check/build.py"
 
 
 class Faulty(Machine):
-    """The first kernel faults, and one for 64 x 64 x 64 writes nothing."""
+    """The first kernel faults, and those with 16 blocks for few rows write nothing."""
 
     launches = 0
 
@@ -44,6 +46,9 @@ def test_a_bundle_runs_without_the_compilers_and_outlives_a_fault(tmp_path):
     errors = [float(row[1]) for start in ("dynamic rows", "threads", "device tensors") for row in rows(start)]
     assert len(errors) == 8 and max(errors) <= 1
     assert [-26 < float(row[4].removeprefix("2^")) < -18 for row in rows("sums")] == [True] * 4
-    (_, error, _, whole_call), _ = rows("mxfp8, 16 x")  # the second is of PyTorch's kernels, which the stub lacks
+    (_, error, _, whole_call), _, *tiles = rows("mxfp8, 16 x")  # the second is of PyTorch's kernels, which fail here
     assert float(error) <= 1 and float(whole_call) > 0
-    assert rows("mxfp8, 64 x")[0][1].endswith("WRONG") and lines[-1].startswith("1 wrong, 3 failed, 0 not run")
+    assert rows("mxfp8, 64 x")[0][1].endswith("WRONG") and lines[-1].startswith("3 wrong, 3 failed, 0 not run")
+    few, many = read_tuning(tmp_path / "gpu-tuning.json", "cuda:sm_80")
+    assert len(tiles) == 3 and str(few.tile) in min(tiles, key=lambda cells: float(cells[3]))[0]
+    assert (many.m, many.tile.x) == (64, 32)  # the only one that was right

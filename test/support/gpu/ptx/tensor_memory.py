@@ -103,7 +103,7 @@ def _multiply(threads, d, a, b, descriptor, *rest, kind, block):
             [_KINDS[kind].get(bits >> at & 7) for at in (7, 10)],
         )
         known = m == _LANES if block else m in (64, _LANES) and bits >> 4 & 3 == 1
-        if not known or None in types or bits & _UNKNOWN_FIELDS or not isinstance(a, str):
+        if not known or None in types or bits & _UNKNOWN_FIELDS or not (isinstance(a, str) or kind == "f16"):
             raise KernelFaultError(f"the interpreter does not know the instruction descriptor {bits:#x}")
 
         def places(address, lanes, columns, thread=thread, owner=owner):
@@ -112,7 +112,13 @@ def _multiply(threads, d, a, b, descriptor, *rest, kind, block):
 
         # Each quarter of the lanes works on a quarter of the rows ("Data Path Layout Organization", D and F).
         quarter, row, column = np.arange(4)[:, None], np.arange(m // 4), np.arange(n)
-        left = matrix.tile(threads, [thread], a, m, types[0], bits >> 15 & 1).reshape(4, m // 4, -1)
+        if isinstance(a, str):
+            left = matrix.tile(threads, [thread], a, m, types[0], bits >> 15 & 1).reshape(4, m // 4, -1)
+        else:
+            # In tensor memory, a row of A lies in its result's lane, two values a column ("Packing formats of elements
+            # in Tensor and Shared memory"; `tmem_frg` in cute/atom/mma_traits_sm100.hpp).
+            words = memory.words[places(a, (WARP * quarter + row)[..., None], np.arange(matrix.K_BYTES // 4))]
+            left = formats.unpack(words.view("u1"), types[0])
         right = matrix.tile(threads, [thread], b, n, types[1], bits >> 16 & 1)
         if block:
             # Row i's scales are bytes of the word at lane i % 32 and column i // 32, and each quarter reads its own
