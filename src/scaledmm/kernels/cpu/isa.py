@@ -53,6 +53,7 @@ class Isa:
     halves: bool = True  # whether it converts float16
     fused: bool = True  # whether it has a fused multiply-add
     fast_subnormals: bool = False  # whether it multiplies subnormals at about full speed
+    ahead: int = 512  # bytes of each stream of a weight that are asked for before they are needed
     native: bool = True
 
     def lookup(self, table: Sequence[int], index: Value) -> Value:
@@ -175,6 +176,7 @@ _AVX512 = Isa(
     {(8, 16): "x86.avx512.pshuf.b.512", (32, 16): "x86.avx512.permvar.si.512"},
     ByteDot("x86.avx512.pmaddubs.w.512", widen="x86.avx512.pmaddw.d.512"),
     scalef=True,
+    ahead=2048,  # these cores outrun their memory's latency with less
 )
 _VNNI = replace(
     _AVX512, name="avx512-vnni", needs=f"{_AVX512.needs} avx512vnni", byte_dot=ByteDot("x86.avx512.vpdpbusd.512")

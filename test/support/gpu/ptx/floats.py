@@ -88,6 +88,13 @@ def _arithmetic(threads, result, *sources, name, rounding, ftz, sat, relu, type)
     write(threads, result, _clamped(values, sat, relu), type, rounding, ftz)
 
 
+@rule(rf"(?P<name>add|sub|fma){_ROUNDING}\.f32\.(?P<type>f16|bf16)")
+def _mixed_precision(threads, result, *sources, name, rounding, type):
+    """The last operand is a float32, and the others are narrow."""
+    values = [*(read(threads, source, type) for source in sources[:-1]), read(threads, sources[-1], "f32")]
+    write(threads, result, _ARITHMETIC[name](*values), "f32", rounding)
+
+
 def _clamped(values, sat, relu):
     return np.nan_to_num(values).clip(0, 1) if sat else np.maximum(values, 0) if relu else values
 

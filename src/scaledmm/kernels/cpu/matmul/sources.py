@@ -12,9 +12,6 @@ from scaledmm.ir.types import F32, I32, Type
 from scaledmm.ir.values import Value
 from scaledmm.kernels.cpu.matmul.plan import CHUNK, LINE, CpuPlan, block_scale
 
-_AHEAD = 512  # bytes of each stream of packed B that are asked for before they are needed
-_SCALES_AHEAD = 512
-
 
 @dataclass(frozen=True)
 class Packed:
@@ -27,7 +24,7 @@ class Packed:
 
     def words(self, at: Value, count: int) -> Iterator[Value]:
         """The words of `count` values, each emitted only when it is asked for, so that few are live at once."""
-        plan, start = self.plan, self.prefetch(at, count, _AHEAD, level=1)
+        plan, start = self.plan, self.prefetch(at, count, self.plan.isa.ahead, level=1)
         for strip in range(count // plan.strip_depth):
             raw = self.packed.load(start + plan.strip_at(0, strip), plan.strip_bytes)
             yield from (word.bitcast(I32) for word in plan.decoder.decode(raw))
@@ -39,7 +36,7 @@ class Packed:
             return []
         start = plan.scales_at(self.panel, self.chunk * (CHUNK // plan.block) + at // plan.block)
         for line in range(0, plan.scale_bytes, LINE):
-            self.packed.prefetch(start + (_SCALES_AHEAD + line))
+            self.packed.prefetch(start + (max(plan.isa.ahead // 2, 512) + line))
         stored = self.packed.load_as(start, plan.panel, stored_as(Type(scale.dtype.storage)))
         return [plan.scaling.decode(stored, scale.dtype)]
 
