@@ -13,21 +13,22 @@ from scaledmm.ir.values import Value
 from scaledmm.kernels import codecs
 from scaledmm.kernels.cpu import isa
 from scaledmm.kernels.cpu.access import load_up_to, store_up_to
-from scaledmm.kernels.cpu.gemm import Gemm
+from scaledmm.kernels.cpu.gemm import Gemm, engine_for, left_operand
+from scaledmm.kernels.cpu.matmul.engines import Floats, Pairs
 from scaledmm.kernels.kernel import Kernel
 from scaledmm.ops.batched_matmul import BatchedMatmul
 
 
 def select(product: BatchedMatmul, target: Target) -> Kernel:
-    chosen = isa.best_for(target)
-    return Kernel(f"{chosen.name} f32", functools.partial(_build, product, chosen))
+    engine = engine_for(isa.best_for(target), product.dtype, product.k)
+    return Kernel(f"{engine.isa.name} {engine.name}", functools.partial(_build, product, engine))
 
 
-def _build(product: BatchedMatmul, chosen: isa.Isa, symbol: str, given: Mapping[str, Value]) -> list[Value]:
+def _build(product: BatchedMatmul, engine: Floats | Pairs, symbol: str, given: Mapping[str, Value]) -> list[Value]:
     (batch, m, k), n, dtype = tensors.sizes(given["a"]), tensors.dim(given["b"], 2), product.dtype
 
     def body(m: Size, n: Size, k: Size, a: Buffer, b: Buffer, result: Buffer) -> None:
-        gemm, matrix = Gemm(chosen, m, n, k), workgroup(2)
+        gemm, matrix = Gemm(engine, m, n, k), workgroup(2)
         gemm.run(
             a.window(matrix * m * k),
             lambda row, column: codecs.decode(load_up_to(b, (matrix * k + row) * n, column, gemm.panel, n), dtype),
@@ -36,5 +37,5 @@ def _build(product: BatchedMatmul, chosen: isa.Isa, symbol: str, given: Mapping[
             ),
         )
 
-    inputs, output = [codecs.decoded(given["a"], dtype), given["b"]], ([batch, m, n], given["b"].type.element)
-    return dispatch(f"{symbol}_multiply", Gemm(chosen, m, n, k).grid(batch), [m, n, k], inputs, [output], body)
+    inputs, output = [left_operand(engine, given["a"], dtype), given["b"]], ([batch, m, n], given["b"].type.element)
+    return dispatch(f"{symbol}_multiply", Gemm(engine, m, n, k).grid(batch), [m, n, k], inputs, [output], body)

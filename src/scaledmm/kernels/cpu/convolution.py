@@ -8,6 +8,7 @@ planes' rows, and are cropped at the end.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -22,14 +23,21 @@ from scaledmm.ir.values import Value, as_value, constant
 from scaledmm.kernels import codecs
 from scaledmm.kernels.cpu import isa
 from scaledmm.kernels.cpu.access import store_up_to
-from scaledmm.kernels.cpu.gemm import Gemm
+from scaledmm.kernels.cpu.gemm import Gemm, engine_for, left_operand
+from scaledmm.kernels.cpu.matmul.engines import Floats, Pairs
 from scaledmm.kernels.kernel import Kernel
 from scaledmm.ops.convolution import Convolution, Window
 
+_WIDEST_STRIDE = 4  # at which whole vectors are worth loading
+
 
 def select(convolution: Convolution, target: Target) -> Kernel:
-    chosen = isa.best_for(target)
-    return Kernel(f"{chosen.name} f32", functools.partial(_build, convolution, chosen))
+    engine = engine_for(isa.best_for(target), convolution.dtype, _taps(convolution))
+    return Kernel(f"{engine.isa.name} {engine.name}", functools.partial(_build, convolution, engine))
+
+
+def _taps(convolution: Convolution) -> int:
+    return convolution.channels // convolution.groups * math.prod(window.size for window in convolution.windows)
 
 
 @dataclass(frozen=True)
@@ -70,7 +78,7 @@ class _Planes:
     """The padded image: [batch][channel][row phase][column phase][row][column], with spare room after each channel."""
 
     convolution: Convolution
-    isa: isa.Isa
+    engine: Floats | Pairs
     height: Size
     width: Size
 
@@ -92,9 +100,8 @@ class _Planes:
     def gemm(self) -> Gemm:
         """Of one group of one image."""
         convolution, rows, columns = self.convolution, self.rows, self.columns
-        taps = convolution.channels // convolution.groups * rows.window.size * columns.window.size
         pixels = (rows.outputs - 1) * columns.extent + columns.outputs
-        return Gemm(self.isa, convolution.filters // convolution.groups, pixels, taps)
+        return Gemm(self.engine, convolution.filters // convolution.groups, pixels, _taps(convolution))
 
     def at(self, row_phase: Value, column_phase: Value, row: Value, column: Value) -> Value:
         plane = row_phase * self.columns.phases + column_phase
@@ -102,7 +109,7 @@ class _Planes:
 
     def fill(self, image: Buffer, planes: Buffer) -> None:
         """The workgroup's channel."""
-        rows, columns, lanes, dtype = self.rows, self.columns, self.isa.lanes, self.convolution.dtype
+        rows, columns, lanes, dtype = self.rows, self.columns, self.engine.isa.lanes, self.convolution.dtype
         image, planes = (
             image.window(workgroup() * self.height * self.width),
             planes.window(workgroup() * self.channel_size),
@@ -112,10 +119,13 @@ class _Planes:
             (first, last), start = columns.inside(phase), rows.source(row_phase, row) * self.width
 
             def copy(count: int, column: Value) -> None:
-                pixels = image.load(start + columns.source(phase, column), count)
+                span = (count - 1) * stride + 1
+                pixels = vectors.shuffle(
+                    image.load(start + columns.source(phase, column), span), range(0, span, stride)
+                )
                 planes.store(self.at(row_phase, phase, row, column), codecs.decode(pixels, dtype))
 
-            if columns.window.stride == 1:
+            if (stride := columns.window.stride) <= _WIDEST_STRIDE:
                 whole = first + (last - first).max(0) // lanes * lanes
                 loop(first, whole, lanes, functools.partial(copy, lanes))
                 first = whole
@@ -153,9 +163,9 @@ class _Planes:
         return self.gemm.n if len(self.convolution.windows) == 1 else self.rows.outputs * self.columns.extent
 
 
-def _build(convolution: Convolution, chosen: isa.Isa, symbol: str, given: Mapping[str, Value]) -> list[Value]:
+def _build(convolution: Convolution, engine: Floats | Pairs, symbol: str, given: Mapping[str, Value]) -> list[Value]:
     batch, channels, *pixels = tensors.sizes(given["input"])
-    sizes, planes_of = [1, *pixels][-2:], functools.partial(_Planes, convolution, chosen)
+    sizes, planes_of = [1, *pixels][-2:], functools.partial(_Planes, convolution, engine)
     layout, count = planes_of(*sizes), as_value(batch) * channels
     (planes,) = dispatch(
         f"{symbol}_pad",
@@ -165,7 +175,11 @@ def _build(convolution: Convolution, chosen: isa.Isa, symbol: str, given: Mappin
         [([count * layout.channel_size], F32)],
         lambda height, width, *buffers: planes_of(height, width).fill(*buffers),
     )
-    inputs = [planes, codecs.decoded(given["weight"], convolution.dtype), *([given["bias"]] if "bias" in given else [])]
+    inputs = [
+        planes,
+        left_operand(engine, given["weight"], convolution.dtype),
+        *([given["bias"]] if "bias" in given else []),
+    ]
     shape = [batch, convolution.filters, *[layout.rows.outputs, layout.columns.outputs][-len(pixels) :]]
     stored = shape if len(pixels) == 1 else [*shape[:-1], layout.columns.extent]
     (result,) = dispatch(

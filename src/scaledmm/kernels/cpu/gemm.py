@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from scaledmm.core.dtypes import BF16, DType
 from scaledmm.core.layouts import ceil_div
 from scaledmm.ir import vectors
 from scaledmm.ir.control import loop
@@ -15,6 +16,7 @@ from scaledmm.ir.dispatch import Buffer, scratch, workgroup
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import F32, I32, vector
 from scaledmm.ir.values import Value, as_value, constant
+from scaledmm.kernels import codecs
 from scaledmm.kernels.cpu.isa import Isa
 from scaledmm.kernels.cpu.matmul.engines import Floats, Pairs
 
@@ -37,24 +39,39 @@ def multiply_tile(
 
     def step(word: Value, *sums: Value) -> list[Value]:
         of_b = b.load(word * panel, panel)
-        of_a = (vectors.splat(a.item(word + row).bitcast(I32), panel) for row in rows)
+        of_a = (vectors.splat(_word(a, word + row), panel) for row in rows)
         return [engine.dot(total, of_b, factor) for total, factor in zip(sums, of_a, strict=True)]
 
     return loop(0, words, 1, step, sums)
 
 
+def _word(buffer: Buffer, at: Value) -> Value:
+    return (
+        buffer.item(at).bitcast(I32) if buffer.element.bits == 32 else vectors.lane(buffer.load_as(at * 2, 1, I32), 0)
+    )
+
+
+def engine_for(isa: Isa, dtype: DType, k: int | None) -> Floats | Pairs:
+    """A row of bfloat16 is read as it lies, so it must be whole pairs."""
+    return Pairs(isa) if isa.pair_dot and dtype == BF16 and k and k % 2 == 0 else Floats(isa)
+
+
+def left_operand(engine: Floats | Pairs, tensor: Value, dtype: DType) -> Value:
+    return tensor if isinstance(engine, Pairs) else codecs.decoded(tensor, dtype)
+
+
 @dataclass(frozen=True)
 class Gemm:
-    """A float32 A [m, k] times a B [k, n] that a function reads. The grid's last axis is the caller's batch."""
+    """A `left_operand` [m, k] times a B [k, n] that a function reads. The grid's last axis is the caller's batch."""
 
-    isa: Isa
+    engine: Floats | Pairs
     m: Size
     n: Size
     k: Size
 
     @property
     def panel(self) -> int:
-        return 2 * self.isa.lanes
+        return 2 * self.engine.isa.lanes
 
     @property
     def _columns(self) -> int:
@@ -68,28 +85,36 @@ class Gemm:
     def run(
         self, a: Buffer, read: Callable[[Value, Value], Value], write: Callable[[Value, Value, Value], None]
     ) -> None:
-        """The work of one workgroup. `read(k, column)` gives a panel of B, and `write(row, column, sums)` takes one."""
-        panel, height, chunk = self.panel, tile_height(self.isa, self.m), _CHUNK_WORDS // self.panel
-        staged, totals = scratch(_CHUNK_WORDS, F32), scratch((_BAND + height) * panel, F32)
+        """The work of one workgroup.
+
+        `read(k, column)` gives a panel of B in float32, and `write(row, column, sums)` takes one.
+        """
+        panel, height, chunk = self.panel, tile_height(self.engine.isa, self.m), _CHUNK_WORDS // self.panel
+        staged, totals = scratch(_CHUNK_WORDS, I32), scratch((_BAND + height) * panel, F32)
         first, zeros = workgroup(1) * _BAND, constant(0.0, vector(panel, F32))
-        count = (self.m - first).min(_BAND)
+        count, words = (self.m - first).min(_BAND), self.k // self.engine.depth
+
+        def words_of_b(word: Value, column: Value) -> Value:
+            if isinstance(self.engine, Floats):
+                return read(word, column).bitcast(I32)
+            return read(word * 2, column).bitcast(I32) >> 16 | read(word * 2 + 1, column).bitcast(I32)
 
         def add_chunk(column: Value, start: Value) -> None:
-            length = (self.k - start).min(chunk)
+            length = (words - start).min(chunk)
 
             def add_tile(row: Value) -> None:
                 """Rows past the last repeat it."""
-                rows = [(first + row + index).min(self.m - 1) * self.k + start for index in range(height)]
-                tile = multiply_tile(Floats(self.isa), [zeros] * height, a, rows, staged, length)
+                rows = [(first + row + index).min(self.m - 1) * words + start for index in range(height)]
+                tile = multiply_tile(self.engine, [zeros] * height, a, rows, staged, length)
                 for index, sums in enumerate(tile):
                     totals.store((row + index) * panel, totals.load((row + index) * panel, panel) + sums)
 
-            loop(0, length, 1, lambda k: staged.store(k * panel, read(start + k, column)))
+            loop(0, length, 1, lambda k: staged.store(k * panel, words_of_b(start + k, column)))
             loop(0, count, height, add_tile)
 
         def multiply_panel(column: Value) -> None:
             loop(0, ceil_div(count, height) * height, 1, lambda row: totals.store(row * panel, zeros))
-            loop(0, self.k, chunk, lambda start: add_chunk(column, start))
+            loop(0, words, chunk, lambda start: add_chunk(column, start))
             loop(0, count, 1, lambda row: write(first + row, column, totals.load(row * panel, panel)))
 
         start = workgroup(0) * self._columns
