@@ -17,19 +17,10 @@ from pathlib import Path
 import layers
 import torch
 from models import MODELS
-from torchao import quantization as q
-from torchao.prototype import mx_formats as mx
+from recipes import RECIPES, in_bfloat16, quantised
 
 import scaledmm
 
-FP4 = torch.float4_e2m1fn_x2
-RECIPES = {
-    "fp8": lambda: q.Float8DynamicActivationFloat8WeightConfig(granularity=q.PerRow()),
-    "mxfp8": mx.MXDynamicActivationMXWeightConfig,
-    "mxfp4": lambda: mx.MXDynamicActivationMXWeightConfig(activation_dtype=FP4, weight_dtype=FP4),
-    "nvfp4": lambda: mx.NVFP4DynamicActivationNVFP4WeightConfig(use_triton_kernel=False),
-    "fp8-weights": q.Float8WeightOnlyConfig,
-}
 HOPELESS = 2  # times as slow as the other type, after which eager bfloat16 is not timed again
 
 
@@ -53,22 +44,11 @@ def bfloat16_is_worth_timing():
     return times[torch.bfloat16] < HOPELESS * times[torch.float32]
 
 
-def in_bfloat16(inputs):
-    return tuple(x.bfloat16() if x.is_floating_point() else x for x in inputs)
-
-
 def eager_entrants(module, inputs):
     entrants = {"float32": functools.partial(module, *inputs)}
     if bfloat16_is_worth_timing():
         entrants["bfloat16"] = functools.partial(copy.deepcopy(module).bfloat16(), *in_bfloat16(inputs))
     return entrants
-
-
-def quantised(workload, recipe):
-    module = copy.deepcopy(workload.model).bfloat16()
-    with scaledmm.emulate():
-        q.quantize_(module, RECIPES[recipe]())
-    return module
 
 
 def compile_to(folder, workload, recipe, arguments):

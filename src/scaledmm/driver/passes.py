@@ -69,6 +69,7 @@ STAGES = {
     "iree": (
         Pass("lower-tosa", "lowering.tosa:lower_tosa", "lower TOSA to linalg and arith"),
         Pass("bind-weights", "lowering.binding.parameters:bind_weights", "make weights IREE's named parameters"),
+        Pass("hoist-size-checks", "lowering.size_checks:hoist_size_checks", "check the inputs' sizes before any work"),
         Pass("protect-inputs", "lowering.inputs:protect_inputs", "keep IREE from updating an input in place"),
         Pass("describe-device", "kernels.gpu.device:describe_device", "describe a GPU that IREE has no entry for"),
     ),

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from scaledmm.core.dtypes import F32
-from scaledmm.core.operands import Operand
 from scaledmm.exporter import quantisers
 from scaledmm.ir import tosa, tosa_checksums
 from scaledmm.ir.types import Type, tensor
@@ -43,11 +42,5 @@ def checksummed_body(matmul: Matmul, given: Mapping[Role, Value], successor: boo
         else:  # a fnuz type, which the description no longer has
             marked = operands
     result = body.build(computed, operands, successor)
-    if _is_as_described(marked[Role.A], described.a) and _is_as_described(marked[Role.B], described.b):
-        tosa_checksums.add_checksum(result, tosa_checksums.Checksummed(described, marked, layer))
+    tosa_checksums.add_checksum(result, tosa_checksums.Checksummed(described, marked, layer))
     return result
-
-
-def _is_as_described(value: Value, operand: Operand) -> bool:
-    """A description has no place for the extra scales that a block-scaled type forces on NVFP4."""
-    return interface.is_mx(operand) or not tosa.block_element(value.type)

@@ -45,10 +45,11 @@ def saved(tmp_path_factory):
     return module, x, path
 
 
-def test_reading_back_fuses_each_quantiser(saved, capsys):
+@pytest.mark.parametrize("tosa_op", ["matmul_t_block_scaled", "matmul_t"])
+def test_reading_back_fuses_each_quantiser(tosa_op, saved, capsys):
     module, x, path = saved
     emitted = path.with_suffix(".mlir")
-    assert main(["compile", str(path), "--emit", "tosa", "-o", str(emitted)]) == 0
+    assert main(["compile", str(path), "--emit", "tosa", "--tosa-op", tosa_op, "-o", str(emitted)]) == 0
     for target in "cpu", "cuda:sm_100", "rocm:gfx950":
         kernels = []
         for source in path, emitted:

@@ -21,13 +21,20 @@ from scaledmm.ir.types import Type
 from scaledmm.ir.values import Value
 from scaledmm.ops.matmul import SIDES, Matmul, Role
 
+_E8M0_ONE = 127
 _UNIT_SCALE = Batches(None, dtypes.F32, ("one", np.ones((1, 1, 1), np.float32)))
 
 
 def describe_checksummed(operation: mlir.Operation, checksummed: Checksummed, constants: Constants) -> None:
     values = dict(checksummed.arguments)
-    for roles in SIDES:
-        values |= zip(roles, planes(values[roles[0]]), strict=False)
+    for operand, roles in zip((checksummed.matmul.a, checksummed.matmul.b), SIDES, strict=True):
+        elements, *scales = planes(values[roles[0]])
+        if scales and operand.scale != MX_SCALE:
+            # A block-scaled type forces E8M0 scales on NVFP4. The description holds only while they are all 1.
+            found = constants.find(scales.pop())
+            if found is None or (found[1] != _E8M0_ONE).any():
+                return
+        values |= zip(roles, (elements, *scales), strict=False)
     operation.location = location(dataclasses.replace(origin(operation), layer=checksummed.layer))
     with before(operation):
         given = {role: _batches(value, operation, constants) for role, value in values.items()}

@@ -5,7 +5,8 @@ import torch
 from support import torchao_models
 from support.checkpoints import FIXTURES, eager_logits, error, random_model
 from support.gpu import simulation
-from support.gpu.builds import build
+from support.gpu.builds import build, exported
+from support.gpu.cases import dynamic_rows
 from torch.export import Dim
 
 import scaledmm
@@ -64,3 +65,11 @@ def test_an_mlp_with_a_dynamic_m(recipe, target, launches_for_many_rows, tmp_pat
     for x, got in zip(inputs, results, strict=True):
         with scaledmm.emulate():
             torch.testing.assert_close(simulation.as_tensor(got, torch.bfloat16), module(x), rtol=2**-7, atol=2**-9)
+
+
+def test_the_sizes_of_quantised_inputs_are_checked_before_the_first_launch(tmp_path):
+    module, machine = dynamic_rows(), simulation.Machine("cuda:sm_90")
+    made = build(tmp_path, exported(module, dynamic_m=True), "cuda:sm_90")
+    script = "model = scaledmm.load(value[0]); note('start'); model(*value[1]); note('end')"
+    machine.python(script, (made.folder, list(map(simulation.as_array, module.inputs()))))
+    assert machine.costs("start", "end").submissions == 1

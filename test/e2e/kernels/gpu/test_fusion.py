@@ -27,7 +27,7 @@ class Blocks(torch.nn.Module):
 
     def forward(self, x):
         first, gate, up, down, early, by_heads, by_tokens, masked, halves = self.linears
-        residual = x + first(x * 2)
+        residual = x + first(x * x[0, 0].cos() * x[0, 0, 0].exp())
         normed = self.norm(residual)
         y = residual + down(F.silu(gate(normed)) * up(normed))
         sine = x.sin()

@@ -44,11 +44,12 @@ def add_generic(graph: Graph, generic: mlir.Operation, form: Form, add_input: Ca
     combiner = _combiner(Value(result), block, output) if reduced else None
     if combiner:
         result = next(each for each in combiner.operands if each != block.arguments[len(inputs)])
-    found = body.number(Value(result))
-    forms = [_input_form(loops, own) for own in maps]
+    found, start = body.number(Value(result)), combiner and _start(output)
+    forms = [_input_form(loops, own, form.by_row) for own in maps]
+    # Nothing may be refused from here on, since the inputs' nodes would stay in the graph.
     nodes = tuple((add_input(x, own), axes) for x, (own, axes) in zip(inputs, forms, strict=True))
     node = graph.add(Map(nodes, tuple(body.steps), found))
-    return graph.add(Reduction(node, width, combiner.name, _start(output))) if combiner else node
+    return graph.add(Reduction(node, width, combiner.name, start)) if combiner else node
 
 
 def _require(condition: object) -> None:
@@ -73,12 +74,12 @@ def _divided(sizes: list[int | None], width: int) -> _Loops:
     return _Loops([loop for loop, size in enumerate(sizes) if size != 1], columns)
 
 
-def _input_form(loops: _Loops, own: list[int]) -> tuple[Form, tuple[Axis, ...]]:
+def _input_form(loops: _Loops, own: list[int], by_row: bool) -> tuple[Form, tuple[Axis, ...]]:
     own = [loop for loop in own if loop in loops.of_rows or loop in loops.of_columns]
     axes = tuple(loops.of_columns[loop] for loop in own if loop in loops.of_columns)
     leading = own[: len(own) - len(axes)]
     _require(leading in ([], loops.of_rows) and not set(own[len(leading) :]) & set(loops.of_rows))
-    return Form(math.prod(axis.size for axis in axes), leading == loops.of_rows), axes
+    return Form(math.prod(axis.size for axis in axes), by_row and leading == loops.of_rows), axes
 
 
 def _combiner(result: Value, block: mlir.Block, output: Value) -> mlir.Operation:

@@ -16,7 +16,7 @@ from scaledmm.kernels.gpu.rows.generics import NotByRowsError, add_generic
 from scaledmm.kernels.gpu.rows.graph import Form, Graph, Load, Slice
 from scaledmm.kernels.kernel import Site
 
-_MOST_GENERICS, _MOST_SIZES = 64, 8
+_MOST_GENERICS, _MOST_SIZES = 40, 8
 _SIZE_QUERIES = ("tensor.dim", "torch.aten.size.int", "torch.aten.sym_size.int", "torch.bind_symbolic_shape")
 _TAKEN_IN = "operations that a kernel has taken in"  # a key of `Site.built`
 
