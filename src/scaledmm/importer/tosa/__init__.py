@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Iterator
+
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
 from scaledmm.importer.tosa import matmuls, planes
 from scaledmm.importer.tosa.constants import Constants
 from scaledmm.importer.tosa.inlining import inline_tosa_functions
 from scaledmm.ir import dialect, tosa, tosa_checksums
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, origin
+from scaledmm.ir.program import Program, before, operands, origin
 from scaledmm.ir.types import Type
+from scaledmm.ir.values import create
 
 
 def describe_tosa_calls(program: Program) -> None:
@@ -24,18 +28,27 @@ def describe_tosa_calls(program: Program) -> None:
         if dialect.DESCRIPTION in function.attributes:  # nothing vouches for it
             del function.attributes[dialect.DESCRIPTION]
     _refuse_unreadable(program)
+    marked = list(_checksummed(program))
     planes.split_producers(program)
     constants = Constants(program)
-    for operation in tosa.operations(program):
-        if tosa_checksums.CHECKSUM in operation.attributes and (
-            checksummed := tosa_checksums.read_checksummed(operation)
-        ):
-            matmuls.describe_checksummed(operation, checksummed, constants)
+    for operation, checksummed, holder in marked:
+        arguments = dict(zip(checksummed.arguments, operands(holder), strict=True))
+        holder.erase()
+        matmuls.describe_checksummed(operation, dataclasses.replace(checksummed, arguments=arguments), constants)
     tosa.erase_dead(program)
     for operation in program.operations("tosa.matmul_t_block_scaled", "tosa.matmul_t"):
         matmuls.describe(operation, constants)
     planes.split_users(program)
     constants.hoist()
+
+
+def _checksummed(program: Program) -> Iterator[tuple[mlir.Operation, tosa_checksums.Checksummed, mlir.Operation]]:
+    """Read before anything is rewritten. The last op holds the arguments, so that it follows their replacements."""
+    for operation in tosa.operations(program):
+        if tosa_checksums.CHECKSUM in operation.attributes and (found := tosa_checksums.read_checksummed(operation)):
+            with before(operation):
+                holder = create("scaledmm.arguments", list(found.arguments.values()))
+            yield operation, found, holder
 
 
 def _refuse_unreadable(program: Program) -> None:
