@@ -26,6 +26,15 @@ def elementwise(got: Tensor, eager: Tensor) -> Tensor:
     return errors.masked_fill(_same(got, eager), 0)
 
 
+def of_sums(got: Tensor, exact: Tensor, terms: Tensor) -> Tensor:
+    """Each term may have been rounded to the result's type. `terms` are the sums of their magnitudes."""
+    if got.shape != exact.shape:
+        return torch.tensor(math.inf)
+    allowed = floats.last_place(exact.double().abs(), got.dtype) + _precision(got.dtype) * terms.double()
+    errors = ((got.double() - exact.double()).abs() / allowed).nan_to_num(math.inf, math.inf)
+    return errors.masked_fill(_same(got, exact.to(got.dtype)), 0)
+
+
 def end_to_end(shipped: Tensor, probed: Tensor, eager: Tensor, requantises: bool) -> tuple[float, float]:
     """The relative error of an output of the unprobed model against a plain eager run, and what is allowed.
 

@@ -17,6 +17,7 @@ from scaledmm.cli.main import main
 from scaledmm.driver import pipeline
 from scaledmm.importer import out_overloads
 from scaledmm.importer.custom_ops import quantisers
+from scaledmm.lowering.describing import layers
 from scaledmm.runtime.executable import Executable
 
 
@@ -202,3 +203,20 @@ def test_a_missing_device_is_refused_before_anything_is_compiled(saved, plant):
     plant(lambda trace: pytest.fail("compiled"))
     with pytest.raises(scaledmm.DeviceError):
         scaledmm.verify(saved, target="rocm:gfx950")
+
+
+class Attention(torch.nn.Module):
+    def forward(self, q, k, v):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+
+def test_attention_may_round_its_weights_but_not_have_another_scale(monkeypatch):
+    """Two large values cancel in each result, so a weight's last bit shows in it."""
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, 4, 64, 32)
+    k[:, :, 1], v[:, :, 0, 0], v[:, :, 1, 0] = k[:, :, 0] * 1.02, 3000, -3000
+    inputs = q.bfloat16(), k.bfloat16(), v.bfloat16()
+    assert scaledmm.verify(Attention(), inputs).ok
+    described = layers.Attention
+    monkeypatch.setattr(layers, "Attention", lambda *given: described(*given[:4], given[4] * 1.05, *given[5:]))
+    assert [row.ok for row in scaledmm.verify(Attention(), inputs).rows if row.recipe == "attention"] == [False]
