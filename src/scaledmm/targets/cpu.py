@@ -34,7 +34,7 @@ _X86 = {
     "znver4": _ZEN4,
     "znver5": f"{_ZEN4} avxvnni avx512vp2intersect",
 }
-_ARM = {"armv8": "neon", "aarch64": "neon dotprod"}
+_ARM = {"armv8": "neon", "aarch64": "neon dotprod", "aarch64-i8mm": "neon dotprod i8mm"}
 
 _LINUX_NAMES = {
     "pni": "sse3",

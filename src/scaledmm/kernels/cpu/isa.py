@@ -48,6 +48,7 @@ class Isa:
     control: FloatControl
     lookups: Mapping[tuple[int, int], str] = field(default_factory=dict)  # by an entry's bits, and the entries
     byte_dot: ByteDot | None = None
+    byte_matrix: str = ""  # an instruction that multiplies 2 x 8 signed bytes by 8 x 2
     pair_dot: bool = False  # whether it has vdpbf16ps
     scalef: bool = False
     halves: bool = True  # whether it converts float16
@@ -89,6 +90,24 @@ class Isa:
             return vectors.assembly("", "=v,0", [sums + vectors.intrinsic(dot.intrinsic, [x, y], sums.type)], sums.type)
 
         return self._by_register(step, sums, x, y).bitcast(I32)
+
+    def multiply_byte_matrices(self, sums: Value, x: Value, y: Value) -> Value:
+        """Each four lanes are a 2 x 2 matrix of sums, and in `x` and `y` two rows of eight bytes. Adds x times y.T."""
+        if self.native:
+
+            def step(sums: Value, *sides: Value) -> Value:
+                return vectors.intrinsic(
+                    self.byte_matrix, [sums, *(vectors.reinterpret(s, I8) for s in sides)], sums.type
+                )
+
+            return self._by_register(step, sums, x, y)
+        lanes = range(vectors.lanes_of(sums))
+        for word in 0, 1:
+            of_x = vectors.shuffle(x, (lane // 2 * 2 + word for lane in lanes))
+            sums = self.dot_bytes(
+                sums, of_x, vectors.shuffle(y, (lane // 4 * 4 + lane % 2 * 2 + word for lane in lanes))
+            )
+        return sums
 
     def byte_sums(self, sums: Value) -> Value:
         assert self.byte_dot is not None
@@ -182,6 +201,9 @@ _VNNI = replace(
     _AVX512, name="avx512-vnni", needs=f"{_AVX512.needs} avx512vnni", byte_dot=ByteDot("x86.avx512.vpdpbusd.512")
 )
 _BF16_LOOKUPS = {(8, 128): "x86.avx512.vpermi2var.qi.512", (16, 32): "x86.avx512.permvar.hi.512"}
+_NEON_DOT = Isa(
+    "neon-dot", "neon dotprod", 4, 32, _FPCR, {(8, 16): "aarch64.neon.tbl1"}, ByteDot("aarch64.neon.sdot", False)
+)
 
 # The best comes first.
 ISAS = (
@@ -197,7 +219,8 @@ ISAS = (
     replace(_AVX2, name="avx2-zen", needs=f"{_AVX2.needs} sse4a", fast_subnormals=True),  # only AMD has SSE4a
     _AVX2,
     Isa("sse2", "sse2", 4, 16, _MXCSR, halves=False, fused=False),
-    Isa("neon-dot", "neon dotprod", 4, 32, _FPCR, {(8, 16): "aarch64.neon.tbl1"}, ByteDot("aarch64.neon.sdot", False)),
+    replace(_NEON_DOT, name="neon-i8mm", needs=f"{_NEON_DOT.needs} i8mm", byte_matrix="aarch64.neon.smmla"),
+    _NEON_DOT,
     Isa("neon", "neon", 4, 32, _FPCR, {(8, 16): "aarch64.neon.tbl1"}),
 )
 

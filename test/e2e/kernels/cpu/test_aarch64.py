@@ -38,6 +38,7 @@ def emulated(folder, cpu, inputs, count):
     ("target", "cpu", "kernel", "recipes"),
     [
         ("cpu:aarch64", "neoverse-n1", "neon-dot int8", ("mxfp4", "nvfp4_two_level", "rowwise", "mxfp8")),
+        ("cpu:aarch64-i8mm", "max", "neon-i8mm int8", ("mxfp4", "nvfp4_two_level")),
         ("cpu:armv8", "cortex-a53", "neon f32", ("mxfp4",)),
     ],
 )

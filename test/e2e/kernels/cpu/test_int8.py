@@ -81,6 +81,7 @@ KERNELS = {
     "avx2": {"nvfp4": FUSED, "mxfp4": FUSED, "int8": "f32"},
     "avx512-vnni emulated": {"mxfp4": FUSED},
     "neon-dot emulated": {"nvfp4": FUSED},
+    "neon-i8mm emulated": {"nvfp4": FUSED},
     "sse2": {"nvfp4": "f32, fused quantiser"},
 }
 

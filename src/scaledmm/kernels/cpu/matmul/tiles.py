@@ -49,6 +49,7 @@ class Tile:
     def _sums(self, start: Value, stop: Value) -> list[Value]:
         """The unscaled sums of one block."""
         plan, engine = self.plan, self.plan.engine
+        by_pairs = isinstance(engine, Bytes) and plan.isa.byte_matrix and self.height % 2 == 0
         if isinstance(engine, Bytes):
             zero = constant(0, vector(plan.panel, I32))
             rows = range(self.height)
@@ -58,7 +59,9 @@ class Tile:
             wanted = _CHAINS if plan.block > 32 else _CHAINS // 2 // engine.depth
             chains = max(1, wanted // self.height)
             sums = [constant(0.0, vector(plan.panel, F32))] * (self.height * chains)
-        sums = self._step(start, *sums) if self._run == plan.block else loop(start, stop, self._run, self._step, sums)
+        step = self._step_by_pairs if by_pairs else self._step
+        sums = step(start, *sums) if self._run == plan.block else loop(start, stop, self._run, step, sums)
+        sums = _rows_of_pairs(sums) if by_pairs else sums
         sums = [engine.total(functools.reduce(operator.add, sums[row :: self.height])) for row in range(self.height)]
         # A's block scales, if it has any, undo the gain for free.
         return sums if plan.parts or plan.sum_gain == 1 else [row * (1 / plan.sum_gain) for row in sums]
@@ -76,6 +79,19 @@ class Tile:
                 sums[chain] = engine.dot(sums[chain], b, self._word(row, at // engine.depth, index))
         return sums
 
+    def _step_by_pairs(self, at: Value, *carried: Value) -> list[Value]:
+        """Two rows and two words at a time. Their sums lie in 2 x 2 matrices, one for each two columns."""
+        panel, sums, words = self.plan.panel, list(carried), self.b.words(at, self._run)
+        self._prefetch_next_tile(at)
+        for index, pair in enumerate(zip(words, words, strict=True)):
+            b, first = vectors.interleave(*pair), at // self.plan.engine.depth + self.record + 2 * index
+            for row in range(0, self.height, 2):
+                a = vectors.concatenate([self.prepared.load(first + (row + i) * self.plan.record, 2) for i in (0, 1)])
+                a = vectors.shuffle(a, (lane % 4 for lane in range(2 * panel)))
+                total = self.plan.isa.multiply_byte_matrices(vectors.concatenate(sums[row : row + 2]), a, b)
+                sums[row : row + 2] = vectors.split(total, panel)
+        return sums
+
     def _prefetch_next_tile(self, at: Value) -> None:
         if isinstance(self.b, Packed):  # then A is small enough to be in the cache
             return
@@ -89,3 +105,12 @@ class Tile:
         return vectors.splat(
             self.prepared.item(variable + self.record + (row * self.plan.record + fixed)), self.plan.panel
         )
+
+
+def _rows_of_pairs(sums: Sequence[Value]) -> list[Value]:
+    columns = range(vectors.lanes_of(sums[0]))
+    return [
+        vectors.shuffle(first, (column // 2 * 4 + row * 2 + column % 2 for column in columns), second)
+        for first, second in zip(sums[::2], sums[1::2], strict=True)
+        for row in (0, 1)
+    ]
