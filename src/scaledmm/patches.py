@@ -38,6 +38,37 @@ def export_keeping_copies() -> contextlib.AbstractContextManager[object]:
 
 
 @contextlib.contextmanager
+def losses_taking_their_schemas() -> Iterator[None]:
+    """With dynamic sizes, tracing gives these ops' arguments to functions that expect those of `torch.nn.functional`.
+
+    Two then fail, and `nll_loss` takes the number of its reduction for `size_average`.
+    """
+    import torch
+    from torch._decomp import decomposition_table
+    from torch._refs.nn import functional
+
+    def taking_schema(op: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+            given["reduction"] = ("none", "mean", "sum")[given.get("reduction", 1)]
+            first, *rest = given
+            return getattr(functional, op._opname)(given[first], **{name: given[name] for name in rest})
+
+        return call
+
+    ops = [
+        getattr(torch.ops.aten, name).default for name in ("nll_loss", "hinge_embedding_loss", "margin_ranking_loss")
+    ]
+    with _TABLES_LOCK:
+        originals = {op: decomposition_table[op] for op in ops}
+        decomposition_table.update({op: taking_schema(op) for op in ops})
+        try:
+            yield
+        finally:
+            decomposition_table.update(originals)
+
+
+@contextlib.contextmanager
 def serialiser_knowing_fp4() -> Iterator[None]:
     """The dtype tables of `torch.export.save` and `load` lack FP4."""
     import torch

@@ -91,3 +91,18 @@ import torchao.quantization
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0 and "is an Enum subclass" in done.stderr, done.stderr
+
+
+class Loss(torch.nn.Module):
+    def forward(self, x, target):
+        return torch.nn.functional.nll_loss(x, target, reduction="none")
+
+
+def test_tracing_still_reduces_a_loss_that_it_should_not():
+    def shape(context):
+        with context:
+            sizes = {1: torch.export.Dim.DYNAMIC}, None
+            program = torch.export.export(Loss(), (torch.ones(2, 5), torch.tensor([1, 2])), dynamic_shapes=sizes)
+            return program.run_decompositions({}).graph.output_node().args[0][0].meta["val"].shape
+
+    assert (shape(patches.losses_taking_their_schemas()), shape(contextlib.nullcontext())) == ((2,), ())

@@ -104,7 +104,8 @@ def _tracing() -> Iterator[None]:
     try:
         with _TRACING_LOCK, warnings.catch_warnings(), patches.export_failures_hidden():
             warnings.simplefilter("ignore", FutureWarning)
-            yield
+            with patches.losses_taking_their_schemas():
+                yield
     except Error:
         raise
     except Exception as error:

@@ -36,7 +36,8 @@ def to_program(trace: Trace, is_core: decompositions.IsCore = decompositions.is_
     fold_constants(trace)
     workarounds.rewrite(trace)
     _return_state(trace)
-    refusals = decompositions.decompose(trace, is_core)
+    with patches.losses_taking_their_schemas():
+        refusals = decompositions.decompose(trace, is_core)
     skip_views(trace.graph)
     effects.keep_assertions(trace.graph)  # those of the decompositions
     for node in trace.graph.find_nodes(op="placeholder"):

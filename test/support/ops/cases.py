@@ -101,7 +101,13 @@ def _of_opinfo(op, kind, chance):
 def _samples(op, kind, dtype, chance):
     samples = list(enumerate(op.sample_inputs("cpu", dtype)))
     for index, sample in chance.sample(samples, len(samples)):
-        leaves, spec = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
+        # Resizing repeats values. Their order must then be defined, and a sorter would no longer sort.
+        args, kwargs = sample.args, sample.kwargs
+        if kind == "dynamic" and kwargs.get("sorter") is not None:
+            continue
+        if (op.name, kind) == ("argsort", "dynamic"):
+            kwargs, args = kwargs | dict(zip(("dim", "descending"), args, strict=False), stable=True), ()
+        leaves, spec = pytree.tree_flatten(((sample.input, *args), kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         if all(x.layout == torch.strided and not x.is_complex() and x.numel() <= _LARGEST for x in tensors):
             inputs = tuple(x.detach().clone(memory_format=torch.contiguous_format) for x in tensors)
@@ -159,8 +165,9 @@ def _made_dynamic(case, chance):
 
 
 def _resized(x, size, other):
+    """What is sorted stays so."""
     for axis in range(x.dim()):
-        x = x.index_select(axis, torch.arange(other) % size) if x.shape[axis] == size else x
+        x = x.index_select(axis, torch.arange(other) * size // other) if x.shape[axis] == size else x
     return x
 
 

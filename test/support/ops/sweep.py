@@ -134,6 +134,10 @@ def _fault(case, inputs, passed, results):
             "sort"
         ):
             expected[1] = results[1]
+    if "/edges/" in case.name:
+        # Eager's vectorised kernels give NaN where a step overflows, as in fmod(1e30, 1e-30). Its others do not.
+        exact = pytree.tree_leaves(case.function(*(x.double() if x.is_floating_point() else x for x in inputs)))
+        expected = [_or_exact(*each) for each in zip(results, expected, exact, strict=True)]
     faults = [difference(got, wanted) for got, wanted in zip(results, expected, strict=True)]
     if any(faults) and any(x.dtype == torch.bfloat16 for x in inputs):
         # Some of eager's own kernels round at every step.
@@ -143,6 +147,11 @@ def _fault(case, inputs, passed, results):
             for fault, got, wanted in zip(faults, results, wide, strict=True)
         ]
     return next(filter(None, faults), None)
+
+
+def _or_exact(got, eager, exact):
+    comparable = got.shape == eager.shape and eager.is_floating_point()
+    return torch.where(eager.isnan() & ~got.isnan(), exact.to(eager.dtype), eager) if comparable else eager
 
 
 def _axes_of(x, index):

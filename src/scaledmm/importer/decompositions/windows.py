@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scaledmm.importer.decompositions.rules import along, in_float32, is_static, rule, trailing
+from scaledmm.importer.decompositions.rules import RefusedError, along, in_float32, is_static, rule, trailing
 from scaledmm.importer.editing import aten
 
 
@@ -125,3 +125,11 @@ def _im2col(x: Tensor, kernel: Any, dilation: Any, padding: Any, stride: Any) ->
     places = [rows.places[:, None, :, None], columns.places[:, None]]
     inside = rows.inside[:, None, :, None] & columns.inside[:, None]
     return torch.where(inside, aten._unsafe_index(x, [*[None] * (x.dim() - 2), *places]), x.new_zeros(()))
+
+
+@rule(aten.upsample_bilinear2d, aten.upsample_bicubic2d, aten._upsample_bilinear2d_aa, aten._upsample_bicubic2d_aa)
+def _interpolate(x: Tensor, *_: object, **__: object) -> object:
+    if not x.is_floating_point():
+        cause = "of integers rounds in fixed point, in a way that differs among PyTorch's own kernels"
+        raise RefusedError(cause, "convert the image to float32 first")
+    return NotImplemented

@@ -136,3 +136,22 @@ func.func @main(%x: tensor<3xf32>) -> tensor<3xf32> {
     with pytest.warns(UserWarning, match=r"m\.mlir:4: tosa\.floor .* untested") as caught:
         scaledmm.compile(tmp_path / "m.mlir")
     assert sum("untested" in str(warning.message) for warning in caught) == 1
+
+
+class Losses(torch.nn.Module):
+    def forward(self, x, classes):
+        signs = x.sign()
+        losses = (F.nll_loss, x, classes), (F.hinge_embedding_loss, x, signs), (F.margin_ranking_loss, x, x * x, signs)
+        return [loss(*given, reduction=how) for loss, *given in losses for how in ("none", "mean", "sum")]
+
+
+def test_each_reduction_of_a_loss_with_dynamic_sizes():
+    example, inputs = ((torch.randn(rows, 5), torch.arange(rows) % 5) for rows in (4, 7))
+    program = torch.export.export(Losses(), example, dynamic_shapes=({0: Dim.DYNAMIC}, {0: Dim.DYNAMIC}))
+    torch.testing.assert_close(scaledmm.compile(program, threads=1)(*inputs), Losses()(*inputs))
+
+
+def test_interpolating_integers_is_refused():
+    image = torch.arange(16, dtype=torch.uint8).view(1, 1, 4, 4)
+    with pytest.raises(scaledmm.UnsupportedProgramError, match=r"upsample_bilinear2d.* convert the image to float32"):
+        scaledmm.compile(torch.nn.Upsample(scale_factor=2, mode="bilinear"), (image,))
