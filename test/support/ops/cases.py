@@ -105,7 +105,7 @@ def _samples(op, kind, dtype, chance):
         args, kwargs = sample.args, sample.kwargs
         if kind == "dynamic" and kwargs.get("sorter") is not None:
             continue
-        if (op.name, kind) == ("argsort", "dynamic"):
+        if kind == "dynamic" and op.name in ("sort", "argsort"):
             kwargs, args = kwargs | dict(zip(("dim", "descending"), args, strict=False), stable=True), ()
         leaves, spec = pytree.tree_flatten(((sample.input, *args), kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
