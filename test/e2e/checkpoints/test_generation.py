@@ -4,7 +4,6 @@ import io
 import itertools
 import json
 import os
-import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -137,7 +136,7 @@ def test_a_conversation_keeps_its_history_and_outlives_an_interrupt(llm, folder,
     def interrupted(self, texts, steps=itertools.count(), original=Decoder.next_logits):  # noqa: B008
         logits = original(self, texts)
         if next(steps) == 2:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
         return logits
 
     monkeypatch.setattr(Decoder, "next_logits", interrupted)

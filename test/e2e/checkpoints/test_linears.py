@@ -99,4 +99,5 @@ def test_only_plain_products_with_a_constant_matrix_are_described(dtype, bound):
     x = torch.randn(2, 7, 24, dtype=dtype)
     for got, wanted in zip(model(x), module.double()(x.double()), strict=True):
         assert (got.shape, got.dtype) == (wanted.shape, dtype) and error(got, wanted) < bound
-    assert len(calls(model)) == 6  # with the product inside the `addmm` that has an alpha
+    # An `addmm` with an alpha is taken apart in float32, so its weight stays a constant only in that type.
+    assert len(calls(model)) == 5 + (dtype == torch.float32)

@@ -153,8 +153,8 @@ def test_a_fault_before_the_copy_of_the_graph_is_found(exported, monkeypatch):
 def test_a_changed_input_is_found_and_the_callers_is_kept(monkeypatch):
     call = Executable.call
 
-    def overwriting(executable, tensors, *rest):
-        results = call(executable, tensors, *rest)
+    def overwriting(executable, tensors, *rest, **options):
+        results = call(executable, tensors, *rest, **options)
         tensors[0][1] = -5  # which changes no result
         return results
 

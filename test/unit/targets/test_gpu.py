@@ -1,4 +1,5 @@
 import ctypes
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ from scaledmm.cli.main import main
 from scaledmm.core import recipes
 from scaledmm.core.dtypes import BF16, E4M3, E4M3FNUZ, E5M2
 from scaledmm.core.operands import Operand, Quantiser
-from scaledmm.kernels import gpu as lowering
+from scaledmm.kernels.gpu import matmul as lowering
 from scaledmm.kernels.kernel import NoKernel
 from scaledmm.ops.matmul import Matmul
 from scaledmm.targets import drivers, gpu
@@ -69,16 +70,19 @@ def select(target, a=E4M3, b=E4M3, k=8192, quantiser=None, **options):
     ],
 )
 def test_bytes_go_to_a_unit_only_as_their_own_type(target, a, b, name):
-    assert select(target, a, b).name == name
+    assert select(target, a, b).name == f"{name} by Triton"
 
 
 def test_a_narrow_accumulator_states_its_bound():
-    kernels = [select("h100"), select("h100", fast_accum=True), select("l4", k=512), select("b200")]
+    kernels = [select("h100"), select("h100", fast_accum=True), select("l4", k=512, fast_accum=True), select("b200")]
     assert [kernel.sum_error for kernel in kernels] == [2**-10, 2**-7, 2**-9, 0]
 
 
-def test_a_quantiser_is_left_to_a_pass_of_its_own():
-    assert isinstance(select("h100", quantiser=Quantiser("torchao.fp8_row", BF16)), NoKernel)
+def test_without_triton_a_quantiser_is_left_to_a_pass_of_its_own(monkeypatch):
+    quantiser = Quantiser("torchao.fp8_row", BF16)
+    assert select("h100", quantiser=quantiser).name == "wgmma fp8 by Triton"
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert isinstance(select("h100", quantiser=quantiser), NoKernel)
 
 
 def test_the_command_lists_every_target(capsys):
@@ -86,4 +90,4 @@ def test_the_command_lists_every_target(capsys):
     shown = capsys.readouterr().out
     assert all(name in shown for name in [*targets.cpu.TARGETS, *gpu.BY_NAME])
     assert "mi355x): run in an interpreter of its machine code, not on a GPU" in shown
-    assert "  mfma block-scaled: MXFP4\n" in shown and "  mfma block-scaled by Triton: MXFP8\n" in shown
+    assert "  mfma block-scaled by Triton: MXFP8, MXFP4\n" in shown

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 
+from scaledmm.core.operands import Operand
 from scaledmm.ir import tensors
 from scaledmm.ir.control import loop
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.torch_types import to_builtin
 from scaledmm.ir.types import INDEX, Type, tensor
-from scaledmm.ir.values import Value, as_value
+from scaledmm.ir.values import Value, as_value, select
 from scaledmm.lowering.binding import pieces
 from scaledmm.lowering.binding.kernels import Binding
 from scaledmm.lowering.binding.matmul import packed, require_addressable
@@ -71,14 +72,25 @@ def _count_of_scales(grouped: GroupedMatmul, given: Arguments, role: Role) -> Si
 
 
 def _along_k(grouped: GroupedMatmul, binding: Binding, arguments: Arguments) -> Value:
-    """Each group is a matmul with a dynamic K. Its offsets have been checked."""
+    """Each group is a matmul with a dynamic K. IREE may check the offsets only afterwards, so bad ones are clamped."""
     each, shape = grouped.each, [grouped.groups, tensors.dim(arguments[Role.A], 0), _n(arguments)]
+    k, sides = (
+        tensors.dim(arguments[Role.A], 1) * each.a.element.per_byte,
+        list(zip((each.a, each.b), SIDES, strict=True)),
+    )
+
+    def scales_of(operand: Operand, elements: Role, length: Value) -> Size:
+        return operand.scale.size(tensors.dim(arguments[elements], 0), length) if operand.scale else 0
 
     def visit(group: Value, result: Value, start: Value, *used: Value) -> list[Value]:
-        end, given, next_used = tensors.extract(arguments[OFFSETS], group).to(INDEX), {}, []
-        for operand, (elements, scales, outer), first in zip((each.a, each.b), SIDES, used, strict=True):
-            count = operand.scale.size(tensors.dim(arguments[elements], 0), end - start) if operand.scale else 0
-            given[elements] = arguments[elements]
+        end = tensors.extract(arguments[OFFSETS], group).to(INDEX, signed=True).max(start).min(k)
+        for (operand, (elements, scales, _)), first in zip(sides, used, strict=True):
+            if scales in arguments:
+                fits = first + scales_of(operand, elements, end - start) <= tensors.dim(arguments[scales], 0)
+                end = select(fits, end, start)
+        given, next_used = {}, []
+        for (operand, (elements, scales, outer)), first in zip(sides, used, strict=True):
+            count, given[elements] = scales_of(operand, elements, end - start), arguments[elements]
             for role, span in (scales, (first, count)), (outer, (group, 1)):
                 if role in arguments:
                     given[role] = tensors.rows_of(arguments[role], *span)

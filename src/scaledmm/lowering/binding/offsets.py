@@ -72,9 +72,9 @@ def _room_for_scales(grouped: GroupedMatmul, arguments: Arguments, elements: Rol
 
 
 def _place_to_wait(binding: Binding) -> mlir.InsertionPoint:
-    """Reading the verdict makes the host wait. Where kernels clamp the offsets, that can follow all of a call's work,
+    """Reading the verdict makes the host wait. Kernels clamp the offsets, so that can follow all of a call's work,
     unless the work changes state."""
     here = mlir.InsertionPoint.current
-    if binding.description.cut == "K" or binding.program.operations(dialect.STATE_STORE):
+    if binding.program.operations(dialect.STATE_STORE):
         return here
     return mlir.InsertionPoint(here.block.operations[len(here.block.operations) - 1])
