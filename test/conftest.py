@@ -1,3 +1,5 @@
+import gc
+
 import iree.runtime
 import pytest
 import torch
@@ -44,3 +46,22 @@ def pytest_runtest_call(item):
 def pytest_itemcollected(item):
     if "vulkan" in item.fixturenames:
         item.add_marker("vulkan")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """`always("a")` marks each case of a test as exhaustive, except those whose ids hold "a"."""
+    items = yield
+    for item in items if isinstance(items, list) else ():
+        if always := item.get_closest_marker("always"):
+            for text in always.args:
+                assert any(text in each.callspec.id for each in items), f"{item.originalname} has no case {text}"
+            if not any(text in item.callspec.id for text in always.args):
+                item.add_marker("exhaustive")
+    return items
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and each collection of them would visit all of torch and transformers again."""
+    gc.freeze()
+    gc.set_threshold(20_000)

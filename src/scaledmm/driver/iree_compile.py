@@ -98,5 +98,5 @@ def _operation_at(program: Program, file: Path, line: int) -> mlir.Operation | N
         printed = Program(mlir.Module.parse(file.read_text(encoding="utf-8"), program.module.context))
     except mlir.MLIRError:
         return None
-    pairs = zip(program.operations(), printed.operations(), strict=True)
+    pairs = zip(program.operations(in_kernels=True), printed.operations(in_kernels=True), strict=True)
     return next((operation for operation, copy in pairs if origin(copy).line == line), None)

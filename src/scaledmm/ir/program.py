@@ -29,8 +29,8 @@ class Program:
         """Passes expect to run inside this."""
         return within(self.module.context)
 
-    def operations(self, *names: str) -> list[mlir.Operation]:
-        """The operations of these names, or all, in program order."""
+    def operations(self, *names: str, in_kernels: bool = False) -> list[mlir.Operation]:
+        """The operations of these names, or all, in program order. Tuned kernels hold most, and no pass edits those."""
         found = []
 
         def visit(operation: mlir.Operation) -> mlir.WalkResult:
@@ -38,7 +38,12 @@ class Program:
                 found.append(operation)
             return mlir.WalkResult.ADVANCE
 
-        self.module.operation.walk(visit)
+        for operation in (each.operation for each in self.module.body.operations):
+            if in_kernels or operation.name != "stream.executable":
+                operation.walk(visit)
+            else:
+                visit(operation)
+        visit(self.module.operation)
         return found
 
     def functions(self) -> dict[str, mlir.Operation]:

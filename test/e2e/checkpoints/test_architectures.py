@@ -36,6 +36,7 @@ def compiled(folder, kernels="tuned", target="cpu", **choices):
         ("mistral", {"sliding_window": 37}, {"kernels": "portable"}),
     ],
 )
+@pytest.mark.always("llama", "qwen2", "settings4")
 def test_logits_and_greedy_tokens(kind, settings, options, tmp_path):
     model = random_model(kind, **settings)
     model.save_pretrained(tmp_path)
@@ -75,6 +76,7 @@ def test_on_a_device_with_memory_of_its_own(vulkan, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.always("dtype0")
 def test_a_16_bit_checkpoint_is_as_close_to_float32_as_transformers_is(dtype, tmp_path):
     model, ids = random_model("llama", dtype, head_dim=32), tokens(1, 90)
     model.save_pretrained(tmp_path)
@@ -83,6 +85,7 @@ def test_a_16_bit_checkpoint_is_as_close_to_float32_as_transformers_is(dtype, tm
 
 
 @pytest.mark.parametrize("recipe", ["fp8", "nvfp4", "mxfp4a16"])
+@pytest.mark.always("mxfp4a16")
 def test_quantize_gives_eager_s_logits(recipe, tmp_path):
     random_model("qwen2", hidden_size=120, num_hidden_layers=1).save_pretrained(tmp_path)
     ids = tokens(9, 3)

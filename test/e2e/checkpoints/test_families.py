@@ -1,6 +1,4 @@
-"""Each family, compiled. A few run by default; SCALEDMM_ALL_FAMILIES=1 runs them all."""
-
-import os
+"""Each family, compiled."""
 
 import pytest
 import torch
@@ -12,27 +10,20 @@ from scaledmm import checkpoints, targets
 from scaledmm.core.options import Options
 from scaledmm.runtime.artifact import folder
 
-GPT_OSS, QWEN3_5 = "openai-gpt_oss-mxfp4", "transformers-qwen3_5_moe-fp8_finegrained"
 
-
-def by_default(some, everything):
-    return list(everything) if os.environ.get("SCALEDMM_ALL_FAMILIES") else some
-
-
-@pytest.mark.parametrize("name", by_default([GPT_OSS, QWEN3_5], BY_NAME))
+@pytest.mark.parametrize("name", BY_NAME)
+@pytest.mark.always("openai-gpt_oss-mxfp4", "transformers-qwen3_5_moe-fp8_finegrained")
 def test_each_fixture_gives_its_tool_s_logits(name):
     (ids, wanted), llm = tool_s_logits(BY_NAME[name]), scaledmm.from_pretrained(BY_NAME[name], dtype="float32")
     assert error(llm(ids[None])[0], wanted) < 1e-3
     assert error(token_by_token(llm._decoder, ids), wanted) < 1e-3
 
 
-@pytest.mark.parametrize("kind", by_default(["phi3"], SETTINGS))
+@pytest.mark.parametrize("kind", SETTINGS)
+@pytest.mark.always("phi3")
 def test_each_row_of_a_batch_gives_what_transformers_gives_it_alone(kind, tmp_path):
-    model, ids, lengths = (
-        saved_model(kind, tmp_path),
-        tokens(3, 30),
-        torch.tensor([[30], [1], [23]]),
-    )  # none passes LongRoPE's switch
+    model, ids = saved_model(kind, tmp_path), tokens(3, 30)
+    lengths = torch.tensor([[30], [1], [23]])  # none passes LongRoPE's switch
     llm = scaledmm.from_pretrained(tmp_path, context=40, rows=3)
     got = llm.generate(ids, 6, attention_mask=torch.arange(30) >= 30 - lengths)
     for row, length in zip(got, lengths, strict=True):
@@ -41,10 +32,9 @@ def test_each_row_of_a_batch_gives_what_transformers_gives_it_alone(kind, tmp_pa
     assert error(llm(ids), model(ids).logits) < 2e-5
 
 
-GPUS = [(kind, target) for kind in SETTINGS for target in ("cuda:sm_90", "rocm:gfx942")]
-
-
-@pytest.mark.parametrize(("kind", "target"), by_default([("gpt_oss", "rocm:gfx942")], GPUS))
+@pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx942"])
+@pytest.mark.parametrize("kind", SETTINGS)
+@pytest.mark.exhaustive
 def test_each_compiles_for_a_gpu(kind, target, tmp_path):
     saved_model(kind, tmp_path, torch.bfloat16)
     checkpoints.compile_to(tmp_path, tmp_path / "compiled", Options(targets.resolve(target)))

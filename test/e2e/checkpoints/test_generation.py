@@ -182,6 +182,7 @@ def test_any_change_to_a_checkpoint_changes_its_key(model, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_90", "cpu:aarch64"])
+@pytest.mark.always("aarch64")
 def test_compile_saves_it_for_another_machine(folder, target, tmp_path):
     assert main(["compile", str(folder), "-o", str(tmp_path), "--target", target, "--quantize", "mxfp8"]) == 0
     manifest = json.loads((tmp_path / "manifest.json").read_text())

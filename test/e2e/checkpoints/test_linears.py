@@ -92,6 +92,7 @@ class Products(torch.nn.Module):
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-8)])
+@pytest.mark.always("dtype0")
 def test_only_plain_products_with_a_constant_matrix_are_described(dtype, bound):
     torch.manual_seed(0)
     module, x = Products().to(dtype).requires_grad_(False), torch.randn(3, 5, 24, dtype=dtype)

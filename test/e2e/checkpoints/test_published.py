@@ -8,6 +8,7 @@ import scaledmm
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.always("fp8_block", "modelopt-llama-mixed", "quark-llama-mxfp4")
 def test_each_gives_its_tool_s_logits(name):
     tool = expected(name)
     logits = scaledmm.from_pretrained(FIXTURES / name, dtype=torch.float32, threads=1)(tool["input_ids"])

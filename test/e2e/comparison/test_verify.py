@@ -69,6 +69,7 @@ def test_a_wrong_scale_nibble_order_and_swizzle_are_each_found(plant):
 
 
 @pytest.mark.parametrize(("recipe", "kernels"), [("fp8_per_row", "tuned"), ("nvfp4", "tuned"), ("mxfp8", "portable")])
+@pytest.mark.always("nvfp4")
 def test_a_torchao_model_equals_eager_on_other_inputs(recipe, kernels):
     program = torchao_models.exported_mlp(recipe, 4, 32, dynamic=True)
     report = scaledmm.verify(program, (torchao_models.activations(7, 32, seed=5),), kernels=kernels)
@@ -142,6 +143,7 @@ class IntoOut(torch.nn.Module):
 
 
 @pytest.mark.parametrize("exported", [False, True], ids=["module", "program"])
+@pytest.mark.always("module")
 def test_a_fault_before_the_copy_of_the_graph_is_found(exported, monkeypatch):
     monkeypatch.setattr(out_overloads, "rewritten", lambda *_: contextlib.nullcontext())
     module, args = IntoOut(), (torch.full((16, 64), 4.0).to(E4M3),)

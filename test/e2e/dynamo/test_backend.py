@@ -50,6 +50,7 @@ def test_another_n_or_k_gets_its_own_kernel():
 
 
 @pytest.mark.parametrize("recipe", torchao_models.RECIPES)
+@pytest.mark.always("mxfp4", "fp8_per_row")
 def test_torchao_models_are_one_piece_with_fused_quantisers(recipe, builds, monkeypatch):
     fused, fuse = [], fusion._fuse
     monkeypatch.setattr(fusion, "_fuse", lambda *args: fused.append(fuse(*args)))

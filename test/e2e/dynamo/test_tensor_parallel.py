@@ -5,9 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[3] / "examples" / "tensor_parallel.py"
 
 
+@pytest.mark.exhaustive
 def test_two_gloo_processes_equal_one():
     """They also fill one cache at the same time, with the same entry."""
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -1,5 +1,6 @@
 """Whole transformers under torch.compile."""
 
+import pytest
 import torch
 import transformers
 from support import torchao_models
@@ -27,6 +28,7 @@ def test_a_block_is_one_piece_and_equal_blocks_compile_once(builds, iree_runs):
     assert (got - expected).norm() < 0.01 * expected.norm()
 
 
+@pytest.mark.exhaustive
 def test_prompts_of_any_length_share_their_pieces(iree_runs):
     model = quantised(random_model("llama", num_hidden_layers=2))
     prompts = [torch.arange(3, 3 + length)[None] for length in (5, 9)]

@@ -55,6 +55,7 @@ def ragged_calls():
 
 
 @pytest.mark.parametrize("flags", [(), SUCCESSOR])
+@pytest.mark.always("flags0")
 def test_constants_are_converted(emit, flags):
     calls = ragged_calls()
     path = emit(Matmuls(calls, constant="ab").export(), *flags)
@@ -96,6 +97,7 @@ def test_inputs_are_as_documented(emit, capsys):
 
 
 @pytest.mark.parametrize("flags", [(), SUCCESSOR])
+@pytest.mark.always("flags1")
 def test_a_dynamic_m(emit, flags):
     calls = [draw(recipe, 5, 8, 64, swizzle=0, bias=F32) for recipe in ("rowwise", "mxfp4")]
     path = emit(Matmuls(calls).export(dynamic_m=True), *flags)
@@ -125,6 +127,7 @@ def test_an_edit_is_honoured(emit, capsys):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.always("True")
 def test_an_mlp_equals_eager_when_it_is_read_back(emit, dynamic):
     program, x = torchao_models.exported_mlp("fp8_per_row", dynamic=dynamic), torchao_models.activations(32)
     expected, got = program.module()(x).float(), scaledmm.compile(emit(program), threads=1)(x).float()

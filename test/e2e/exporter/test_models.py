@@ -46,6 +46,7 @@ def saved(tmp_path_factory):
 
 
 @pytest.mark.parametrize("tosa_op", ["matmul_t_block_scaled", "matmul_t"])
+@pytest.mark.always("block_scaled")
 def test_reading_back_fuses_each_quantiser(tosa_op, saved, capsys):
     module, x, path = saved
     emitted = path.with_suffix(".mlir")

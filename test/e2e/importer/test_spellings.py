@@ -25,6 +25,7 @@ class IntoOut(torch.nn.Module):
 
 
 @pytest.mark.parametrize("route", ["emulate", "module", "program", "torch.compile"])
+@pytest.mark.always("program")
 def test_the_result_has_the_type_of_out(route):
     # PyTorch's own tracers take no block scales in the older op's `.out`.
     args = FOURS, ONE, TWOS, TWOS.clone() if route in ("emulate", "module") else ONE * 2

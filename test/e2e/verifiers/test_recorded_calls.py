@@ -94,6 +94,7 @@ def test_check_returns_the_unsupported_calls_that_compile_refuses():
 
 
 @pytest.mark.parametrize("kernels", ["tuned", "portable"])
+@pytest.mark.always("tuned")
 def test_every_valid_call_matches_the_reference(kernels):
     module, program = exported("valid")
     results = scaledmm.compile(program, kernels=kernels)(module.inputs)

@@ -40,6 +40,7 @@ def attention_inputs(batch, queries, keys):
 @pytest.mark.parametrize(
     "target", ["cuda:sm_80", "cuda:sm_90", "cuda:sm_100", "rocm:gfx942", "rocm:gfx1100", "rocm:gfx1201"]
 )
+@pytest.mark.always("sm_90", "gfx942")
 def test_masks_grouped_heads_and_dynamic_sizes(target, tmp_path):
     calls, (b, q, k) = [attention_inputs(2, 5, 3), attention_inputs(2, 67, 70)], [Dim.DYNAMIC] * 3
     sizes = {0: b, 1: q}, {0: b, 1: k}, {0: b, 2: q, 3: k}
@@ -51,6 +52,7 @@ def test_masks_grouped_heads_and_dynamic_sizes(target, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx950", "rocm:gfx1201"])
+@pytest.mark.always("sm_90")
 def test_the_cache_is_read_in_splits_and_in_tiles_that_mix_sequences(target, tmp_path):
     torch.manual_seed(0)
     module = Together(

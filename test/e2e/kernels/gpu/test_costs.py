@@ -32,6 +32,7 @@ def costs_of_a_token(checkpoint, folder, target, quantize=None):
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx942"])
+@pytest.mark.always("sm_90")
 def test_a_decoded_token(target, tmp_path):
     """The fixture has two layers. The other model has one, and a global scale for each of q, k and v."""
     random_model("llama", num_hidden_layers=1).save_pretrained(tmp_path)
@@ -46,6 +47,7 @@ def test_a_decoded_token(target, tmp_path):
     ("recipe", "target", "launches_for_many_rows"),
     [("mxfp4", "cuda:sm_90", 4), ("fp8_per_row", "rocm:gfx950", 4), ("fp8_per_tensor", "cuda:sm_89", 6)],
 )
+@pytest.mark.always("gfx950")
 def test_an_mlp_with_a_dynamic_m(recipe, target, launches_for_many_rows, tmp_path):
     """With many rows, a scale for the whole tensor needs a launch that finds each row's largest value."""
     module, inputs = torchao_models.quantised_mlp(recipe, 128), [torchao_models.activations(m, 128) for m in (3, 70)]

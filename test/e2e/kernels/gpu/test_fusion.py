@@ -44,6 +44,7 @@ class Blocks(torch.nn.Module):
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_80", "rocm:gfx942"])
+@pytest.mark.always("gfx942")
 def test_norms_residuals_and_what_crosses_rows(target, tmp_path):
     torch.manual_seed(0)
     module, inputs = Blocks().requires_grad_(False), [(torch.randn(batch, 5, WIDTH),) for batch in (2, 13)]
@@ -80,6 +81,7 @@ class Quantised(torch.nn.Module):
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx950"])
+@pytest.mark.always("sm_90")
 def test_each_kind_of_quantiser_gives_eager_s_codes(target, tmp_path):
     rules = ["torchao.mxfp4_rceil", "compressed-tensors.mxfp8", "torchao.nvfp4", "transformers.fp8_block"]
     module = Quantised([*rules, "torchao.fp8_row", "compressed-tensors.fp8_tensor", "modelopt.fp8_static"])

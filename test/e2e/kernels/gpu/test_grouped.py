@@ -25,6 +25,7 @@ def as_bfloat16(bits):
         ("rocm:gfx942", "fp8_tensor", "compressed-tensors.fp8_tensor", "decoded to bfloat16"),
     ],
 )
+@pytest.mark.always("sm_90", "sm_80")
 def test_experts(tmp_path, target, format, rule, label):
     layer = Experts(format, 3, 70, K, rule, bias=rule is None)
     calls = [(torch.randn(sum(sizes) + tail, K).bfloat16(), ends_of(sizes)) for sizes, tail in ROUTINGS]
@@ -52,6 +53,7 @@ class Positional(torch.nn.Module):
         ("rocm:gfx1201", "rowwise", "K", False),
     ],
 )
+@pytest.mark.always("gfx950")
 def test_pytorchs_op(tmp_path, target, recipe, cut, constant):
     call = draw_grouped(recipe, cut, [18, 0, 3], tail=2)
     layer = GroupedLayer(call, constant)

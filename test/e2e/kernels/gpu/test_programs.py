@@ -54,6 +54,7 @@ FLOAT32 = "float32, as no 16-bit type holds both operands"
         ("rocm:gfx1201", "wmma bf16", "wmma f16"),
     ],
 )
+@pytest.mark.always("gfx90a")
 def test_high_precision_activations_use_16_bits_only_where_that_is_exact(target, bf16, f16, tmp_path):
     cases = {
         WeightOnly(BF16, FP4, E8M0, 1, 32): bf16,
@@ -97,6 +98,7 @@ class AnySize(torch.nn.Module):
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_89", "cuda:sm_90", "rocm:gfx950"])
+@pytest.mark.always("sm_90")
 def test_a_dynamic_n_and_a_dynamic_m_of_zero(target, tmp_path):
     calls = [draw("rowwise", m, n, 128, bias=F32, result=F32) for m, n in ((5, 7), (70, 150), (0, 9))]
     inputs = [(call.a, call.b, *call.scale_a, *call.scale_b, call.bias) for call in calls]

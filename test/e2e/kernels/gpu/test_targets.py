@@ -35,6 +35,7 @@ def expected_instructions(target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.always("sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
 def test_every_recipe(target, tmp_path):
     module, expected = every_recipe(), expected_instructions(target)
     made = build(tmp_path, exported(module), target)
@@ -70,6 +71,7 @@ def test_a_dynamic_m_stays_on_the_matrix_units(target, instructions, tmp_path):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.always("sm_90", "sm_120")
 def test_the_portable_kernels(target, tmp_path):
     """Every recipe for one target. The IR does not depend on the architecture, so two recipes do for the others."""
     module, dynamic_m = every_recipe() if target == "cuda:sm_90" else dynamic_rows(), target == "cuda:sm_120"

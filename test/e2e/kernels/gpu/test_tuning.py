@@ -55,6 +55,7 @@ def test_a_bad_table_is_refused(rows, message, tmp_path):
 
 
 @pytest.mark.parametrize(("target", "fp8"), [("h100", torch.float8_e4m3fn), ("mi300x", torch.float8_e4m3fnuz)])
+@pytest.mark.always("h100")
 def test_at_a_model_s_sizes_every_multiprocessor_has_work_and_nothing_spills(target, fp8, tmp_path, capsys):
     recipes = {"nvfp4": {}, "rowwise": {"a": fp8, "b": fp8}}
     calls = [

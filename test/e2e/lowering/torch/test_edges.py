@@ -79,6 +79,7 @@ def test_routing_with_a_dynamic_number_of_tokens():
 
 
 @pytest.mark.parametrize("gpu", ["cuda:sm_90", "rocm:gfx950"])
+@pytest.mark.always("gfx950")
 def test_routing_on_a_gpu(gpu, tmp_path):
     model, x = Functions({"routed": routed}), torch.randn(9, 4, generator=torch.Generator().manual_seed(0))
     scaledmm.compile(torch.export.export(model, (x[:5],), dynamic_shapes=ROWS), target=gpu).save(tmp_path / "m")

@@ -27,6 +27,7 @@ def assert_as_eager(compiled, model, x):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.always("mxfp8", "fp8_per_row")
 def test_a_static_batch_op_by_op(recipe):
     model, x = linear(recipe), activations(10, WIDTH).reshape(2, 5, WIDTH)
     assert_as_eager(scaledmm.compile(model, (x,), kernels="portable"), model, x)
@@ -36,6 +37,7 @@ def test_a_static_batch_op_by_op(recipe):
 @pytest.mark.parametrize(
     ("kernels", "example", "batches"), [("portable", 200, (129, 300)), ("tuned", 32, (1, 128, 300))]
 )
+@pytest.mark.always("tuned-32-batches1-mxfp4", "tuned-32-batches1-fp8_per_tensor", "portable-200-batches0-nvfp4")
 def test_a_dynamic_batch(recipe, kernels, example, batches):
     model, shapes = linear(recipe), ({0: torch.export.Dim.DYNAMIC},)
     compiled = scaledmm.compile(model, (activations(example, WIDTH),), dynamic_shapes=shapes, kernels=kernels)
