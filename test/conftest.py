@@ -65,3 +65,7 @@ def pytest_collection_finish():
     """Tracing makes many objects, and each collection of them would visit all of torch and transformers again."""
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or IREE's bindings report a leak
