@@ -1,4 +1,4 @@
-"""Whole quantised models, and single layers, beside the faster of eager float32 and bfloat16.
+"""Whole quantised models beside the faster of eager float32 and bfloat16, and single layers beside eager in each type.
 
 python tools/model_benchmark models --threads 1 2
 python tools/model_benchmark layers
@@ -11,6 +11,7 @@ import math
 import os
 import statistics
 import time
+import warnings
 from collections import defaultdict
 from pathlib import Path
 
@@ -99,23 +100,24 @@ def time_models(arguments):
 
 
 def time_layers(arguments):
-    row("Layer", "Threads", "Eager, ms", "Ours in float32", "Ours in bfloat16")
+    types = ("float32", "bfloat16")
+    warnings.filterwarnings("ignore", "the program holds no quantised matmul")
+    row("Layer", "Threads", *(title for name in types for title in (f"Eager {name}, ms", "Speed")))
     for label, (module, inputs) in layers.cases().items():
         if arguments.only and arguments.only not in label:
             continue
-        typed = {"ours32": (module, inputs), "ours16": (copy.deepcopy(module).bfloat16(), in_bfloat16(inputs))}
+        typed = {"float32": (module, inputs), "bfloat16": (copy.deepcopy(module).bfloat16(), in_bfloat16(inputs))}
         for name, (each, given) in typed.items():
             scaledmm.compile(each, given).save(arguments.work / name)
         for threads in arguments.threads:
             torch.set_num_threads(threads)
-            peers = eager_entrants(module, inputs)
-            ours = {
-                name: functools.partial(scaledmm.load(arguments.work / name, threads), *given)
-                for name, (_, given) in typed.items()
-            }
-            times = race(peers | ours, arguments.seconds)
-            eager = min(times[peer] for peer in peers)
-            row(label, threads, f"{eager * 1e3:.2f}", *(f"{eager / times[name]:.2f}" for name in ours))
+            entrants = {}
+            for name, (each, given) in typed.items():
+                entrants["eager", name] = functools.partial(each, *given)
+                entrants["ours", name] = functools.partial(scaledmm.load(arguments.work / name, threads), *given)
+            times = race(entrants, arguments.seconds)
+            figures = ((times["eager", name] * 1e3, times["eager", name] / times["ours", name]) for name in types)
+            row(label, threads, *(f"{figure:.2f}" for pair in figures for figure in pair))
 
 
 def row(*cells):

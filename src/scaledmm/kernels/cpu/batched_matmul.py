@@ -13,7 +13,7 @@ from scaledmm.ir.values import Value
 from scaledmm.kernels import codecs
 from scaledmm.kernels.cpu import isa
 from scaledmm.kernels.cpu.access import load_up_to, store_up_to
-from scaledmm.kernels.cpu.gemm import Gemm, engine_for, left_operand
+from scaledmm.kernels.cpu.gemm import Gemm, encode, engine_for, left_operand
 from scaledmm.kernels.cpu.matmul.engines import Floats, Pairs
 from scaledmm.kernels.kernel import Kernel
 from scaledmm.ops.batched_matmul import BatchedMatmul
@@ -33,7 +33,7 @@ def _build(product: BatchedMatmul, engine: Floats | Pairs, symbol: str, given: M
             a.window(matrix * m * k),
             lambda row, column: codecs.decode(load_up_to(b, (matrix * k + row) * n, column, gemm.panel, n), dtype),
             lambda row, column, sums: store_up_to(
-                result, (matrix * m + row) * n, column, codecs.encode(sums, dtype), n
+                result, (matrix * m + row) * n, column, encode(engine, sums, dtype), n
             ),
         )
 

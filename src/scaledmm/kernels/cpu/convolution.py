@@ -23,7 +23,7 @@ from scaledmm.ir.values import Value, as_value, constant
 from scaledmm.kernels import codecs
 from scaledmm.kernels.cpu import isa
 from scaledmm.kernels.cpu.access import store_up_to
-from scaledmm.kernels.cpu.gemm import Gemm, engine_for, left_operand
+from scaledmm.kernels.cpu.gemm import Gemm, encode, engine_for, left_operand
 from scaledmm.kernels.cpu.matmul.engines import Floats, Pairs
 from scaledmm.kernels.kernel import Kernel
 from scaledmm.ops.convolution import Convolution, Window
@@ -154,7 +154,7 @@ class _Planes:
             if bias:
                 sums += vectors.splat(codecs.decode(bias[0].item(first_filter + filter), convolution.dtype), gemm.panel)
             start = (workgroup(2) * gemm.m + filter) * self.stored_pixels
-            store_up_to(result, start, pixel, codecs.encode(sums, convolution.dtype), gemm.n)
+            store_up_to(result, start, pixel, encode(self.engine, sums, convolution.dtype), gemm.n)
 
         gemm.run(weight.window(first_filter * gemm.k), read, write)
 

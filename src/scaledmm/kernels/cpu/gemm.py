@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from scaledmm.core.dtypes import BF16, DType
-from scaledmm.core.layouts import ceil_div
+from scaledmm.core.layouts import ceil_div, round_up
 from scaledmm.ir import vectors
 from scaledmm.ir.control import loop
 from scaledmm.ir.dispatch import Buffer, scratch, workgroup
@@ -20,15 +20,22 @@ from scaledmm.kernels import codecs
 from scaledmm.kernels.cpu.isa import Isa
 from scaledmm.kernels.cpu.matmul.engines import Floats, Pairs
 
+Read, Write = Callable[[Value, Value], Value], Callable[[Value, Value, Value], None]
+
 _CHUNK_WORDS = 4096  # of B on the stack, where they stay in L1
 _BAND = 192  # rows that share one copy of B
-_SMALL = 4096  # multiply-adds for one column, below which a workgroup takes several panels
+_MOST_PANELS = 16  # of one workgroup
 
 
 def tile_height(isa: Isa, rows: Size) -> int:
     """As many rows as leave their sums in registers."""
     most = 6 if isa.registers == 16 else 12
     return min(most, rows) if isinstance(rows, int) else most
+
+
+def encode(engine: Floats | Pairs, values: Value, dtype: DType) -> Value:
+    """As `codecs.encode`. Pairs have flushed their subnormals already, so the instruction that does so too serves."""
+    return engine.isa.to_bfloat16(values) if isinstance(engine, Pairs) else codecs.encode(values, dtype)
 
 
 def multiply_tile(
@@ -74,48 +81,84 @@ class Gemm:
         return 2 * self.engine.isa.lanes
 
     @property
+    def _words(self) -> Size:
+        return self.k // self.engine.depth
+
+    @property
+    def _whole_panels(self) -> int:
+        """How many panels of B fit on the stack with all their K."""
+        return min(_MOST_PANELS, _CHUNK_WORDS // (self._words * self.panel)) if isinstance(self._words, int) else 0
+
+    @property
     def _columns(self) -> int:
         """Of one workgroup."""
-        work = self.m * self.k
-        return self.panel * (16 if isinstance(work, int) and work < _SMALL else 1)
+        return self.panel * max(self._whole_panels, 1)
+
+    @property
+    def _height(self) -> int:
+        """The rows of a single band are dealt out evenly, so that its last tile repeats few."""
+        most = tile_height(self.engine.isa, self.m)
+        return ceil_div(self.m, ceil_div(self.m, most)) if isinstance(self.m, int) and self.m < _BAND else most
 
     def grid(self, batch: Size) -> list[Size]:
         return [ceil_div(self.n, self._columns), ceil_div(self.m, _BAND), batch]
 
-    def run(
-        self, a: Buffer, read: Callable[[Value, Value], Value], write: Callable[[Value, Value, Value], None]
-    ) -> None:
+    def run(self, a: Buffer, read: Read, write: Write) -> None:
         """The work of one workgroup.
 
-        `read(k, column)` gives a panel of B in float32, and `write(row, column, sums)` takes one.
+        `read(k, column)` gives a panel of B in float32, and `write(row, column, sums)` takes one, perhaps twice.
         """
-        panel, height, chunk = self.panel, tile_height(self.engine.isa, self.m), _CHUNK_WORDS // self.panel
-        staged, totals = scratch(_CHUNK_WORDS, I32), scratch((_BAND + height) * panel, F32)
-        first, zeros = workgroup(1) * _BAND, constant(0.0, vector(panel, F32))
-        count, words = (self.m - first).min(_BAND), self.k // self.engine.depth
+        first, column = workgroup(1) * _BAND, workgroup(0) * self._columns
+        way = self._at_once if self._whole_panels else self._by_chunks
+        way(a, read, write, first, (first + _BAND).min(self.m), column)
 
-        def words_of_b(word: Value, column: Value) -> Value:
+    def _at_once(self, a: Buffer, read: Read, write: Write, first: Value, last: Value, column: Value) -> None:
+        """With a short K, writing the result takes most of the time. So it goes from the registers, along its rows."""
+        staged, words = scratch(_CHUNK_WORDS, I32), self._words
+        columns = as_value(self.n - column).min(self._columns)
+
+        def tile(row: Value, at: Value) -> None:
+            rows = self._rows(row, last)
+            for index, sums in zip(rows, self._tile(a, rows, 0, staged.window(at * words), words), strict=True):
+                write(index, column + at, sums)
+
+        loop(0, columns, self.panel, lambda at: self._stage(read, column + at, 0, words, staged.window(at * words)))
+        loop(first, last, self._height, lambda row: loop(0, columns, self.panel, lambda at: tile(row, at)))
+
+    def _by_chunks(self, a: Buffer, read: Read, write: Write, first: Value, last: Value, column: Value) -> None:
+        panel, height, chunk = self.panel, self._height, _CHUNK_WORDS // self.panel
+        staged, totals = scratch(_CHUNK_WORDS, I32), scratch((_BAND + height) * panel, F32)
+
+        def add_chunk(start: Value) -> None:
+            length = (self._words - start).min(chunk)
+
+            def add_tile(row: Value) -> None:
+                for index, sums in enumerate(self._tile(a, self._rows(row, last), start, staged, length)):
+                    at = (row - first + index) * panel
+                    totals.store(at, totals.load(at, panel) + sums)
+
+            self._stage(read, column, start, length, staged)
+            loop(first, last, height, add_tile)
+
+        loop(0, round_up(last - first, height), 1, lambda row: totals.store(row * panel, self._zeros()))
+        loop(0, self._words, chunk, add_chunk)
+        loop(first, last, 1, lambda row: write(row, column, totals.load((row - first) * panel, panel)))
+
+    def _stage(self, read: Read, column: Value, start: Size, length: Size, staged: Buffer) -> None:
+        def words_of_b(word: Value) -> Value:
             if isinstance(self.engine, Floats):
                 return read(word, column).bitcast(I32)
             return read(word * 2, column).bitcast(I32) >> 16 | read(word * 2 + 1, column).bitcast(I32)
 
-        def add_chunk(column: Value, start: Value) -> None:
-            length = (words - start).min(chunk)
+        loop(0, length, 1, lambda word: staged.store(word * self.panel, words_of_b(word + start)))
 
-            def add_tile(row: Value) -> None:
-                """Rows past the last repeat it."""
-                rows = [(first + row + index).min(self.m - 1) * words + start for index in range(height)]
-                tile = multiply_tile(self.engine, [zeros] * height, a, rows, staged, length)
-                for index, sums in enumerate(tile):
-                    totals.store((row + index) * panel, totals.load((row + index) * panel, panel) + sums)
+    def _rows(self, first: Value, last: Value) -> list[Value]:
+        """Of a tile. Those past the band's last repeat it."""
+        return [(first + index).min(last - 1) for index in range(self._height)]
 
-            loop(0, length, 1, lambda k: staged.store(k * panel, words_of_b(start + k, column)))
-            loop(0, count, height, add_tile)
+    def _tile(self, a: Buffer, rows: list[Value], start: Size, staged: Buffer, length: Size) -> list[Value]:
+        starts = [row * self._words + start for row in rows]
+        return multiply_tile(self.engine, [self._zeros()] * len(rows), a, starts, staged, length)
 
-        def multiply_panel(column: Value) -> None:
-            loop(0, ceil_div(count, height) * height, 1, lambda row: totals.store(row * panel, zeros))
-            loop(0, words, chunk, lambda start: add_chunk(column, start))
-            loop(0, count, 1, lambda row: write(first + row, column, totals.load(row * panel, panel)))
-
-        start = workgroup(0) * self._columns
-        loop(start, as_value(self.n).min(start + self._columns), panel, multiply_panel)
+    def _zeros(self) -> Value:
+        return constant(0.0, vector(self.panel, F32))

@@ -13,11 +13,12 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from scaledmm.core import dtypes
 from scaledmm.ir import vectors
 from scaledmm.ir.control import loop
 from scaledmm.ir.types import F32, I8, I16, I32, I64, vector
 from scaledmm.ir.values import Value, constant, fma, select
-from scaledmm.kernels import exact
+from scaledmm.kernels import codecs, exact
 from scaledmm.targets import Target
 
 
@@ -128,6 +129,13 @@ class Isa:
         return self._by_register(
             lambda *parts: vectors.assembly("vdpbf16ps $3, $2, $0", "=v,0,v,v", parts, parts[0].type), sums, x, y
         )
+
+    def to_bfloat16(self, x: Value) -> Value:
+        """The bits of each float32, rounded to nearest even. The instruction reads subnormals as zero."""
+        if not self.native:
+            return codecs.encode(x, dtypes.BF16).bitcast(I16)
+        half = vector(self.lanes, I16)
+        return self._by_register(lambda part: vectors.assembly("vcvtneps2bf16 $1, $0", "=v,v", [part], half), x)
 
     def times_power_of_two(self, x: Value, exponent: Value) -> Value:
         """x * 2^exponent, rounded once. The exponent is a float: a whole number, or NaN."""

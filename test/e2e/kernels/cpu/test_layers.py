@@ -110,6 +110,7 @@ def other_cases():
             (normal(2, 5, 900, dtype=F16), normal(5, 1, 1, dtype=F16)),
         ),
         (torch.bmm, (normal(3, 200, 270, dtype=BF16), normal(3, 270, 19, dtype=BF16))),
+        (torch.bmm, (normal(2, 203, 6, dtype=BF16), normal(2, 6, 555, dtype=BF16))),  # many panels to a workgroup
         (torch.matmul, (normal(2, 1, 1, 5), normal(3, 5, 33))),
         (
             lambda x, w, b: F.layer_norm(x, (37,), w, b),
@@ -131,10 +132,10 @@ def test_attention(isa):
     assert all(kernel.endswith("f32" if isa == "avx2" else "bf16") for kernel in kernels_of(model))
 
 
-@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+@pytest.mark.parametrize("isa", ["avx2", "avx512", "avx512-bf16 emulated", "avx512-bf16"])
 def test_convolutions_products_and_norms(isa):
     torch.manual_seed(0)
-    cases = other_cases()
+    cases = [case for case in other_cases() if "bf16" not in isa or case[1][0].dtype == BF16]
     assert_equal_eager(compiled(isa, cases), cases)
 
 

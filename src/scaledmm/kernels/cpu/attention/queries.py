@@ -6,13 +6,13 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 
-from scaledmm.core.dtypes import BF16, BOOL
+from scaledmm.core.dtypes import BOOL
 from scaledmm.core.layouts import ceil_div, round_up
 from scaledmm.ir import vectors
 from scaledmm.ir.control import loop, when
 from scaledmm.ir.dispatch import Buffer, scratch, workgroup
 from scaledmm.ir.tensors import Size
-from scaledmm.ir.types import F32, I16, I32, vector
+from scaledmm.ir.types import F32, I32, vector
 from scaledmm.ir.values import Value, constant, select
 from scaledmm.kernels import codecs
 from scaledmm.kernels.cpu.access import load_up_to, store_clipped
@@ -154,7 +154,7 @@ class Queries:
 
             def step(key: Value, total: Value, scores: Buffer = scores, shift: Value = shift) -> list[Value]:
                 weights = exp_of_nonpositive(self.isa, scores.load(key, lanes) - shift)
-                words = weights if depth == 1 else codecs.encode(weights, BF16).bitcast(I16)
+                words = weights if depth == 1 else self.isa.to_bfloat16(weights)
                 scores.store(key // depth, vectors.reinterpret(words, F32))
                 return [total + weights]
 
