@@ -16,6 +16,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import layers
+import peers
 import torch
 from models import MODELS
 from recipes import RECIPES, in_bfloat16, quantised
@@ -65,9 +66,20 @@ def compile_to(folder, workload, recipe, arguments):
     return float(note.read_text())
 
 
+def against_eager(module, inputs, calls, arguments):
+    """For each call: eager's time, its own, and its distance from the original's output."""
+    eager = eager_entrants(module, inputs)
+    times, original = race(eager | calls, arguments.seconds), eager["float32"]()
+    fastest = min(times[name] for name in eager)
+    return {
+        name: (fastest, times[name], (call().float() - original).norm() / original.norm())
+        for name, call in calls.items()
+    }
+
+
 def time_models(arguments):
     speeds = defaultdict(list)
-    row("Model", "Recipe", "Threads", "Eager, ms", "Ours, ms", "Speed", "Distance", "Compile, CPU s")
+    row("Model", "Recipe", "Threads", "Eager, ms", "Time, ms", "Speed", "Distance", "Compile, CPU s")
     for name in arguments.models:
         torch.manual_seed(0)
         workload = MODELS[name]()
@@ -78,23 +90,14 @@ def time_models(arguments):
             torch.set_num_threads(threads)
             models = {recipe: scaledmm.load(folder, threads) for recipe, folder in folders.items()}
             for label, inputs in workload.inputs.items():
-                peers = eager_entrants(workload.model, inputs)
-                ours = {recipe: functools.partial(model, *in_bfloat16(inputs)) for recipe, model in models.items()}
-                times, original = race(peers | ours, arguments.seconds), peers["float32"]()
-                eager = min(times[peer] for peer in peers)
-                for recipe, call in ours.items():
-                    speeds[recipe, threads].append(speed := eager / times[recipe])
-                    distance = (call().float() - original).norm() / original.norm()
-                    milliseconds = f"{eager * 1e3:.1f}", f"{times[recipe] * 1e3:.1f}"
-                    row(
-                        label,
-                        recipe,
-                        threads,
-                        *milliseconds,
-                        f"{speed:.2f}",
-                        f"{distance:.3f}",
-                        f"{compiles[recipe]:.0f}",
-                    )
+                calls = {recipe: functools.partial(model, *in_bfloat16(inputs)) for recipe, model in models.items()}
+                if arguments.peers:
+                    calls["Inductor"] = peers.inductor(workload.model, inputs, bfloat16_is_worth_timing())
+                    calls["onnxruntime int8"] = peers.onnxruntime_int8(workload.model, inputs)
+                for recipe, (eager, own, distance) in against_eager(workload.model, inputs, calls, arguments).items():
+                    speeds[recipe, threads].append(eager / own)
+                    figures = f"{eager * 1e3:.1f}", f"{own * 1e3:.1f}", f"{eager / own:.2f}", f"{distance:.3f}"
+                    row(label, recipe, threads, *figures, f"{compiles[recipe]:.0f}" if recipe in compiles else "")
     for (recipe, threads), ratios in speeds.items():
         row("Geometric mean", recipe, threads, "", "", f"{statistics.geometric_mean(ratios):.2f}", "", "")
 
@@ -132,6 +135,7 @@ def main():
     parser.add_argument("--only", metavar="TEXT", help="the layers whose names hold this")
     parser.add_argument("--threads", nargs="*", type=int, default=[1], help="with none, models are only compiled")
     parser.add_argument("--seconds", type=float, default=2, help="for each input, after two rounds at least")
+    parser.add_argument("--peers", action="store_true", help="also time Inductor and onnxruntime's dynamic int8")
     parser.add_argument("--verify", action="store_true", help="also hold each compiled model to eager")
     parser.add_argument("--work", type=Path, default=Path("build/model_benchmark"), help="for the compiled folders")
     parser.add_argument("--reuse", action="store_true", help="time the folders that are there already")
