@@ -11,6 +11,7 @@ Example:
 from __future__ import annotations
 
 import argparse
+import dataclasses
 from pathlib import Path
 
 from scaledmm.cli import common
@@ -36,6 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     from scaledmm.driver import pipeline
 
     tosa_op = arm.chosen_op(arguments.tosa_op or arguments.tosa, arguments.target, arguments.kernels)
+    options = dataclasses.replace(options, fuses_b=not tosa_op)
     program = loaded(source) if isinstance(source, Path) else None  # a checkpoint comes as a trace
     trace = pipeline.trace(program or source, options)
     tensors = inputs.from_files(trace, arguments.input) if arguments.input else inputs.from_call(trace, None, None)

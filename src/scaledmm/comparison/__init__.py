@@ -39,7 +39,7 @@ def verify(
     Returns:
         A report that prints as a table. Its `ok` says whether every error is within its bound.
     """
-    options = Options(targets.resolve(target), kernels, v1_scales)
+    options = Options(targets.resolve(target), kernels, v1_scales, fuses_b=not tosa)
     tosa_op = arm.chosen_op(tosa, target, kernels)
     api.check_containers(args, kwargs)
     module = program if isinstance(program, torch.nn.Module) else None

@@ -56,7 +56,7 @@ def choose(trace: Trace) -> Probes:
     references = {node.name: (op, found) for node in nodes for op, find in ops if (found := find(node, constant))}
     kernels = [node for node in nodes if node.name in references]
     fused = trace.copy()
-    fusion.fuse_quantisers(fused)
+    fusion.fuse_quantisers(fused, of_b=True)
     outside = live(fused.graph)
     inexact = {node.name for node in outside if _is_inexact(node)} | references.keys()
     takers = [*kernels, *(node for node in outside if str(node.target) == _QUANTISE)]

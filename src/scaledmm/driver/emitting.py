@@ -43,13 +43,13 @@ def to_tosa(source: Source, options: Options, tosa_op: str | None = None, matmul
             "a checkpoint keeps a KV cache between calls, which TOSA cannot; quantise the transformers model with "
             f"torchao and export it with use_cache=False. {SUGGESTION}"
         )
-    options = dataclasses.replace(options, kernels="portable" if matmuls_only else "tuned")
+    options = dataclasses.replace(options, kernels="portable" if matmuls_only else "tuned", fuses_b=False)
     program = pipeline.read(source, options, is_converted)
     with program.editing():
         describe_calls(program)
         describe_grouped_calls(program)
         if not matmuls_only:
-            absorb_quantisers(program)
+            absorb_quantisers(program, options)
             describe_weight_only(program)
         matmuls = [(origin(op).layer, dialect.description_of(op)) for op in program.operations(*OPS)]
         return Emitted(emit_tosa(program, matmuls_only, successor=tosa_op == TOSA_OPS[1]), matmuls)

@@ -67,7 +67,7 @@ def trace(source: Source, options: Options, module: torch.nn.Module | None = Non
     if region := constraints.traced_region(traced.signature):
         traced.signature = dataclasses.replace(traced.signature, traced=(region,))
     if options.kernels == "tuned":
-        fusion.fuse_quantisers(traced)
+        fusion.fuse_quantisers(traced, of_b=options.quantises_b)
     if module is not None:
         traced.signature = branches.examined(traced, original, module, options.v1_scales)
     traced.signature = dimension_names.named(traced.signature, original)

@@ -49,7 +49,7 @@ def _trace(source: Graph, constants: Mapping[Node, Tensor], options: Options) ->
     }
     trace = Trace(None, graph, named, {}, signature)
     if options.kernels == "tuned":
-        fusion.fuse_quantisers(trace)
+        fusion.fuse_quantisers(trace, of_b=options.quantises_b)
     return trace
 
 

@@ -70,5 +70,5 @@ class GroupedMatmul(Description):
     def is_empty(self) -> bool:
         return self.groups == 0 or self.matmul.is_empty
 
-    def with_quantiser(self, quantiser: Quantiser) -> GroupedMatmul:
-        return replace(self, matmul=self.matmul.with_quantiser(quantiser))
+    def with_quantiser(self, quantiser: Quantiser, role: Role = Role.A) -> GroupedMatmul:
+        return replace(self, matmul=self.matmul.with_quantiser(quantiser, role))

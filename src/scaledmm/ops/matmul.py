@@ -29,6 +29,7 @@ class Role(enum.StrEnum):
     A_GLOBAL = "a_global"
     B = "b"
     B_SCALE = "b_scale"
+    B_CALIBRATION = "b_calibration"
     B_GLOBAL = "b_global"
     BIAS = "bias"
 
@@ -39,6 +40,7 @@ class Role(enum.StrEnum):
 
 
 SIDES = ((Role.A, Role.A_SCALE, Role.A_GLOBAL), (Role.B, Role.B_SCALE, Role.B_GLOBAL))
+QUANTISED_SIDES = ((Role.A, Role.A_SCALE, Role.A_CALIBRATION), (Role.B, Role.B_SCALE, Role.B_CALIBRATION))
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Matmul(Description):
 
     @property
     def arguments(self) -> dict[Role, Argument]:
-        """The arguments in order. Elements are [rows, stored K]; all else is flat. Only A may have a quantiser."""
+        """The arguments in order. Elements are [rows, stored K]; all else is flat."""
         found: dict[Role, Argument | None] = {
             Role.A: self._elements(self.a, self.m),
             Role.A_SCALE: self._scales(self.a, self.m),
@@ -65,6 +67,7 @@ class Matmul(Description):
             Role.A_GLOBAL: _ONE_FLOAT if self.a.global_scale else None,
             Role.B: self._elements(self.b, self.n),
             Role.B_SCALE: self._scales(self.b, self.n),
+            Role.B_CALIBRATION: _ONE_FLOAT if self.b.quantiser and self.b.quantiser.calibrated else None,
             Role.B_GLOBAL: _ONE_FLOAT if self.b.global_scale else None,
             Role.BIAS: Argument(self.bias, (self.n,)) if self.bias else None,
         }
@@ -87,14 +90,15 @@ class Matmul(Description):
     def with_dynamic_k(self) -> Matmul:
         return replace(self, k=PIECE, dynamic_k=True)
 
-    def with_quantiser(self, quantiser: Quantiser) -> Matmul:
-        return replace(self, a=replace(self.a, quantiser=quantiser))
+    def with_quantiser(self, quantiser: Quantiser, role: Role = Role.A) -> Matmul:
+        operand = replace(self.operand(role), quantiser=quantiser)
+        return replace(self, a=operand) if role.of_a else replace(self, b=operand)
 
     def operand(self, role: Role) -> Operand:
         return self.a if role.of_a else self.b
 
     def without_quantiser(self) -> Matmul:
-        return replace(self, a=replace(self.a, quantiser=None))
+        return replace(self, a=replace(self.a, quantiser=None), b=replace(self.b, quantiser=None))
 
     def _elements(self, operand: Operand, rows: int | None) -> Argument:
         dtype = operand.quantiser.source if operand.quantiser else operand.element

@@ -13,36 +13,65 @@ from scaledmm.importer import workarounds
 from scaledmm.importer.custom_ops.quantisers import QUANTISE
 from scaledmm.importer.editing import V1, V2, Inserter, aten, example, is_grouped_mm, is_scaled_mm, named_arguments
 from scaledmm.importer.fusion import guards, swizzle
-from scaledmm.importer.fusion.matmuls import Quantised, first_scale, recognise
+from scaledmm.importer.fusion.matmuls import Quantised, first_scale, recognise, recognise_b
 from scaledmm.importer.fusion.weights import keep_weights_quantised
 from scaledmm.importer.signatures import size_of
 from scaledmm.importer.trace import Trace
 
 
-def fuse_quantisers(trace: Trace) -> None:
-    """A graph that differs from torchao's in any op, type or constant is left alone."""
+def fuse_quantisers(trace: Trace, of_b: bool = False) -> None:
+    """A graph that differs from torchao's in any op, type or constant is left alone.
+
+    `of_b` also takes the quantiser of a B that is computed on each call.
+    """
     workarounds.rewrite(trace)
     keep_weights_quantised(trace)
-    fused, swizzled_rows = False, set[Size]()
-    for node in list(trace.graph.nodes):
-        if (is_scaled_mm(node) or is_grouped_mm(node)) and (found := recognise(trace, node)):
-            _fuse(node, found)
+    fused, swizzled_rows, varying = False, set[Size](), _varying(trace) if of_b else set()
+    for node in [node for node in trace.graph.nodes if is_scaled_mm(node) or is_grouped_mm(node)]:
+        b = recognise_b(trace, node) if is_scaled_mm(node) and named_arguments(node)["mat2"] in varying else None
+        if a := recognise(trace, node):
+            _fuse(node, a)
             fused = True
-            if found.swizzled:
+            if a.swizzled:
                 swizzled_rows.add(size_of(example(node).shape[0]))
+        if b and b.swizzled == bool(a and a.swizzled):  # the two sides have one layout
+            _fuse_b(node, b)
+            fused = True
     if fused:
         _erase_unused(trace)
     if swizzled_rows:
         guards.lift_row_guards(trace, swizzled_rows)
 
 
-def _fuse(matmul: Node, found: Quantised) -> None:
-    insert, arguments = Inserter(matmul), named_arguments(matmul)
+def _varying(trace: Trace) -> set[Node]:
+    """The nodes that follow from an input or from state."""
+    found = set(trace.graph.find_nodes(op="placeholder")) - (trace.constants.keys() - trace.state.keys())
+    for node in trace.graph.nodes:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _quantised(insert: Inserter, found: Quantised) -> tuple[Node, Node]:
     x = found.x
     if [str(size) for size in example(x).shape[1:]] != [str(found.k)]:
         x = insert(aten.reshape.default, x, [-1, found.k])
     both = insert(QUANTISE, x, found.rule.name, found.calibration)
-    arguments["self"], scales = insert(operator.getitem, both, 0), insert(operator.getitem, both, 1)
+    return insert(operator.getitem, both, 0), insert(operator.getitem, both, 1)
+
+
+def _fuse_b(matmul: Node, found: Quantised) -> None:
+    insert, arguments = Inserter(matmul), named_arguments(matmul)
+    elements, scales = _quantised(insert, found)
+    shape = list(example(first_scale(arguments, "b")).shape)
+    arguments["mat2"] = insert(aten.t.default, elements)
+    _set_first_scale(arguments, "b", insert(aten.view.default, scales, shape))
+    matmul.args, matmul.kwargs = tuple(arguments.values()), {}
+
+
+def _fuse(matmul: Node, found: Quantised) -> None:
+    insert, arguments = Inserter(matmul), named_arguments(matmul)
+    arguments["self"], scales = _quantised(insert, found)
     if found.swizzled:
         arguments = _with_plain_scales(insert, matmul, arguments, found)
         matmul.target = V2

@@ -1,4 +1,4 @@
-"""A scaled matmul in an FX graph whose A comes from one of torchao's quantisers."""
+"""A scaled matmul in an FX graph whose A or B comes from one of torchao's quantisers."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from scaledmm.core.dtypes import E2M1, E8M0, F32
 from scaledmm.core.layouts import SWIZZLE_32_4_4
 from scaledmm.core.quantisers import RULES, Rule
 from scaledmm.core.recipes import ROW_WISE
-from scaledmm.importer.editing import V2, example, hint, is_grouped_mm, named_arguments
+from scaledmm.importer.editing import V2, aten, example, hint, is_grouped_mm, named_arguments
 from scaledmm.importer.fusion import swizzle
 from scaledmm.importer.fusion.graphs import graph_of
 from scaledmm.importer.fusion.patterns import Matcher, same_sequence
@@ -56,6 +56,34 @@ def recognise(trace: Trace, matmul: Node) -> Quantised | None:
         if fits and k % (rule.scale.block_k or k) == 0 and (found := _inputs(trace, rule, a, plain or scale_a)):
             return Quantised(rule, *found, k, swizzled=plain is not None)
     return None
+
+
+def recognise_b(trace: Trace, matmul: Node) -> Quantised | None:
+    """For a static N. Float32 scales of blocks are left out, since B's have layouts of their own."""
+    arguments = named_arguments(matmul)
+    b, scale_a, scale_b = _before_transpose(arguments["mat2"]), first_scale(arguments, "a"), first_scale(arguments, "b")
+    if b is None or scale_a is None or scale_b is None or not all(isinstance(s, int) and s for s in example(b).shape):
+        return None
+    n, stored_k = example(b).shape
+    for rule in _candidates(b, scale_b, scale_a):
+        k, is_float = stored_k * rule.element.per_byte, rule.scale.dtype == F32
+        grid = rule.scale.grid(n, k)
+        swizzled = None if is_float else swizzle.before_swizzle(scale_b, *grid)
+        scales = swizzled or (is_float and _before_transpose(scale_b)) or scale_b
+        fits = not (is_float and rule.scale.block_k) and k % (rule.scale.block_k or k) == 0
+        if fits and _count(scales) == grid[0] * grid[1] and (found := _inputs(trace, rule, b, scales)):
+            return Quantised(rule, *found, k, swizzled=swizzled is not None)
+    return None
+
+
+def _before_transpose(node: Node) -> Node | None:
+    """Of a matrix."""
+    if example(node).dim() != 2 or node.target not in (aten.t.default, aten.transpose.int, aten.permute.default):
+        return None
+    given: Any = node.args[1:]
+    axes = given[0] if node.target is aten.permute.default else given or (1, 0)
+    swaps = axes[0] % 2 != (0 if node.target is aten.permute.default else axes[1] % 2)
+    return node.all_input_nodes[0] if swaps else None
 
 
 def _candidates(a: Node, scale_a: Node, scale_b: Node) -> Iterator[Rule]:

@@ -20,7 +20,8 @@ from scaledmm.kernels import codecs
 from scaledmm.kernels.cpu.isa import Isa
 from scaledmm.kernels.cpu.matmul.engines import Floats, Pairs
 
-Read, Write = Callable[[Value, Value], Value], Callable[[Value, Value, Value], None]
+Read = Callable[[Value, Value], Value]
+Write = Callable[[Value, Value, Value], None]
 
 _CHUNK_WORDS = 4096  # of B on the stack, where they stay in L1
 _BAND = 192  # rows that share one copy of B

@@ -15,7 +15,7 @@ from scaledmm.ir.types import INDEX, Type, tensor
 from scaledmm.ir.values import Value, as_value
 from scaledmm.kernels.kernel import Kernel
 from scaledmm.kernels.portable import matmul
-from scaledmm.kernels.quantise.tensors import with_quantised_a
+from scaledmm.kernels.quantise.tensors import with_quantised_operands
 from scaledmm.ops.grouped_matmul import OFFSETS, GroupedMatmul, GroupedRole
 from scaledmm.ops.matmul import Role
 
@@ -48,7 +48,7 @@ def _build(grouped: GroupedMatmul, symbol: str, arguments: Arguments) -> list[Va
 
         def multiply() -> list[Value]:
             given = _slices(grouped, arguments, group, {Role.A: (start, rows), Role.A_SCALE: (used, scales)})
-            given = with_quantised_a(each, given) if each.a.quantiser else given
+            given = with_quantised_operands(each, given) if each.a.quantiser else given
             (product,) = matmul.build(each.without_quantiser(), symbol, given)
             return [tensors.with_rows(result, start, product)]
 

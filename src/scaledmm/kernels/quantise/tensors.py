@@ -11,7 +11,7 @@ from scaledmm.ir.types import F32, I8, I32, INDEX, Type, tensor
 from scaledmm.ir.values import Value, select
 from scaledmm.kernels import codecs
 from scaledmm.kernels.quantise import rules
-from scaledmm.ops.matmul import Matmul, Role
+from scaledmm.ops.matmul import QUANTISED_SIDES, Matmul, Role
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,12 @@ class Groups:
         return tensors.extract(self.of_rows, row).to(INDEX).min(self.count - 1)
 
 
-def with_quantised_a(matmul: Matmul, arguments: dict[Role, Value]) -> dict[Role, Value]:
+def with_quantised_operands(matmul: Matmul, arguments: dict[Role, Value]) -> dict[Role, Value]:
     """The arguments of `matmul.without_quantiser()`, from those of `matmul`."""
-    assert matmul.a.quantiser is not None
-    elements, scales = quantise(arguments[Role.A], matmul.a.quantiser, matmul.a, arguments.get(Role.A_CALIBRATION))
-    made = arguments | {Role.A: elements, Role.A_SCALE: scales}
+    made = dict(arguments)
+    for elements, scales, calibration in QUANTISED_SIDES:
+        if quantiser := (operand := matmul.operand(elements)).quantiser:
+            made[elements], made[scales] = quantise(arguments[elements], quantiser, operand, arguments.get(calibration))
     needed = matmul.without_quantiser().arguments
     return {role: tensors.cast(made[role], tensor(item.shape, item.dtype)) for role, item in needed.items()}
 

@@ -13,7 +13,7 @@ from scaledmm.ir.torch_types import to_builtin
 from scaledmm.ir.types import tensor
 from scaledmm.ir.values import Value
 from scaledmm.kernels.kernel import Packing
-from scaledmm.kernels.quantise.tensors import with_quantised_a
+from scaledmm.kernels.quantise.tensors import with_quantised_operands
 from scaledmm.lowering.binding import pieces
 from scaledmm.lowering.binding.kernels import Binding
 from scaledmm.lowering.binding.sizes import require_size
@@ -29,7 +29,7 @@ def bind(binding: Binding) -> Value:
     if matmul.dynamic_k and not matmul.is_empty:
         return pieces.product(matmul, arguments, 0, _k(matmul, arguments), binding.call)
     if choice.computes != matmul:
-        arguments = with_quantised_a(matmul, arguments)
+        arguments = with_quantised_operands(matmul, arguments)
     if choice.kernel.packing:
         arguments[Role.B] = packed(binding.program, matmul, given, choice.kernel.packing)
         arguments.pop(Role.B_SCALE, None)

@@ -1,11 +1,12 @@
-"""A `quantise` op that makes a matmul's A becomes part of that matmul's description."""
+"""A `quantise` op that makes a matmul's operand becomes part of that matmul's description."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from scaledmm.core.dtypes import HIGH_PRECISION
-from scaledmm.core.operands import Quantiser
+from scaledmm.core.operands import Operand, Quantiser
+from scaledmm.core.options import Options
 from scaledmm.core.quantisers import RULES
 from scaledmm.errors import Diagnostic, InvalidProgramError
 from scaledmm.ir import dialect
@@ -14,7 +15,8 @@ from scaledmm.ir.program import Program, before, erase_dead, operands, origin, p
 from scaledmm.ir.torch_ops import name_of
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.values import Value
-from scaledmm.ops.matmul import Role
+from scaledmm.ir.views import viewed
+from scaledmm.ops.matmul import QUANTISED_SIDES
 from scaledmm.ops.registry import GROUPED_MATMUL
 
 
@@ -38,31 +40,29 @@ def read_quantise(operation: mlir.Operation) -> QuantiseCall | None:
     return QuantiseCall(Quantiser(rule.name, type.dtype, rule.calibrated), x, calibration if rule.calibrated else None)
 
 
-def absorb_quantisers(program: Program) -> None:
+def absorb_quantisers(program: Program, options: Options) -> None:
     """A quantiser that feeds several matmuls goes into each: that costs less than a pass of its own."""
     for operation in program.operations(dialect.MATMUL, GROUPED_MATMUL.ir_name):
-        source = producer(dialect.arguments_of(operation)[Role.A])
-        call = None if source is None else read_quantise(source)
-        if source is not None and call is not None and _takes_both_results(operation, source, call):
-            _absorb(operation, call)
+        description, arguments = dialect.description_of(operation), dialect.arguments_of(operation)
+        takes_b = options.quantises_b and operation.name == dialect.MATMUL
+        for elements, scales, calibration in QUANTISED_SIDES[: 1 + takes_b]:
+            operand = description.a if elements.of_a else description.b
+            if description.piece == description and (
+                call := _making(operand, arguments[elements], arguments.get(scales))
+            ):
+                description, arguments[elements] = description.with_quantiser(call.quantiser, elements), call.x
+                arguments |= {} if call.calibration is None else {calibration: call.calibration}
+        if description != dialect.description_of(operation):
+            with before(operation):
+                replace(operation, [dialect.described(description, arguments, operation.result.type)])
     erase_dead(program)
 
 
-def _takes_both_results(matmul: mlir.Operation, source: mlir.Operation, call: QuantiseCall) -> bool:
-    arguments, description = dialect.arguments_of(matmul), dialect.description_of(matmul)
-    a, rule = description.a, RULES[call.quantiser.rule]
-    if (a.element, a.scale, a.quantiser) != (rule.element, rule.scale, None) or description.piece != description:
-        return False
-    flattened = producer(arguments[Role.A_SCALE], "torch.aten.view")  # as a grouped matmul takes them
-    scales = arguments[Role.A_SCALE] if flattened is None else operands(flattened)[0]
-    return [arguments[Role.A].raw, scales.raw] == list(source.results)
-
-
-def _absorb(matmul: mlir.Operation, call: QuantiseCall) -> None:
-    description, arguments = dialect.description_of(matmul), dialect.arguments_of(matmul)
-    description = description.with_quantiser(call.quantiser)
-    arguments[Role.A] = call.x
-    if call.calibration is not None:
-        arguments[Role.A_CALIBRATION] = call.calibration
-    with before(matmul):
-        replace(matmul, [dialect.described(description, arguments, matmul.result.type)])
+def _making(operand: Operand, elements: Value, scales: Value | None) -> QuantiseCall | None:
+    """The call whose two results these are, if the matmul reads them as its rule writes them."""
+    source = producer(elements)
+    if source is None or scales is None or (call := read_quantise(source)) is None:
+        return None
+    rule = RULES[call.quantiser.rule]
+    reads_alike = (operand.element, operand.scale, operand.quantiser) == (rule.element, rule.scale, None)
+    return call if reads_alike and [elements.raw, viewed(scales).raw] == list(source.results) else None

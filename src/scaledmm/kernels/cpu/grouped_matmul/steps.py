@@ -15,6 +15,7 @@ from scaledmm.kernels.cpu.access import store_clipped
 from scaledmm.kernels.cpu.grouped_matmul.schedule import Task, at_most, most_prepared, most_tasks
 from scaledmm.kernels.cpu.matmul import multiply, packing, prepare
 from scaledmm.kernels.cpu.matmul.plan import LINE, CpuPlan, prepared_rows
+from scaledmm.kernels.cpu.matmul.reading import Reader
 from scaledmm.ops.grouped_matmul import GroupedRole
 from scaledmm.ops.matmul import Role
 
@@ -35,7 +36,7 @@ class Steps:
 
     def prepared_a(self) -> Value:
         plan, band = self.plan, multiply.band_height(self.plan)
-        largest = [self._largest_of_each()] if prepare.needs_largest_of_all(plan) else []
+        largest = [self._largest_of_each()] if Reader(plan, Role.A).needs_largest_of_all else []
 
         def body(task: Task, given: dict[Role, Buffer], *rest: Buffer) -> None:
             if largest:
@@ -78,7 +79,7 @@ class Steps:
     def _largest_of_each(self) -> Value:
         def body(task: Task, given: dict[Role, Buffer], result: Buffer) -> None:
             def measure() -> None:
-                result.store(task.group, prepare.largest_of_rows(self.plan, given[Role.A], task.m))
+                result.store(task.group, Reader(self.plan, Role.A).largest_of_rows(given[Role.A], task.m))
 
             when(self._leads(task), measure)
 

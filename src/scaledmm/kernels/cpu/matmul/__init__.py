@@ -6,10 +6,11 @@ import functools
 from collections.abc import Mapping
 
 from scaledmm.core.dtypes import E4M3, E8M0, F32, I8
+from scaledmm.core.operands import Operand
 from scaledmm.ir import tensors
 from scaledmm.ir.values import Value
 from scaledmm.kernels.cpu import isa
-from scaledmm.kernels.cpu.matmul import multiply, packing, prepare
+from scaledmm.kernels.cpu.matmul import multiply, packing, prepare, quantising_b
 from scaledmm.kernels.cpu.matmul.plan import CpuPlan
 from scaledmm.kernels.kernel import Kernel, NoKernel
 from scaledmm.ops.matmul import Matmul, Role
@@ -28,14 +29,20 @@ def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
         return NoKernel("the operands' block scales differ in type or size")
     if plan.block not in _BLOCKS:
         return NoKernel(f"its blocks have {plan.block} values along K, not a power of two from 16 to 256")
-    remarks = ", fused quantiser" * bool(matmul.a.quantiser) + ", B packed on each call" * (not matmul.b.constant)
+    remarks = ", fused quantiser" * bool(matmul.a.quantiser) + _how_b_is_packed(matmul.b)
     name = f"{plan.isa.name} {plan.engine.name}{remarks}"
     return Kernel(name, functools.partial(_build, plan), packing.ahead_of_time(plan) if matmul.b.constant else None)
 
 
+def _how_b_is_packed(b: Operand) -> str:
+    return "" if b.constant else f", B {'quantised and ' if b.quantiser else ''}packed on each call"
+
+
 def _build(plan: CpuPlan, symbol: str, arguments: Mapping[Role, Value]) -> list[Value]:
     m, packed = tensors.dim(arguments[Role.A], 0), arguments[Role.B]
-    if not plan.matmul.b.constant:
+    if plan.matmul.b.quantiser:
+        packed = quantising_b.quantised_and_packed(plan, f"{symbol}_pack", arguments)
+    elif not plan.matmul.b.constant:
         packed = packing.on_each_call(plan, f"{symbol}_pack", packed, arguments.get(Role.B_SCALE))
     prepared = prepare.activation(plan, arguments, m)
     return [multiply.product(plan, f"{symbol}_multiply", prepared, packed, arguments, m)]

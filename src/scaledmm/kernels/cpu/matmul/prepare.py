@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from scaledmm.core import dtypes
 from scaledmm.core.layouts import ceil_div
 from scaledmm.core.operands import Quantiser, Scale
-from scaledmm.core.quantisers import RULES, Method
 from scaledmm.ir import vectors
 from scaledmm.ir.control import loop
 from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup
@@ -18,9 +17,9 @@ from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import F32, I32, vector
 from scaledmm.ir.values import Value, constant, select
 from scaledmm.kernels import codecs
-from scaledmm.kernels.cpu.access import load_padded, widen
 from scaledmm.kernels.cpu.matmul.engines import Bytes
 from scaledmm.kernels.cpu.matmul.plan import CHUNK, CpuPlan, block_scale, outer_scale, prepared_rows
+from scaledmm.kernels.cpu.matmul.reading import Reader
 from scaledmm.kernels.quantise import rules
 from scaledmm.ops.matmul import Role
 
@@ -33,8 +32,8 @@ def activation(plan: CpuPlan, arguments: Mapping[Role, Value], m: Size) -> Value
     alike = dataclasses.replace(plan.matmul, n=None, result=dtypes.F32, bias=None, fast_accum=False)
     symbol = f"scaledmm_prepare_{hashlib.sha256(repr(alike).encode()).hexdigest()[:12]}"
     given = {role: arguments[role] for role in SOURCES if role in arguments}
-    if needs_largest_of_all(plan):
-        given[Role.A_SCALE] = _largest_of_all(plan, f"{symbol}_largest", arguments[Role.A], m)
+    if (reader := Reader(plan, Role.A)).needs_largest_of_all:
+        given[Role.A_SCALE] = reader.largest_of_all(f"{symbol}_largest", arguments[Role.A], m)
 
     def body(m: Size, *buffers: Buffer) -> None:
         first = workgroup() * ROWS
@@ -54,39 +53,6 @@ def prepare_rows(
     rows = _Rows(plan, m, given, prepared, scratch(slots, I32), scratch(slots, F32))
     with plan.isa.with_subnormals():
         loop(first, last, 1, rows.prepare)
-
-
-def needs_largest_of_all(plan: CpuPlan) -> bool:
-    a = plan.matmul.a
-    return bool(a.quantiser and a.scale and not a.scale.block_rows and RULES[a.quantiser.rule].method != Method.STATIC)
-
-
-def largest_of_rows(plan: CpuPlan, a: Buffer, m: Size) -> Value:
-    def step(row: Value, largest: Value) -> list[Value]:
-        return [largest.max(_largest(plan, a, row, 0, plan.k))]
-
-    return loop(0, m, 1, step, [constant(0, I32)])[0]
-
-
-def _largest_of_all(plan: CpuPlan, symbol: str, a: Value, m: Size) -> Value:
-    def body(m: Size, a: Buffer, result: Buffer) -> None:
-        result.store(0, largest_of_rows(plan, a, m))
-
-    return dispatch(symbol, [1], [m], [a], [([1], I32)], body)[0]
-
-
-def _values(plan: CpuPlan, a: Buffer, row: Value, at: Value) -> Value:
-    """One grain of a row of the argument, as float32."""
-    dtype = plan.matmul.arguments[Role.A].dtype
-    length = plan.matmul.k // dtype.per_byte
-    return widen(load_padded(a, row * length, at // dtype.per_byte, plan.grain // dtype.per_byte, length), dtype)
-
-
-def _largest(plan: CpuPlan, a: Buffer, row: Value, start: Size, stop: Size) -> Value:
-    def step(at: Value, largest: Value) -> list[Value]:
-        return [largest.max(rules.magnitude(_values(plan, a, row, at)))]
-
-    return vectors.reduce("maxsi", loop(start, stop, plan.grain, step, [constant(0, vector(plan.grain, I32))])[0])
 
 
 @dataclass(frozen=True)
@@ -115,10 +81,14 @@ class _Rows:
         if quantiser is None:
             return self.given[Role.A_SCALE].item(scale.offset(row, 0, self.m, plan.matmul.k))
         if scale.block_rows:
-            largest = _largest(plan, self.given[Role.A], row, 0, plan.k)
+            largest = self.reader.largest(self.given[Role.A], row, 0, plan.k)
         else:
-            largest = self.given[Role.A_SCALE].item(0) if needs_largest_of_all(plan) else constant(0, I32)
+            largest = self.given[Role.A_SCALE].item(0) if self.reader.needs_largest_of_all else constant(0, I32)
         return vectors.lane(self._quantiser_scales(quantiser, vectors.splat(largest, self.slots)), 0)
+
+    @property
+    def reader(self) -> Reader:
+        return Reader(self.plan, Role.A)
 
     @property
     def block(self) -> int:
@@ -150,7 +120,7 @@ class _Rows:
         def measure(slot: Value) -> None:
             first = block(slot) * self.block
             last = first + self.block if plan.k % self.block == 0 else (first + self.block).min(plan.k)
-            self.largest.store(slot, _largest(plan, self.given[Role.A], row, first, last))
+            self.largest.store(slot, self.reader.largest(self.given[Role.A], row, first, last))
 
         if quantiser is None:
             offsets = (scale.offset(row, block(slot), self.m, plan.matmul.k) for slot in range(self.slots))
@@ -167,7 +137,7 @@ class _Rows:
 
     def _grain(self, row: Value, start: Value, at: Value, record: Size) -> None:
         plan, engine = self.plan, self.plan.engine
-        values = _values(plan, self.given[Role.A], row, start + at)
+        values = self.reader.values(self.given[Role.A], row, start + at)
         if quantiser := plan.matmul.a.quantiser:
             factor = vectors.splat(self.factors.item(at // self.block), plan.grain)
             values = codecs.decode(rules.element_code(quantiser, values, factor), plan.matmul.a.element)

@@ -24,7 +24,8 @@ def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
         return NoKernel("GPU kernels do not take int8")
     plans = make_plans(matmul, gpu.units, triton.is_installed())
     by_iree = any(plan.generator is Generator.IREE for plan in plans.values())
-    if matmul.a.quantiser and (by_iree or not all(map(activations.can_quantise, plans.values()))):
+    quantises_a = not by_iree and all(map(activations.can_quantise, plans.values())) if matmul.a.quantiser else True
+    if matmul.b.quantiser or not quantises_a:
         return NoKernel("this kernel does not quantise")
     name = unit_names(plans.values())
     if plans != make_plans(matmul, gpu.units):
