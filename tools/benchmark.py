@@ -140,7 +140,7 @@ def recipes(options: argparse.Namespace) -> None:
         ms = race({"read": subject.reads, 1: subject.calls(1), 256: subject.calls(256), "mm": wide}, 15)
         return [NAMES[recipe], ms[1], ms[1] / ms["read"], ms[256], ms["mm"] / ms[256]]
 
-    table(["Recipe", "M = 1, ms", "time over a read", "M = 256, ms", "speed over `torch.mm`"], map(row, NAMES))
+    table(["Recipe", "M = 1, ms", "Time / reading the weight", "M = 256, ms", "Speed / `torch.mm`"], map(row, NAMES))
 
 
 def threads(options: argparse.Namespace) -> None:
@@ -152,7 +152,7 @@ def threads(options: argparse.Namespace) -> None:
         ms = race({1: subject.calls(256), 2: [both]}, 15, time.perf_counter)
         return [NAMES[recipe], ms[1] / ms[2], subject.compile_seconds]
 
-    table(["Recipe", "two threads over one, M = 256", "compile, s"], map(row, LINEARS))
+    table(["Recipe", "Speed of two threads / one, M = 256", "Compile, s"], map(row, LINEARS))
 
 
 def peers(options: argparse.Namespace) -> None:
@@ -178,7 +178,7 @@ def quantisers(options: argparse.Namespace) -> None:
         times = [race({subject: subject.calls(m) for subject in pair}, 15) for m in (1, 16, 256)]
         return [NAMES[recipe], *(ms[pair[0]] / ms[pair[1]] for ms in times)]
 
-    table(["Whole linear over its matmul", "M = 1", "M = 16", "M = 256"], map(row, LINEARS))
+    table(["Time of the linear / its matmul", "M = 1", "M = 16", "M = 256"], map(row, LINEARS))
 
 
 def batches(options: argparse.Namespace) -> None:
@@ -201,7 +201,7 @@ def shapes(options: argparse.Namespace) -> None:
 
     wide = functools.cache(fastest_torch)
     rows = ([NAMES[recipe], *(cell(recipe, n, k) for n, k in SHAPES)] for recipe in LINEARS)
-    table(["Over a read, speed over `torch.mm`; N x K =", *(f"{n} x {k}" for n, k in SHAPES)], rows)
+    table(["N x K =", *(f"{n} x {k}" for n, k in SHAPES)], rows)
 
 
 def chart(path: Path, columns: Mapping[int, Mapping[str, float]]) -> None:

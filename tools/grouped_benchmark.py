@@ -81,8 +81,10 @@ def one_token(model: Model, folder: Path, groups: int, x: torch.Tensor) -> dict:
 
 
 def experts() -> None:
-    print("| Experts | Format | 1 token, ms | Over a read | 512 tokens, ms | Over each alone |", end=" ")
-    print("PyTorch over ours | Gain of two threads | With a busy expert |")
+    print(
+        "| Experts | Format | 1 token, ms | Time / reading its experts | 512 tokens, ms | Time / each alone |", end=" "
+    )
+    print("Speed / PyTorch | Gain of two threads | With a busy expert |")
     print("|---|---|---:|---:|---:|---:|---:|---:|---:|")
     for groups, n, k, chosen in LAYERS:
         x, sizes = torch.randn(TOKENS * chosen, k).bfloat16(), routed(groups, chosen)

@@ -36,7 +36,7 @@ def compiled(folder, kernels="tuned", target="cpu", **choices):
         ("mistral", {"sliding_window": 37}, {"kernels": "portable"}),
     ],
 )
-@pytest.mark.always("llama", "qwen2", "settings4")
+@pytest.mark.always("qwen2", "settings4")
 def test_logits_and_greedy_tokens(kind, settings, options, tmp_path):
     model = random_model(kind, **settings)
     model.save_pretrained(tmp_path)
@@ -47,6 +47,7 @@ def test_logits_and_greedy_tokens(kind, settings, options, tmp_path):
     assert torch.equal(llm.generate(prompt, max_new_tokens=24), model.generate(prompt, max_new_tokens=24))
 
 
+@pytest.mark.exhaustive
 def test_a_deep_model_s_next_token_replays_its_command_buffers(tmp_path):
     model, prompt, target = random_model("llama", num_hidden_layers=5), tokens(1, 20), targets.resolve("cpu")
     model.save_pretrained(tmp_path)

@@ -12,7 +12,7 @@ from scaledmm.runtime.artifact import folder
 
 
 @pytest.mark.parametrize("name", BY_NAME)
-@pytest.mark.always("openai-gpt_oss-mxfp4", "transformers-qwen3_5_moe-fp8_finegrained")
+@pytest.mark.always("openai-gpt_oss-mxfp4")
 def test_each_fixture_gives_its_tool_s_logits(name):
     (ids, wanted), llm = tool_s_logits(BY_NAME[name]), scaledmm.from_pretrained(BY_NAME[name], dtype="float32")
     assert error(llm(ids[None])[0], wanted) < 1e-3

@@ -47,6 +47,7 @@ def test_each_matmul_runs_where_its_tensors_are_in_the_order_of_their_stream():
         assert gpus.noted(transfer, after="warm") == gpus.noted(transfer, after="done")
 
 
+@pytest.mark.exhaustive
 def test_a_model_that_torchao_quantised_runs_whole_on_an_a100():
     script = """
         import torch

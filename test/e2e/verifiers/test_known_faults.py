@@ -90,6 +90,7 @@ def results(kernels):
 
 @both_kernels
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.always("tuned")
 def test_value(name, kernels):
     call, expected = CASES[name]
     got = results(kernels)[name]

@@ -11,7 +11,7 @@ from support.cpu_kernels import compile_for
 from support.memory import exit_status, sanitised
 
 import scaledmm
-from scaledmm.kernels.cpu.matmul import prepare
+from scaledmm.kernels.cpu.matmul import reading
 
 
 @pytest.fixture
@@ -57,6 +57,6 @@ def test_the_machine_code_stops_at_a_guard_page():
 def test_both_checks_catch_a_planted_read_past_the_end(request, monkeypatch, checked, ending):
     if checked:
         request.getfixturevalue("sanitiser")
-    monkeypatch.setattr(prepare, "load_padded", lambda buffer, row, at, lanes, length: buffer.load(at + row, lanes))
+    monkeypatch.setattr(reading, "load_padded", lambda buffer, row, at, lanes, length: buffer.load(at + row, lanes))
     program, batches = guarded_case()
     assert -exit_status(scaledmm.compile(program, threads=1), batches) in ending

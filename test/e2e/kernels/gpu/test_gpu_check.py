@@ -26,6 +26,7 @@ class Faulty(Machine):
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="this PyTorch is not built for CUDA")
+@pytest.mark.exhaustive
 def test_a_bundle_runs_without_the_compilers_and_outlives_a_fault(tmp_path):
     options = ["--size", "64", "--recipes", "nvfp4", "--timed", "mxfp8", "--no-checkpoint", "--no-wheels"]
     subprocess.run([sys.executable, BUILD, "a100", "-o", "check.zip", *options], cwd=tmp_path, check=True)

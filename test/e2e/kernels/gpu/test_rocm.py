@@ -45,6 +45,7 @@ def assert_runs_right(made, module, target, rows=()):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.always("gfx9", "gfx1100", "gfx1201")
 def test_every_recipe(target, tmp_path):
     fp8, fnuz, mxfp8, mxfp4, nvfp4 = EXPECTED[target]
     module, expected = every_recipe(), [fp8, fp8, fnuz, fp8, fp8, fp8, mxfp8, mxfp4, nvfp4, nvfp4]
@@ -61,6 +62,7 @@ def small_calls(*recipes, element=None):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.always("gfx9", "gfx1100", "gfx1201")
 def test_every_recipe_on_the_portable_kernels(target, tmp_path):
     """One portable kernel serves few rows and many."""
     module = small_calls(*RECIPES)
@@ -109,6 +111,7 @@ def test_a_model_that_torchao_quantised(recipe, target, instruction, tmp_path):
     torch.testing.assert_close(got, expected, rtol=2**-7, atol=2**-14)
 
 
+@pytest.mark.exhaustive
 def test_a_language_model_on_gfx950(tmp_path):
     """Its quantisers, norms, rotation, cache and attention, for a prompt and for one more token."""
     random_model("llama", num_hidden_layers=1, max_position_embeddings=40).save_pretrained(tmp_path)

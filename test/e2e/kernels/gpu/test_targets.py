@@ -35,7 +35,7 @@ def expected_instructions(target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.always("sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
+@pytest.mark.always("sm_90", "sm_100", "sm_120")
 def test_every_recipe(target, tmp_path):
     module, expected = every_recipe(), expected_instructions(target)
     made = build(tmp_path, exported(module), target)

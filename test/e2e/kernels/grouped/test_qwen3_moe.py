@@ -1,5 +1,6 @@
 """A mixture of experts as transformers and torchao make it, routing and all."""
 
+import pytest
 import torch
 import transformers
 from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, FqnToConfig, PerRow, quantize_
@@ -21,6 +22,7 @@ class Logits(torch.nn.Module):
         return self.model(tokens, use_cache=False).logits
 
 
+@pytest.mark.exhaustive
 def test_it_compiles_with_a_dynamic_length_and_passes_verify():
     torch.manual_seed(0)
     model, recipe = Logits().eval(), Float8DynamicActivationFloat8WeightConfig(granularity=PerRow())

@@ -130,6 +130,7 @@ def test_the_eager_op_is_torchao(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.always("bfloat16")
 def test_the_compiled_op(dtype, subtests):
     for case, results in compiled_rules(dtype):
         for name, got in results.items():

@@ -50,6 +50,7 @@ def first_with_elements(name):
 
 
 @pytest.mark.parametrize("kind", cases.KINDS)
+@pytest.mark.always("bfloat16", "dynamic", "edges", "big integers")
 def test_a_seeded_part_of_the_other_ops(kind):
     names = random.Random(kind).sample(cases.reach(), len(cases.reach()))
     chosen = []
