@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from scaledmm.reference.emulation import emulate
     from scaledmm.runtime.loading import load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CompilerError",
     "DeviceError",
