@@ -6,7 +6,7 @@ from typing import Any
 
 from scaledmm.core.dtypes import I32, I64
 from scaledmm.ir.torch_calls import TensorType, TorchCall
-from scaledmm.lowering.torch import creation, gathers, numbers, scatters, sequences
+from scaledmm.lowering.torch import creation, gathers, numbers, scatters, sequences, sorting
 from scaledmm.lowering.torch.casts import lower_cast, lower_view
 from scaledmm.lowering.torch.elementwise import lower_elementwise
 from scaledmm.lowering.torch.reductions import lower_extreme, lower_total
@@ -143,7 +143,7 @@ _REDUCTIONS = [
     *(row(name, lower_extreme, condition=_CONSTANTS) for name in ("amax", "amin", "argmax", "argmin")),
     *(row(name, lower_extreme, "default dim", condition=_CONSTANTS) for name in ("max", "min")),
     *(row(name, sequences.lower_scan, condition=_CONSTANTS) for name in ("cumsum", "cumprod", "logcumsumexp")),
-    row("sort", sequences.lower_sort, "default stable", condition=_CONSTANTS),
+    row("sort", sorting.lower_sort, "default stable", condition=_CONSTANTS),
 ]
 
 _PRODUCTS = [
