@@ -18,6 +18,7 @@ from scaledmm.targets import cpu
 
 STORED = Path(__file__).parents[2] / "fixtures" / "format_1"
 EMITTED = STORED.with_name("emitted_tosa")
+RELEASE_0_1 = STORED.with_name("release_0_1")
 
 
 needs_avx2 = pytest.mark.skipif("avx2" not in cpu.host_features(), reason="needs an x86-64 CPU with AVX2")
@@ -74,3 +75,27 @@ def test_a_language_model_of_format_2_decodes_two_rows_together():
     assert torch.equal(llm.generate(ids[:, :-6], 6), ids)
     assert torch.equal(llm.generate(ids[:1, :-6], 6), ids[:1])  # through the decode entry point
     torch.testing.assert_close(llm(ids), logits)
+
+
+def eager_results_of_release_0_1():
+    return safetensors.torch.load_file(RELEASE_0_1 / "expected.safetensors")
+
+
+@needs_avx2
+def test_a_folder_of_release_0_1_takes_other_sizes_and_keeps_its_state():
+    model, eager = scaledmm.load(RELEASE_0_1 / "model", check_weights=True), eager_results_of_release_0_1()
+    for call in "model.0", "model.1":
+        torch.testing.assert_close(model(eager[f"{call}.ids"]), (eager[f"{call}.y"], eager[f"{call}.total"]))
+    with pytest.raises(scaledmm.InputError, match=r"layer 'embedding' .* out of range"):
+        model(torch.tensor([0, 12]))
+
+
+def test_a_saved_mx_program_of_release_0_1_takes_other_batches():
+    model, eager = scaledmm.compile(RELEASE_0_1 / "mx_program.pt2", threads=1), eager_results_of_release_0_1()
+    for rows in 5, 20:
+        torch.testing.assert_close(model(eager[f"mx_program.{rows}.x"]), eager[f"mx_program.{rows}.y"])
+
+
+def test_a_whole_model_that_release_0_1_emitted_as_tosa_runs():
+    model, eager = scaledmm.compile(RELEASE_0_1 / "mlp.tosa.mlir", threads=1), eager_results_of_release_0_1()
+    torch.testing.assert_close(model(eager["mlp.x"]), eager["mlp.y"])
