@@ -13,6 +13,7 @@ import dataclasses
 from pathlib import Path
 
 from scaledmm.cli import common
+from scaledmm.core import documents
 from scaledmm.core.options import TOSA_OPS
 from scaledmm.errors import InputError
 
@@ -60,6 +61,8 @@ def _emit(arguments: argparse.Namespace) -> None:
     source, output, options = common.source(arguments), arguments.output, common.options(arguments)
     if output.is_dir() or (isinstance(source, Path) and output.exists() and output.samefile(source)):
         raise InputError(f"{output} is a folder or the source itself; with --emit, -o names a new MLIR file")
+    if output.is_file() and not _is_mlir(output):
+        raise InputError(f"{output} holds something other than MLIR, and is kept; give -o another file")
     if arguments.emit == "tosa":
         text = emitting.to_tosa(source, options, arguments.tosa_op, arguments.matmuls_only).text
     else:
@@ -71,3 +74,12 @@ def _emit(arguments: argparse.Namespace) -> None:
             text = printed(program)
     with replacing_file(output) as file:
         file.write_text(text, encoding="utf-8")
+
+
+def _is_mlir(path: Path) -> bool:
+    """Whether the file is named as MLIR, is empty, or starts as what --emit writes."""
+    with documents.open_file(path) as file:
+        start = file.read(16)
+    return (
+        path.suffix.lower() == ".mlir" or not start or start.startswith((b"// TOSA", b"module ", b'"builtin.module"'))
+    )

@@ -10,6 +10,7 @@ Example:
 from __future__ import annotations
 
 import argparse
+import re
 from pathlib import Path
 
 from scaledmm.errors import InputError
@@ -41,6 +42,18 @@ def run(arguments: argparse.Namespace) -> int:
     sources = [*arguments.input, *(arguments.model / name for name in executable.folder.contents)]
     if output.exists() and any(map(output.samefile, sources)):
         raise InputError(f"{output} is an input or a part of the model; write the results to another file")
+    if output.is_file() and output.stat().st_size and not _holds_results(output):
+        raise InputError(f"{output} holds something other than results, and is kept; give -o another file")
     results = zip(executable.signature.outputs, executable.run(inputs), strict=True)
     tensor_files.write(output, {spec.name: tensor_files.in_memory(spec.dtype, array) for spec, array in results})
     return 0
+
+
+def _holds_results(path: Path) -> bool:
+    """The one array of an .npy file has no name, and so counts as a result."""
+    from scaledmm.runtime import tensor_files
+
+    try:
+        return all(re.fullmatch(r"(output_\d+)?", name) for name in tensor_files.read(path))
+    except InputError:
+        return False

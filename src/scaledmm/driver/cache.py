@@ -59,7 +59,7 @@ def _build_in_cache(root: Path, key: str, build: Callable[[Path], None], limit: 
         with staging.explained(root):
             root.mkdir(mode=0o700, parents=True, exist_ok=True)  # what is in it gets run
             entry = stack.enter_context(staging.stage(root)) / key
-            entry.mkdir()
+            entry.mkdir(mode=0o700)  # it may hold a copy of private weights
         build(entry)
         built = folder.read(entry)
         if _size(entry) <= limit:
@@ -92,7 +92,8 @@ def _toolchain() -> bytes:
 def _admit(entry: Path, root: Path, limit: float) -> None:
     """Moves `entry` in, after evicting its namesake and then the least recently used."""
     with staging.locked(root, exclusive=True), contextlib.suppress(OSError):
-        others = [path for path in root.iterdir() if _ENTRY.fullmatch(path.name) and folder.is_model(path)]
+        named = (path for path in root.iterdir() if _ENTRY.fullmatch(path.name))
+        others = [path for path in named if os.access(path, os.R_OK) and folder.is_model(path)]
         others.sort(key=lambda path: path.stat().st_mtime_ns, reverse=True)
         total = _size(entry)
         for other in others:

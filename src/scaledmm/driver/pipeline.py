@@ -87,7 +87,7 @@ def build(
     compile_module: Callable[[Program, Options, Path], Path] = iree_compile.compile_module,
 ) -> None:
     """Compiles what `read` returned into the folder `output`."""
-    staging.check_destination(output)
+    staging.check_destination(output, extra_files)
     first, *later = passes.STAGES
     with program.editing(), tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
         dump = Dumps(program, options.dump_dir)
@@ -98,7 +98,13 @@ def build(
             passes.run_stage(stage, program, options)
             dump(stage, generic=stage == later[-1])  # so that iree-compile reads the last
         assert program.signature is not None
-        module = compile_module(program, options, Path(scratch))
+        dumped = Path(scratch, "dumps")
+        try:
+            module = compile_module(
+                program, dataclasses.replace(options, dump_dir=options.dump_dir and dumped), Path(scratch)
+            )
+        finally:
+            dump.collect(dumped)
         described = extra_files, program.calls, program.entry_points, grids.of_kernels(program)
         folder.write(output, module, program.weights, program.signature, options.target, *described)
 

@@ -28,6 +28,27 @@ def test_compile_then_run(saved, tmp_path):
     assert list((tmp_path / "dumps").glob("*.s"))
 
 
+def test_no_command_replaces_a_file_of_another_kind_or_an_edited_dump(saved, tmp_path, capsys):
+    saved(CALL)
+    safetensors.torch.save_file({"inputs_0": CALL.a, "inputs_1": CALL.scale_a[0]}, "in.safetensors")
+    safetensors.torch.save_file({"trained": CALL.a}, "mine.safetensors")
+    dump = ["compile", "m.pt2", "-o", "model", "--dump-dir", "dumps"]
+    run, emit = ["run", "model", "--input", "in.safetensors", "-o"], ["compile", "m.pt2", "--emit", "torch", "-o"]
+    for command in dump, [*run, "out.npz"], [*emit, "out.txt"]:
+        assert [main(command), main(command)] == [0, 0]
+
+    def assert_kept(command, path):
+        before = path.read_bytes()
+        assert main(command) == 2 and path.read_bytes() == before
+        assert f"{path.name} " in capsys.readouterr().err
+
+    for command in run, emit:
+        assert_kept([*command, "mine.safetensors"], tmp_path / "mine.safetensors")
+    for edited in next((tmp_path / "dumps").glob("*.s")), tmp_path / "dumps/1-torch.mlir":
+        edited.write_text("edited")
+        assert_kept(dump, edited)
+
+
 def test_portable_kernels_compile_the_tosa(saved, tmp_path):
     saved(CALL)
     assert main(["compile", "m.pt2", "-o", "model", "--kernels", "portable", "--dump-dir", "dumps"]) == 0

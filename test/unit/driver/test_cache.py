@@ -62,6 +62,12 @@ def test_the_least_recently_used_entry_goes_and_nothing_of_the_users(root, monke
     assert {path.name for path in root.iterdir()} == {"mine", cache.key(OPTIONS, "a"), cache.key(OPTIONS, "c")}
 
 
+def test_an_entry_is_private_in_a_folder_that_is_not(root):
+    root.mkdir(0o755)
+    is_built("a")
+    assert [path.stat().st_mode & 0o777 for path in (root, *root.iterdir())] == [0o755, 0o700]
+
+
 def test_a_failed_build_leaves_nothing(root):
     with pytest.raises(ZeroDivisionError):
         cache.load_or_build(cache.key(OPTIONS), lambda path: folders.write(path) and 1 / 0)

@@ -20,8 +20,6 @@ from scaledmm.runtime.artifact.manifest import MANIFEST, MODULE, SUGGESTION, WEI
 from scaledmm.targets import Target
 
 PARAMETER_SCOPE = "model"
-_ID_KEY = "scaledmm_compile_id"
-_ID_LENGTH = 32
 
 
 @dataclass(frozen=True)
@@ -86,10 +84,10 @@ def write(
         files = {name: _write(stage / name, [safetensors.map_file(source)]) for name, source in copied.items()}
         tensors = safetensors.aligned(weights)
         # The id depends on the data, so the header is written last, into the space left for it.
-        space = len(safetensors.header(tensors, {_ID_KEY: "0" * _ID_LENGTH}))
+        space = len(safetensors.header(tensors, {manifest.ID_KEY: "0" * manifest.ID_LENGTH}))
         files[WEIGHTS] = _write(stage / WEIGHTS, safetensors.data(tensors), start=space)
-        compile_id = _sha256((files[MODULE].sha256 + files[WEIGHTS].sha256).encode())[:_ID_LENGTH]
-        header = safetensors.header(tensors, {_ID_KEY: compile_id})
+        compile_id = manifest.compile_id(files[MODULE].sha256, files[WEIGHTS].sha256)
+        header = safetensors.header(tensors, {manifest.ID_KEY: compile_id})
         with (stage / WEIGHTS).open("r+b") as file:
             file.write(header)
         needs = Requirements(target.name, cast("Any", target.backend), tuple(sorted(target.features)))
@@ -127,7 +125,7 @@ def _check_file(path: Path, contents: safetensors.Contents, file: File) -> None:
 
 def _checked_weights(path: Path, contents: safetensors.Contents, record: Manifest) -> safetensors.Archive:
     archive = safetensors.parse(contents, str(path))
-    if archive.metadata.get(_ID_KEY) != record.compile_id:
+    if archive.metadata.get(manifest.ID_KEY) != record.compile_id:
         raise InputError(f"{path} is from another compile than {MANIFEST} and {MODULE}; {SUGGESTION}")
     if _sha256(contents[: archive.data_offset]) != record.weights_header_sha256:
         raise InputError(f"the header of {path} was altered; {SUGGESTION}")

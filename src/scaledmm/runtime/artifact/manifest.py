@@ -16,6 +16,7 @@ from scaledmm.errors import InputError
 FORMAT = "scaledmm"
 FORMAT_VERSION = 2
 MANIFEST, MODULE, WEIGHTS = "manifest.json", "module.vmfb", "weights.safetensors"
+ID_KEY, ID_LENGTH = "scaledmm_compile_id", 32  # in the weights' metadata
 SUGGESTION = "copy the whole folder again, or compile the model again"
 
 
@@ -72,6 +73,10 @@ def checksum(document: dict[str, Any]) -> str:
     """Of the values, so that a change of spacing, key order or line ends is no damage."""
     values = {key: value for key, value in document.items() if key != "checksum"}
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def compile_id(module_sha256: str, weights_sha256: str) -> str:
+    return hashlib.sha256((module_sha256 + weights_sha256).encode()).hexdigest()[:ID_LENGTH]
 
 
 def is_plain_name(name: str) -> bool:

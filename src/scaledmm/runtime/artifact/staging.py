@@ -15,9 +15,9 @@ import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from scaledmm.core import documents
 from scaledmm.errors import InputError
-from scaledmm.runtime.artifact.manifest import FORMAT, MANIFEST, MODULE, WEIGHTS, is_plain_name
+from scaledmm.runtime.artifact import ownership, permissions
+from scaledmm.runtime.artifact.manifest import MANIFEST, MODULE, WEIGHTS
 
 _STAGE_PREFIX = ".scaledmm-partial-"
 _COMMITTED = ".scaledmm-committed"
@@ -49,7 +49,7 @@ def locked(folder: Path, exclusive: bool, wait: bool = True) -> Iterator[bool]:
 
 @contextlib.contextmanager
 def replacing_file(path: Path) -> Iterator[Path]:
-    """Yields a path to write, which takes the place of `path` if the block ends well."""
+    """Yields a path to write, which takes the place and the permissions of `path` if the block ends well."""
     with explained(path):
         if path.is_dir():
             raise InputError(f"{path} is a folder; name a file to write")
@@ -60,7 +60,7 @@ def replacing_file(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         with stage(path.parent) as staged:
             yield staged / path.name
-            _flush(staged / path.name, path)
+            _prepare(staged / path.name, path)
             (staged / path.name).replace(path)
 
 
@@ -75,8 +75,11 @@ def replacing_model(folder: Path, names: Collection[str]) -> Iterator[Path]:
             with stage(folder) as staged:
                 yield staged
                 for name in names:
-                    _flush(staged / name, folder / name)
+                    # A file that the earlier model lacks is as private as that model's weights.
+                    _prepare(staged / name, current(folder, name), current(folder, WEIGHTS))
+                permissions.inherit(staged, folder)  # readers may have to look in it
                 with locked(folder, exclusive=True):
+                    _check_files(folder, names)  # again, as writing may have taken minutes
                     _commit(staged, folder)
         except BaseException:
             if created:
@@ -85,39 +88,26 @@ def replacing_model(folder: Path, names: Collection[str]) -> Iterator[Path]:
             raise
 
 
-def check_destination(folder: Path, names: Collection[str] = (MANIFEST, MODULE, WEIGHTS)) -> None:
+def check_destination(folder: Path, extra_files: Collection[str] = ()) -> None:
     """Raises InputError if writing a model to `folder` would replace anything but an earlier model."""
     with explained(folder), locked(folder, exclusive=False):
         if os.path.lexists(folder) and not folder.is_dir():
             raise InputError(f"{folder} exists and is not a folder; choose another place for the model")
-        ours = _written_by_us(folder) | _written_by_us(folder / _COMMITTED)
-        for name in names:
-            if (folder / name).is_dir() or (os.path.lexists(folder / name) and name not in ours):
-                raise InputError(f"{folder / name} is not part of a compiled model, and is kept; choose another folder")
+        _check_files(folder, [MANIFEST, MODULE, WEIGHTS, *extra_files])
 
 
-def _written_by_us(folder: Path) -> set[str]:
-    """The files of the model in `folder`. Its manifest may be damaged: compiling again is the suggestion for that."""
-    try:
-        document = documents.read_json(folder / MANIFEST)
-    except InputError:
-        document = {}
-    if document.get("format") == FORMAT and isinstance(document.get("files"), dict):
-        return {MANIFEST, MODULE, WEIGHTS, *filter(is_plain_name, document["files"])}
-    ours = set()
-    if _starts_with(folder / WEIGHTS, b'"scaledmm_compile_id"'):
-        ours |= {MODULE, WEIGHTS} if document else {MANIFEST, MODULE, WEIGHTS}
-    if _starts_with(folder / MANIFEST, f'"format": "{FORMAT}"'.encode()):
-        ours |= {MANIFEST, MODULE, WEIGHTS}
-    return ours
+def _check_files(folder: Path, names: Collection[str]) -> None:
+    ours, waiting = _compiled_files(folder), (path.name for path in (folder / _COMMITTED).glob("*"))
+    for name in sorted({*names, *waiting} - ours):
+        if os.path.lexists(folder / name):
+            raise InputError(
+                f"{folder / name} is not part of a compiled model, or was changed since, and is kept; "
+                "move or delete it, or choose another folder"
+            )
 
 
-def _starts_with(path: Path, mark: bytes) -> bool:
-    try:
-        with documents.open_file(path) as file:
-            return mark in file.read(64)
-    except InputError:
-        return False
+def _compiled_files(folder: Path) -> set[str]:
+    return ownership.compiled_files(folder, folder / MANIFEST, folder / _COMMITTED / MANIFEST)
 
 
 def _commit(staged: Path, folder: Path) -> None:
@@ -137,10 +127,9 @@ def _move_in(folder: Path) -> None:
     if committed.is_symlink() or not committed.is_dir():
         return
     if (committed / MANIFEST).exists():
-        names = _written_by_us(committed)
-        for name in _written_by_us(folder) - names:
-            if not (folder / name).is_dir():
-                (folder / name).unlink(missing_ok=True)
+        names = {MANIFEST, *ownership.listed(committed / MANIFEST)}
+        for name in _compiled_files(folder) - names:
+            (folder / name).unlink()
         for name in sorted(names, key=lambda name: name == MANIFEST):
             if (committed / name).exists():
                 (committed / name).replace(folder / name)
@@ -149,7 +138,7 @@ def _move_in(folder: Path) -> None:
 
 @contextlib.contextmanager
 def stage(parent: Path) -> Iterator[Path]:
-    """A scratch folder, locked while in use. One that is unlocked and has files was left by a killed process."""
+    """A private folder, locked while in use. One that is unlocked and has files was left by a killed process."""
     for abandoned in parent.glob(f"{_STAGE_PREFIX}*"):
         with contextlib.suppress(OSError):
             if any(abandoned.iterdir()):
@@ -157,7 +146,7 @@ def stage(parent: Path) -> Iterator[Path]:
                     if held:
                         shutil.rmtree(abandoned)
     scratch = parent / f"{_STAGE_PREFIX}{secrets.token_hex(8)}"
-    scratch.mkdir()
+    scratch.mkdir(mode=0o700)
     try:
         with locked(scratch, exclusive=True):
             yield scratch
@@ -165,11 +154,13 @@ def stage(parent: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _flush(new: Path, old: Path) -> None:
-    """Some file systems report a full disk only here. It is slow, so it is done when there is something to lose."""
-    if old.exists():
+def _prepare(new: Path, *earlier: Path) -> None:
+    """Readies `new` to succeed the first of these files that exists."""
+    if old := next(filter(Path.exists, earlier), None):
+        # Some file systems report a full disk only here. It is slow, so it is done when there is something to lose.
         with new.open("rb") as file:
             os.fsync(file.fileno())
+        permissions.inherit(new, old)
 
 
 @contextlib.contextmanager

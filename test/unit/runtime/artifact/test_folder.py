@@ -4,10 +4,12 @@ import errno
 import json
 import os
 import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors
 from support import folders
@@ -15,7 +17,7 @@ from support import folders
 from scaledmm import InputError
 from scaledmm.core.dtypes import F32
 from scaledmm.core.weights import Weight
-from scaledmm.runtime.artifact import folder
+from scaledmm.runtime.artifact import folder, staging
 
 FILES = ("manifest.json", "module.vmfb", "weights.safetensors", "tokenizer.json")
 
@@ -51,6 +53,11 @@ def test_damage_is_noticed_and_compiling_again_cures_it(name, damage, model, tmp
     with pytest.raises(InputError, match=r"again|give a folder") as caught:
         folder.read(model)
     assert name in str(caught.value) or damage == "foreign"
+    could_be_the_users = name == "module.vmfb" or (damage == "pipe" and name != "tokenizer.json")
+    if could_be_the_users and damage not in ("missing", "empty"):
+        with pytest.raises(InputError, match=f"{name} is not part of a compiled model.*move or delete it"):
+            folders.write(model)
+        (model / name).unlink()
     folder.read(folders.write(model))
 
 
@@ -107,6 +114,90 @@ def test_a_file_of_the_users_is_never_replaced(name, tmp_path):
     with pytest.raises(InputError, match="is not a folder"):
         folders.write(tmp_path / name)
     assert folders.contents(tmp_path) == {name: b'{"mine": true}'}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("kind", ["file", "link", "dangling link", "written meanwhile"])
+def test_a_file_of_the_users_in_an_earlier_models_place_is_kept(name, kind, model, tmp_path):
+    path, elsewhere, before = model / name, tmp_path / "elsewhere", {}
+
+    def take_its_place():
+        path.rename(elsewhere)
+        if "link" in kind:
+            path.symlink_to(elsewhere if kind == "link" else tmp_path / "absent")
+        else:
+            path.write_text('["mine"]')
+        before.update({each: (model / each).lstat().st_ino for each in FILES})
+        return np.zeros((), np.float32)
+
+    tensors = {"w": Weight(F32, (), take_its_place)} if kind == "written meanwhile" else None
+    if not tensors:
+        take_its_place()
+    with pytest.raises(InputError, match=f"{name} is not part of a compiled model"):
+        folders.write(model, seed=1, tensors=tensors, extras=["tokenizer.json"])
+    assert {each.name: each.lstat().st_ino for each in model.iterdir()} == before
+
+
+def test_an_edited_file_that_the_new_model_lacks_stays(model):
+    (model / "tokenizer.json").write_text("edited")
+    folders.write(model, seed=1)
+    assert (model / "tokenizer.json").read_text() == "edited"
+
+
+def mode(path):
+    return path.stat().st_mode & 0o7777
+
+
+def test_writing_again_keeps_each_mode_and_is_private_meanwhile(model):
+    modes = {".": 0o2751, "manifest.json": 0o664, "module.vmfb": 0o440, "weights.safetensors": 0o600}
+    for name, bits in modes.items():
+        (model / name).chmod(bits)
+    meanwhile = []
+
+    def look():
+        meanwhile.extend(mode(path) & 0o777 for path in model.iterdir() if path.is_dir())
+        return np.zeros((), np.float32)
+
+    folders.write(model, tensors={"w": Weight(F32, (), look)}, extras=["added.json"])
+    assert {name: mode(model / name) for name in [*modes, "added.json"]} == modes | {"added.json": 0o600}
+    assert meanwhile == [0o700]
+
+
+def test_a_single_file_keeps_its_mode_and_a_link_to_it_stays_one(tmp_path):
+    (tmp_path / "file").touch(0o600)
+    (tmp_path / "link").symlink_to("file")
+    with staging.replacing_file(tmp_path / "link") as staged:
+        staged.write_text("new")
+    assert (tmp_path / "link").is_symlink()
+    assert ((tmp_path / "file").read_text(), mode(tmp_path / "file")) == ("new", 0o600)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_the_owner_and_group_are_kept_or_else_the_group_loses_its_access(model, monkeypatch):
+    weights = model / "weights.safetensors"
+    os.chown(weights, 1234, 5678)
+    weights.chmod(0o640)
+    folders.write(model)
+    assert (weights.stat().st_uid, weights.stat().st_gid, mode(weights)) == (1234, 5678, 0o640)
+
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "chown", refuse)
+    assert mode(folders.write(model) / weights.name) == 0o600
+
+
+def test_an_access_list_is_kept(model):
+    """The mode shows the list's mask as the group's bits, so without the list the group could read."""
+    owner, user, group, mask, others = (1, 6, -1), (2, 4, 1234), (4, 0, -1), (16, 4, -1), (32, 0, -1)
+    entries = b"".join(struct.pack("<HHi", *entry) for entry in (owner, user, group, mask, others))
+    weights, name, access = model / "weights.safetensors", "system.posix_acl_access", struct.pack("<I", 2) + entries
+    try:
+        os.setxattr(weights, name, access)
+    except OSError:
+        pytest.skip("this file system has no access lists")
+    folders.write(model, seed=1)
+    assert os.getxattr(weights, name) == access
 
 
 @pytest.mark.parametrize(
