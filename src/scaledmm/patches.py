@@ -84,6 +84,23 @@ def serialiser_knowing_fp4() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def serialiser_knowing_return_types() -> Iterator[None]:
+    """What ops such as `topk` return has no name under which `torch.export.save` and `load` know it."""
+    import torch
+    from torch.utils import _pytree as pytree
+
+    with _TABLES_LOCK, contextlib.ExitStack() as undo:
+        definitions, kinds = pytree.SUPPORTED_SERIALIZED_TYPES, pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE
+        for kind in torch.return_types.all_return_types:
+            if (known := definitions[kind]).serialized_type_name == pytree.NO_SERIALIZED_TYPE_NAME_FOUND:
+                name = f"{kind.__module__}.{kind.__qualname__}"
+                definitions[kind], kinds[name] = known._replace(serialized_type_name=name), kind
+                undo.callback(definitions.__setitem__, kind, known)
+                undo.callback(kinds.pop, name, None)
+        yield
+
+
 def importer_locating_by(importer: Any, cache: object) -> contextlib.AbstractContextManager[object]:
     """torch-mlir's FX importer names no layer in a location, and has no hook for one."""
     return _replaced(importer, "_cc", cache)

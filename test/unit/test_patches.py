@@ -56,6 +56,15 @@ def test_the_serialiser_still_lacks_fp4():
         torch.export.save(program, io.BytesIO())
 
 
+def test_the_serialiser_still_lacks_return_types():
+    program = torch.export.export(torch.nn.Identity(), (torch.ones(2).topk(1),))
+    program.example_inputs = None
+    with patches.serialiser_knowing_return_types():
+        torch.export.save(program, io.BytesIO())
+    with pytest.raises(NotImplementedError, match="No registered serialization name"):
+        torch.export.save(program, io.BytesIO())
+
+
 def test_the_fx_importer_still_names_no_layer():
     program = torch.export.export(torch.nn.Sequential(torch.nn.ReLU()), (torch.ones(1),))
     importer = FxImporter(context=new_context())

@@ -43,6 +43,7 @@ class Tree:
 
 
 TENSOR = Tree("tensor")
+RETURN_TYPES = "torch.return_types"  # the module of the records that ops such as `topk` return
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ _FINISH = ("torch-func-backend-type-conversion", "func.func(canonicalize,torch-f
 _PLUMBING = ("torch.constant.", "torch.prim.", "torch_c.", "tosa.", "func.", "builtin.module", "scaledmm.")
 # TOSA has these as ops of its own, so they are not decomposed into the table's rows.
 _POOLS = ("aten.max_pool2d", "aten.avg_pool2d")
+_LOOPS = ("aten.searchsorted.Tensor",)  # rows that TOSA gets by their decomposition
 _HALVES = (dtypes.BF16, dtypes.F16)
 _FOLDED = ("arith.constant", "torch.vtensor.literal")  # what torch-mlir's folders make of TOSA's constants
 _ERROR = re.compile(r"^(?P<place>.*?)error: (?P<message>.*)", re.MULTILINE)
@@ -40,7 +41,7 @@ _LOCATION = re.compile(r'loc\(".*')
 
 def is_converted(call: TorchCall) -> bool:
     """Whether the call stays as it is. Any other is decomposed before the import, as for a compile."""
-    return call.name in _POOLS or row_of(call) is not None
+    return call.name in _POOLS or (call.name not in _LOOPS and row_of(call) is not None)
 
 
 def convert(program: Program) -> None:

@@ -28,12 +28,16 @@ _EXPORT_IT = "export the model with torch.export.export, and write the result wi
 def save_program(program: ExportedProgram, path: str | os.PathLike[str]) -> None:
     """`torch.export.save`, for programs with FP4 tensors too. An earlier file stays whole if saving fails.
 
-    A file that holds FP4 opens only with `load_program`; any other is an ordinary `.pt2`.
+    A file that holds FP4, or returns one of `torch.return_types`, opens only with `load_program`.
     """
     if not isinstance(program, ExportedProgram):
         raise InputError(f"expected an ExportedProgram, not a {type(program).__name__}; {_EXPORT_IT}")
     try:
-        with _replacing(as_path(path)) as file, patches.serialiser_knowing_fp4():
+        with (
+            _replacing(as_path(path)) as file,
+            patches.serialiser_knowing_fp4(),
+            patches.serialiser_knowing_return_types(),
+        ):
             torch.export.save(_without_mixed_aliases(program), file)
     except (InputError, MemoryError):
         raise
@@ -78,7 +82,11 @@ def _checked_graphs(file: BinaryIO, path: object) -> bytes:
 
 def _load(file: BinaryIO, path: object, graphs: bytes) -> ExportedProgram:
     try:
-        with patches.serialiser_knowing_fp4(), patches.torchao_notices_hidden():
+        with (
+            patches.serialiser_knowing_fp4(),
+            patches.serialiser_knowing_return_types(),
+            patches.torchao_notices_hidden(),
+        ):
             warnings.simplefilter("ignore", FutureWarning)  # until that block ends
             if b"torch.ops.torchao." in graphs:
                 importlib.import_module("torchao.quantization")  # registers those ops

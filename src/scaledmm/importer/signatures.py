@@ -17,7 +17,7 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from scaledmm.core import dtypes
 from scaledmm.core.dtypes import BY_NAME
-from scaledmm.core.signature import TENSOR, Signature, Size, TensorSpec, Tree
+from scaledmm.core.signature import RETURN_TYPES, TENSOR, Signature, Size, TensorSpec, Tree
 from scaledmm.errors import InputError, UnsupportedProgramError
 from scaledmm.importer.constraints import constrained
 
@@ -96,6 +96,8 @@ def _tree(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
             return Tree("dict", children=children, keys=tuple(keys))
     elif spec.type is namedtuple:
         return _record(spec.context, spec.context._fields, children)
+    elif spec.type.__module__ == RETURN_TYPES:
+        return _record(spec.type, spec.type.__match_args__, children)
     elif dataclasses.is_dataclass(spec.type) and isinstance(spec.context, list | tuple):
         # torch lists a dataclass's fields beside those that are None; transformers lists just the fields.
         nested = len(spec.context) > 0 and isinstance(spec.context[0], list)

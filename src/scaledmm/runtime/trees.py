@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from scaledmm.core import expressions
-from scaledmm.core.signature import Signature, Tree
+from scaledmm.core.signature import RETURN_TYPES, Signature, Tree
 from scaledmm.errors import InputError
 
 
@@ -67,8 +68,10 @@ def _items(tree: Tree, value: Any, place: str) -> list[Any]:
         fields = dict(value)
     elif dataclasses.is_dataclass(value):
         fields = {f.name: item for f in dataclasses.fields(value) if (item := getattr(value, f.name)) is not None}
+    elif isinstance(value, tuple):
+        fields = dict(zip(getattr(value, "__match_args__", ()), value, strict=False))
     else:
-        fields = value._asdict() if hasattr(value, "_asdict") else {None: None}
+        fields = {None: None}
     if fields.keys() != set(tree.keys):
         raise InputError(f"{place} must have exactly the items {list(tree.keys)}, as in the exported call")
     return [fields[key] for key in tree.keys]
@@ -103,4 +106,13 @@ def _record(name: str, fields: dict[Any, Any]) -> Any:
             return kind(**{**absent, **fields})
     elif isinstance(kind, type) and issubclass(kind, tuple) and getattr(kind, "_fields", None) == tuple(fields):
         return kind(*fields.values())
+    elif module == RETURN_TYPES:
+        is_there = getattr(kind, "__match_args__", None) == tuple(fields)
+        return kind(tuple(fields.values())) if is_there else _named_tuple(path, tuple(fields))(*fields.values())
     return Record(fields)
+
+
+@functools.cache
+def _named_tuple(name: str, fields: tuple[Any, ...]) -> Any:
+    """A `Record` would unpack as its keys, and its `values` would be the dict's method."""
+    return collections.namedtuple(name if name.isidentifier() else "result", fields, rename=True)

@@ -12,6 +12,8 @@ from torch import Tensor
 from scaledmm.importer.decompositions.rules import along, in_float32, is_static, require, rule, trailing
 from scaledmm.importer.editing import aten
 
+_FEW = 64  # values, with each of which another is compared sooner than it is searched for
+
 
 @rule(aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
 def _scatter(x: Tensor, dim: int, index: Tensor, source: Any, reduce: str | None = None) -> Tensor:
@@ -99,17 +101,41 @@ def _searchsorted(
     sorter: Tensor | None = None,
     **_: Any,
 ) -> Tensor:
-    """By counting, which unlike bisection takes one step at any size."""
+    """Brings a call into the form of its row. One that has that form is on its way to TOSA, and counts."""
+    if isinstance(values, Tensor) and values.dtype == ordered.dtype and side is None and sorter is None:
+        ordered, values = ordered.unsqueeze(-2) if ordered.dim() > 1 else ordered, values.unsqueeze(-1)
+        return (~(ordered > values if right else ordered >= values)).sum(-1)
     ordered = ordered if sorter is None else ordered.gather(-1, sorter)
-    if isinstance(values, Tensor):
-        values = values.to(torch.result_type(ordered, values)).unsqueeze(-1)
-        ordered = ordered.unsqueeze(-2) if ordered.dim() > 1 else ordered
-    return (~(ordered > values if right or side == "right" else ordered >= values)).sum(-1)
+    return _search(ordered, values, right or side == "right")
+
+
+def _search(ordered: Tensor, values: Any, right: bool) -> Tensor:
+    ordered, values = _of_one_type(ordered, values)
+    return aten.searchsorted.Tensor(ordered, values, right=right)
+
+
+def _of_one_type(*given: Any) -> list[Tensor]:
+    dtype = torch.result_type(*given)
+    return [x.to(dtype) if isinstance(x, Tensor) else torch.full((), x, dtype=dtype) for x in given]
 
 
 @rule(aten.bucketize.Tensor, aten.bucketize.Scalar)
 def _bucketize(values: Any, boundaries: Tensor, *, right: bool = False, **_: Any) -> Tensor:
-    return _searchsorted(boundaries, values, right=right)
+    return _search(boundaries, values, right)
+
+
+@rule(aten.isin.Tensor_Tensor)
+def _isin(x: Tensor, members: Tensor, *, invert: bool = False, **_: Any) -> Tensor:
+    x, members = _of_one_type(x, members)
+    members = members.reshape(members.numel())
+    if any(is_static(count) and count <= _FEW for count in (x.numel(), members.numel())):
+        found = (x.unsqueeze(-1) == members).any(-1)
+    else:
+        # A search needs an order, so NaN counts as infinity there.
+        ordered = (torch.where(members.isnan(), math.inf, members) if x.is_floating_point() else members).sort()[0]
+        found = _search(ordered, x, True) > _search(ordered, x, False)
+        found = found & ((x != math.inf) | (members == math.inf).any()) if x.is_floating_point() else found
+    return ~found if invert else found
 
 
 @rule(aten.repeat_interleave.Tensor)
@@ -119,7 +145,7 @@ def _repeat_interleave(counts: Tensor, output_size: Any = None) -> Any:
     require(
         (counts >= 0).all() & (counts.sum() == output_size), "the repeats are negative, or do not sum to output_size"
     )
-    return _searchsorted(counts.cumsum(0), torch.arange(output_size), right=True)
+    return _search(counts.cumsum(0), torch.arange(output_size), True)
 
 
 @rule(aten.histc)
@@ -156,8 +182,6 @@ def _embedding_bag(
     rows = torch.embedding(table, index)
     rows = rows if weights is None else rows * weights[:, None]
     # What belongs to no bag goes to one more.
-    bag = torch.where(
-        index == padding_index, bags, _searchsorted(offsets, torch.arange(index.shape[0]), right=True) - 1
-    )
+    bag = torch.where(index == padding_index, bags, _search(offsets, torch.arange(index.shape[0]), True) - 1)
     start, reduce = rows.new_zeros(bags + 1, table.shape[1]), ("sum", "mean", "amax")[mode]
     return [start.scatter_reduce(0, bag[:, None].expand(rows.shape), rows, reduce, include_self=False)[:bags]]

@@ -35,7 +35,7 @@ def legalise(program: Program, options: Options) -> None:
         if row is None or row.lowering is None:
             widen(operation)
         else:
-            _lower(operation, row.lowering)
+            _lower(operation, row.on_cpus if row.on_cpus and options.target.backend == "cpu" else row.lowering)
     refuse_what_is_left(program)
     store_as_bytes(program)
     warn_untested([operation for operation, row in rows if row is None])

@@ -41,6 +41,7 @@ class Row:
     samples: tuple[str, ...]  # entries of PyTorch's OpInfo database, or the tests' own, whose samples reach it
     types: Types = NUMBERS
     condition: Condition | None = None
+    on_cpus: Lowering | None = None  # takes the place of `lowering` there
 
     def accepts(self, call: TorchCall) -> bool:
         if any(tensor.dtype not in self.types.members for tensor in call.tensors):
@@ -55,8 +56,9 @@ def row(
     samples: str = "",
     types: Types = NUMBERS,
     condition: Condition | None = None,
+    on_cpus: Lowering | None = None,
 ) -> Row:
     """`overloads` and `samples` are words. Without `samples`, the entry of the op's own name has them."""
     packet = name if "." in name else f"aten.{name}"
     names = tuple(packet if overload == "default" else f"{packet}.{overload}" for overload in overloads.split())
-    return Row(names, lowering, tuple((samples or name).split()), types, condition)
+    return Row(names, lowering, tuple((samples or name).split()), types, condition, on_cpus)

@@ -1,36 +1,133 @@
-"""Sorts along one axis."""
+"""Stable sorts along one axis, and searches in a sorted one."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.tensors import AXES
+from scaledmm.ir.control import loop
+from scaledmm.ir.tensors import AXES, Size
 from scaledmm.ir.torch_ops import literal
-from scaledmm.ir.types import I32, I64
-from scaledmm.ir.values import Value
+from scaledmm.ir.torch_types import to_builtin
+from scaledmm.ir.types import I32, I64, INDEX, Type
+from scaledmm.ir.values import Value, as_value, emit, select
+from scaledmm.kernels.cpu import radix_sort
+from scaledmm.kernels.gpu.matmul import flow
 from scaledmm.lowering.torch import gathers
 from scaledmm.lowering.torch.casts import cast
-from scaledmm.lowering.torch.pointwise import axis_of, computing_type, type_of
+from scaledmm.lowering.torch.pointwise import axis_of, computing_type, require_of_sizes, type_of
 from scaledmm.lowering.torch.reductions import ordered_keys
 from scaledmm.lowering.torch.scatters import scattered
 
+# The longest axes on which counting is the quickest way.
+_SHORT_ON_CPUS, _SHORT_ON_GPUS = 128, 4096
 
-def lower_sort(operation: mlir.Operation, x: Value, *arguments: Value) -> list[Value]:
-    """Always stable. An element's place is the count of those that precede it.
 
-    That takes n^2 comparisons, as IREE's bubble sort does, but they are independent, and so run on vectors and threads.
-    """
+def lower_sort(operation: mlir.Operation, x: Value, *arguments: Value, on_cpu: bool = False) -> list[Value]:
     dim, descending = arguments[-2:]
     axis, keys = axis_of(dim, x), ordered_keys(gathers.with_an_axis(cast(x, computing_type(type_of(x)))))
+    if literal(descending):
+        keys = tensors.elementwise([keys], keys.type.element, lambda key: ~key)
+    length = keys.type.shape[axis]
+    if length == 1:
+        order = tensors.full(tensors.sizes(keys), 0, I64)
+    elif on_cpu:
+        order = (_by_counting if length is not None and length <= _SHORT_ON_CPUS else radix_sort.order)(keys, axis)
+    else:  # choosing by a dynamic length would make the host wait
+        order = (_by_counting if length is None or length <= _SHORT_ON_GPUS else _by_merging)(keys, axis)
+    values = gathers.with_an_axis(x) if length == 1 else gathers.gathered(gathers.with_an_axis(x), axis, order)
+    return [gathers.shaped_as(value, x.raw) for value in (values, order)]
+
+
+lower_sort_on_cpu = functools.partial(lower_sort, on_cpu=True)
+
+
+def _by_counting(keys: Value, axis: int) -> Value:
+    """An element's place is the count of those that precede it: n^2 comparisons, but all independent."""
     sizes, letters = tensors.sizes(keys), AXES[: len(keys.type.shape)]
 
     def counted(key: Value, other: Value, count: Value) -> Value:
         earlier = tensors.loop_index(len(sizes)).to(I32) < tensors.loop_index(axis).to(I32)
-        return count + ((other > key if literal(descending) else other < key) | (other.eq(key) & earlier)).to(I32)
+        return count + ((other < key) | (other.eq(key) & earlier)).to(I32)
 
     both = [(keys, letters), (keys, letters.replace(letters[axis], "z"))]
     places = tensors.generic(both, (tensors.full(sizes, 0, I32), letters), counted)
     positions = tensors.generate(sizes, I64, lambda *at: at[axis].to(I64))
-    order = scattered(tensors.full(sizes, 0, I64), axis, places, positions)
-    found = gathers.gathered(gathers.with_an_axis(x), axis, order), order
-    return [gathers.shaped_as(value, x.raw) for value in found]
+    return scattered(tensors.full(sizes, 0, I64), axis, places, positions)
+
+
+def _by_merging(keys: Value, axis: int) -> Value:
+    """Each launch merges pairs of sorted runs. Every place finds by bisection how many before it are from the left."""
+    sizes, length = tensors.sizes(keys), keys.type.shape[axis]
+    assert length is not None
+
+    def merged(order: Value, width: int, *at: Value) -> Value:
+        def read(tensor: Value, place: Value) -> Value:
+            return tensors.extract(tensor, *at[:axis], place.max(0).min(length - 1), *at[axis + 1 :])
+
+        def left_comes_first(first: Value, second: Value) -> Value:
+            return read(keys, first.to(INDEX)) <= read(keys, second.to(INDEX))
+
+        def is_taken(from_left: Value) -> Value:
+            return left_comes_first(read(order, left + from_left), read(order, right + taken - from_left - 1))
+
+        taken = at[axis] % (2 * width)
+        left = at[axis] - taken
+        right = (left + width).min(length)
+        on_left, on_right = right - left, (right + width).min(length) - right
+        count = _bisect((taken - on_right).max(0), taken.min(on_left), as_value(width.bit_length()), is_taken)
+        first, second = read(order, left + count), read(order, right + taken - count)
+        takes_left = (count < on_left) & ((taken - count >= on_right) | left_comes_first(first, second))
+        return select(takes_left, first, second)
+
+    order = tensors.generate(sizes, I64, lambda *at: at[axis].to(I64))
+    for step in range((length - 1).bit_length()):
+        order = flow.gather(sizes, I64, functools.partial(merged, order, 1 << step))
+    return order
+
+
+def lower_searchsorted(operation: mlir.Operation, ordered: Value, values: Value, *flags: Value) -> Value:
+    """It halves at the same places as eager, and so agrees even where NaN leaves the boundaries unordered."""
+    boundaries, wanted = (to_builtin(cast(x, computing_type(type_of(x)))) for x in (ordered, values))
+    *batch, length = tensors.sizes(boundaries)
+    for own, theirs in zip(batch, sizes := tensors.sizes(wanted), strict=False):
+        if tensors.dynamic([own, theirs]):
+            require_of_sizes(lambda own=own, theirs=theirs: as_value(own).eq(theirs))
+    element = Type(type_of(Value(operation.result)).storage)
+
+    def place(value: Value) -> Value:
+        row = [tensors.loop_index(axis) for axis in range(len(batch))]
+
+        def is_below(at: Value) -> Value:
+            boundary = tensors.extract(boundaries, *row, at.min(length - 1))
+            return ~(boundary > value if literal(flags[1]) else boundary >= value)
+
+        return _bisect(as_value(0), as_value(length), _bit_length(length), is_below).to(element)
+
+    if isinstance(length, int):
+        return tensors.elementwise([wanted], element, place)
+    return flow.one_launch(sizes, element, lambda: tensors.elementwise([wanted], element, place))
+
+
+def _bit_length(size: Size) -> Size:
+    return size.bit_length() if isinstance(size, int) else (64 - emit("math.ctlz", [size.to(I64)], I64)).to(INDEX)
+
+
+def _bisect(low: Value, high: Value, steps: Size, holds: Callable[[Value], Value]) -> Value:
+    """The first index from `low` at which `holds` fails, or else `high`. It may be asked about `high` too.
+
+    `steps` that are an int are unrolled, so that IREE can fuse and vectorise them.
+    """
+
+    def halve(_: object, low: Value, high: Value) -> list[Value]:
+        middle = low + high >> 1
+        above = holds(middle) & (low < high)
+        return [select(above, middle + 1, low), select(above, high, middle)]
+
+    if isinstance(steps, Value):
+        return loop(0, steps, 1, halve, [low, high])[0]
+    for step in range(steps):
+        low, high = halve(step, low, high)
+    return low

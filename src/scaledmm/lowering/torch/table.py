@@ -143,7 +143,16 @@ _REDUCTIONS = [
     *(row(name, lower_extreme, condition=_CONSTANTS) for name in ("amax", "amin", "argmax", "argmin")),
     *(row(name, lower_extreme, "default dim", condition=_CONSTANTS) for name in ("max", "min")),
     *(row(name, sequences.lower_scan, condition=_CONSTANTS) for name in ("cumsum", "cumprod", "logcumsumexp")),
-    row("sort", sorting.lower_sort, "default stable", condition=_CONSTANTS),
+    row("sort", sorting.lower_sort, "default stable", condition=_CONSTANTS, on_cpus=sorting.lower_sort_on_cpu),
+    row(
+        "searchsorted",
+        sorting.lower_searchsorted,
+        "Tensor",
+        condition=Condition(
+            "one type, no `side` or `sorter`",
+            lambda ordered, x, narrow, right, *rest: _are_alike([ordered, x], 0) and right is not ... and not any(rest),
+        ),
+    ),
 ]
 
 _PRODUCTS = [
