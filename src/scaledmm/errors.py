@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +31,14 @@ class Diagnostic:
 
     def __str__(self) -> str:
         return f"{self.origin}: {self.message}" if str(self.origin) else self.message
+
+
+_FOLDER_OF_ORIGIN = re.compile(r"""^(layer (?:'.*?'|".*?") \()?+.*?[/\\](?=[^/\\]*?:\d+\)?: )""")
+
+
+def without_folder(message: str) -> str:
+    """A diagnostic with only the name of its file, for a message that is stored and may leave this machine."""
+    return _FOLDER_OF_ORIGIN.sub(r"\1", message)
 
 
 class Error(Exception):

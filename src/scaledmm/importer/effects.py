@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch.fx import Graph, Node
 
-from scaledmm.errors import Diagnostic, UnsupportedProgramError
+from scaledmm.errors import Diagnostic, UnsupportedProgramError, without_folder
 from scaledmm.importer.editing import Inserter, aten, named_arguments
 from scaledmm.importer.origins import origin_of
 
@@ -41,4 +41,4 @@ def keep_assertions(graph: Graph) -> None:
                 number = graph.call_function(aten.Int.Tensor, (holds,))
             number.meta["val"] = 1
             message = str(Diagnostic(origin_of(node), arguments.get("assert_msg", "an assertion failed")))
-            node.target, node.args, node.kwargs = aten._assert_scalar.default, (number, message), {}
+            node.target, node.args, node.kwargs = aten._assert_scalar.default, (number, without_folder(message)), {}

@@ -19,6 +19,7 @@ from torch.export.pt2_archive._package import load_pt2
 
 from scaledmm import patches
 from scaledmm.errors import InputError, UnsupportedProgramError
+from scaledmm.importer.origins import folders_hidden
 from scaledmm.runtime.artifact import staging
 from scaledmm.runtime.artifact.folder import as_path
 
@@ -37,6 +38,7 @@ def save_program(program: ExportedProgram, path: str | os.PathLike[str]) -> None
             _replacing(as_path(path)) as file,
             patches.serialiser_knowing_fp4(),
             patches.serialiser_knowing_return_types(),
+            folders_hidden(program.graph_module),
         ):
             torch.export.save(_without_mixed_aliases(program), file)
     except (InputError, MemoryError):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
 
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from scaledmm.errors import Origin
 
@@ -25,3 +27,19 @@ def origin_of(node: Node) -> Origin:
         if not is_library(file):
             return Origin(layer, file, int(line))
     return Origin(layer)
+
+
+@contextlib.contextmanager
+def folders_hidden(module: GraphModule) -> Iterator[None]:
+    """Meanwhile each stack trace holds only the file name and line that a message would give, to be saved so."""
+    nodes = [node for each in module.modules() if isinstance(each, GraphModule) for node in each.graph.nodes]
+    traces = {node: node.stack_trace for node in nodes if node.stack_trace}
+    try:
+        for node in traces:
+            where = origin_of(node)
+            name = PureWindowsPath(where.file).name  # it splits at either slash
+            node.stack_trace = f'  File "{name}", line {where.line}, in forward\n' if name else None
+        yield
+    finally:
+        for node, trace in traces.items():
+            node.stack_trace = trace

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from scaledmm.errors import without_folder
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.types import INDEX
 from scaledmm.ir.values import AnyType, Value, as_value, attribute, build_type, create
@@ -93,4 +94,4 @@ def when(condition: Value, then: Body, otherwise: Body = lambda: None, results: 
 
 def require(condition: Value, message: str) -> None:
     """A check on each call of the model. The runtime reports its failure as bad input."""
-    create("cf.assert", [condition], msg=message)
+    create("cf.assert", [condition], msg=without_folder(message))
