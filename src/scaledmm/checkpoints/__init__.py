@@ -89,8 +89,16 @@ def executable(
             )
         return runtime.open_executable(folder, threads, device=index)
     opening.check_index(options.target.backend, index)
-    key = cache.key(options, "checkpoint", repr(choices), sources.fingerprint(folder))
-    built = cache.load_or_build(key, lambda output: _compiler().compile(folder, output, options, choices))
+    from scaledmm.checkpoints import fingerprints  # imports xxhash, which a compiled folder can do without
+
+    fingerprint = fingerprints.fingerprint(folder)
+
+    def build(output: Path) -> None:
+        _compiler().compile(folder, output, options, choices)
+        if fingerprints.fingerprint(folder) != fingerprint:
+            raise InputError(f"{folder} changed while it was compiled; try again once nothing writes to it")
+
+    built = cache.load_or_build(cache.key(options, "checkpoint", repr(choices), fingerprint), build)
     return Executable(built, threads, device=index)
 
 

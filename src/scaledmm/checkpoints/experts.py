@@ -93,7 +93,7 @@ class ExpertsReader:
         format = scheme.format
         grid = count, *format.scale.grid(n, k)
         blocks = tensors.take(f"{stored}_{scheme.elements}", [U8], (*grid, k // grid[2] // format.element.per_byte))
-        scales = tensors.take(f"{stored}_{scheme.scales}", [U8], grid)
+        scales = tensors.take(f"{stored}_{scheme.scales}", [U8, format.scale.dtype], grid)
         return GroupedLinear(format.scale, scheme.rule), {
             "weight": blocks.map(lambda w: w.flatten(2).view(torch_dtype(format.element))),
             "scales": scales.map(lambda s: s.view(torch_dtype(format.scale.dtype))),

@@ -12,7 +12,7 @@ from scaledmm.checkpoints.schemes import FP8_ROW, FP8_TENSOR, INT8_ACTIVATIONS, 
 from scaledmm.checkpoints.stored import Lazy, Tensors, torch_dtype
 from scaledmm.core.dtypes import E2M1, E8M0, F32, HIGH_PRECISION, U8, DType
 from scaledmm.core.quantisers import RULES
-from scaledmm.errors import InputError, UnsupportedProgramError
+from scaledmm.errors import UnsupportedProgramError
 from scaledmm.importer.custom_ops.quantisers import quantise
 
 _STORED_AS = {E2M1: (U8, E2M1), E8M0: (U8, E8M0), F32: HIGH_PRECISION}
@@ -61,10 +61,10 @@ def quantised(weight: Lazy, name: str, conversion: Conversion) -> Layer:
     (n, k), format = weight.shape, conversion.format
     found = {
         "weight": Lazy(
-            torch_dtype(format.element), (n, _stored_k(name, k, format)), lambda: _quantise(weight, name, conversion)[0]
+            torch_dtype(format.element), (n, _stored_k(name, k, format)), lambda: _quantise(weight, conversion)[0]
         ),
         "scales": Lazy(
-            torch_dtype(format.scale.dtype), format.scale.grid(n, k), lambda: _quantise(weight, name, conversion)[1]
+            torch_dtype(format.scale.dtype), format.scale.grid(n, k), lambda: _quantise(weight, conversion)[1]
         ),
     }
     if not format.global_scale:
@@ -112,10 +112,8 @@ def _stored_k(name: str, k: int, format: Format) -> int:
 
 
 @functools.lru_cache(maxsize=1)  # elements and scales are asked for one after the other
-def _quantise(weight: Lazy, name: str, conversion: Conversion) -> tuple[torch.Tensor, torch.Tensor]:
+def _quantise(weight: Lazy, conversion: Conversion) -> tuple[torch.Tensor, torch.Tensor]:
     values = weight.load()
-    if not values.abs().amax().isfinite():
-        raise InputError(f"the weight of {name} holds an infinity or a NaN, so it cannot be quantised")
     calibration = _global_scale(values) if conversion.format.global_scale else None
     pieces = values.split(max(1, _VALUES_AT_ONCE // values.shape[1]))
     elements, scales = zip(*(quantise(rows, conversion.weight_rule, calibration) for rows in pieces), strict=True)

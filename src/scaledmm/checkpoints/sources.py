@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from scaledmm.core.fields import Fields
-from scaledmm.errors import InputError
+from scaledmm.errors import InputError, UnsupportedProgramError
 from scaledmm.runtime.artifact.folder import is_model
 
 Source = str | os.PathLike[str]
@@ -17,8 +17,9 @@ Source = str | os.PathLike[str]
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PROGRAM_SUFFIXES = (".pt2", ".mlir")
 # Data only: neither code nor pickles are fetched.
-_DESCRIPTIONS = ("*.json", "chat_template.jinja", "additional_chat_templates/*.jinja")
+DESCRIPTIONS = ("*.json", "chat_template.jinja", "additional_chat_templates/*.jinja")
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_NAMED, _INDEX_SUFFIX = "transformers_weights", ".safetensors.index.json"
 
 
 def is_checkpoint(source: Source) -> bool:
@@ -52,7 +53,11 @@ def locate(source: Source, revision: str | None, check: Callable[[Path], None]) 
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The one file, or else the shards that the index names, as in transformers."""
+    """The file that the config names, or the usual one, or else the shards that the index names, as in transformers."""
+    config = Fields.read(folder / "config.json")
+    _refuse_other_files(folder, config)
+    if named := _named_weights(config):
+        return _shards(folder, folder / named) if named.endswith(_INDEX_SUFFIX) else [folder / named]
     whole, index = folder / _WHOLE, folder / _INDEX
     if whole.exists():
         return [whole]
@@ -60,6 +65,31 @@ def weight_files(folder: Path) -> list[Path]:
         raise InputError(
             f"{folder} has no {whole.name} or {index.name}; pickled weights can run code, and are not read"
         )
+    return _shards(folder, index)
+
+
+def _refuse_other_files(folder: Path, config: Fields) -> None:
+    """With either of these, transformers may build another model than config.json and the weights describe."""
+    if config.values.get("configuration_files"):
+        suggestion = "copy the one that you mean over config.json"
+        raise config.unsupported("configuration_files", "a choice of configs by version", suggestion)
+    if (adapter := folder / "adapter_config.json").exists():
+        raise UnsupportedProgramError(
+            f"{adapter} describes a PEFT adapter, which scaledmm does not apply; "
+            "merge it into the weights with merge_and_unload(), or remove that file to run the base model"
+        )
+
+
+def _named_weights(config: Fields) -> str | None:
+    name: str | None = config.get(_NAMED, str, default=None)
+    if name is not None and not name.endswith((".safetensors", _INDEX_SUFFIX)):
+        raise config.invalid(_NAMED, f"is {name!r}, but only safetensors are read: pickled weights can run code")
+    if name is not None and (Path(name).is_absolute() or ".." in Path(name).parts):
+        raise config.invalid(_NAMED, f"is {name!r}, but must name a file in the checkpoint's folder")
+    return name
+
+
+def _shards(folder: Path, index: Path) -> list[Path]:
     shards = Fields.read(index).child("weight_map")
     for tensor in shards.values:
         if Path(name := shards.get(tensor, str)).name != name:
@@ -67,22 +97,26 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(shards.values.values()))]
 
 
-def fingerprint(folder: Path) -> str:
-    """Changes whenever a file that a compile may read does. Hashing the weights would take too long."""
-    paths = sorted({*weight_files(folder), *(path for pattern in _DESCRIPTIONS for path in folder.glob(pattern))})
-    found = {path.name: path.stat() for path in paths if path.exists()}
-    stamps = [(name, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns) for name, file in found.items()]
-    return repr((folder.resolve(), stamps))
-
-
 def _download(hub_id: str, revision: str | None, check: Callable[[Path], None]) -> Path:
     from scaledmm.checkpoints import hub
 
-    folder = hub.fetch(hub_id, revision, _DESCRIPTIONS)
+    folder = hub.fetch(hub_id, revision, DESCRIPTIONS)
     if not (folder / "config.json").is_file():
         raise InputError(f"{hub_id} is not a checkpoint: it has no config.json")
-    weights = weight_files(folder) if (folder / _INDEX).exists() else [folder / _WHOLE]
+    config = Fields.read(folder / "config.json")
+    _refuse_other_files(folder, config)
+    named = _named_weights(config)
+    weights = weight_files(folder) if named or (folder / _INDEX).exists() else [folder / _WHOLE]
     if not all(path.exists() for path in weights):
         check(folder)
-        hub.fetch(hub_id, folder.name, [glob.escape(path.name) for path in weights])  # the branch may have moved
+        _fetch_beside(hub_id, folder, weights if named else [folder / _WHOLE])
+        if not named and (folder / _INDEX).exists():  # its shards count only if there is no whole file
+            _fetch_beside(hub_id, folder, weight_files(folder))
     return folder
+
+
+def _fetch_beside(hub_id: str, folder: Path, paths: list[Path]) -> None:
+    """From the commit that `folder` is named by, as the branch may have moved."""
+    from scaledmm.checkpoints import hub
+
+    hub.fetch(hub_id, folder.name, [glob.escape(str(path.relative_to(folder))) for path in paths])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import mmap
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -52,6 +53,7 @@ class Tensors:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._tensors: dict[str, Lazy] = {}
+        self._checked: dict[str, Lazy] = {}  # one for each name, so that tied weights stay one
         for path in weight_files(folder):
             contents = safetensors.map_file(path)
             for name, weight in safetensors.parse(contents, str(path)).tensors.items():
@@ -72,7 +74,7 @@ class Tensors:
         return len(self._tensors)
 
     def take(self, name: str, types: Collection[DType], *shapes: tuple[int, ...]) -> Lazy:
-        """The tensor, which must have one of these types and shapes."""
+        """The tensor, which must have one of these types and shapes. Loading it checks its values."""
         if name not in self._tensors:
             layer = name.rpartition(".")[0] + "."
             others = [other.removeprefix(layer) for other in self._tensors if other.startswith(layer)]
@@ -84,11 +86,23 @@ class Tensors:
             needed = f"{' or '.join(type.name for type in types)} {list(shapes[0])}"
             raise InputError(f"{self._folder}: the tensor {name} is {found}, but the config calls for {needed}")
         self._unused.discard(name)
+        load = functools.partial(self._load_finite, name, dtypes.E8M0 in types)
+        return self._checked.setdefault(name, Lazy(tensor.dtype, tensor.shape, load))
+
+    def _load_finite(self, name: str, bytes_are_e8m0: bool) -> torch.Tensor:
+        tensor = self._tensors[name].load()
+        is_e8m0 = bytes_are_e8m0 and tensor.dtype == torch.uint8
+        extremes = _extremes(tensor.view(torch.float8_e8m0fnu) if is_e8m0 else tensor)
+        # A bias of -inf turns an expert or a token off.
+        if any(math.isnan(each) or (math.isinf(each) and not name.endswith("bias")) for each in extremes):
+            fault = "a NaN" if any(map(math.isnan, extremes)) else "an infinity"
+            raise InputError(f"{self._folder}: the tensor {name} holds {fault}; copy or quantise the checkpoint again")
         return tensor
 
     def take_scale(self, name: str, types: Collection[DType]) -> torch.Tensor:
         """One positive float32, of shape [1]."""
-        scale = self.take(name, types, (1,), (), (1, 1)).load().float().reshape(1)
+        self.take(name, types, (1,), (), (1, 1))
+        scale = self._tensors[name].load().float().reshape(1)
         if not 0 < scale.item() < torch.inf:
             raise InputError(f"{self._folder}: the scale {name} is {scale.item()}; was that layer calibrated?")
         return scale
@@ -116,6 +130,17 @@ def _read(weight: Weight, contents: safetensors.Contents) -> torch.Tensor:
         with contextlib.suppress(OSError):
             contents.madvise(mmap.MADV_DONTNEED)
     return tensor
+
+
+def _extremes(tensor: torch.Tensor) -> list[float]:
+    """Values among which is any NaN or infinity that the tensor holds. FP4 and integers have neither."""
+    if not tensor.numel():
+        return []
+    if tensor.dtype in map(torch_dtype, dtypes.HIGH_PRECISION):
+        return [each.item() for each in tensor.aminmax()]
+    if tensor.dtype in (torch.float8_e4m3fn, torch.float8_e8m0fnu):  # a NaN is the largest code of its sign
+        return [tensor.view(codes).max().view(tensor.dtype).item() for codes in (torch.uint8, torch.int8)]
+    return []
 
 
 def _listed(names: Collection[str]) -> str:

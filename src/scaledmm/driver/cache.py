@@ -82,7 +82,7 @@ def _limit() -> float:
 
 @functools.cache
 def _toolchain() -> bytes:
-    tools = versions.installed((*versions.TOOLCHAIN, "triton", "torchao", "transformers"))
+    tools = versions.installed((*versions.TOOLCHAIN, "triton", "torchao", "transformers", "tokenizers"))
     digest = hashlib.sha256(repr(tools).encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(hashlib.sha256(source.read_bytes()).digest())

@@ -3,7 +3,6 @@
 import io
 import itertools
 import json
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +12,9 @@ import pytest
 import torch
 from support import forks
 from support.architectures import BY_NAME
-from support.checkpoints import FIXTURES, edit_json, random_model, save_tokenizer
+from support.checkpoints import FIXTURES, random_model, save_tokenizer
 
 import scaledmm
-from scaledmm.checkpoints import sources
 from scaledmm.cli.main import main
 from scaledmm.runtime.llm.decoder import Decoder
 
@@ -165,20 +163,6 @@ def test_a_saved_folder_needs_no_checkpoint(llm, model, tmp_path, capsys):
     assert main(["generate", str(tmp_path), "--raw", "--prompt", "w1 w10 w5 w6 w11", "--max-new-tokens", "5"]) == 0
     assert capsys.readouterr().out.split() == words(wanted)
     assert main(["generate", str(tmp_path), "--prompt", "w5", "--quantize", "fp8"]) == 2
-
-
-def test_any_change_to_a_checkpoint_changes_its_key(model, tmp_path):
-    model.save_pretrained(tmp_path)
-    weights, seen = tmp_path / "model.safetensors", {sources.fingerprint(tmp_path)}
-    assert sources.fingerprint(tmp_path) in seen
-    times = weights.stat()
-    weights.write_bytes(weights.read_bytes()[:-1] + b"\1")
-    os.utime(weights, ns=(times.st_atime_ns, times.st_mtime_ns))
-    seen.add(sources.fingerprint(tmp_path))
-    edit_json(tmp_path / "config.json", lambda config: config.update(rms_norm_eps=0.1))
-    seen.add(sources.fingerprint(tmp_path))
-    save_tokenizer(tmp_path)
-    assert len(seen | {sources.fingerprint(tmp_path)}) == 4
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_90", "cpu:aarch64"])

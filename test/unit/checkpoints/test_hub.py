@@ -113,6 +113,23 @@ def test_only_data_and_the_named_shards_are_fetched(hub):
 
 
 @pytest.mark.parametrize(
+    ("named", "fetched"),
+    [
+        (None, "model.safetensors"),
+        ("sub/b.safetensors", "sub/b.safetensors"),
+        ("b.safetensors.index.json", "b.safetensors"),
+    ],
+)
+def test_the_weights_that_transformers_would_read_are_fetched(hub, named, fetched):
+    files = {f"{name}.safetensors": name.encode() for name in ("model", "a", "b", "sub/b")}
+    for index, shard in ("model", "a"), ("b", "b"):
+        files[f"{index}.safetensors.index.json"] = json.dumps({"weight_map": {"x": f"{shard}.safetensors"}}).encode()
+    hub.push(config=CONFIG | {"transformers_weights": named}, **files)
+    checkpoints.locate(NAME)
+    assert [name for name in hub.sent if name.endswith(".safetensors")] == [fetched]
+
+
+@pytest.mark.parametrize(
     ("changes", "options", "message"),
     [
         ({"model_type": "bert", "architectures": ["BertModel"]}, {}, "(?i)bert"),
