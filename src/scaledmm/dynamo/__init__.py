@@ -12,7 +12,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
-from scaledmm.dynamo import partition, pieces, preparation, snapshots
+from scaledmm.dynamo import partition, pieces, preparation
 from scaledmm.errors import InputError, UnsupportedProgramError
 from scaledmm.importer import out_overloads, workarounds
 
@@ -29,7 +29,7 @@ def backend(
     try:
         with warnings.catch_warnings(), out_overloads.rewritten(graph):
             warnings.filterwarnings("ignore", "Error detected in torch::autograd::NotImplemented")
-            compiled = aot_autograd(
+            compiled: Callable[..., Any] = aot_autograd(
                 inference_compiler=compilers.inference,
                 fw_compiler=compilers.forward,
                 bw_compiler=compilers.backward,
@@ -39,7 +39,7 @@ def backend(
         if _NO_DERIVATIVE not in str(error):
             raise
         return _refuse_gradients  # raising here would bury the message in one of Dynamo's
-    return snapshots.watching_subclasses(compiled, example_inputs)
+    return compiled
 
 
 class _Compilers:

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
@@ -43,24 +42,11 @@ def _trace(source: Graph, constants: Mapping[Node, Tensor], options: Options) ->
     others = [copy for node, copy in copies.items() if node not in inputs]
     for index, copy in enumerate(others):
         copy.name = f"value_{index}"  # weights are named after their nodes, and equal layers must give equal IR
-    named = {
-        copies[node]: Constant(copies[node].name, functools.partial(_on_host, tensor))
-        for node, tensor in constants.items()
-    }
+    named = {copies[node]: Constant(copies[node].name, tensor.detach) for node, tensor in constants.items()}
     trace = Trace(None, graph, named, {}, signature)
     if options.kernels == "tuned":
         fusion.fuse_quantisers(trace, of_b=options.quantises_b)
     return trace
-
-
-def _on_host(tensor: Tensor) -> Tensor:
-    """A weight is repacked on the host. torch copies some low-precision types only as bytes."""
-    tensor = tensor.detach()
-    return (
-        tensor.view(torch.uint8).cpu().view(tensor.dtype)
-        if tensor.itemsize == 1 and not tensor.is_cpu
-        else tensor.cpu()
-    )
 
 
 def _spec(node: Node) -> TensorSpec:

@@ -17,9 +17,10 @@ from torch.fx.node import map_arg
 
 from scaledmm import targets
 from scaledmm.core.options import Options
+from scaledmm.driver import digests
 from scaledmm.dynamo import devices, modules
 from scaledmm.dynamo.partition import Partition
-from scaledmm.dynamo.snapshots import Snapshot, Watch
+from scaledmm.dynamo.snapshots import Snapshot, Watch, memory_of
 from scaledmm.errors import CompilerError, InputError, UnsupportedProgramError
 from scaledmm.importer.editing import has_kernels, hint
 from scaledmm.runtime import workers
@@ -107,7 +108,8 @@ class Piece:
     def __init__(self, module: GraphModule, weights: Sequence[Node], settings: Settings, matmuls_only: bool) -> None:
         self._module, self._weights, self._settings = module, weights, settings
         self._inputs = module.graph.find_nodes(op="placeholder")
-        self._watches = [(self._inputs.index(node), Watch(self._drop)) for node in weights]
+        # A weight on a GPU is read where it lies. Checking a copy would cost more than the copy saves.
+        self._watches = [(self._inputs.index(node), Watch(self._drop)) for node in weights if node.meta["val"].is_cpu]
         self._functions: dict[tuple[Snapshot | None, ...], _Function] = {}
         operations = [node for node in module.graph.nodes if node.op == "call_function"]
         self._divisible = not matmuls_only and any(not has_kernels(node) for node in operations)
@@ -116,7 +118,9 @@ class Piece:
     def run(self, *tensors: Tensor) -> Sequence[Tensor]:
         if self._divided:
             return self._divided(*tensors)
-        snapshots = tuple([watch.look(tensors[index]) for index, watch in self._watches])
+        found = digests.of_buffers([memory_of(tensors[index]) for index, _ in self._watches], self._settings.threads)
+        watched = zip(self._watches, found, strict=True)
+        snapshots = tuple([watch.look(tensors[index], digest) for (index, watch), digest in watched])
         return (self._functions.get(snapshots) or self._function(snapshots, tensors))(*tensors)
 
     def _function(self, snapshots: tuple[Snapshot | None, ...], tensors: Sequence[Tensor]) -> _Function:
@@ -135,11 +139,8 @@ class Piece:
 
     def _compile(self, fixed: Mapping[int, Tensor]) -> _Function:
         graph, passed = self._module.graph, [index for index in range(len(self._inputs)) if index not in fixed]
-        if unpacked := len(self._weights) - len(fixed):
-            _log.info(
-                "torch.compile: passing %d weight(s) as arguments: they keep changing, or have no version counter",
-                unpacked,
-            )
+        if unpacked := len(self._watches) - len(fixed):
+            _log.info("torch.compile: passing %d weight(s) as arguments: they keep changing", unpacked)
         constants = {self._inputs[index]: tensor for index, tensor in fixed.items()}
         outputs: Any = graph.output_node().args[0]
         device, options = outputs[0].meta["val"].device, self._settings.options

@@ -1,5 +1,7 @@
 """PyTorch's own CUDA tensors under torch.compile, on a stub of CUDA in which none of PyTorch's kernels runs."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from support import torchao_models
@@ -30,6 +32,11 @@ SCRIPT = """
         tensor.view(torch.uint8).copy_(new.view(torch.uint8))  # still waiting on PyTorch's stream
     results.append(both(*inputs)[0])
     note("done")
+    other = draw("mxfp4", 5, 32, 128, result=torch.float32, seed=1).b
+    layers[1].layers[0].b.data.view(torch.uint8).copy_(other.view(torch.uint8))
+    note("written")
+    results.append(both(*inputs)[1])
+    note("called")
     result = [(str(tensor.device), tensor.cpu()) for tensor in results], torch.cuda.current_device()
 """
 
@@ -37,14 +44,16 @@ SCRIPT = """
 def test_each_matmul_runs_where_its_tensors_are_in_the_order_of_their_stream():
     gpus, call = Machine("cuda:sm_80", "cuda:sm_90", torch_cuda=True), draw("mxfp4", 5, 32, 128, result=torch.float32)
     results, current = gpus.python(SCRIPT)
-    devices, (first, second, later) = zip(*results, strict=True)
-    assert (devices, current) == (("cuda:1", "cuda:0", "cuda:1"), 0)
+    devices, (first, second, later, rewritten) = zip(*results, strict=True)
+    assert (devices, current) == (("cuda:1", "cuda:0", "cuda:1", "cuda:0"), 0)
     assert_within_bound(second, call)
+    assert_within_bound(rewritten, replace(call, b=draw("mxfp4", 5, 32, 128, result=torch.float32, seed=1).b))
     for got, made in (first, call), (later, call.with_rows(5)):
         torch.testing.assert_close(got, made.product().result() * 2)
     assert {device for _, device in gpus.noted("launch", after="warm")} == {"0", "1"}
     for transfer in "upload", "download":
         assert gpus.noted(transfer, after="warm") == gpus.noted(transfer, after="done")
+        assert gpus.noted(transfer, after="written") == gpus.noted(transfer, after="called")
 
 
 @pytest.mark.exhaustive

@@ -1,9 +1,11 @@
 """A repacked weight is used for as long as it is right, and no longer."""
 
+import ctypes
 import gc
 import weakref
 from dataclasses import replace
 
+import numpy as np
 import torch
 from support import torchao_models
 from support.calls import Matmuls, assert_within_bound, draw
@@ -55,14 +57,46 @@ def test_a_weight_that_changes_at_each_call_becomes_an_argument(builds):
     assert len(builds) == 2
 
 
-def test_a_tensor_without_a_version_counter_is_an_argument(builds):
+def test_a_tensor_without_a_version_counter_is_packed_and_its_writes_are_seen(builds, log):
     with torch.inference_mode():
         module = fresh(CALLS[0])
         function = torch.compile(module, backend="scaledmm")
         for call in CALLS[:2]:
             module.layers[0].b.copy_(call.b)
             check(function, call, times=2)
-    assert len(builds) == 1
+    assert len(builds) == 2 and "as arguments" not in log.getvalue()
+
+
+def test_a_write_that_pytorch_knows_nothing_of_is_seen(tmp_path, builds):
+    module, file = fresh(CALLS[0]), np.memmap(tmp_path / "b", np.uint8, "w+", shape=(16, 32))
+    function, b = torch.compile(module, backend="scaledmm"), module.layers[0].b
+    b.set_(torch.from_file(str(file.filename), True, 16 * 32, dtype=torch.uint8).view(b.dtype).view(16, 32))
+    array, address = b.view(torch.uint8).numpy(), b.data_ptr()
+    writes = [
+        lambda codes: np.copyto(file, codes),
+        lambda codes: np.copyto(array, codes),
+        lambda codes: ctypes.memmove(address, codes.tobytes(), codes.size),
+        lambda codes: b.data.view(torch.uint8).copy_(torch.from_numpy(codes)),
+    ]
+    for write, call in zip(writes, CALLS, strict=False):
+        write(call.b.view(torch.uint8).numpy())
+        check(function, call, times=2)
+    assert len(builds) == len(writes)
+
+
+def test_a_write_to_the_last_value_of_a_scale_a_bias_or_a_strided_weight_is_seen():
+    wide, scale, bias = torch.ones(16, 64).to(torch.float8_e4m3fn), torch.ones(1, 16), torch.zeros(16).bfloat16()
+    b, a = wide[:, 32:].t(), torch.arange(64.0).view(2, 32).div(16).to(wide.dtype)
+
+    def layer(a):
+        return torch._scaled_mm(a, b, torch.ones(2, 1), scale, bias, out_dtype=torch.bfloat16)
+
+    function = torch.compile(layer, backend="scaledmm")
+    function(a)
+    for tensor in scale, bias, b:
+        tensor.data[(-1,) * tensor.dim()] = 8.0
+        wanted = (a.float() @ b.float() * scale + bias).bfloat16()
+        torch.testing.assert_close([function(a), function(a)], [wanted, wanted])
 
 
 def test_layers_that_share_a_graph_each_keep_their_own_weights(builds):
@@ -95,7 +129,7 @@ def test_a_packed_copy_goes_with_its_weight(monkeypatch):
     assert not packed
 
 
-def test_loading_a_state_dict_into_a_torchao_model_is_seen():
+def test_loading_a_state_dict_into_a_torchao_model_or_writing_inside_its_tensor_is_seen():
     model = torchao_models.quantised_mlp("fp8_per_row", 32)[:1]
     other = torchao_models.float_mlp(32)[:1]
     other[0].weight.neg_()
@@ -104,6 +138,9 @@ def test_loading_a_state_dict_into_a_torchao_model_is_seen():
     model.load_state_dict(torchao_models.quantise(other, "fp8_per_row", x).state_dict())
     torch.testing.assert_close(function(x), other(x))
     assert not torch.allclose(before[0], other(x))
+    function(x)
+    model[0].weight.scale.data.mul_(2)
+    torch.testing.assert_close(function(x), model(x))
 
 
 def test_the_disk_cache_outlives_dynamo_and_is_keyed_by_the_kernels(iree_runs):
