@@ -1,24 +1,26 @@
-"""`.pt2` files, FP4 included. A `.pt2` is a program: loading one unpickles it, and so can run any code."""
+"""`.pt2` files, FP4 included."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import importlib
 import io
 import os
+import re
 import warnings
 import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.pt2_archive._package import load_pt2
 
 from scaledmm import patches
 from scaledmm.errors import InputError, UnsupportedProgramError
+from scaledmm.importer.files.archive import GRAPH, Archive
+from scaledmm.importer.files.vetting import UntrustedError
 from scaledmm.importer.origins import folders_hidden
 from scaledmm.runtime.artifact import staging
 from scaledmm.runtime.artifact.folder import as_path
@@ -48,41 +50,32 @@ def save_program(program: ExportedProgram, path: str | os.PathLike[str]) -> None
 
 
 def load_program(path: str | os.PathLike[str]) -> ExportedProgram:
-    """Reads what `save_program` or `torch.export.save` wrote. Load only files that you trust: they can run code."""
+    """Reads what `save_program` or `torch.export.save` wrote, and runs no code from it."""
     try:
         with as_path(path).open("rb") as file:
-            graphs = _checked_graphs(file, path)
-            file.seek(0)
-            return _load(file, path, graphs)
+            return _load(_opened(file, path), path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
 
 
-def _checked_graphs(file: BinaryIO, path: object) -> bytes:
-    """The archive's graphs as JSON. PyTorch itself checks no checksum, and so would load a damaged weight."""
+def _opened(file: BinaryIO, path: object) -> Archive:
     if file.read(2) != b"PK":
         raise InputError(f"{path} is not a .pt2 file; {_EXPORT_IT}")
     try:
-        with zipfile.ZipFile(file) as archive:
-            if archive.infolist()[0].header_offset:  # what is left of the file ends in an archive nested in it
-                raise zipfile.BadZipFile("its index is missing")
-            names = {name.partition("/")[2]: name for name in archive.namelist()}
-            if "data.pkl" in names:
-                raise InputError(
-                    f"{path} was written by torch.save, as a state dict is, and is no program; {_EXPORT_IT}"
-                )
-            if "models/model.json" not in names:
-                raise InputError(f"{path} holds no exported program; {_EXPORT_IT}")
-            if damaged := archive.testzip():
-                raise zipfile.BadZipFile(f"{damaged} fails its checksum")
-            return archive.read(names["models/model.json"])
-    except InputError:
-        raise
+        members = zipfile.ZipFile(file)
+        if members.infolist()[0].header_offset:  # what is left of the file ends in an archive nested in it
+            raise zipfile.BadZipFile("its index is missing")
     except Exception as error:
-        raise InputError(f"{path} is cut short or damaged ({error}); copy or save it again") from error
+        raise _damaged(path, error) from error
+    archive = Archive(members)
+    if "data.pkl" in archive.names:
+        raise InputError(f"{path} was written by torch.save, as a state dict is, and is no program; {_EXPORT_IT}")
+    if GRAPH not in archive.names:
+        raise InputError(f"{path} holds no exported program; {_EXPORT_IT}")
+    return archive
 
 
-def _load(file: BinaryIO, path: object, graphs: bytes) -> ExportedProgram:
+def _load(archive: Archive, path: object) -> ExportedProgram:
     try:
         with (
             patches.serialiser_knowing_fp4(),
@@ -90,9 +83,14 @@ def _load(file: BinaryIO, path: object, graphs: bytes) -> ExportedProgram:
             patches.torchao_notices_hidden(),
         ):
             warnings.simplefilter("ignore", FutureWarning)  # until that block ends
-            if b"torch.ops.torchao." in graphs:
-                importlib.import_module("torchao.quantization")  # registers those ops
-            return load_pt2(file).exported_programs["model"]
+            return archive.program()
+    except UntrustedError as error:
+        raise InputError(
+            f"{path} holds {error}, and reading that could run code. If you trust the file, read it with "
+            "torch.export.load and pass the program, or allow a class with torch.serialization.add_safe_globals"
+        ) from None
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise _damaged(path, error) from error
     except ModuleNotFoundError as error:
         raise InputError(f"{path} needs the Python package {error.name}; install it") from error
     except Exception as error:
@@ -100,6 +98,11 @@ def _load(file: BinaryIO, path: object, graphs: bytes) -> ExportedProgram:
             f"PyTorch {torch.__version__} cannot load {path}: {_first_line(error)}. Import the package that defines "
             "any custom op or type in it first, or export it again with this PyTorch"
         ) from error
+
+
+def _damaged(path: object, error: Exception) -> InputError:
+    cause = re.sub("Bad CRC-32 for file (.*)", r"\1 fails its checksum", str(error))
+    return InputError(f"{path} is cut short or damaged ({cause}); copy or save it again")
 
 
 def _without_mixed_aliases(program: ExportedProgram) -> ExportedProgram:
