@@ -36,6 +36,7 @@ class Contexts:
         self.turn = contextlib.nullcontext() if parallel else threading.Lock()
         if not os.path.exists(folder.weights_path):  # noqa: PTH110 (never raises)
             raise DeviceError(f"the weights are opened as {folder.weights_path}, which is missing here; mount /proc")
+        folder.check_not_overwritten()
         index = iree.ParameterIndex()
         try:
             # IREE maps the file itself. A buffer of Python's it would free without the GIL, at times on a worker.
@@ -87,6 +88,7 @@ class Contexts:
             self._device.drop(self._idle)
 
     def _new_context(self) -> iree.VmContext:
+        self._folder.check_not_overwritten()
         try:
             return iree.VmContext(devices.instance(), self._modules)
         except devices.IREE_ERRORS as error:

@@ -113,6 +113,8 @@ class Executable:
         """
         if self._process != os.getpid():
             self.open()
+        if self.folder.manifest.target.backend == "cpu":  # a GPU has its own copy
+            self.folder.check_not_overwritten()
         with self._device.current():
             return self._call(tensors, default_place, checked)
 

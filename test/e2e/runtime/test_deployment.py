@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import time
 from pathlib import Path
 
 import numpy as np
@@ -179,3 +180,20 @@ def test_iree_holds_no_python_object_for_the_weights(model):
     references -= sys.getrefcount(executable.folder.contents["weights.safetensors"])
     assert references == 0
     calls.assert_within_bound(result, CALL)
+
+
+@pytest.mark.parametrize("change", ["other bytes", "other bytes and the old time", "cut short"])
+def test_weights_that_are_overwritten_in_place_stop_a_loaded_model(change, model, tmp_path):
+    weights = shutil.copytree(model, tmp_path / "model") / "weights.safetensors"
+    loaded, whole = scaledmm.load(weights.parent, threads=1), weights.read_bytes()
+    for name in "weights.safetensors", "module.vmfb":  # neither changes what runs
+        (weights.parent / name).write_bytes(whole)
+    calls.assert_within_bound(loaded(*MODULE.inputs())[0], CALL)
+    times = weights.stat()
+    time.sleep(0.02)  # a file's times move in ticks
+    weights.write_bytes(whole[:100] if change == "cut short" else whole[:-1] + bytes([whole[-1] ^ 1]))
+    if "old time" in change:
+        os.utime(weights, ns=(times.st_atime_ns, times.st_mtime_ns))
+    for use in lambda: loaded(*MODULE.inputs()), lambda: loaded.save(tmp_path / "copy"):
+        with pytest.raises(scaledmm.InputError, match="overwritten after the model was loaded"):
+            use()

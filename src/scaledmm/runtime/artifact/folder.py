@@ -22,9 +22,9 @@ from scaledmm.targets import Target
 PARAMETER_SCOPE = "model"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Folder:
-    """An opened folder. Its files are mapped, so it stays whole if they are replaced or deleted."""
+    """An opened folder. It stays whole if its files are replaced or deleted: the weights are mapped, the rest read."""
 
     path: Path
     manifest: Manifest
@@ -34,6 +34,7 @@ class Folder:
 
     def __post_init__(self) -> None:
         weakref.finalize(self, self.weights_file.close)
+        self._sound = os.fstat(self.weights_file.fileno())
 
     @property
     def weights_path(self) -> str:
@@ -46,7 +47,22 @@ class Folder:
         if _sha256(data) != self.manifest.files[WEIGHTS].sha256:
             raise InputError(f"{self.path / WEIGHTS} is damaged: its hash is not the manifest's; {SUGGESTION}")
 
+    def check_not_overwritten(self) -> None:
+        """A write in place, as by `cp`, shows through the map. This reads the weights only if their times moved."""
+        now, sound = os.fstat(self.weights_file.fileno()), self._sound
+        same_change = now.st_ctime_ns == sound.st_ctime_ns or not now.st_nlink  # deleting a file moves that time
+        if same_change and (now.st_size, now.st_mtime_ns) == (sound.st_size, sound.st_mtime_ns):
+            return
+        data = memoryview(self.contents[WEIGHTS])[self.weights.data_offset :]
+        if now.st_size != sound.st_size or _sha256(data) != self.manifest.files[WEIGHTS].sha256:
+            raise InputError(
+                f"{self.path / WEIGHTS} was overwritten after the model was loaded; load it again, and replace a "
+                "model that is in use with `save` or `mv`"
+            )
+        self._sound = now
+
     def copy_to(self, destination: Path) -> None:
+        self.check_not_overwritten()
         with staging.replacing_model(destination, [*self.contents, MANIFEST]) as stage:
             for name, contents in self.contents.items():
                 (stage / name).write_bytes(contents)
@@ -111,6 +127,7 @@ def read(path: Path) -> Folder:
         except InputError as error:
             raise InputError(f"{error}; {SUGGESTION}") from None
         for name in sorted(record.files.keys() - {WEIGHTS}):
+            contents[name] = bytes(contents[name])
             _check_file(path / name, contents[name], record.files[name])
         weights = _checked_weights(path / WEIGHTS, contents[WEIGHTS], record)
         return Folder(path, record, contents, weights, documents.open_file(place(WEIGHTS)))
