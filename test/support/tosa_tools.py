@@ -21,6 +21,8 @@ NUMPY = {
     "bf16": ml_dtypes.bfloat16,
     "f16": np.float16,
     "f32": np.float32,
+    "i1": np.bool_,
+    **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
 }
 
 

@@ -18,6 +18,7 @@ from scaledmm.ir.program import Program
 from scaledmm.kernels.gpu import grids
 from scaledmm.lowering.binding.kernels import chosen_kernels
 from scaledmm.lowering.describing import layers
+from scaledmm.lowering.files import admit
 from scaledmm.lowering.torch.table import row_of
 from scaledmm.runtime import opening, workers
 from scaledmm.runtime.artifact import folder, staging
@@ -40,14 +41,16 @@ def is_mlir(source: Source) -> TypeGuard[Path]:
 def read(source: Source, options: Options, keeps: IsCore | None = None) -> Program:
     """Any source, as Torch dialect or TOSA with its weights beside it.
 
-    An exported program's ops are decomposed until `keeps` holds for them: by default, until IREE can be given them.
+    Torch ops are decomposed until `keeps` holds for them: by default, until IREE can be given them.
     """
+    keeps = keeps or (lambda call: row_of(call) or layers.tuned(call, options))
     if is_mlir(source):
         program = mlir_text.read(source)
+        with program.editing():
+            admit(program, keeps)
     else:
         from scaledmm.importer import fx  # imports torch, which MLIR sources can do without
 
-        keeps = keeps or (lambda call: row_of(call) or layers.tuned(call, options))
         program = fx.to_program(trace(source, options), keeps)
     passes.run_stage("torch", program, options)
     return program

@@ -27,6 +27,10 @@ _CALLS = re.compile(
       :(?P<types>[^%]*?)->""",
     re.VERBOSE,
 )
+_UNSIGNED_CAST = re.compile(
+    r'(?P<op>"tosa\.cast"\s*\([^)]*\)\s*)<\{(?P<flag>\s*input_unsigned\s*=\s*\w+\s*)\}>(?P<others>\s*\{)?'
+)
+_TARGET_WITHOUT_EXTENSIONS = re.compile(r"#tosa\.target_env<[^>]*extensions\s*=\s*\[\s*\]\s*>")
 _TENSOR, _INT_LIST = r"v?tensor(<.*>)?", r"list<int>"
 _OPERAND_TYPES = {
     **dict.fromkeys(("recipe_a", "recipe_b", "swizzle_a", "swizzle_b", "contraction_dim"), _INT_LIST),
@@ -48,7 +52,7 @@ def read(file: Path) -> Program:
 
 def parse(text: str, filename: str) -> Program:
     """Raises InputError, naming `filename` and the line, if the text is not well-formed IR."""
-    text = _with_opaque_calls(text)
+    text = _in_older_tosa(_with_opaque_calls(text))
     with within(new_context()):
         try:
             module = mlir.Module.parse(text)
@@ -96,6 +100,15 @@ def _with_opaque_calls(text: str) -> str:
     return _CALLS.sub(opaque, _COMMENTS.sub(lambda match: match[1] or "", text))
 
 
+def _in_older_tosa(text: str) -> str:
+    """torch-mlir's TOSA lacks the property `input_unsigned`, and cannot parse its own empty list of extensions."""
+
+    def as_attribute(match: re.Match[str]) -> str:
+        return f"{match['op']}{{{match['flag']}" + (f",{match['others'][:-1]}" if match["others"] else "}")
+
+    return _UNSIGNED_CAST.sub(as_attribute, _TARGET_WITHOUT_EXTENSIONS.sub("unit", text))
+
+
 def _restore(operation: mlir.Operation) -> None:
     name = operation.attributes["name"].value
     if (fault := _signature_fault(name, operation)) is not None:
@@ -135,7 +148,7 @@ def _parse_as_iree(text: str) -> mlir.Module | None:
     command = [sys.executable, "-m", "iree.compiler.tools.scripts.iree_opt", *flags]
     printed = subprocesses.run(command, text=text)
     try:
-        return mlir.Module.parse(printed.stdout) if printed.returncode == 0 else None
+        return mlir.Module.parse(_in_older_tosa(printed.stdout)) if printed.returncode == 0 else None
     except mlir.MLIRError:
         return None
 

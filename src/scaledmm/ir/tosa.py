@@ -9,7 +9,7 @@ from typing import Any
 from scaledmm.core import dtypes
 from scaledmm.core.dtypes import DType
 from scaledmm.core.weights import Array
-from scaledmm.errors import Diagnostic
+from scaledmm.errors import Diagnostic, InputError
 from scaledmm.ir import control, tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, is_used, operands, origin, producer
@@ -78,8 +78,11 @@ def stored(value: Value) -> Value:
 
 
 def as_result(value: Value, result: mlir.Value) -> Value:
-    """The inverse of `stored`, to the type of `result`."""
+    """The inverse of `stored`, to the type of `result`, whose static sizes each call checks."""
     type = Type.of(result.type)
+    for axis, declared in enumerate(stored_type(type).shape):
+        if declared is not None:
+            require_equal(tensors.dim(value, axis), declared, result.owner.operation)
     return retyped(tensors.cast(value, stored_type(type)), type)
 
 
@@ -222,10 +225,25 @@ def is_full_of(value: Value, number: float) -> bool:
 
 
 def require_equal(found: tensors.Size, needed: tensors.Size, operation: mlir.Operation) -> None:
-    """TOSA's verifier compares static sizes only, so the others are checked on each call."""
-    if isinstance(found, Value) or isinstance(needed, Value):
-        fault = Diagnostic(origin(operation), f"the sizes of the operands of {operation.name} do not agree")
-        control.require(as_value(found).eq(needed), str(fault))
+    """TOSA's verifier compares only static sizes, and not all of those. The others are checked on each call."""
+    require_sizes(as_value(found).eq(needed) if tensors.dynamic([found, needed]) else found == needed, operation)
+
+
+def require_sizes(condition: Value | bool, operation: mlir.Operation) -> None:
+    fault = str(Diagnostic(origin(operation), f"the sizes of the operands of {operation.name} do not agree"))
+    if isinstance(condition, Value):
+        control.require(condition, fault)
+    elif not condition:
+        raise InputError(fault)
+
+
+def flag(operation: mlir.Operation, name: str) -> bool:
+    return name in operation.attributes and bool(operation.attributes[name].value)
+
+
+def mode(operation: mlir.Operation, name: str) -> str:
+    """The case of an enumerated attribute, such as IGNORE."""
+    return re.split(r"[<>]", str(operation.attributes[name]))[1]
 
 
 def operations(program: Program) -> list[mlir.Operation]:

@@ -15,7 +15,10 @@ from support import torchao_models
 from support.calls import Matmuls, draw
 
 import scaledmm
-from scaledmm.driver import iree_compile
+from scaledmm import targets
+from scaledmm.core.options import Options
+from scaledmm.driver import iree_compile, pipeline
+from scaledmm.importer import mlir_text
 
 
 class Decomposes(torch.nn.Module):
@@ -178,4 +181,4 @@ func.func @main(%x: tensor<64xi32>) -> tensor<64xi32> {
   return %y : tensor<64xi32>
 }""")
     with pytest.raises(scaledmm.CompilerError, match=r"avx2\.mlir:3: IREE's compiler crashed"):
-        scaledmm.compile(source, target="cpu:x86-64-v2")
+        pipeline.build(mlir_text.read(source), Options(targets.resolve("cpu:x86-64-v2")), tmp_path / "out")

@@ -3,7 +3,7 @@
 import itertools
 
 from scaledmm.lowering.torch.table import SECTIONS
-from scaledmm.lowering.tosa import TESTED
+from scaledmm.lowering.tosa.table import ATTRIBUTES
 
 
 def markdown():
@@ -12,7 +12,8 @@ def markdown():
         for place, (columns, alike) in enumerate(itertools.groupby(rows, _columns)):
             names = dict.fromkeys(f"`{row.names[0].split('.')[1]}`" for row in alike)
             lines.append(f"| {' | '.join(['' if place else section, ' '.join(names), *columns])} |")
-    lines.append(f"| In TOSA files | {' '.join(f'`{name}`' for name in sorted(TESTED))} | scaledmm or MLIR | | |")
+    names = (f"`{name.removeprefix('tosa.')}`" for name in sorted(ATTRIBUTES))
+    lines.append(f"| In TOSA files | {' '.join(names)} | scaledmm or MLIR | | |")
     return "\n".join(lines)
 
 

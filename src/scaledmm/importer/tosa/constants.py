@@ -16,7 +16,6 @@ from scaledmm.ir.types import Type, tensor
 from scaledmm.ir.values import Value
 
 _RESHAPES = ("tosa.reshape", "tosa.reshape_block_scaled", "tosa.identity", tosa.RETYPE)
-_NEEDS_LITERALS = ("tosa.rescale",)
 
 
 class Constants:
@@ -66,8 +65,6 @@ class Constants:
 
 def _is_large(literal: mlir.Operation) -> bool:
     values = literal.attributes["values"]
-    if any(use.owner.operation.name in _NEEDS_LITERALS for use in literal.result.uses):
-        return False
     is_splat = isinstance(values, mlir.DenseElementsAttr) and values.is_splat
     return not is_splat and math.prod(literal.result.type.shape) > LARGEST_INLINE
 

@@ -5,10 +5,13 @@ The upstream inliner would verify the module, fold operations, and bury each ope
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
 from scaledmm.ir import control, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, operands, origin, replace
+from scaledmm.ir.values import Value
 
 
 def inline_tosa_functions(program: Program) -> None:
@@ -24,7 +27,7 @@ def inline_tosa_functions(program: Program) -> None:
                 reason = f"@{_callee(call)} calls itself, which a TOSA graph cannot do"
                 raise UnsupportedProgramError(Diagnostic(origin(call), reason))
             inlined.add(_callee(call))
-            _inline(call, straight[_callee(call)])
+            replace(call, inline(straight[_callee(call)], operands(call), call)[1])
         if not calls:
             break
     for name in inlined - {"main"}:
@@ -41,13 +44,17 @@ def _function_name(operation: mlir.Operation) -> str:
     return "" if operation is None else control.symbol_of(operation)
 
 
-def _inline(call: mlir.Operation, function: mlir.Operation) -> None:
-    copy = function.clone(ip=mlir.InsertionPoint(function)).operation
+def inline(
+    function: mlir.Operation, arguments: Sequence[Value], place: mlir.Operation
+) -> tuple[list[mlir.Operation], list[Value]]:
+    """Copies a function's one block to just before `place`. Returns the copies, and the values that it returns."""
+    copy = function.clone(ip=mlir.InsertionPoint(place)).operation
     block = copy.regions[0].blocks[0]
-    for argument, operand in zip(block.arguments, call.operands, strict=True):
-        argument.replace_all_uses_with(operand)
+    for argument, value in zip(block.arguments, arguments, strict=True):
+        argument.replace_all_uses_with(value.raw)
     *body, terminator = [operation.operation for operation in block.operations]
     for operation in body:
-        operation.move_before(call)
-    replace(call, operands(terminator))
+        operation.move_before(place)
+    returned = operands(terminator)
     copy.erase()
+    return body, returned

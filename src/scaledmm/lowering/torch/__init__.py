@@ -18,7 +18,6 @@ from scaledmm.lowering.torch.storage import refuse_float64, refuse_what_is_left,
 from scaledmm.lowering.torch.subnormals import mark_quantisation
 from scaledmm.lowering.torch.table import row_of
 from scaledmm.lowering.torch.widening import widen
-from scaledmm.lowering.untested import warn_untested
 
 
 def legalise(program: Program, options: Options) -> None:
@@ -36,9 +35,8 @@ def legalise(program: Program, options: Options) -> None:
             widen(operation)
         else:
             _lower(operation, row.on_cpus if row.on_cpus and options.target.backend == "cpu" else row.lowering)
-    refuse_what_is_left(program)
+    refuse_what_is_left(program, [operation for operation, row in rows if row is None])
     store_as_bytes(program)
-    warn_untested([operation for operation, row in rows if row is None])
 
 
 def _lower(operation: mlir.Operation, lowering: Lowering) -> None:

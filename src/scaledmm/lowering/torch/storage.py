@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 
 from scaledmm.core.dtypes import F64, TORCH_DTYPES, U8
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
@@ -17,8 +18,8 @@ _LOW_PRECISION = {dtype.mlir: dtype for dtype in TORCH_DTYPES if dtype.low_preci
 _LOW_PRECISION_TENSOR = re.compile(rf"(vtensor<(?:\*|\[[^\]]*\]),\s*)({'|'.join(_LOW_PRECISION)})>")
 
 
-def refuse_what_is_left(program: Program) -> None:
-    faults = [Diagnostic(origin(op), reason) for op in program.operations() if (reason := _refusal(op))]
+def refuse_what_is_left(program: Program, without_rows: Collection[mlir.Operation]) -> None:
+    faults = [Diagnostic(origin(op), why) for op in program.operations() if (why := _refusal(op, op in without_rows))]
     if faults:
         raise UnsupportedProgramError(*dict.fromkeys(faults))
 
@@ -31,17 +32,19 @@ def refuse_float64(program: Program) -> None:
             raise UnsupportedProgramError(Diagnostic(origin(operation), cause))
 
 
-def _refusal(operation: mlir.Operation) -> str | None:
+def _refusal(operation: mlir.Operation, lacks_a_row: bool) -> str | None:
     name = name_of(operation)
     if operation.name == OPAQUE:
         return f"{name} is not an op that scaledmm compiles; write it with other ops, or keep it out of the model"
-    if not name.startswith(("aten.", "prims.")) or only_moves(operation):
+    if not name.startswith(("aten.", "prims.")) or (only_moves(operation) and not lacks_a_row):
         return None
     for value in (*results(operation), *(item for operand in operands(operation) for item in items(operand))):
         if match := _LOW_PRECISION_TENSOR.search(str(value.raw.type)):
             dtype = _LOW_PRECISION[match[2]]
             return f"{name} cannot compute on {dtype} here; view the tensor as uint8 and work on its bits"
-    return None
+    return (
+        f"{name} has no row in the table of ops for these arguments; write it with other ops" if lacks_a_row else None
+    )
 
 
 def store_as_bytes(program: Program) -> None:

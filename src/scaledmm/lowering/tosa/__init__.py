@@ -2,40 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-
 from scaledmm.core.options import Options
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
 from scaledmm.ir import tosa, tosa_faults
 from scaledmm.ir.bindings import mlir, run_passes
 from scaledmm.ir.program import Program, before, origin, replace
-from scaledmm.ir.values import Value
-from scaledmm.lowering.tosa import block_casts, elementwise, matmuls, shapes, storage
-from scaledmm.lowering.untested import warn_untested
-from scaledmm.targets import Target
+from scaledmm.lowering.tosa import block_casts, elementwise, matmuls, moves, reductions, shapes, storage, windows
+from scaledmm.lowering.tosa.pointwise import Rule
 
-# A rule returns the values that replace its operation, or None to leave it to the upstream passes.
-Rule = Callable[[mlir.Operation, Target], Sequence[Value] | None]
-
-_RULES: dict[str, Rule] = {**block_casts.RULES, **elementwise.RULES, **matmuls.RULES, **shapes.RULES}
-# Those that tests hold to the reference model, or to eager as part of a portable kernel.
-TESTED = frozenset(
-    """const const_shape concat_shape dim reshape reshape_block_scaled tile pad transpose cast cast_from_block_scaled
-    cast_to_block_scaled add sub mul clamp reduce_max matmul matmul_t matmul_t_block_scaled""".split()  # noqa: SIM905
-)
+_RULES: dict[str, Rule] = {
+    name: rule
+    for module in (block_casts, elementwise, matmuls, moves, reductions, shapes, windows)
+    for name, rule in module.RULES.items()
+}
 _UPSTREAM_PASSES = (
     "func.func(tosa-to-scf)",
     "func.func(tosa-to-linalg-named)",
     "func.func(tosa-to-linalg)",
     "func.func(tosa-to-tensor)",
-    "func.func(tosa-to-arith{include-apply-rescale=true})",
+    "func.func(tosa-to-arith)",
 )
 
 
 def lower_tosa(program: Program, options: Options) -> None:
-    written = [operation for operation in tosa.operations(program) if operation.name.startswith("tosa.")]
-    warn_untested([operation for operation in written if operation.name.removeprefix("tosa.") not in TESTED])
-    elementwise.compute_in_float32(program)
+    windows.compute_in_float32(program)
     # Users come first, so that a rule still sees the TOSA that makes its operands.
     for operation in reversed(tosa.operations(program)):
         if tosa.is_dead(operation):

@@ -1,4 +1,4 @@
-"""TOSA's float matmuls. Two E8M0 scales act as their product, though either alone may not fit a float32.
+"""TOSA's matmuls. Two E8M0 scales act as their product, though either alone may not fit a float32.
 
 A CPU dequantises and sums in float64, whose range holds every term. Other targets stay in float32: each scale is
 split in two halves, one applied to its elements and one to their products.
@@ -17,7 +17,7 @@ from scaledmm.ir.types import F32, F64, Type
 from scaledmm.ir.values import Value
 from scaledmm.kernels import codecs
 from scaledmm.lowering.tosa.block_casts import decoded, halves, scaled, varying
-from scaledmm.lowering.tosa.elementwise import is_ours
+from scaledmm.lowering.tosa.pointwise import is_ours, only_element
 from scaledmm.targets import Target
 
 
@@ -42,13 +42,30 @@ def _matmul_t(operation: mlir.Operation, target: Target) -> list[Value] | None:
 def _matmul(operation: mlir.Operation, target: Target) -> list[Value] | None:
     a, b, *_ = operands(operation)
     if not _is_narrow_or_wide(operation):
-        return None
+        return _unconverted_product(operation) if all(tosa.stored(x) is x for x in (a, b)) else None
     if is_ours(operation) and (transpose := producer(b, "tosa.transpose")) is not None:
         return _product(_undone(a), _undone(operands(transpose)[0]), operation, target)
     raw = tosa.stored(b)
     count, k, n = tensors.sizes(raw)
     flipped = tensors.generic([(raw, "bkn")], (tensors.empty([count, n, k], raw.type.element), "bnk"), lambda x, _: x)
     return _product(_Factor(a), _Factor(tosa.retyped(flipped, flipped.type.holding(b.type))), operation, target)
+
+
+def _unconverted_product(operation: mlir.Operation) -> list[Value]:
+    """Of integers, less their zero points, or of float64."""
+    (a, b, *zero_points), type = operands(operation), Type.of(operation.result.type).element
+    (count, m, k), (b_count, b_k, n) = tensors.sizes(a), tensors.sizes(b)
+    tosa.require_equal(k, b_k, operation)
+    if b_count != 1:
+        tosa.require_equal(count, b_count, operation)
+
+    def centred(value: Value, zero: Value) -> Value:
+        return tensors.elementwise([value], type, lambda x: x.to(type, True) - only_element(zero).to(type, True))
+
+    a, b = map(centred, (a, b), zero_points)
+    inputs = [(a, "bmk"), (tensors.reshape(b, [b_k, n]), "kn") if b_count == 1 else (b, "bkn")]
+    total = tensors.generic(inputs, (tensors.full([count, m, n], 0, type), "bmn"), lambda x, y, so_far: so_far + x * y)
+    return [tosa.as_result(total, operation.result)]
 
 
 def _is_narrow_or_wide(operation: mlir.Operation) -> bool:

@@ -1,4 +1,4 @@
-"""Constants and reshapes, where the upstream passes cannot take low-precision elements or dynamic sizes."""
+"""Constants, shapes and reshapes, where the upstream passes cannot take low-precision elements or dynamic sizes."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ def _const(operation: mlir.Operation, target: Target) -> list[Value] | None:
     return [tosa.retyped(emit("arith.constant", [], stored, value=literal), type)]
 
 
-def _sizes(shape: Value) -> list[tensors.Size]:
+def sizes_of(shape: Value) -> list[tensors.Size]:
     operation = producer(shape)
     if operation is not None and operation.name == "tosa.const_shape":
         return np.array(list(operation.attributes["values"]), np.uint64).view(np.int64).tolist()  # read as unsigned
     if operation is not None and operation.name == "tosa.dim":
         return [tensors.dim(tosa.stored(operands(operation)[0]), operation.attributes["axis"].value)]
     if operation is not None and operation.name == "tosa.concat_shape":
-        return [size for part in operands(operation) for size in _sizes(part)]
+        return [size for part in operands(operation) for size in sizes_of(part)]
     reason = "a shape must come from tosa.const_shape, tosa.dim and tosa.concat_shape"
     raise UnsupportedProgramError(reason if operation is None else Diagnostic(origin(operation), reason))
 
@@ -57,12 +57,12 @@ def _reshape(operation: mlir.Operation, target: Target) -> list[Value] | None:
     is_static = None not in value.type.shape and producer(shape, "tosa.const_shape") is not None
     if is_static or tosa.stored_type(value.type).shape != value.type.shape:
         return None
-    return [_reshaped(value, _sizes(shape), operation.result, operation)]
+    return [_reshaped(value, sizes_of(shape), operation.result, operation)]
 
 
 def _reshape_block_scaled(operation: mlir.Operation, target: Target) -> list[Value]:
     *values, shape = operands(operation)
-    *rows, k = _sizes(shape)
+    *rows, k = sizes_of(shape)
     dtype = tosa.dtype_of(values[0].type)
     divisors = (dtype.per_byte if dtype else 1, tosa.BLOCK)
     return [
@@ -71,23 +71,4 @@ def _reshape_block_scaled(operation: mlir.Operation, target: Target) -> list[Val
     ]
 
 
-def _tile(operation: mlir.Operation, target: Target) -> list[Value] | None:
-    value, multiples = operands(operation)
-    if producer(multiples, "tosa.const_shape") is not None:
-        return None
-    source = tosa.stored(value)
-    sizes = tensors.sizes(source)
-    shape = [size * count for size, count in zip(sizes, _sizes(multiples), strict=True)]
-
-    def entry(*index: Value) -> Value:
-        return tensors.extract(source, *(at % size for at, size in zip(index, sizes, strict=True)))
-
-    return [tosa.as_result(tensors.generate(shape, source.type.element, entry), operation.result)]
-
-
-RULES = {
-    "tosa.const": _const,
-    "tosa.reshape": _reshape,
-    "tosa.reshape_block_scaled": _reshape_block_scaled,
-    "tosa.tile": _tile,
-}
+RULES = {"tosa.const": _const, "tosa.reshape": _reshape, "tosa.reshape_block_scaled": _reshape_block_scaled}

@@ -110,35 +110,6 @@ def test_a_value_on_which_eager_raises_is_bad_input():
     torch.testing.assert_close(compiled(*good), model(*good))
 
 
-def test_an_op_of_a_file_that_has_no_row_is_called_untested(tmp_path):
-    (tmp_path / "m.mlir").write_text("""
-!t = !torch.vtensor<[?],f32>
-func.func @main(%x: !t, %y: !t) -> !t {
-  %0 = torch.aten.mul.Tensor %x, %y : !t, !t -> !t
-  %1 = torch.aten.mish %0 : !t -> !t
-  return %1 : !t
-}""")
-    with pytest.warns(UserWarning, match=r"m\.mlir:5: aten\.mish .* untested") as caught:
-        model = scaledmm.compile(tmp_path / "m.mlir", threads=1)
-    assert sum("untested" in str(warning.message) for warning in caught) == 1
-    x = torch.arange(3.0)
-    torch.testing.assert_close(model(x, x), F.mish(x * x))
-    with pytest.raises(scaledmm.InputError, match=r"m\.mlir:4: .*sizes"):
-        model(x, x[:2])
-
-
-def test_so_is_an_op_of_tosa(tmp_path):
-    (tmp_path / "m.mlir").write_text("""
-func.func @main(%x: tensor<3xf32>) -> tensor<3xf32> {
-  %0 = "tosa.add"(%x, %x) : (tensor<3xf32>, tensor<3xf32>) -> tensor<3xf32>
-  %1 = "tosa.floor"(%0) : (tensor<3xf32>) -> tensor<3xf32>
-  return %1 : tensor<3xf32>
-}""")
-    with pytest.warns(UserWarning, match=r"m\.mlir:4: tosa\.floor .* untested") as caught:
-        scaledmm.compile(tmp_path / "m.mlir")
-    assert sum("untested" in str(warning.message) for warning in caught) == 1
-
-
 class Losses(torch.nn.Module):
     def forward(self, x, classes):
         signs = x.sign()
