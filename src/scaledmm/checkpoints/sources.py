@@ -54,7 +54,7 @@ def locate(source: Source, revision: str | None, check: Callable[[Path], None]) 
 
 def weight_files(folder: Path) -> list[Path]:
     """The file that the config names, or the usual one, or else the shards that the index names, as in transformers."""
-    config = Fields.read(folder / "config.json")
+    config = Fields.read(folder / "config.json", optional=True)
     _refuse_other_files(folder, config)
     if named := _named_weights(config):
         return _shards(folder, folder / named) if named.endswith(_INDEX_SUFFIX) else [folder / named]
