@@ -1,0 +1,92 @@
+"""Compiles whole programs one by one, each in a process that may die, and holds every call to eager."""
+
+import multiprocessing
+import signal
+import tempfile
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+import torch
+
+import scaledmm
+
+RIGHT, REFUSED, WRONG, FAILED, CRASHED, UNTRACED = VERDICTS = (
+    "right",
+    "refused",
+    "wrong",
+    "internal error",
+    "crash",
+    "export fails",
+)
+_PATIENCE_SECONDS = 600  # a program that takes longer hangs
+
+
+def judged(programs):
+    """Yields each program with its verdict, and a detail."""
+    worker = None
+    for program in programs:
+        worker = worker or ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        try:
+            yield program, *worker.submit(_in_time, program).result()
+        except BrokenProcessPool:
+            worker = None
+            yield program, CRASHED, "the process died"
+    if worker:
+        worker.shutdown()
+
+
+def _in_time(program):
+    torch.set_num_threads(1)  # the parent's threads are gone, and eager's scatters then apply in order
+    signal.alarm(_PATIENCE_SECONDS)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            return verdict(program)
+    except scaledmm.UnsupportedProgramError as error:
+        return REFUSED, str(error)
+    except Exception as error:
+        return FAILED, f"{type(error).__name__}: {error}"
+    finally:
+        signal.alarm(0)
+
+
+def verdict(program):
+    try:
+        exported = torch.export.export(program.module(), program.inputs(0), dynamic_shapes=program.dynamic_shapes())
+    except Exception as error:
+        return UNTRACED, str(error).partition("\n")[0]
+    calls = [inputs for inputs in map(program.inputs, range(len(program.shapes))) if _holds(program, exported, inputs)]
+    if not calls:
+        return UNTRACED, "the exported program differs from its module"
+    eager = program.module()
+    expected = [[result.clone() for result in eager(*inputs)] for inputs in calls]
+    with tempfile.TemporaryDirectory() as folder:
+        scaledmm.compile(exported).save(folder)
+        for threads in 1, 2:
+            model, passed = scaledmm.load(folder, threads=threads), [[x.clone() for x in inputs] for inputs in calls]
+            try:
+                results = [model(*inputs) for inputs in passed]  # all first: a call must not change earlier results
+            except scaledmm.InputError as error:
+                return REFUSED, str(error)
+            if fault := _difference([results, passed], [expected, calls]):
+                return WRONG, f"on {threads} threads: {fault}"
+    return RIGHT, f"{len(calls)} calls"
+
+
+def _holds(program, exported, inputs):
+    """Whether the exported graph is the module's at these sizes. Its guards may exclude them."""
+    try:
+        graph = exported.module()
+        for name, first in program.module().named_buffers():
+            setattr(graph, name, first)
+        return not _difference(graph(*inputs), program.module()(*inputs))
+    except Exception:
+        return False
+
+
+def _difference(got, wanted):
+    try:
+        torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-3)
+    except AssertionError as error:
+        return " ".join(str(error).split())
+    return None
