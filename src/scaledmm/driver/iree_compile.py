@@ -9,12 +9,13 @@ from pathlib import Path
 from scaledmm import subprocesses
 from scaledmm.core.options import Options
 from scaledmm.driver.empty_allocations import allocate_at_least_a_word
+from scaledmm.driver.subnormals import keep_subnormals
 from scaledmm.errors import CompilerError, Diagnostic, Error, InputError, Origin, UnsupportedProgramError
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, origin
 from scaledmm.kernels.gpu import device
 
-_INPUT, _HAL, _OUTPUT = "input.mlir", "hal.mlir", "module.vmfb"
+_INPUT, _HALFWAY, _OUTPUT = "input.mlir", "halfway.mlir", "module.vmfb"
 _FLAGS = (
     "--iree-input-type=torch",
     "--iree-input-demote-f64-to-f32=false",
@@ -43,13 +44,17 @@ def compile_module(program: Program, options: Options, scratch: Path) -> Path:
         if done.returncode:
             raise _failure(program, scratch, [source, *flags, *last], done)
 
-    if options.target.backend == "rocm":
-        run(_INPUT, "-o", _HAL, "--compile-to=hal")
-        hal = (scratch / _HAL).read_text(encoding="utf-8")
-        (scratch / _HAL).write_text(allocate_at_least_a_word(hal), encoding="utf-8")
-        run(_HAL, "-o", _OUTPUT, "--compile-from=hal")
-    else:
+    # Each edit needs IR that exists only after one of IREE's phases.
+    phase, edit = {
+        "cpu": ("executable-configurations", lambda text: keep_subnormals(text, options.target)),
+        "rocm": ("hal", allocate_at_least_a_word),
+    }.get(options.target.backend, (None, None))
+    if edit is None:
         run(_INPUT, "-o", _OUTPUT)
+    else:
+        run(_INPUT, "-o", _HALFWAY, f"--compile-to={phase}")
+        (scratch / _HALFWAY).write_text(edit((scratch / _HALFWAY).read_text(encoding="utf-8")), encoding="utf-8")
+        run(_HALFWAY, "-o", _OUTPUT, f"--compile-from={phase}")
     return scratch / _OUTPUT
 
 
@@ -87,7 +92,9 @@ def _line_of_crash(log: str, flags: list[str], scratch: Path) -> int | None:
     kernel = _CRASHED_KERNEL.search(log)
     if kernel is None:
         return None
-    flow = subprocesses.run([_compiler(), *flags[: flags.index("-o")], "--compile-to=flow"], cwd=scratch).stdout
+    flow = subprocesses.run(
+        [_compiler(), _INPUT, *flags[1 : flags.index("-o")], "--compile-to=flow"], cwd=scratch
+    ).stdout
     launch = re.search(rf'flow\.dispatch .*::@"?{re.escape(kernel["name"])}\b.*?"{_INPUT}":(\d+)', flow)
     return int(launch[1]) if launch else None
 

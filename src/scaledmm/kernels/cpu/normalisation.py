@@ -22,6 +22,7 @@ from scaledmm.kernels.kernel import Kernel
 from scaledmm.ops.normalisation import Normalisation
 
 _ROWS = 16  # of one workgroup
+_GAIN = 32  # bits by which exponentials are raised, so that the least subnormal result comes from a normal one
 _KEPT = 8192  # exponentials of a row that wait on the stack; the rest are computed twice
 
 
@@ -109,7 +110,7 @@ class _Row:
         split = as_value(self.length).min(_KEPT)
 
         def power(step: _Step) -> Value:
-            return exp_of_nonpositive(self.isa, self._read(step) - top)
+            return exp_of_nonpositive(self.isa, self._read(step) - top, _GAIN)
 
         def keep(step: _Step) -> Value:
             kept.store(step.at.min(_KEPT - self.lanes), value := power(step))

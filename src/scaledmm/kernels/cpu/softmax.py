@@ -17,19 +17,19 @@ _LEAST = -87.0  # below it, exp is no normal float32
 _POLYNOMIAL = (0.0013814613, 0.0083687101, 0.0416683874, 0.1666652069, 0.4999999345, 1.0, 1.0)
 
 
-def exp_of_nonpositive(isa: Isa, x: Value) -> Value:
-    """Within one and a half last places. NaN stays NaN, and a subnormal result is 0."""
+def exp_of_nonpositive(isa: Isa, x: Value, gain: int = 0) -> Value:
+    """Times 2^gain, within one and a half last places. NaN stays NaN, and a subnormal result is 0."""
 
     def multiply_add(x: Value, y: Value | float, addend: Value | float) -> Value:
         return isa.multiply_add(x, as_value(y, x.type), as_value(addend, x.type))
 
-    rounded = multiply_add(x, math.log2(math.e), _ROUNDER)
-    whole = rounded - _ROUNDER
+    rounded = multiply_add(x, math.log2(math.e), _ROUNDER + gain)
+    whole = rounded - (_ROUNDER + gain)
     rest = multiply_add(whole, -_LN2_LOW, multiply_add(whole, -_LN2_HIGH, x))
     power = as_value(_POLYNOMIAL[0], x.type)
     for coefficient in _POLYNOMIAL[1:]:
         power = multiply_add(power, rest, coefficient)
-    return select(x < _LEAST, 0.0, power * (rounded.bitcast(I32) << MANTISSA_BITS).bitcast(F32))
+    return select(x < _LEAST - gain * math.log(2), 0.0, power * (rounded.bitcast(I32) << MANTISSA_BITS).bitcast(F32))
 
 
 def larger(x: Value, largest: Value) -> Value:

@@ -54,6 +54,7 @@ def _harmless(divisor: Value) -> Value:
 def _float_remainder(x: Value, y: Value) -> Value:
     """Exact, by long division of the significands. No target's own is both there and exact."""
     (dividend, high), (divisor, low) = split(x), split(y)
+    divisor = divisor.max(1)  # the hardware traps on 0
     step, gap = 39 if x.type == F32 else 10, (high - low).max(0)
 
     def shifted(done: Value, rest: Value) -> list[Value]:

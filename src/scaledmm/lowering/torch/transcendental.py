@@ -29,10 +29,11 @@ def bits_of(x: Value) -> Value:
 
 
 def split(x: Value) -> tuple[Value, Value]:
-    """Two i64, such that a normal |x| is significand * 2^exponent."""
+    """Two i64, such that |x| is significand * 2^exponent."""
     mantissa_bits, bias = (23, 127) if x.type == F32 else (52, 1023)
     bits = bits_of(builtin("absf", x)).to(I64)
-    return bits & (1 << mantissa_bits) - 1 | 1 << mantissa_bits, (bits >> mantissa_bits) - (bias + mantissa_bits)
+    field = (bits >> mantissa_bits).max(1)  # a subnormal has the least normal exponent, and no leading one
+    return bits - (field - 1 << mantissa_bits), field - (bias + mantissa_bits)
 
 
 def scaled(x: Value, exponent: Value) -> Value:
@@ -54,8 +55,10 @@ def _iree_has_float32(function: Callable[[Value], Value]) -> Callable[[Value], V
     return lambda x: builtin(function.__name__, x) if x.type == F32 else function(x)
 
 
-@_iree_has_float32
 def exp(x: Value) -> Value:
+    if x.type == F32:  # IREE's gives no subnormal
+        low = x < -64.0
+        return builtin("exp", select(low, x + 32.0, x)) * select(low, as_value(math.exp(-32), F32), 1.0)
     rest = select(x.ne(x), 0.0, x.max(-750.0).min(750.0))
     whole = builtin("floor", rest * (1 / math.log(2)) + 0.5)
     for part in _LN2_PARTS:
@@ -92,15 +95,19 @@ def _around_one(x: Value) -> tuple[Value, Value]:
     if x.type == F32:
         significand, exponent = exact.split(x)
     else:
-        whole, wide = split(x)
+        tiny = x < 2.0**-1000
+        whole, wide = split(select(tiny, x * 2.0**64, x))
+        wide = select(tiny, wide - 64, wide)
         ordinary = (x > 0.0) & (x < math.inf)
         significand, exponent = select(ordinary, whole.to(F64, True) * 2.0**-52, x), wide.to(I32) + 52
     upper = significand > math.sqrt(2)
     return select(upper, significand * 0.5, significand), (exponent + upper.to(I32)).to(x.type, signed=True)
 
 
-@_iree_has_float32
 def log(x: Value) -> Value:
+    if x.type == F32:  # IREE's takes no subnormal
+        tiny = x < 2.0**-126
+        return builtin("log", select(tiny, x * 2.0**32, x)) - select(tiny, as_value(32 * math.log(2), F32), 0.0)
     significand, exponent = _around_one(x)
     ratio = (significand - 1) / (significand + 1)
     ordinary = ratio * _series(ratio * ratio, [2 / (2 * n + 1) for n in range(12)]) + exponent * math.log(2)
