@@ -18,6 +18,8 @@ from scaledmm.importer.editing import aten
 @rule(aten.matmul)
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
     """The recorder gives the result its op's shape."""
+    if a.dim() == b.dim() == 1:
+        return a.dot(b)
     a, b = a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b
     if b.dim() == 2:
         return a.reshape(math.prod(a.shape[:-1]), a.shape[-1]).mm(b)
@@ -26,13 +28,25 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
     return left.bmm(right)
 
 
-@rule(aten.mm.default, aten.bmm.default, aten._int_mm)
+@rule(aten.mm.default)
+def _mm(a: Tensor, b: Tensor) -> Tensor:
+    """IREE would sum a long K one term after another. The kernel of `bmm` sums it in blocks."""
+    return a[None].bmm(b[None]) if a.is_floating_point() else _product_of_integers(a, b)
+
+
+@rule(aten.bmm.default, aten._int_mm)
 def _product_of_integers(a: Tensor, b: Tensor) -> Tensor:
     dtype = torch.int64 if a.dtype == torch.int64 else torch.int32
     return (a.to(dtype).unsqueeze(-1) * b.to(dtype).unsqueeze(-3)).sum(-2, dtype=dtype)
 
 
-rule(aten.mv, aten.dot, aten.vdot)(_matmul)
+rule(aten.mv)(_matmul)
+
+
+@rule(aten.dot, aten.vdot)
+@in_float32
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum()
 
 
 @rule(aten.linear)

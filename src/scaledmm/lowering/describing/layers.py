@@ -23,6 +23,8 @@ from scaledmm.ops.convolution import Convolution, Window
 from scaledmm.ops.description import Argument, Description
 from scaledmm.ops.normalisation import Normalisation
 
+_LONGEST_NORM = 16384  # the kernel sums a row in float32, which would drift on a longer one
+
 
 def describe_layers(program: Program, options: Options) -> None:
     describe_all(program, lambda call: tuned(call, options))
@@ -97,6 +99,8 @@ def normalisation(call: TorchCall) -> Normalisation | None:
         return None
     if call.name != "aten.layer_norm":
         return Normalisation("softmax", x.dtype, result, x.shape) if axes in (-1, len(x.shape) - 1) else None
+    if (x.shape[-1] or 0) > _LONGEST_NORM:
+        return None
     affine = [tensor and tensor.dtype for tensor in rest[:2]]
     if axes != [x.shape[-1]] or not all(
         each.dtype in HIGH_PRECISION and each.shape == x.shape[-1:] for each in call.inputs[1:]

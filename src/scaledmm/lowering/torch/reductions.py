@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -14,8 +15,9 @@ from scaledmm.ir.program import is_used, results
 from scaledmm.ir.tensors import AXES
 from scaledmm.ir.torch_ops import family, is_none, items, shape_of
 from scaledmm.ir.torch_types import to_builtin
-from scaledmm.ir.types import I64, Type
+from scaledmm.ir.types import F32, F64, I64, Type
 from scaledmm.ir.values import Value, as_value, select
+from scaledmm.lowering.torch import blocks
 from scaledmm.lowering.torch.casts import cast, convert
 from scaledmm.lowering.torch.elementwise import KEEPS_SUBNORMALS
 from scaledmm.lowering.torch.pointwise import axis_of, computing_type, type_of
@@ -23,6 +25,8 @@ from scaledmm.lowering.torch.reshapes import reshaped
 from scaledmm.lowering.torch.transcendental import bits_of
 
 EXTREMES = frozenset(("max", "amax", "argmax", "min", "amin", "argmin"))
+# The most terms that are summed one after another in their own type. A GPU shares out a row among its threads.
+_SHORT_SUM, _SHORT_SUM_ON_GPU = 256, 16384
 
 
 class _Reduction:
@@ -48,17 +52,25 @@ class _Reduction:
         return reshaped(stored, [1 if axis in self.axes else size for axis, size in enumerate(self.sizes)], ones=True)
 
 
-def lower_total(operation: mlir.Operation, x: Value, *arguments: Value) -> Value:
+def lower_total(operation: mlir.Operation, x: Value, *arguments: Value, on_cpu: bool = False) -> Value:
     """`sum`, `mean` and `prod`. The last argument is a dtype."""
     result, reduction = Value(operation.result), _Reduction(x, *arguments[:-1][:1])
     dtype, computing = type_of(result), computing_type(type_of(result))
-    first, combine = (1, operator.mul) if family(operation) == "prod" else (0, operator.add)
-    source = to_builtin(cast(cast(x, dtype), computing))
-    total = reduction.fold(source, first, source.type.element, combine)
-    count = as_value(math.prod(reduction.sizes[axis] for axis in reduction.axes))
+    source, count = to_builtin(cast(cast(x, dtype), computing)), math.prod(reduction.sizes[a] for a in reduction.axes)
+    element = source.type.element
+    is_short = isinstance(count, int) and count <= (_SHORT_SUM if on_cpu else _SHORT_SUM_ON_GPU)
+    if family(operation) == "prod":
+        total = reduction.fold(source, 1, element, operator.mul)
+    elif is_short or not element.is_float:
+        total = reduction.fold(source, 0, element, operator.add)
+    elif on_cpu and element == F32:
+        total = reduction.fold(source, 0, F64, lambda term, total: total + term.to(F64))
+    else:
+        total = functools.reduce(blocks.summed, reversed(reduction.axes), source)
 
     def last_step(value: Value) -> Value:
-        return convert(value / count.to(I64).to(value.type) if family(operation) == "mean" else value, computing, dtype)
+        value = value / as_value(count).to(I64).to(value.type) if family(operation) == "mean" else value
+        return convert(value.to(element), computing, dtype)
 
     return reduction.finish(total, result, last_step)
 

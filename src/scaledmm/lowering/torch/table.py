@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any
 
 from scaledmm.core.dtypes import I32, I64
@@ -11,7 +13,7 @@ from scaledmm.lowering.torch.casts import lower_cast, lower_view
 from scaledmm.lowering.torch.elementwise import lower_elementwise
 from scaledmm.lowering.torch.reductions import lower_extreme, lower_total
 from scaledmm.lowering.torch.reshapes import lower_reshape
-from scaledmm.lowering.torch.rows import ANY, FLOATS, PYTHON, Condition, Row, row
+from scaledmm.lowering.torch.rows import ANY, FLOATS, PYTHON, Condition, Lowering, Row, row
 
 
 def _is_constant(argument: Any) -> bool:
@@ -31,6 +33,10 @@ def _are_alike(tensors: Any, dim: Any) -> bool:
     return isinstance(tensors, list) and _has_elements(tensors) and len({tensor.dtype for tensor in tensors}) == 1
 
 
+def _has_short_rows(x: TensorType, *others: Any) -> bool:
+    return _has_elements(x, *others) and bool(x.shape) and (x.shape[-1] or math.inf) <= 2**17
+
+
 _CONSTANTS = Condition("constant axes and flags", lambda *arguments: all(map(_is_constant, arguments)))
 _AXES = Condition("not 0-d", lambda x, *_: x.shape)
 _FILLED = Condition("not empty", _has_elements)
@@ -41,6 +47,10 @@ _BINARY = "Tensor Scalar"
 
 def _elementwise(names: str, overloads: str = "default", prefix: str = "") -> list[Row]:
     return [row(name, lower_elementwise, overloads, prefix + name) for name in names.split()]
+
+
+def _by_target(name: str, lowering: Lowering, overloads: str = "default", *, condition: Condition) -> Row:
+    return row(name, lowering, overloads, condition=condition, on_cpus=functools.partial(lowering, on_cpu=True))
 
 
 _ELEMENTWISE = [
@@ -133,16 +143,16 @@ _INDEXING = [
             "`include_self`, no mean", lambda *given: given[-1] is True and given[-2] in ("sum", "prod", "amax", "amin")
         ),
     ),
-    row("nonzero", sequences.lower_nonzero, condition=_AXES),
+    _by_target("nonzero", sequences.lower_nonzero, condition=_AXES),
 ]
 
 _REDUCTIONS = [
-    row("sum", lower_total, "default dim_IntList", condition=_CONSTANTS),
-    row("mean", lower_total, "default dim", condition=_CONSTANTS),
+    _by_target("sum", lower_total, "default dim_IntList", condition=_CONSTANTS),
+    _by_target("mean", lower_total, "default dim", condition=_CONSTANTS),
     row("prod", lower_total, "default dim_int", condition=_CONSTANTS),
     *(row(name, lower_extreme, condition=_CONSTANTS) for name in ("amax", "amin", "argmax", "argmin")),
     *(row(name, lower_extreme, "default dim", condition=_CONSTANTS) for name in ("max", "min")),
-    *(row(name, sequences.lower_scan, condition=_CONSTANTS) for name in ("cumsum", "cumprod", "logcumsumexp")),
+    *(_by_target(name, sequences.lower_scan, condition=_CONSTANTS) for name in ("cumsum", "cumprod", "logcumsumexp")),
     row("sort", sorting.lower_sort, "default stable", condition=_CONSTANTS, on_cpus=sorting.lower_sort_on_cpu),
     row(
         "searchsorted",
@@ -156,7 +166,7 @@ _REDUCTIONS = [
 ]
 
 _PRODUCTS = [
-    row("mm", None, types=FLOATS, condition=_FILLED),
+    row("mm", None, types=FLOATS, condition=Condition("not empty, a static K to 2^17", _has_short_rows)),
     row("bmm", None, types=FLOATS, condition=_FILLED),
     row(
         "addmm",
@@ -164,7 +174,8 @@ _PRODUCTS = [
         samples="addmm products",
         types=FLOATS,
         condition=Condition(
-            "not empty, alpha and beta of 1", lambda *given: _has_elements(*given) and given[3:] == (1, 1)
+            "as `mm`, alpha and beta of 1",
+            lambda bias, x, y, *factors: _has_short_rows(x, y, bias) and factors == (1, 1),
         ),
     ),
     row(
@@ -173,7 +184,7 @@ _PRODUCTS = [
         samples="nn.functional.linear",
         types=FLOATS,
         condition=Condition(
-            "not empty, a matrix of weights", lambda x, weight, bias: _has_elements(x) and len(weight.shape) == 2
+            "as `mm`, a matrix of weights", lambda x, weight, bias: _has_short_rows(x) and len(weight.shape) == 2
         ),
     ),
     row(
