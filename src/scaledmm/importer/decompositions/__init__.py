@@ -13,9 +13,17 @@ from torch_mlir.extras.fx_importer import _get_mlir_op_name_for_schema
 
 from scaledmm.core import dtypes
 from scaledmm.errors import Diagnostic, Error
-from scaledmm.importer.decompositions import elementwise, indexing, layers, reductions, shapes, windows  # noqa: F401
+from scaledmm.importer.decompositions import (  # noqa: F401
+    elementwise,
+    flex_attention,
+    indexing,
+    layers,
+    reductions,
+    shapes,
+    windows,
+)
 from scaledmm.importer.decompositions.recorder import Recorder
-from scaledmm.importer.decompositions.rules import RefusedError, rules_for
+from scaledmm.importer.decompositions.rules import RefusedError, own_rule, rules_for
 from scaledmm.importer.decompositions.sizes import Sizes, spell_in_aten
 from scaledmm.importer.editing import aten, has_kernels, named_arguments
 from scaledmm.importer.origins import origin_of
@@ -52,8 +60,10 @@ _context = functools.cache(new_context)
 def _expand(trace: Trace, node: Node, is_core: IsCore, sizes: Sizes, callers: tuple[Any, ...]) -> None:
     if node._erased:
         return
+    if node.op == "get_attr":  # a graph that a higher-order op calls
+        node.meta["val"] = operator.attrgetter(str(node.target))(trace.graph.owning_module)
     if node.op == "call_function" and not _is_exempt(node):
-        if not isinstance(node.target, torch._ops.OpOverload):
+        if not isinstance(node.target, torch._ops.OpOverload) and not own_rule(node.target):
             spell_in_aten(node, sizes)
             return
         call = _call(node)
@@ -126,7 +136,8 @@ def _erase_unused(nodes: list[Node]) -> None:
     for node in reversed(nodes):
         is_check = getattr(node.target, "_opname", "").startswith(("_assert_scalar", "_assert_async"))
         writes = isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-        if node.op == "call_function" and not (node.users or node._erased or is_check or writes or _is_own(node)):
+        is_computed = node.op in ("call_function", "get_attr")
+        if is_computed and not (node.users or node._erased or is_check or writes or _is_own(node)):
             node.graph.erase_node(node)
 
 
@@ -139,9 +150,10 @@ def _name(node: Node) -> str:
 
 
 def _call(node: Node) -> TorchCall:
-    assert isinstance(node.target, torch._ops.OpOverload)
     value = node.meta.get("val")
     results = value if isinstance(value, (list, tuple)) else [value]
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return TorchCall(str(node.target), _plain(node.args), _plain(results))
     arguments = [_plain(argument) for argument in named_arguments(node).values()]
     name = _get_mlir_op_name_for_schema(node.target._schema).removeprefix("torch.")
     return TorchCall(name, arguments, list(map(_plain, results)))

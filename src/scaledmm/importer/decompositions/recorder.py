@@ -86,7 +86,8 @@ class Recorder(TorchDispatchMode):
     def _in_place(self, op: Any, args: Any, kwargs: Any) -> Tensor:
         if id(args[0]) in self._shared or not op._opname.endswith("_"):
             raise NotImplementedError(f"its decomposition writes to shared memory with {op}")
-        functional = getattr(getattr(aten, op._opname[:-1]), op._overloadname)
+        name = op._opname.replace("__i", "__") if op._opname.startswith("__i") else op._opname[:-1]
+        functional = getattr(getattr(aten, name), op._overloadname)
         with self:
             value = functional(*args, **kwargs).to(args[0].dtype)
         self._nodes[id(args[0])] = args[0], self._nodes[id(value)][1]

@@ -41,12 +41,16 @@ def rule(*ops: Any) -> Callable[[_Rule], _Rule]:
     return register
 
 
+def own_rule(op: Any) -> Rule | None:
+    return _OWN.get(op) or _OWN.get(getattr(op, "overloadpacket", None))
+
+
 def rules_for(node: Node, nothing_to_compute: bool) -> Iterator[tuple[Rule, bool]]:
     """In order of preference, each with whether it is known to hold at every size."""
     op: Any = node.target
     if nothing_to_compute:
         yield functools.partial(_without_elements, op, node.meta["val"]), True
-    if own := _OWN.get(op) or _OWN.get(op.overloadpacket):
+    if own := own_rule(op):
         yield own, True
     if op.namespace == "aten":
         yield op.decompose, False  # what eager itself does, if the op is written in terms of others
