@@ -5,6 +5,7 @@ python tools/program_sweep.py --seeds 17 204
 """
 
 import argparse
+import gc
 import sys
 from collections import Counter
 from pathlib import Path
@@ -12,6 +13,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
 
 from support.ops import programs, verdicts
+
+import scaledmm.importer.fx  # noqa: F401 (once, and not in each worker)
 
 
 def main() -> int:
@@ -21,6 +24,8 @@ def main() -> int:
     parser.add_argument("--seeds", type=int, nargs="+", help="run just these")
     arguments = parser.parse_args()
     seeds = arguments.seeds or range(arguments.first, arguments.first + arguments.count)
+    gc.freeze()  # or each collection visits all of torch
+    gc.set_threshold(20_000)
     counts: Counter[str] = Counter()
     for program, verdict, detail in verdicts.judged(map(programs.draw, seeds)):
         counts[verdict] += 1

@@ -57,6 +57,7 @@ STAGES = {
         Pass("name-entry-point", "importer.entry_point:name_entry_point", "rename the one public function @main"),
         Pass("read-signature", "importer.entry_point:read_signature", "read how @main is called", parsed_only=True),
         Pass("check-indices", "lowering.torch.checks:check_values", "check indices and divisors that come from data"),
+        Pass("own-targets", "lowering.torch.writes:own_targets", "copy a write's target if anything else reads it"),
         Pass("legalise", "lowering.torch:legalise", "lower each Torch op as its row of the table of ops says"),
     ),
     "kernels": (
@@ -69,6 +70,8 @@ STAGES = {
     "iree": (
         Pass("lower-tosa", "lowering.tosa:lower_tosa", "lower TOSA to linalg and arith"),
         Pass("bind-weights", "lowering.binding.parameters:bind_weights", "make weights IREE's named parameters"),
+        Pass("isolate-gathers", "lowering.fusion_barriers:isolate_gathers", "keep slices out of gathers"),
+        Pass("isolate-reductions", "lowering.fusion_barriers:isolate_reductions", "keep constants out of reductions"),
         Pass("hoist-size-checks", "lowering.size_checks:hoist_size_checks", "check the inputs' sizes before any work"),
         Pass("protect-inputs", "lowering.inputs:protect_inputs", "keep IREE from updating an input in place"),
         Pass("describe-device", "kernels.gpu.device:describe_device", "describe a GPU that IREE has no entry for"),

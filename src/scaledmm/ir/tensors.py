@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.control import fill_region
-from scaledmm.ir.types import INDEX, Type, tensor
-from scaledmm.ir.values import Value, as_value, create, emit, segments
+from scaledmm.ir.types import I32, INDEX, Type, tensor
+from scaledmm.ir.values import Value, as_value, create, emit, segments, select
 
 Size = Value | int
 AXES = "abcdefghijklmnop"
@@ -47,6 +47,20 @@ def reshape(source: Value, shape: Sequence[Size]) -> Value:
         return source
     counts = segments(1, len(before), len(after))
     return emit("flow.tensor.reshape", [source, *before, *after], type, operandSegmentSizes=counts)
+
+
+def materialised(source: Value) -> Value:
+    """The same tensor, which its users read whole from memory: IREE fuses neither a slice nor a constant into them."""
+    return emit("iree_tensor_ext.compute_barrier.start", [source, *dynamic(sizes(source))], source.type)
+
+
+def copied(source: Value) -> Value:
+    """The same elements in memory that nothing else refers to. IREE fuses this with what computes them.
+
+    It would drop a plain copy, so this one depends on a number that it cannot see through.
+    """
+    hidden = emit("util.optimization_barrier", [as_value(1, I32)], I32)
+    return elementwise([source], source.type.element, lambda element: select(hidden.ne(0), element, 0))
 
 
 def extract(source: Value, *indices: Size) -> Value:

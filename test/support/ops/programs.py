@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 _SIZES = (2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 37, 40, 70)
-_MOST_ELEMENTS, _LARGEST = 60_000, 2_000
+_MOST_ELEMENTS, _LARGEST = 360_000, 2_000
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Program:
         module = type("Composed", (torch.nn.Module,), {"forward": scope["forward"]})()
         for name in "state", "weight":
             module.register_buffer(name, self._numbers(self.buffer, len(name)).float())
+        module.register_buffer("count", torch.tensor(1))
         return module
 
     def inputs(self, call):
@@ -51,11 +52,7 @@ class Program:
 
     def dynamic_shapes(self):
         return tuple(
-            {
-                axis: torch.export.Dim.AUTO
-                for axis, sizes in enumerate(zip(*shapes, strict=True))
-                if len(set(sizes)) > 1
-            }
+            {axis: torch.export.Dim.AUTO for axis, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1}
             for shapes in zip(*self.shapes, strict=True)
         )
 
@@ -93,6 +90,7 @@ def with_results(program):
     ]
     if not results or any(line.startswith("self.state") for line in lines):
         results.append(("self.state + 0", "self.state.sum(0)", "self.state")[program.seed % 3])
+    results += ["self.count * 1"] * any("self.count" in line for line in lines)
     return replace(program, results=tuple(results))
 
 
@@ -121,7 +119,7 @@ def _run(program):
                 raise ValueError("a rounding could change the result")
             exec(step.line, {"torch": torch, "F": F, "self": module}, scope)
             for value in (*scope.values(), module.state):
-                if value.numel() > _MOST_ELEMENTS * 6 or value.dim() > 5 or not (value.float().abs() < _LARGEST).all():
+                if value.numel() > _MOST_ELEMENTS or value.dim() > 5 or not (value.float().abs() < _LARGEST).all():
                     raise ValueError("a value is too large")
         if any(tensor._version != version for tensor, version in fixed):
             raise ValueError("an input is written to")
@@ -170,6 +168,8 @@ class _Writer:
             f"torch.arange(0, {size}, 2)",
             f"torch.zeros({self._any('3', 'x.shape[0]')}, dtype=torch.long)",
             "torch.tensor([1, 0, 1])",
+            f"(i % {size}){self._any('.int()', '[:2]', '[:, None]', '[0]', ' - 1')}",
+            f"(torch.arange(2) + self.count) % {size}",
         )
 
     def _indices_like(self, v, axis):
@@ -198,6 +198,7 @@ class _Writer:
             self._any(".flatten()", ".flatten(0, 1)", ".flatten(-2)", f".reshape(-1, {v}.shape[0])"),
             self._any(f".unflatten({a}, (2, -1))", f".reshape({v}.shape[::-1])", f".chunk(2, {a})[1]"),
             self._any(".diagonal()", f".unfold({a}, 2, {self._any(1, 2)})", ".contiguous()", ".clone()"),
+            self._any(f".narrow({a}, 1, 1)", f".split(2, {a})[-1]", f".unbind({a})[1]", self._at(a, "2:2"), ".mT"),
         )
 
     def move(self):
@@ -212,6 +213,7 @@ class _Writer:
             f"{v}.repeat({[self._any(1, 2) for _ in range(self._values[v].dim())]})",
             f"{v}.repeat_interleave(2, {a})",
             f"F.pad({v}, {self._any((1, 2), (0, 1, 2, 0), (1, -1))}, value={self._any(0, 3)})",
+            f"F.pad({v}, (1, 1), mode={self._any('reflect', 'replicate', 'circular')!r})",
             f"{v}.{self._any('tril', 'triu')}({self._any(0, 1)})",
         )
 
@@ -294,11 +296,26 @@ class _Writer:
             f"{v}.masked_fill({w} < 0, 4)",
             f"{v} {self._any('%', '//')} 3",
             f"{v}.{self._any('long', 'int', 'float', 'bool', 'double', 'half', 'bfloat16')}()",
+            f"{v}.abs().to(torch.{self._any('uint8', 'int16', 'float8_e4m3fn')}){self._any('', '.float()')}",
+            f"{v}.float().view(torch.{self._any('int32', 'int16', 'uint8')}) % 64",
+            f"{v} {self._any('&', '|', '^')} {w}",
         )
 
     def product(self):
         v, w = (f"{self._variable(exact=True)}.float()" for _ in range(2))
         return self._any(f"{v} @ {w}", f"{v} @ {w}.mT", f"{v}.mT @ {v}", f"F.linear({v}, self.weight)")
+
+    def layer(self):
+        v, w = f"{self._variable(exact=True)}.float()", self._variable(exact=True)
+        return self._any(
+            f"F.layer_norm({v}, {v}.shape[-1:], eps=0.5)",
+            f"F.conv1d({v}, self.weight[:2, :2].expand({v}.shape[-2], 2, 2).transpose(0, 1), padding=1)",
+            f"F.{self._any('avg', 'max')}_pool1d({v}, 2)",
+            f"F.interpolate({v}, scale_factor=2)",
+            f"F.scaled_dot_product_attention({v} / 8, {v} / 8, {v}, is_causal={self._any(True, False)})",
+            f"F.cross_entropy({v}, {w}.long() % {v}.shape[1])",
+            f"F.one_hot({w}.long() % 5, 5)",
+        )
 
     def write(self, v=None):
         v = v or self._variable()
@@ -316,6 +333,9 @@ class _Writer:
             lambda: f"{v}.add_({self._variable()}.clone())",
             lambda: f"{v}{self._at(a, rows)} = {self._any('3', f'{v}{self._at(a, rows)}.flip({a})')}",
             lambda: f"{v}.{self._any('index_copy_', 'index_add_')}({a}, {rows}, {v}.index_select({a}, {rows}) + 1)",
+            lambda: f"{v}[{self._indices_like(v, a)} > 0] = 7",
+            lambda: f"{v}{self._any('[1:, ::2]', '[0, 1:]', '.mT[0]', '.diagonal()[:]', '.view(-1)[1::3]')} += 2",
+            lambda: f"{v}.index_put_(({self._indices(v, 0)},), {v}[0].clone(), accumulate=True)",
             lambda: f"{v}.scatter_add_({a}, {self._indices_like(v, a)}, {v}.clone())",
         )()
 
@@ -326,6 +346,7 @@ class _Writer:
             lambda: self.write("self.state"),
             lambda: f"self.state.{self._any('copy_', 'add_')}({v}{self._any('.clone()', '.amax()', '.sum(0)')})",
             lambda: f"self.state.index_copy_(0, {rows}, {v}[({rows}) % {v}.shape[0]])",
+            lambda: "self.count.add_(1)",
             lambda: f"self.state[: {v}.shape[0]] = {v}.clone()",
         )()
 
@@ -341,6 +362,7 @@ _KINDS = {
     _Writer.elementwise: 12,
     _Writer.decide: 6,
     _Writer.product: 4,
+    _Writer.layer: 6,
     _Writer.write: 30,
     _Writer.change_state: 7,
 }

@@ -55,7 +55,8 @@ def verdict(program):
         exported = torch.export.export(program.module(), program.inputs(0), dynamic_shapes=program.dynamic_shapes())
     except Exception as error:
         return UNTRACED, str(error).partition("\n")[0]
-    calls = [inputs for inputs in map(program.inputs, range(len(program.shapes))) if _holds(program, exported, inputs)]
+    graph = exported.module()
+    calls = [inputs for inputs in map(program.inputs, range(len(program.shapes))) if _holds(program, graph, inputs)]
     if not calls:
         return UNTRACED, "the exported program differs from its module"
     eager = program.module()
@@ -73,10 +74,9 @@ def verdict(program):
     return RIGHT, f"{len(calls)} calls"
 
 
-def _holds(program, exported, inputs):
+def _holds(program, graph, inputs):
     """Whether the exported graph is the module's at these sizes. Its guards may exclude them."""
     try:
-        graph = exported.module()
         for name, first in program.module().named_buffers():
             setattr(graph, name, first)
         return not _difference(graph(*inputs), program.module()(*inputs))

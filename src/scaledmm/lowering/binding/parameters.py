@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 
+from scaledmm.core.options import Options
 from scaledmm.errors import InputError
 from scaledmm.ir import dialect, tensors
 from scaledmm.ir.bindings import mlir
+from scaledmm.ir.control import fill_region
 from scaledmm.ir.program import Program, before, erase_dead, operands, replace
 from scaledmm.ir.torch_types import TorchTensor, from_builtin, to_builtin
 from scaledmm.ir.types import Type, tensor
@@ -15,7 +17,7 @@ from scaledmm.ir.values import attribute, create, emit
 _SCOPE = "model"
 
 
-def bind_weights(program: Program) -> None:
+def bind_weights(program: Program, options: Options) -> None:
     """Also drops the weights that nothing reads, such as those that were repacked."""
     erase_dead(program)
     symbols: dict[str, mlir.Attribute] = {}
@@ -25,7 +27,12 @@ def bind_weights(program: Program) -> None:
             raise InputError(f"the IR refers to a weight {name!r} that it does not hold; compile the exported program")
         type = _builtin_type(operation.operands[0].type if stores else operation.result.type)
         if name not in symbols and 0 not in type.shape:
-            symbols[name] = _declare(program, f"scaledmm_weight_{len(symbols)}", name, type, operation.name)
+            symbol, is_state = f"scaledmm_weight_{len(symbols)}", operation.name != dialect.WEIGHT
+            with mlir.InsertionPoint.at_block_begin(program.module.body):
+                maps_file = options.target.backend in ("cpu", "vulkan")
+                symbols[name] = (
+                    _declare_state(symbol, name, type, maps_file) if is_state else _declare(symbol, name, type)
+                )
         with before(operation):
             if stores:
                 if name in symbols:
@@ -45,13 +52,32 @@ def _key(name: str) -> str:
     return re.sub(r'["\\%\x00-\x1f\x7f]|^_(?=_metadata__$)', lambda match: f"%{ord(match[0]):02X}", name)
 
 
-def _declare(program: Program, symbol: str, name: str, type: Type, access: str) -> mlir.Attribute:
-    parameter = mlir.Attribute.parse(f"#flow.parameter.named<{attribute(_SCOPE)}::{attribute(_key(name))}> : {type}")
-    # State is public. IREE would replace a private global by the one value that is stored to it, ignoring its first.
-    kind = {"sym_visibility": "private"} if access == dialect.WEIGHT else {"is_mutable": mlir.UnitAttr.get()}
-    with mlir.InsertionPoint.at_block_begin(program.module.body):
-        create("util.global", sym_name=symbol, type=type, initial_value=parameter, **kind)
+def _parameter(name: str, type: Type) -> mlir.Attribute:
+    return mlir.Attribute.parse(f"#flow.parameter.named<{attribute(_SCOPE)}::{attribute(_key(name))}> : {type}")
+
+
+def _declare(symbol: str, name: str, type: Type) -> mlir.Attribute:
+    create("util.global", sym_name=symbol, type=type, initial_value=_parameter(name, type), sym_visibility="private")
     return mlir.FlatSymbolRefAttr.get(symbol)
+
+
+def _declare_state(symbol: str, name: str, type: Type, maps_file: bool) -> mlir.Attribute:
+    """A device that maps the file of weights cannot write to it, so its state starts as a copy.
+
+    State is public. IREE would replace a private global by the one value that is stored to it, ignoring its first.
+    """
+    state, first = mlir.FlatSymbolRefAttr.get(symbol), {} if maps_file else {"initial_value": _parameter(name, type)}
+    create("util.global", sym_name=symbol, type=type, is_mutable=mlir.UnitAttr.get(), **first)
+    if maps_file:
+        stored = _declare(f"{symbol}_first", name, type)
+
+        def initialise() -> None:
+            value = tensors.copied(emit("util.global.load", [], type, **{"global": stored}))
+            create("util.global.store", [value], **{"global": state})
+
+        initializer = create("util.initializer", regions=1, function_type=mlir.FunctionType.get([], []))
+        fill_region(initializer.regions[0], [], initialise, "util.return")
+    return state
 
 
 def _builtin_type(type: mlir.Type) -> Type:

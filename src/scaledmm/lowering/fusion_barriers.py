@@ -1,0 +1,105 @@
+"""Keeps IREE from the two fusions that it compiles wrongly.
+
+A gather from a slice ignores the slice's strides. And a reduction whose terms are not loaded from memory, such as a
+constant's, counts one term for each vector.
+"""
+
+from __future__ import annotations
+
+from scaledmm.core import views
+from scaledmm.ir import tensors
+from scaledmm.ir.bindings import mlir
+from scaledmm.ir.program import Program, before, operands, producer
+from scaledmm.ir.torch_ops import family, shape_of
+from scaledmm.ir.torch_types import TorchTensor
+from scaledmm.ir.values import Value
+from scaledmm.ir.views import is_view, viewed
+
+_GENERIC, _REGION = "linalg.generic", "flow.dispatch.region"
+_IN_MEMORY = ("util.global.load", "flow.dispatch", _REGION, "func.call", "iree_linalg_ext.scatter")
+_SELECTIONS = views.PERMUTATIONS | {"slice", "select", "expand"}
+
+
+def isolate_gathers(program: Program) -> None:
+    barriers: dict[tuple[mlir.Operation, mlir.Value], Value] = {}
+    for extract in program.operations("tensor.extract"):
+        source, kernel = operands(extract)[0], _kernel_around(extract)
+        if kernel is None or not source.type.shape or _is_whole(source) or _is_within(source, kernel):
+            continue
+        if (kernel, source.raw) not in barriers:
+            with before(kernel):
+                barriers[kernel, source.raw] = tensors.materialised(source)
+        extract.operands[0] = barriers[kernel, source.raw].raw
+
+
+def _kernel_around(operation: mlir.Operation) -> mlir.Operation | None:
+    kernel = None
+    while (operation := operation.parent) is not None:
+        kernel = operation if operation.name in (_GENERIC, _REGION) else kernel
+    return kernel
+
+
+def _is_whole(tensor: Value) -> bool:
+    """Whether it is certainly no slice: it is a weight, or a loop carries it."""
+    first = viewed(tensor)
+    if source := producer(first):
+        return source.name == "util.global.load" or source.name.startswith("scf.")
+    return first.raw.owner.owner.operation.name != "func.func"
+
+
+def _is_within(tensor: Value, kernel: mlir.Operation) -> bool:
+    source = producer(tensor)
+    around = None if source is None else _kernel_around(source)
+    return around is not None and around == kernel
+
+
+def isolate_reductions(program: Program) -> None:
+    loads = _Loads()
+    for operation in program.operations(_GENERIC, "linalg.reduce"):
+        source, is_free = operands(operation)[0], _kernel_around(operation) is None
+        if len(operation.operands) == 2 and _reduces(operation) and is_free and not loads.reach(source):
+            with before(operation):
+                operation.operands[0] = tensors.materialised(source).raw
+
+
+def _reduces(operation: mlir.Operation) -> bool:
+    return operation.name != _GENERIC or "reduction" in str(operation.attributes["iterator_types"])
+
+
+class _Loads:
+    """Finds the tensors whose elements depend on a vector from memory, whatever IREE folds. In doubt, one does not."""
+
+    def __init__(self) -> None:
+        self._known: dict[mlir.Value, bool] = {}
+
+    def reach(self, tensor: Value, depth: int = 16) -> bool:
+        if tensor.raw not in self._known:
+            shape = shape_of(tensor) if TorchTensor.of(tensor.raw.type) else tensor.type.shape
+            self._known[tensor.raw] = bool(depth and set(shape) - {1}) and self._reach(tensor, depth - 1)
+        return self._known[tensor.raw]
+
+    def _reach(self, tensor: Value, depth: int) -> bool:
+        source = producer(tensor)
+        if source is None:
+            function = tensor.raw.owner.owner.operation
+            return function.name == "func.func" and "sym_visibility" not in function.attributes
+        if is_view(source) or family(source) in _SELECTIONS:
+            return self.reach(operands(source)[0], depth)
+        if source.name != _GENERIC:
+            return source.name in _IN_MEMORY
+        return _reduces(source) or self._through_body(source, depth)
+
+    def _through_body(self, generic: mlir.Operation, depth: int) -> bool:
+        """Only from floats, since arithmetic on integers can fold to a constant, as x - x does."""
+        block = generic.regions[0].blocks[0]
+        inputs = zip(operands(generic)[:-1], block.arguments, strict=False)
+        loaded = {element for tensor, element in inputs if tensor.type.is_float and self.reach(tensor, depth)}
+        *steps, last = (each.operation for each in block.operations)
+        for step in steps:
+            found = [operand in loaded for operand in step.operands]
+            if step.name == "arith.select":
+                compares = found[0] and producer(operands(step)[0], "arith.cmpf", "arith.cmpi")
+                found = [any(found[1:]) if compares else all(found[1:])]
+            if any(found):
+                loaded.update(step.results)
+        return last.operands[0] in loaded

@@ -1,0 +1,145 @@
+"""Ops in combination, where IREE's fusions and updates in place go wrong: known cases, and seeded random programs.
+
+tools/program_sweep.py runs more of those.
+"""
+
+import os
+import signal
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.bits import Functions
+from support.ops import programs, verdicts
+from torch.export import Dim
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+import scaledmm
+
+
+def numbers(*shape):
+    return torch.randint(-9, 10, shape, generator=torch.Generator().manual_seed(sum(shape))).float()
+
+
+def assert_as_eager(functions, *calls, dynamic=None):
+    """The first call is the example."""
+    module = Functions(functions)
+    exported = torch.export.export(module, calls[0], dynamic_shapes=dynamic and (dynamic,))
+    model = scaledmm.compile(exported, threads=1)
+    for inputs in calls:
+        torch.testing.assert_close(model(*inputs), module(*inputs))
+
+
+@pytest.mark.parametrize("dynamic", [None, ({1: Dim.DYNAMIC},)], ids=["static", "dynamic"])
+def test_reductions_of_what_is_not_in_memory(dynamic):
+    functions = {
+        "a constant": lambda x: torch.ones_like(x).sum(1),
+        "mean pooling": lambda x: x.sum(1) / torch.ones(x.shape).sum(1),
+        "a product": lambda x: torch.full_like(x, 1.0625).prod(1),
+        "one element": lambda x: x[0, 1].expand(x.shape).sum(1),
+        "positions": lambda x: torch.arange(x.shape[1]).expand(x.shape).sum(1),
+        "integers that cancel": lambda x: (x.long() - x.long() + 1).sum(1),
+        "a power of 0": lambda x: (x**0).sum(1),
+        "a scan": lambda x: torch.ones_like(x).cumsum(1),
+        "constant labels": lambda x: F.cross_entropy(x.t(), torch.zeros(x.shape[1], dtype=torch.long)),
+    }
+    assert_as_eager(functions, (numbers(8, 16),), *[(numbers(8, 43),)] * bool(dynamic), dynamic=dynamic)
+
+
+def test_gathers_from_slices():
+    functions = {
+        "a column": lambda x, rows: x[:, 0][rows],
+        "every other column": lambda x, rows: x[:, ::2][rows],
+        "of a transpose": lambda x, rows: x.t()[1].index_select(0, rows),
+        "bytes of a column": lambda x, rows: x[:, 1].contiguous().view(torch.uint8),
+    }
+    rows = torch.tensor([4, 0, 2])
+    assert_as_eager(functions, (numbers(6, 5), rows), (numbers(6, 10), rows), dynamic=({1: Dim.AUTO}, None))
+
+
+def written(*steps):
+    def function(x):
+        h = x * 2
+        for place, value in steps:
+            h[place] = value(h)
+        return h
+
+    return function
+
+
+def keeps_an_earlier_part(x):
+    h = written((0, lambda h: 1.0))(x)
+    part = h[1].clone()
+    h[1] = 5.0
+    return h + part
+
+
+def test_writes_that_overlap_their_source():
+    after, every = slice(1, None), slice(None)
+    functions = {
+        "along rows": written(((every, after), lambda h: h[:, :-1].clone())),
+        "whole rows": written((after, lambda h: h[:-1].clone())),
+        "a transpose": written((0, lambda h: h[0].t().clone())),
+        "twice": written(*[(after, lambda h: h[:-1].clone())] * 2),
+        "a recurrence": written(*[(row, lambda h, row=row: h[row - 1].t() + 1) for row in (1, 2, 1)]),
+        "an earlier part": keeps_an_earlier_part,
+        "a scatter into itself": lambda x: x.scatter_add(2, (x > 0).long(), x),
+    }
+    assert_as_eager(functions, (numbers(4, 37, 37),), (numbers(7, 37, 37),), dynamic=({0: Dim.AUTO},))
+
+
+def test_the_only_state_is_written_by_index():
+    steps = (programs.Step("self.state.index_copy_(0, i % 8, x)"),)
+    program = programs.Program(0, (((1, 4), (1,), (1,)),) * 3, (8, 4), steps, ("self.state.sum(0)",))
+    assert [verdict for _, verdict, _ in verdicts.judged([program])] == [verdicts.RIGHT]
+
+
+def test_isclose():
+    functions = {"isclose": lambda x: torch.isclose(x, x.round(), atol=0.1).float() + x}
+    assert_as_eager(functions, (torch.tensor([1.0, 2.5, 3.01, -4.2]),))
+
+
+class Flexible(torch.nn.Module):
+    """Its first query sees no key."""
+
+    def __init__(self):
+        super().__init__()
+        documents, self.slopes = torch.arange(16) // 5, torch.nn.Buffer(torch.tensor([0.5, -0.25, 0.1, 1.0]))
+        self.mask = create_block_mask(
+            lambda batch, head, q, k: (q > k) & (documents[q] == documents[k]), None, None, 16, 16, device="cpu"
+        )
+
+    def forward(self, q, k, v):
+        def biased(score, batch, head, q, k):
+            return score.tanh() + self.slopes[head] * (q - k)
+
+        return flex_attention(q, k, v, biased, self.mask, enable_gqa=True)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention():
+    example, other = ((numbers(batch, 4, 16, 16), *numbers(2, batch, 2, 16, 16) / 9) for batch in (3, 5))
+    exported = torch.export.export(Flexible(), example, dynamic_shapes=[{0: Dim("batch")}] * 3)
+    torch.testing.assert_close(scaledmm.compile(exported, threads=1)(*other), Flexible()(*other))
+
+
+@pytest.mark.parametrize("first", [0, 8, 16, 24, 32, 40])
+@pytest.mark.always("8", "16")
+def test_random_programs(first):
+    found = verdicts.judged(map(programs.draw, range(first, first + 8)))
+    assert not [f"{program}\n{verdict}: {detail}" for program, verdict, detail in found if verdict != verdicts.RIGHT]
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        (lambda *inputs: os.kill(os.getpid(), signal.SIGKILL), verdicts.CRASHED),
+        (lambda x, y, i: (x,), verdicts.WRONG),
+        (lambda *inputs: 1 / 0, verdicts.FAILED),
+    ],
+    ids=["crash", "wrong", "error"],
+)
+def test_a_fault_is_a_verdict(fault, expected, monkeypatch):
+    monkeypatch.setattr(scaledmm, "load", lambda folder, threads: fault)
+    program = programs.Program(0, (((2, 4), (1,), (1,)),), (8, 4), results=("x + 1",))
+    assert [verdict for _, verdict, _ in verdicts.judged([program])] == [expected]
