@@ -47,12 +47,12 @@ def main():
         bfloat16, x = llm.model.layers[index].mlp, inputs[index]
         float32, quantised = copy.deepcopy(bfloat16).float(), copy.deepcopy(bfloat16)
         quantize_(quantised, MXDynamicActivationMXWeightConfig(activation_dtype=element, weight_dtype=element))
-        program = torch.export.export(quantised, (x[:32],), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+        tokens = ({0: torch.export.Dim.DYNAMIC},)
 
-        report = scaledmm.verify(program, (x[:32],))
+        report = scaledmm.verify(quantised, (x[:32],), dynamic_shapes=tokens)
         verified &= report.ok
         print(f"\nMLP of layer {index}\n{report}\n\ntokens  {arguments.recipe} ms  bfloat16 ms  float32 ms")
-        model = scaledmm.compile(program)
+        model = scaledmm.compile(quantised, (x[:32],), dynamic_shapes=tokens)
         for rows in 1, 16, 256:
             times = [milliseconds(f, y[:rows]) for f, y in ((model, x), (bfloat16, x), (float32, x.float()))]
             print("{:6} {:9.3f} {:12.3f} {:11.3f}".format(rows, *times))

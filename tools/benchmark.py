@@ -60,7 +60,9 @@ def race(
 class Subject:
     """A compiled program, in enough copies that their weights push each other out of the cache."""
 
-    def __init__(self, program: torch.export.ExportedProgram, inputs: Callable[[int], tuple], target: str) -> None:
+    def __init__(
+        self, program: torch.export.ExportedProgram | Path, inputs: Callable[[int], tuple], target: str
+    ) -> None:
         self.inputs, self.folder, start = inputs, tempfile.TemporaryDirectory(), time.perf_counter()
         model = scaledmm.compile(program, target=target, threads=1)
         self.compile_seconds, self.first = time.perf_counter() - start, Path(self.folder.name, "0")
@@ -105,7 +107,9 @@ def linear(recipe: str, target: str) -> Subject:
     layer = torch.nn.Sequential(torch.nn.Linear(SIDE, SIDE, bias=False, dtype=torch.bfloat16))
     torchao_models.quantise(layer, LINEARS[recipe], inputs(8))
     program = torch.export.export(layer, (inputs(32),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
-    return Subject(program, lambda m: (inputs(m),), target)
+    with tempfile.TemporaryDirectory() as folder:
+        scaledmm.save_program(program, Path(folder, "linear.pt2"), module=layer)
+        return Subject(Path(folder, "linear.pt2"), lambda m: (inputs(m),), target)
 
 
 def torch_mm(m: int, n: int, k: int) -> dict[torch.dtype, list[Call]]:

@@ -14,7 +14,7 @@ from scaledmm import runtime, targets, verifiers
 from scaledmm.core.options import Options
 from scaledmm.driver import inspection, pipeline
 from scaledmm.errors import InputError
-from scaledmm.importer import export
+from scaledmm.importer.attributes import frozen
 
 Compilable = ExportedProgram | torch.nn.Module | str | os.PathLike[str]
 
@@ -80,7 +80,7 @@ def as_source(
         if args is None and kwargs is None:
             raise InputError("a module needs example inputs: pass them as a tuple, as in compile(module, (x,))")
         check_containers(args, kwargs)
-        return export.export(program, args or (), kwargs, dynamic_shapes)
+        return frozen.exported(program, args or (), kwargs, dynamic_shapes)
     if not isinstance(program, (ExportedProgram, str, os.PathLike)):
         raise InputError(f"expected an ExportedProgram, a torch.nn.Module or a path, not a {type(program).__name__}")
     if args is not None or kwargs is not None or dynamic_shapes is not None:

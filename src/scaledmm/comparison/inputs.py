@@ -39,8 +39,8 @@ def _checked(trace: Trace, values: Sequence[Any]) -> list[Tensor]:
     try:
         signatures.from_exported(trace.exported).bind(shapes)
     except InputError as error:
-        cause = "the exported graph, which it is compared with, is held by torchao to one side of 128 rows"
-        raise InputError(f"the compiled model takes these sizes, but {cause}: {error}") from None
+        cause = "the exported graph, which the model is compared with, is held by torchao to one side of 128 rows"
+        raise InputError(f"{cause}: {error}") from None
     return tensors
 
 

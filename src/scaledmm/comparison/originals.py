@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,7 +9,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from scaledmm.comparison import tolerances
 from scaledmm.comparison.compare import compare
@@ -22,7 +20,6 @@ from scaledmm.errors import InputError
 from scaledmm.importer import files, originals
 from scaledmm.importer.editing import is_scaled_mm
 from scaledmm.importer.trace import Trace
-from scaledmm.reference.emulation import emulate
 
 
 def loaded(source: ExportedProgram | Path) -> ExportedProgram:
@@ -40,7 +37,6 @@ def compare_with_original(
     tosa_op: str | None = None,
 ) -> Report:
     """`compare` starts from a functional copy of `program`. More rows hold that copy to `module`, or to `program`."""
-    trace = dataclasses.replace(trace, signature=dataclasses.replace(trace.signature, traced=()))  # nothing to warn of
     passed = [tensor.clone() for tensor in inputs]
     report = compare(trace, passed, options, tosa_op=tosa_op)
     changed = [
@@ -68,31 +64,11 @@ def _own_results(
 ) -> list[Tensor]:
     state = {trace.constants[node].name: trace.constants[node].load().clone() for node in trace.state}
     try:
-        if module is None:
-            with torch.no_grad(), emulate(v1_scales=v1_scales):
-                leaves = _program_results(program, inputs, state)
-        else:
-            leaves = originals.module_results(module, program, inputs, state, v1_scales)
+        leaves = originals.results(module, program, inputs, state, v1_scales)
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         raise InputError(f"the original fails on these inputs, inside scaledmm.emulate(): {cause}") from error
     return [leaf.cpu() for leaf in leaves if isinstance(leaf, Tensor)]
-
-
-def _program_results(program: ExportedProgram, inputs: Sequence[Tensor], state: dict[str, Tensor]) -> list[object]:
-    """`program.module()` would refuse sizes of 1, and change the user's buffers."""
-    stored, given = {**program.state_dict, **program.constants, **state}, iter(inputs)
-    arguments: list[object] = []
-    for spec, node in zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
-        if spec.kind is not InputKind.USER_INPUT:
-            arguments.append(stored[str(spec.target)])
-        elif isinstance(spec.arg, ConstantArgument):
-            arguments.append(spec.arg.value)
-        else:
-            arguments.append(next(given).to(node.meta["val"].device, copy=True))
-    results = torch.fx.Interpreter(program.graph_module).run(*arguments, enable_io_processing=False)
-    specs = program.graph_signature.output_specs
-    return [result for spec, result in zip(specs, results, strict=True) if spec.kind is OutputKind.USER_OUTPUT]
 
 
 def _bytes(tensor: Tensor) -> Tensor:

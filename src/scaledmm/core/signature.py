@@ -15,6 +15,7 @@ FEW_ROWS = 64  # up to this M, a GPU takes longer to read B than to multiply, an
 Size = int | str  # a number, or an expression of symbols
 Region = tuple[str, ...]  # the sizes that meet all of these conditions
 _UNNAMED = re.compile(r"[su]\d+")  # export's own symbols
+_ASSUMED = re.compile(r"\w+ >= [012]")  # export traces as if sizes were at least 2, yet its programs take 0 and 1
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Signature:
     guards: tuple[str, ...] = ()  # conditions on the symbols that the program was traced under
     example: dict[str, int] = field(default_factory=dict)  # the symbols' values in the exported call
     stateful: bool = False  # whether a call changes buffers that later calls read
-    traced: tuple[Region, ...] = ()  # where the program is known to be the original's. If none is given, everywhere
+    traced: tuple[Region, ...] = ()  # where it is known to be the original's, and so may run. If empty, everywhere
     other_branches: tuple[Region, ...] = ()  # outside `traced`, where the original is known to give other results
 
     @classmethod
@@ -137,11 +138,19 @@ class Signature:
     def conditions(self) -> list[str]:
         """What a call's sizes must meet, beyond the shapes of the inputs."""
         ranges = [f"{symbol} is {allowed}" for symbol, allowed in self.ranges.items() if allowed != Range()]
-        return [*ranges, *self.guards, *(f"not ({' and '.join(region)})" for region in self.other_branches)]
+        if len(self.traced) > 1:
+            traced = [" or ".join(f"({' and '.join(region)})" for region in self.traced)]
+        else:
+            limits = {f"{s} {side}" for s, r in self.ranges.items() for side in (f">= {r.lower}", f"<= {r.upper}")}
+            traced = [condition for region in self.traced for condition in region if condition not in limits]
+        return list(dict.fromkeys([*ranges, *self.guards, *traced]))
+
+    def example_sizes(self) -> dict[str, int]:
+        """The symbols' values in the exported call. A size that nothing is known of is 1."""
+        return {s: self.example.get(s, max(1, self.ranges.get(s, Range()).lower)) for s in self.sources()}
 
     def example_shapes(self) -> list[tuple[int, ...]]:
-        """The inputs' shapes in the exported call. A size that nothing is known of is 1."""
-        values = {s: self.example.get(s, max(1, self.ranges.get(s, Range()).lower)) for s in self.sources()}
+        values = self.example_sizes()
         return [tuple(1 if s is None else expressions.evaluate(s, values) for s in spec.shape) for spec in self.inputs]
 
     def _check(self, shapes: Sequence[Sequence[int]], values: dict[str, int]) -> None:
@@ -165,8 +174,8 @@ class Signature:
                 raise InputError(f"{sizes}, but the model was exported for {wanted}; {again}")
         if any(contains(region, values) for region in self.other_branches) and not self.is_traced(values):
             raise InputError(
-                f"{self.given(values, values)}{_names(' '.join(values))}, and there the module takes another branch "
-                "than the one that was exported, or fails; compile it again with an example of this size"
+                f"{self.given(values, values)}{_names(' '.join(values))}, and there the original takes another branch "
+                "than the one that was exported, or fails; export it again with an example of this size"
             )
 
 
@@ -175,6 +184,11 @@ def contains(region: Region, values: Mapping[str, int]) -> bool:
         return all(expressions.evaluate(condition, values) for condition in region)
     except ValueError:  # such as a remainder by a size of 0
         return False
+
+
+def with_small_sizes(traced: Region) -> Region:
+    """The sizes that an exported program takes, from those that it was traced for."""
+    return tuple(condition for condition in traced if not _ASSUMED.fullmatch(condition))
 
 
 def _names(expression: str) -> str:

@@ -61,18 +61,13 @@ def trace(source: Source, options: Options, module: torch.nn.Module | None = Non
 
     `module` is the one that was exported. With it, the sizes that export never saw are checked.
     """
-    from scaledmm.importer import branches, constraints, dimension_names, export, files, fusion, trace
+    from scaledmm.importer import branches, dimension_names, files, trace, tracing
 
     if isinstance(source, trace.Trace):
         return source
     original = files.load_program(source) if isinstance(source, Path) else source
-    traced = export.trace(original)
-    if region := constraints.traced_region(traced.signature):
-        traced.signature = dataclasses.replace(traced.signature, traced=(region,))
-    if options.kernels == "tuned":
-        fusion.fuse_quantisers(traced, of_b=options.quantises_b)
-    if module is not None:
-        traced.signature = branches.examined(traced, original, module, options.v1_scales)
+    traced = tracing.traced(original, options.kernels == "tuned", options.quantises_b)
+    traced.signature = branches.settled(traced, original, module, options.v1_scales)
     traced.signature = dimension_names.named(traced.signature, original)
     return traced
 

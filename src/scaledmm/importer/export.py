@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -18,11 +17,11 @@ from torch.utils._pytree import tree_map_only
 from scaledmm import patches
 from scaledmm.errors import Error, UnsupportedProgramError
 from scaledmm.importer import export_failures, out_overloads, signatures
+from scaledmm.importer.attributes import snapshots
 from scaledmm.importer.trace import Constant, Trace, copy_graph
 
 _CONSTANTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
-_TRACING_LOCK = threading.RLock()  # torch traces by patching globals
 _UNTRACKED_SUBCLASS = "NotImplemented"  # all that torch says of a tensor subclass that is made during the call
 
 
@@ -102,7 +101,7 @@ def _share_tied(constants: dict[Node, Constant], state: Mapping[Node, Node]) -> 
 def _tracing() -> Iterator[None]:
     """Turns whatever tracing raises into our errors, and hides torch's warnings about its own internals."""
     try:
-        with _TRACING_LOCK, warnings.catch_warnings(), patches.export_failures_hidden():
+        with snapshots.LOCK, warnings.catch_warnings(), patches.export_failures_hidden():
             warnings.simplefilter("ignore", FutureWarning)
             with patches.losses_taking_their_schemas():
                 yield

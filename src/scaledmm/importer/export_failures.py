@@ -12,6 +12,7 @@ from scaledmm.importer.origins import is_library
 
 _ROW_GUARD = re.compile(r"Constraints violated.*guard [^\n]*\b12[789]\b", re.DOTALL)
 _ALIASED_STATE = "expected compiled_fn to be GraphModule"  # all that torch says of it
+_WRITTEN_CONSTANT = re.compile(r"Constant (\S+) is mutated in the forward method.*", re.DOTALL)
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\](?P<file>(?P<package>\w+).*)")
 # torchao asserts that an activation is contiguous, or fails on the ops that PyTorch's linear uses for one that is not.
 _NEEDS_CONTIGUOUS = re.compile(r"contiguous|unimplemented operator.*aten\.expand")
@@ -32,6 +33,7 @@ def explained(error: Exception) -> Error:
     else:
         if _ALIASED_STATE in cause:
             cause = "a tensor that it changes in place shares memory with another; give each its own, with clone()"
+        cause = _WRITTEN_CONSTANT.sub(r"it writes to \1, which is no buffer; make it one with register_buffer", cause)
         if _ROW_GUARD.search(cause):
             cause += "\nIf these are torchao's MX or NVFP4 layers, mark the batch Dim.DYNAMIC: then any size will run"
         message = f"torch.export cannot trace the program: {cause}"

@@ -7,7 +7,6 @@ import math
 import os
 import threading
 import time
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,10 +23,6 @@ from scaledmm.runtime.contexts import Contexts, Entry
 from scaledmm.runtime.host import TensorTypes
 
 _REMEMBERED_SHAPES = 1024
-_UNTRACED = (
-    "{}, a size that torch.export did not trace this model for. If its Python code takes another branch there, the "
-    "result is wrong. Pass the module itself to scaledmm.compile to have such sizes checked. This is said only once"
-)
 Shape = Sequence[int]
 
 
@@ -40,7 +35,6 @@ class CallShapes:
     empty_results: list[Shape] | None  # their shapes, if the call has nothing to compute
     entry: Entry
     decoding: bool  # whether every dynamic size is 1
-    untraced: bool  # whether the original may take another branch at these sizes
     times: workers.CallTimes = field(default_factory=workers.CallTimes)
 
 
@@ -57,7 +51,6 @@ class Executable:
         self._plan = functools.lru_cache(_REMEMBERED_SHAPES)(plan)
         self._process = 0  # that opened the device: a forked child opens its own
         self._opening = threading.Lock()
-        self._has_warned = False
         self._state_owner = 0  # the process whose calls have changed the model's buffers, if any has
 
     @property
@@ -123,9 +116,6 @@ class Executable:
         taken = [boundary.take(tensor, types) for tensor, types in zip(tensors, self._inputs, strict=True)]
         places, _, _, shapes = zip(*taken, strict=True) if taken else ((default_place,), (), (), ())
         plan = self._plan(shapes)
-        if plan.untraced and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(_UNTRACED.format(self.signature.given(plan.symbols, plan.symbols)), stacklevel=4)
         if TORCH_GPU in places:
             boundary.wait_for_torch()
         contexts = self._inline_contexts if plan.times.inline else self._contexts
@@ -173,8 +163,13 @@ def _plan(signature: Signature, all_types: list[TensorTypes], shapes: Sequence[S
     decoding = all(isinstance(size, int) or given == 1 for size, given in axes)
     idle = empty and not signature.stateful
     entry = Entry.FEW_ROWS if max(map(_rows, signature.inputs, shapes), default=0) <= FEW_ROWS else Entry.MAIN
-    untraced = not (idle or signature.is_traced(symbols))
-    return CallShapes(symbols, sizes, results if idle else None, entry, decoding, untraced)
+    if not (idle or signature.is_traced(symbols)):
+        raise InputError(
+            f"{signature.given(symbols, symbols)}, which torch.export did not trace and nothing has checked: the "
+            "module may take another branch there. Pass the module to scaledmm.compile, or to scaledmm.save_program "
+            "as module=. If you did, export it again with an example of this size"
+        )
+    return CallShapes(symbols, sizes, results if idle else None, entry, decoding)
 
 
 def _rows(spec: TensorSpec, shape: Shape) -> int:

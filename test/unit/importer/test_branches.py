@@ -10,7 +10,7 @@ import scaledmm
 from scaledmm import targets
 from scaledmm.core.options import Options
 from scaledmm.driver import pipeline
-from scaledmm.importer import export
+from scaledmm.importer import branches, export
 from scaledmm.importer.branches import results
 
 OPTIONS = Options(targets.resolve("cpu"))
@@ -108,3 +108,55 @@ def test_a_slice_before_a_linear_keeps_no_limit_and_one_graph_needs_no_eager_run
     module = Calls(lambda module, x: module.linear(x[3:].contiguous()), linear=linear)
     signature = examined(module, (torchao_models.activations(11, 32),), ROWS)
     assert {verdict(signature, (rows, 32)) for rows in (5, 131, 132, 5000)} == {"right"}
+
+
+def test_sizes_that_the_exports_do_not_reach_stay_unchecked(monkeypatch):
+    monkeypatch.setattr(branches, "_MAX_EXPORTS", 1)
+    signature = examined(Calls(lambda _, x, y: (x + 1, y + 1)), (torch.ones(3), torch.ones(5)), ROWS, ROWS)
+    assert [verdict(signature, (x,), (y,)) for x, y in ((1, 7), (7, 1), (1, 1))] == ["right", "unknown", "unknown"]
+
+
+def test_a_result_that_is_empty_only_in_the_trace_is_refused():
+    module = Calls(lambda _, x: x + 1 if x.shape[0] else torch.zeros(1, 4))
+    assert verdict(examined(module, (torch.ones(5, 4),), ROWS), (0, 4)) == "branch"
+
+
+ALONE = {  # the verdicts at 0 and 1 rows: eager adapts some ops, and fails on others
+    "a branch that export dropped": (AT_ONE["another result"][0], ["right", "right"]),
+    "a squeeze that does not show": (AT_ONE["a squeeze that does not show"][0], ["right", "right"]),
+    "a slice that is cut short": (AT_ONE["a slice that is cut short"][0], ["branch", "branch"]),
+    "a squeeze": (lambda _, x: x.squeeze(0), ["right", "branch"]),
+    "the last row": (lambda _, x: x[-1], ["branch", "right"]),
+}
+
+
+@pytest.mark.parametrize("case", ALONE)
+def test_a_program_alone_takes_a_small_size_where_it_gives_what_eager_does(case):
+    function, expected = ALONE[case]
+    program = export.export(Calls(function), (torch.ones(5, 4),), None, ((ROWS,),))
+    signature = pipeline.trace(program, OPTIONS).signature
+    assert [verdict(signature, (rows, 4)) for rows in (0, 1, 2, 900)] == [*expected, "right", "right"]
+
+
+def test_a_saved_program_keeps_the_verdicts_of_its_module(linear, tmp_path):
+    def double(module, x):
+        y = module.linear(x)
+        return y * 2 if y.shape[0] > 300 else y
+
+    def verdicts(source):
+        signature = pipeline.trace(source, OPTIONS).signature
+        return [verdict(signature, (rows, 32)) for rows in (1, 128, 129, 300, 301)]
+
+    module, path = Calls(double, linear=linear), tmp_path / "m.pt2"
+    program = export.export(module, (torchao_models.activations(8, 32),), None, ((ROWS,),))
+    scaledmm.save_program(program, path, module=module)
+    scaledmm.save_program(scaledmm.load_program(path), path)
+    assert verdicts(path) == ["right", "right", "right", "right", "branch"]
+    assert verdicts(program) == ["right", "right", "unknown", "unknown", "unknown"]
+
+
+def test_another_module_than_the_exported_one_is_refused(tmp_path):
+    program = torch.export.export(torch.nn.ReLU(), (torch.ones(3),))
+    with pytest.raises(scaledmm.InputError, match="pass the module that was exported"):
+        scaledmm.save_program(program, tmp_path / "m.pt2", module=torch.nn.Identity())
+    assert not list(tmp_path.iterdir())

@@ -8,37 +8,69 @@ size that lies in no region has its turn.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 from torch.export import Dim, ExportedProgram
 
-from scaledmm.core.signature import Region, Signature
-from scaledmm.errors import Error
-from scaledmm.importer import export, originals, signatures
-from scaledmm.importer.branches import regions, results
+from scaledmm.core.signature import Range, Region, Signature
+from scaledmm.errors import Error, InputError
+from scaledmm.importer import originals, samples, signatures
+from scaledmm.importer.attributes import frozen
+from scaledmm.importer.branches import programs, regions, results, verdicts
 from scaledmm.importer.branches.graphs import is_same_graph
 from scaledmm.importer.trace import Trace
 
-_MAX_EXPORTS = 16  # a call at a size that these do not reach gets a warning
+_MAX_EXPORTS = 16  # a size that these do not reach is refused
 
 
-def examined(trace: Trace, original: ExportedProgram, module: torch.nn.Module, v1_scales: str) -> Signature:
+def settled(trace: Trace, original: ExportedProgram, module: torch.nn.Module | None, v1_scales: str) -> Signature:
     """The signature of `trace`, which comes from `original`, with the regions that are right and those that are not."""
+    if module is not None:
+        return _examined(trace, original, module, v1_scales)
+    if checked := verdicts.kept(original):
+        return checked.applied(trace.signature)
+    return programs.examined(trace, original, v1_scales)
+
+
+def check_source(trace: Trace, original: ExportedProgram, module: torch.nn.Module, v1_scales: str) -> None:
+    """Refuses a module that is not the one that was exported."""
+    if not original.example_inputs:
+        raise InputError("the program holds no example inputs to call the module with; export it again")
+    sizes = trace.signature.example_sizes()
+    again, _ = _exported_at(sizes, trace.signature, original, module)
+    if not (again and is_same_graph(original, again, sizes)) and not results.agree(
+        trace, original, module, sizes, v1_scales
+    ):
+        raise InputError(
+            "the module gives other results than the program, or fails, on the example inputs; pass the module that "
+            "was exported, in the same mode"
+        )
+
+
+def _examined(trace: Trace, original: ExportedProgram, module: torch.nn.Module, v1_scales: str) -> Signature:
     signature, unknown = trace.signature, list[Region]()
     for _ in range(_MAX_EXPORTS):
         sizes = regions.next_sizes(signature, [*signature.traced, *signature.other_branches, *unknown])
         if sizes is None:
             break
-        again, region = _exported_at(sizes, signature, original, module)
+        try:
+            again, region = _exported_at(sizes, signature, original, module)
+        except frozen.FrozenStateError:
+            signature = replace(signature, other_branches=(*signature.other_branches, regions.alike(sizes)))
+            continue
         same = again is not None and is_same_graph(original, again, sizes)
         if same or results.agree(trace, original, module, sizes, v1_scales):
             signature = replace(signature, traced=(*signature.traced, region or regions.exactly(sizes)))
             unknown += [] if region else [regions.alike(sizes)]
         else:
             signature = replace(signature, other_branches=(*signature.other_branches, region or regions.alike(sizes)))
+    for symbol in signature.example:
+        sizes = {**signature.example, symbol: 0}
+        idle = 0 in signature.ranges.get(symbol, Range()) and regions.is_idle(signature, sizes)
+        if idle and results.differ_when_empty(signature, original, module, sizes, v1_scales):
+            signature = replace(signature, other_branches=(*signature.other_branches, regions.exactly({symbol: 0})))
     return signature
 
 
@@ -46,13 +78,14 @@ def _exported_at(
     sizes: Mapping[str, int], signature: Signature, original: ExportedProgram, module: torch.nn.Module
 ) -> tuple[ExportedProgram | None, Region]:
     """Nothing if export fails there."""
-    tensors, dynamic = [], torch.export.ShapesCollection()
-    shapes = regions.shapes(signature, sizes)
-    for spec, shape, example in zip(signature.inputs, shapes, originals.example_tensors(original), strict=True):
-        tensor = torch.empty_permuted(shape, example.dim_order(), dtype=example.dtype, device=example.device)
-        dynamic[tensor] = {a: Dim.AUTO for a, size in enumerate(spec.shape) if isinstance(size, str) and shape[a] > 1}
-        tensors.append(tensor)
-    with contextlib.suppress(Error):
-        again = export.export(module, *originals.arguments(original, tensors), dynamic)
+    tensors, dynamic = samples.example_at(sizes, signature, original), torch.export.ShapesCollection()
+    for spec, tensor in zip(signature.inputs, tensors, strict=True):
+        varying = [axis for axis, size in enumerate(spec.shape) if isinstance(size, str) and tensor.shape[axis] > 1]
+        dynamic[tensor] = dict.fromkeys(varying, Dim.AUTO)
+    try:
+        again = frozen.exported(module, *originals.arguments(original, tensors), dynamic)
         return again, regions.of_export(signatures.from_exported(again), signature, sizes)
-    return None, ()
+    except frozen.FrozenStateError:
+        raise
+    except Error:
+        return None, ()

@@ -7,22 +7,18 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from scaledmm.core import expressions
 from scaledmm.core.signature import Region, Signature, contains
 from scaledmm.errors import InputError
+from scaledmm.importer import samples
 from scaledmm.importer.constraints import traced_region
 
 _NUMBER = re.compile(r"\b\d+\b")
 _POWERS = [1 << power for power in range(1, 21)]
 _MAX_ELEMENTS = 1 << 28  # of an input that is made only to be traced
 _MAX_STARTS = 64
-
-
-def shapes(signature: Signature, sizes: Mapping[str, int]) -> list[tuple[int, ...]]:
-    return replace(signature, example=dict(sizes)).example_shapes()
 
 
 def exactly(sizes: Mapping[str, int]) -> Region:
@@ -76,12 +72,17 @@ def _candidates(example: Mapping[str, int], regions: Sequence[Region]) -> Iterat
 
 
 def _is_worth_tracing(signature: Signature, sizes: Mapping[str, int]) -> bool:
-    inputs = shapes(signature, sizes)
+    inputs = samples.shapes(signature, sizes)
     if any(min(shape, default=0) < 0 or math.prod(shape) > _MAX_ELEMENTS for shape in inputs):
         return False
     signature.bind(inputs)
+    return not is_idle(signature, sizes)
+
+
+def is_idle(signature: Signature, sizes: Mapping[str, int]) -> bool:
+    """Whether a call has nothing to compute: the runtime then only makes its empty results."""
     known = [
         [s for s in spec.shape if s is not None and expressions.symbols(s) <= sizes.keys()]
         for spec in signature.outputs
     ]
-    return signature.stateful or not all(any(expressions.evaluate(s, sizes) == 0 for s in shape) for shape in known)
+    return not signature.stateful and all(any(contains((f"{s} == 0",), sizes) for s in shape) for shape in known)

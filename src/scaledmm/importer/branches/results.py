@@ -1,9 +1,8 @@
-"""Whether a trace gives the module's own results at some sizes, on the example's values and on random ones."""
+"""Whether a trace gives the original's own results at some sizes, on the example's values and on random ones."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,30 +11,26 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from scaledmm.core import expressions
-from scaledmm.importer import originals
-from scaledmm.importer.branches import regions
+from scaledmm.core.signature import Signature
+from scaledmm.importer import originals, samples
 from scaledmm.importer.signatures import size_of
 from scaledmm.importer.trace import Trace
-from scaledmm.reference import floats
 from scaledmm.reference.emulation import emulate
-
-_FLOAT32_NOISE = 2.0**-16  # of sums in another order
 
 
 def agree(
-    trace: Trace, original: ExportedProgram, module: torch.nn.Module, sizes: Mapping[str, int], v1_scales: str
+    trace: Trace, original: ExportedProgram, module: torch.nn.Module | None, sizes: Mapping[str, int], v1_scales: str
 ) -> bool:
-    """The module must run on some of the inputs tried, and the trace must match it, state included, on all of those."""
-    examples = zip(originals.example_tensors(original), regions.shapes(trace.signature, sizes), strict=True)
-    resized = [_resized(example, shape) for example, shape in examples]
-    buffers = dict(module.named_buffers())
+    """The original must run on some of the inputs tried, and the trace must match it on those, state included."""
+    resized = samples.example_at(sizes, trace.signature, original)
+    buffers = {} if module is None else dict(module.named_buffers())
     changed = {trace.constants[node].name: trace.constants[node].load() for node in trace.state}
     verdicts = []
-    for vary in _variations(torch.Generator().manual_seed(0)):
+    for vary in samples.variations():
         inputs, before = list(map(vary, resized)), buffers | {name: vary(value) for name, value in changed.items()}
         state = {name: value.clone() for name, value in before.items()}
         try:
-            expected = originals.module_results(module, original, inputs, state, v1_scales)
+            expected = originals.results(module, original, inputs, state, v1_scales)
         except Exception:  # the module's own, such as an index out of range: these inputs show nothing
             continue
         try:
@@ -43,9 +38,22 @@ def agree(
                 got, after = _AsCompiled(trace, sizes).results(inputs, before)
         except (RuntimeError, IndexError, ValueError):
             return False
-        pairs = [*zip(got, expected, strict=False), *((after[name], value) for name, value in state.items())]
-        verdicts.append(len(got) == len(expected) and all(_is_close(*pair) for pair in pairs))
+        verdicts.append(samples.are_close([*got, *map(after.get, state)], [*expected, *state.values()]))
     return bool(verdicts) and all(verdicts)
+
+
+def differ_when_empty(
+    signature: Signature, original: ExportedProgram, module: torch.nn.Module, sizes: Mapping[str, int], v1_scales: str
+) -> bool:
+    """Where the model only makes empty results, whether the module gives others. One that fails there gives none."""
+    state = {name: value.clone() for name, value in module.named_buffers()}
+    try:
+        leaves = originals.results(module, original, samples.example_at(sizes, signature, original), state, v1_scales)
+    except Exception:  # the module's own
+        return False
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    ranks = [len(spec.shape) for spec in signature.outputs]
+    return [tensor.dim() for tensor in tensors] != ranks or any(tensor.numel() for tensor in tensors)
 
 
 class _AsCompiled(torch.fx.Interpreter):
@@ -82,42 +90,3 @@ class _AsCompiled(torch.fx.Interpreter):
 
     def _size(self, size: Any) -> int:
         return int(expressions.evaluate(size, self._sizes))
-
-
-def _resized(example: Tensor, shape: Sequence[int]) -> Tensor:
-    """Cut or repeated along each axis."""
-    if example.dtype == floats.FP4:
-        return _resized(example.view(torch.uint8), shape).view(floats.FP4)
-    repeated = example.repeat([math.ceil(new / max(old, 1)) for old, new in zip(example.shape, shape, strict=True)])
-    resized = torch.empty_permuted(shape, example.dim_order(), dtype=example.dtype, device=example.device)
-    return resized.copy_(repeated[tuple(map(slice, shape))])
-
-
-def _variations(generator: torch.Generator) -> list[Callable[[Tensor], Tensor]]:
-    """Integers may be indices, so they stay within the example's, and are also tried as zeros."""
-
-    def random(example: Tensor) -> Tensor:
-        if example.dtype in (floats.FP4, floats.E8M0) or not example.numel():
-            return example
-        if example.is_floating_point():
-            values = torch.randn(example.shape, generator=generator)
-        else:
-            highest = max(int(example.max()), 1)
-            values = torch.randint(
-                min(int(example.min()), highest - 1), highest + 1, example.shape, generator=generator
-            )
-        return torch.empty_like(example).copy_(values)
-
-    return [lambda x: x, random, lambda x: random(x) if x.is_floating_point() else torch.zeros_like(x)]
-
-
-def _is_close(got: Any, expected: Any) -> bool:
-    if not (isinstance(got, Tensor) and isinstance(expected, Tensor)):
-        return type(got) is type(expected) and got == expected
-    if (got.shape, got.dtype) != (expected.shape, expected.dtype):
-        return False
-    if expected.dtype not in (*floats.HIGH_PRECISION, torch.float64):
-        return torch.equal(*(each.contiguous().flatten().view(torch.uint8) for each in (got, expected)))
-    precision = max(torch.finfo(expected.dtype).eps, _FLOAT32_NOISE)
-    typical = float(expected.double().nan_to_num(0, 0, 0).abs().nanmedian().nan_to_num(0))
-    return torch.allclose(got.double(), expected.double(), 2 * precision, precision * typical, equal_nan=True)

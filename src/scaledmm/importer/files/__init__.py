@@ -19,6 +19,9 @@ from torch.export import ExportedProgram
 
 from scaledmm import patches
 from scaledmm.errors import InputError, UnsupportedProgramError
+from scaledmm.importer import branches, tracing
+from scaledmm.importer.branches import verdicts
+from scaledmm.importer.branches.verdicts import Verdicts
 from scaledmm.importer.files.archive import GRAPH, Archive
 from scaledmm.importer.files.vetting import UntrustedError
 from scaledmm.importer.origins import folders_hidden
@@ -26,15 +29,24 @@ from scaledmm.runtime.artifact import staging
 from scaledmm.runtime.artifact.folder import as_path
 
 _EXPORT_IT = "export the model with torch.export.export, and write the result with scaledmm.save_program"
+_VERDICTS = "scaledmm_sizes.json"
 
 
-def save_program(program: ExportedProgram, path: str | os.PathLike[str]) -> None:
+def save_program(
+    program: ExportedProgram, path: str | os.PathLike[str], *, module: torch.nn.Module | None = None
+) -> None:
     """`torch.export.save`, for programs with FP4 tensors too. An earlier file stays whole if saving fails.
 
     A file that holds FP4, or returns one of `torch.return_types`, opens only with `load_program`.
+
+    `module` is the one that was exported. The sizes that export never saw are then checked against it, and the file
+    keeps the verdicts, so that its model takes the sizes that the module's own would.
     """
     if not isinstance(program, ExportedProgram):
         raise InputError(f"expected an ExportedProgram, not a {type(program).__name__}; {_EXPORT_IT}")
+    if not isinstance(module, torch.nn.Module | None):
+        raise InputError(f"module must be the torch.nn.Module that was exported, not a {type(module).__name__}")
+    checked = verdicts.kept(program) if module is None else _checked(program, module)
     try:
         with (
             _replacing(as_path(path)) as file,
@@ -42,7 +54,8 @@ def save_program(program: ExportedProgram, path: str | os.PathLike[str]) -> None
             patches.serialiser_knowing_return_types(),
             folders_hidden(program.graph_module),
         ):
-            torch.export.save(_without_mixed_aliases(program), file)
+            extra_files = {_VERDICTS: checked.text()} if checked else None
+            torch.export.save(_without_mixed_aliases(program), file, extra_files=extra_files)
     except (InputError, MemoryError):
         raise
     except Exception as error:
@@ -56,6 +69,12 @@ def load_program(path: str | os.PathLike[str]) -> ExportedProgram:
             return _load(_opened(file, path), path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
+
+
+def _checked(program: ExportedProgram, module: torch.nn.Module) -> Verdicts:
+    trace = tracing.traced(program)
+    branches.check_source(trace, program, module, "swizzled")
+    return Verdicts.of(branches.settled(trace, program, module, "swizzled"))
 
 
 def _opened(file: BinaryIO, path: object) -> Archive:
@@ -83,7 +102,10 @@ def _load(archive: Archive, path: object) -> ExportedProgram:
             patches.torchao_notices_hidden(),
         ):
             warnings.simplefilter("ignore", FutureWarning)  # until that block ends
-            return archive.program()
+            program = archive.program()
+        if (name := f"extra/{_VERDICTS}") in archive.names:
+            verdicts.keep(program, Verdicts.read(archive.read(name)))
+        return program
     except UntrustedError as error:
         raise InputError(
             f"{path} holds {error}, and reading that could run code. If you trust the file, read it with "

@@ -6,15 +6,10 @@ import ast
 import operator
 import random
 from collections.abc import Collection
-from typing import Any
-
-import torch
-from torch._subclasses import FakeTensorMode
-from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from scaledmm.core import expressions
 from scaledmm.core.signature import Range, Size
+from scaledmm.importer import shapes_at
 from scaledmm.importer.trace import Trace
 
 _TILE_ROWS = 128
@@ -30,7 +25,7 @@ def lift_row_guards(trace: Trace, swizzled_rows: Collection[Size]) -> None:
     guards = [guard for guard in signature.guards if any(_counts_tiles(guard, rows) for rows in swizzled_rows)]
     symbols = {symbol for guard in guards for symbol in expressions.symbols(guard)}
     capped = [s for s in symbols if any(_fills_a_tile(rows, s, signature.ranges.get(s)) for rows in swizzled_rows)]
-    if capped and not _holds_for_many_rows(trace.graph, capped):
+    if capped and not _holds_for_many_rows(trace, capped):
         return
     for symbol in capped:
         signature = signature.with_range(symbol, signature.ranges[symbol].lower)
@@ -59,29 +54,8 @@ def _fills_a_tile(rows: Size, symbol: str, sizes: Range | None) -> bool:
     return last <= _TILE_ROWS < past
 
 
-def _holds_for_many_rows(graph: Graph, symbols: Collection[str]) -> bool:
+def _holds_for_many_rows(trace: Trace, symbols: Collection[str]) -> bool:
     """Tracing records no guard that the range implies, as for `table[:rows]`. So work out the shapes once more."""
-
-    def size(traced: int | torch.SymInt) -> int:
-        if isinstance(traced, int):
-            return traced
-        assert traced.node.shape_env is not None
-        expression, known = traced.node.expr, traced.node.shape_env.backed_var_to_val
-        return int(expression.xreplace({s: _FAR if s.name in symbols else known[s] for s in expression.free_symbols}))
-
-    values: dict[Node, Any] = {}
-    try:
-        with FakeTensorMode():
-            for node in graph.nodes:
-                traced = node.meta.get("val")
-                shape = [size(item) for item in traced.shape] if isinstance(traced, torch.Tensor) else None
-                if callable(node.target):
-                    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-                    values[node] = node.target(*args, **kwargs)
-                else:
-                    values[node] = traced if shape is None else torch.empty(shape, dtype=traced.dtype)
-                if shape is not None and list(values[node].shape) != shape:
-                    return False
-    except (RuntimeError, IndexError, KeyError, AssertionError):
-        return False
-    return True
+    sizes = trace.signature.example_sizes() | dict.fromkeys(symbols, _FAR)
+    nodes = [node for node in trace.graph.nodes if shapes_at.symbols_of(node).intersection(symbols)]
+    return all(shapes_at.keeps_its_shape(node, sizes) for node in nodes)

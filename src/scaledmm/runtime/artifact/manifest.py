@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from scaledmm import __version__
 from scaledmm.core import documents, expressions, records
-from scaledmm.core.signature import Signature, Tree
+from scaledmm.core.signature import Signature, Tree, with_small_sizes
 from scaledmm.errors import InputError
 
 FORMAT = "scaledmm"
@@ -105,7 +105,15 @@ def read(path: Path) -> Manifest:
         _check_signature(manifest.signature)
     except (InputError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged or was edited ({error}); {SUGGESTION}") from None
-    return manifest
+    return _migrated(manifest)
+
+
+def _migrated(manifest: Manifest) -> Manifest:
+    """Of a program without its module, release 0.1 stored the traced sizes alone, without 0 and 1."""
+    signature = manifest.signature
+    if manifest.versions.get("scaledmm") != "0.1.0" or len(signature.traced) != 1 or signature.other_branches:
+        return manifest
+    return replace(manifest, signature=replace(signature, traced=(with_small_sizes(signature.traced[0]),)))
 
 
 def _check_files(manifest: Manifest) -> None:

@@ -86,7 +86,6 @@ KERNELS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*did not trace")
 @pytest.mark.parametrize("name", KERNELS)
 def test_each_way_of_summing_is_within_the_bound(name):
     layers, dynamic = Linears(KERNELS[name]), name == "avx2"  # a static M compiles one kind of tile
