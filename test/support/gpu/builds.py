@@ -57,6 +57,12 @@ class Build:
         """Where ptxas says that it has had to wait for a `wgmma`."""
         return [line for file in self.dump.glob("*.ptx") for line in re.findall(r".*\(C751[047]\).*", _ptxas(file))]
 
+    def register_races(self):
+        """The kernels that do anything but multiply while a `wgmma` may still read its A from registers."""
+        in_flight = r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*\{.*?wgmma\.commit_group\S*;\s*([^;]*);"
+        next_steps = {file.name: re.findall(in_flight, file.read_text(), re.DOTALL) for file in self.dump.glob("*.ptx")}
+        return [name for name, steps in next_steps.items() if set(steps) - {"wgmma.wait_group.sync.aligned 0"}]
+
     def ptx_versions(self):
         return {re.search(r"\n\.version (\S+)", file.read_text())[1] for file in self.dump.glob("*.ptx")}
 
@@ -85,6 +91,7 @@ def build(folder, program, target, kernels="tuned", tuning=None):
     made = Build(folder / "model", folder / "dump")
     options = Options(targets.resolve(target, tuning=tuning), kernels, dump_dir=made.dump)
     runtime.Model(pipeline.compile_executable(program, options, None)).save(made.folder)
+    assert not made.register_races()
     return made
 
 

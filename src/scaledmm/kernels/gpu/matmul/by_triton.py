@@ -80,7 +80,8 @@ def constants(plan: GpuPlan, tile: Tile, x: DeviceOperand, y: DeviceOperand) -> 
     def of_side(name: str, side: DeviceOperand) -> dict[str, object]:
         scale = side.operand.scale
         types = {"FORMAT": side.operand.element, "SCALE_FORMAT": scale.dtype if scale else dtypes.F32}
-        formats = {f"{name}_{key}": type.name for key, type in types.items() if plan.decoded and type.low_precision}
+        coded = {key: type for key, type in types.items() if plan.decoded and type not in dtypes.HIGH_PRECISION}
+        formats = {f"{name}_{key}": type.name for key, type in coded.items()}
         single = scale and operands.is_single(scale)
         return {f"{name}_SCALING": "SINGLE" if single else plan.scaling(side.operand).name, **formats}
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from scaledmm.core import dtypes
 from scaledmm.core.dtypes import DType
 from scaledmm.ir import vectors
-from scaledmm.ir.types import F16, F32, I16, I32
+from scaledmm.ir.types import F16, F32, I8, I16, I32
 from scaledmm.ir.values import Value, as_value, select
 from scaledmm.kernels import codecs
 
@@ -31,7 +31,7 @@ def decoded_pairs(word: Value, element: DType, decoded: DType, scale: Value | No
             return [_fp4_in_bfloat16(pair, scale) for pair in pairs]
         values = [_halves(pair & _SIGNS | pair >> 3 & 0x0E000E00, 2.0**14) for pair in pairs]
     else:
-        values = [_fp8(word >> shift & 0xFF | (word >> shift & 0xFF00) << 8, element) for shift in (0, 16)]
+        values = [_bytes(word >> shift & 0xFF | (word >> shift & 0xFF00) << 8, element) for shift in (0, 16)]
     return [_word([narrowed(x if scale is None else x * scale, decoded) for x in pair]) for pair in values]
 
 
@@ -40,14 +40,14 @@ def _halves(word: Value, factor: float) -> list[Value]:
     return [half.to(I16).bitcast(F16).to(F32) * factor for half in (word, word >> 16)]
 
 
-def _fp8(codes: Value, element: DType) -> list[Value]:
+def _bytes(codes: Value, element: DType) -> list[Value]:
     """`codes` has one in the low byte of each half."""
     if element == dtypes.E5M2:
         return _halves(codes << 8, 1.0)
     if element == dtypes.E4M3:
         values = _halves(codes << 8 & _SIGNS | codes << 7 & 0x3F803F80, 2.0**8)
         return [select((codes >> 16 * i & 0x7F).eq(0x7F), float("nan"), x) for i, x in enumerate(values)]
-    return [codecs.decode(code, element) for code in (codes & 0xFF, codes >> 16)]
+    return [codecs.decode(code.to(I8), element) for code in (codes, codes >> 16)]
 
 
 def _fp4_in_bfloat16(pair: Value, scale: Value | None) -> Value:

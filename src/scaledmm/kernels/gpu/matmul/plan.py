@@ -86,7 +86,9 @@ def padded_rows(size: int) -> int:
 
 def make_plans(matmul: Matmul, units: tuple[Unit, ...], has_triton: bool = True) -> dict[bool, GpuPlan]:
     """The plans for few rows (True) and for many, as far as M can be either. They read B in the same form."""
-    usable = [unit for unit in units if has_triton or not unit.triton]
+    # Only Triton's kernel moves narrow sums into float32 as it goes, unless each block's sum is scaled anyway.
+    may_be_narrow = matmul.fast_accum or 0 < math.gcd(*_blocks(matmul)) <= PROMOTE_EVERY
+    usable = [unit for unit in units if has_triton or (not unit.triton and (may_be_narrow or not unit.narrow_sums))]
     plan = replace(make_plan(matmul, usable), generator=Generator.TRITON if has_triton else Generator.IREE)
     for_few = plan
     if plan.unit and plan.decoded:

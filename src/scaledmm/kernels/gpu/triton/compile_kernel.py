@@ -46,7 +46,20 @@ def _for_cuda(source: Any, arch: str, options: dict, name: str) -> tuple[Any, by
         except PTXASError:
             if version == versions[-1]:
                 raise
-    return made, made.asm["ptx"].replace(_PLACEHOLDER, name).encode(), _stack_bytes(made.asm["cubin"])
+    ptx = _without_register_race(made.asm["ptx"].replace(_PLACEHOLDER, name))
+    return made, ptx.encode(), _stack_bytes(made.asm["cubin"])
+
+
+def _without_register_race(ptx: str) -> str:
+    """Waits for each group of `wgmma` as it is committed, in a kernel that gives one its A in registers.
+
+    Triton goes on while one is in flight. The driver assembles our PTX, and before CUDA 13.3 it may reuse those
+    registers too early: https://github.com/triton-lang/triton/issues/9433.
+    """
+    if not re.search(r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*\{", ptx):
+        return ptx
+    ptx = re.sub(r"wgmma\.wait_group\S*\s+\d+;", "", ptx)
+    return re.sub(r"wgmma\.commit_group\S*;", r"\g<0>\n\twgmma.wait_group.sync.aligned 0;", ptx)
 
 
 def _stack_bytes(cubin: bytes) -> int:

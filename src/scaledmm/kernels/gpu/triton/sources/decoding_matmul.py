@@ -112,6 +112,12 @@ def decode(stored, FORMAT: tl.constexpr):
             values = bits.to(tl.float32, bitcast=True)
         elif FORMAT == "float4_e2m1fn_x2":
             values = _number(codes, 3, 1, 1)
+        elif FORMAT == "float6_e2m3fn":
+            values = _number(codes, 5, 3, 1)
+        elif FORMAT == "float6_e3m2fn":
+            values = _number(codes, 5, 2, 3)
+        elif FORMAT == "mxint8":
+            values = stored.to(tl.int8, bitcast=True).to(tl.float32) * 2.0**-6
         elif FORMAT == "float8_e4m3fn":
             values = tl.where(codes & 127 == 127, float("nan"), _number(codes, 7, 3, 7))
         elif FORMAT == "float8_e5m2":
