@@ -123,8 +123,10 @@ class Isa:
     def dot_pairs(self, sums: Value, x: Value, y: Value) -> Value:
         """Adds the two products of bfloat16 values in each lane. The instruction reads subnormals as zero."""
         if not self.native:
-            high = fma((x & ~0xFFFF).bitcast(F32), (y & ~0xFFFF).bitcast(F32), sums)
-            return fma((x << 16).bitcast(F32), (y << 16).bitcast(F32), high)
+            for halves in (x & ~0xFFFF, y & ~0xFFFF), (x << 16, y << 16):
+                first, second = (_flushed(half.bitcast(F32)) for half in halves)
+                sums = _flushed(fma(first, second, sums))
+            return sums
         # Assembly, since IREE rewrites the bfloat16 vectors that the intrinsic takes.
         return self._by_register(
             lambda *parts: vectors.assembly("vdpbf16ps $3, $2, $0", "=v,0,v,v", parts, parts[0].type), sums, x, y
@@ -157,6 +159,10 @@ class Isa:
     def _by_register(self, instruction: Callable[..., Value], *operands: Value) -> Value:
         parts = [vectors.split(operand, self.lanes * 32 // operand.type.bits) for operand in operands]
         return vectors.concatenate(list(map(instruction, *parts)))
+
+
+def _flushed(x: Value) -> Value:
+    return select(exact.magnitude(x) < exact.LEAST_NORMAL, 0.0, x)
 
 
 def _search(table: Sequence[int], index: Value) -> Value:

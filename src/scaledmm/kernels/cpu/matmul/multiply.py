@@ -137,7 +137,7 @@ class Band:
 
         def finish_row(row: Value) -> None:
             values, factors = self.sums.load((row - self.first) * width, width), list(shared)
-            if outer_scale(matmul.a):
+            if outer_scale(matmul.a) or plan.row_exponents:
                 factors.append(self._wide(self.prepared.item(plan.row_factor_at(row, self.m)).bitcast(F32)))
             if factors:
                 values = functools.reduce(operator.mul, factors, values.to(F64)).to(F32)

@@ -14,18 +14,19 @@ strips are dealt out among the streams: a core fetches four places in memory at 
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from scaledmm.core.dtypes import E2M1
+from scaledmm.core.dtypes import BF16, E2M1, E4M3, F32, DType
 from scaledmm.core.layouts import ceil_div, round_up
 from scaledmm.core.operands import Operand, Scale
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.values import select
 from scaledmm.kernels.cpu.isa import Isa
 from scaledmm.kernels.cpu.matmul.decoders import Decoder, decoder_for
-from scaledmm.kernels.cpu.matmul.engines import Bytes, Engine, engine_for
+from scaledmm.kernels.cpu.matmul.engines import Bytes, Engine, Pairs, engine_for
 from scaledmm.kernels.cpu.matmul.scalings import BlockScaling, scaling_for
 from scaledmm.ops.matmul import Matmul
 
@@ -34,6 +35,7 @@ SHORT = 2  # rows of the tile that takes what the tall ones leave, or a whole sm
 _MOST_GAIN = 2.0**111  # by which any low-precision float can be multiplied
 LINE = 64  # bytes of a cache line
 _STREAMS = 4
+_WIDE = (F32, BF16)  # types with all of float32's range
 _UNROLLED = 96  # panel-wide multiply-adds in a loop's body, at most
 
 
@@ -45,6 +47,11 @@ def block_scale(operand: Operand) -> Scale | None:
 def outer_scale(operand: Operand) -> Scale | None:
     """The operand's scale, if it can wait until the sum is complete."""
     return None if block_scale(operand) else operand.scale
+
+
+def bits_above_one(dtype: DType) -> int:
+    """No finite value of a type exceeds two to this power."""
+    return math.ceil(math.log2(dtype.encoding.largest)) if dtype.encoding else 7
 
 
 @dataclass(frozen=True)
@@ -72,6 +79,23 @@ class CpuPlan:
     def sum_gain(self) -> float:
         """A sum of products over the true one."""
         return self.a_gain * self.decoder.gain
+
+    @functools.cached_property
+    def row_exponents(self) -> tuple[int, int] | None:
+        """The range into which a power of two brings the exponent of each row's largest value, if A needs that.
+
+        Products are summed before B's scales apply, and `vdpbf16ps` drops subnormals. So a row is lowered until no sum
+        can overflow, and lifted as far as none can that would not have. The row's factor undoes it.
+        """
+        a, b = self.matmul.a, self.matmul.b
+        of_a, of_b, terms = block_scale(a), block_scale(b), self.k.bit_length()
+        is_b_bounded = of_b is None or of_b.dtype == E4M3
+        if not (of_a.dtype in _WIDE and is_b_bounded if of_a else a.scale is None and a.element in _WIDE):
+            return None
+        if b.element in _WIDE:
+            return (-2 - terms, 127) if isinstance(self.engine, Pairs) else None
+        most = 126 - terms - bits_above_one(b.element) - bits_above_one(E4M3) * bool(of_b and is_b_bounded)
+        return (most if is_b_bounded else most - 128), most
 
     @functools.cached_property
     def block_scales(self) -> list[Scale]:

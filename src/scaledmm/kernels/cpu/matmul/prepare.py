@@ -16,13 +16,14 @@ from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import F32, I32, vector
 from scaledmm.ir.values import Value, constant, select
-from scaledmm.kernels import codecs
+from scaledmm.kernels import codecs, exact
 from scaledmm.kernels.cpu.matmul.engines import Bytes
-from scaledmm.kernels.cpu.matmul.plan import CHUNK, CpuPlan, block_scale, outer_scale, prepared_rows
+from scaledmm.kernels.cpu.matmul.plan import CHUNK, CpuPlan, bits_above_one, block_scale, outer_scale, prepared_rows
 from scaledmm.kernels.cpu.matmul.reading import Reader
 from scaledmm.kernels.quantise import rules
 from scaledmm.ops.matmul import Role
 
+_MOST_LIFT = 100  # as an exponent, which makes any subnormal a normal number
 ROWS = 8  # of one workgroup
 SOURCES = (Role.A, Role.A_SCALE, Role.A_CALIBRATION)
 
@@ -69,12 +70,32 @@ class _Rows:
         if scale := outer_scale(self.plan.matmul.a):
             stored = self._outer_scale(scale, source)
             self.prepared.store(self.plan.row_factor_at(row, self.m), codecs.decode(stored, scale.dtype))
+        lift = constant(1.0, F32)
+        if self.plan.row_exponents:
+            exponent, (least, most) = self._largest_exponent(source), self.plan.row_exponents
+            shift = (exponent.max(least).min(most) - exponent).min(_MOST_LIFT)
+            lift = exact.power_of_two(shift)
+            self.prepared.store(self.plan.row_factor_at(row, self.m), exact.power_of_two(0 - shift))
         loop(
             0,
             self.plan.chunks,
             1,
-            lambda chunk: self._chunk(source, chunk * CHUNK, self.plan.record_at(chunk, row, self.m)),
+            lambda chunk: self._chunk(source, chunk * CHUNK, self.plan.record_at(chunk, row, self.m), lift),
         )
+
+    def _largest_exponent(self, row: Value) -> Value:
+        """Of the row's values, times their scales. It may be too high, but by no more than a few."""
+        a, k = self.plan.matmul.a, self.plan.matmul.k
+        if (scale := a.scale) is None or a.quantiser:
+            largest = self.reader.largest(self.given[Role.A], row, 0, self.plan.k)
+            return (largest >> exact.MANTISSA_BITS) - exact.BIAS + bool(a.quantiser)  # which may round up
+
+        def step(block: Value, largest: Value) -> list[Value]:
+            stored = self.given[Role.A_SCALE].item(scale.offset(row, block, self.m, k))
+            return [largest.max(exact.magnitude(codecs.decode(stored, scale.dtype)))]
+
+        (largest,) = loop(0, ceil_div(k, self.block), 1, step, [constant(0, I32)])
+        return (largest >> exact.MANTISSA_BITS) - exact.BIAS + bits_above_one(a.element)
 
     def _outer_scale(self, scale: Scale, row: Value) -> Value:
         plan, quantiser = self.plan, self.plan.matmul.a.quantiser
@@ -100,15 +121,17 @@ class _Rows:
     def slots(self) -> int:
         return CHUNK // self.block
 
-    def _chunk(self, row: Value, start: Value, record: Size) -> None:
+    def _chunk(self, row: Value, start: Value, record: Size, lift: Value) -> None:
+        """`lift` multiplies the row's block scales or, if it has none, its values."""
         plan = self.plan
         length = (plan.k - start).min(CHUNK)
         if plan.scaling and (scale := block_scale(plan.matmul.a)):
             scales = plan.scaling.decode(self._block_scales(scale, row, start), scale.dtype)
+            scales, lift = scales * vectors.splat(lift, self.slots), constant(1.0, F32)
             scales = vectors.shuffle(scales, (at // self.block for at in range(0, CHUNK, plan.block)))
             for part, values in enumerate(plan.scaling.split(scales, 1 / plan.sum_gain)):
                 self.prepared.store(record + plan.part_at(part), values)
-        loop(0, length, plan.grain, lambda at: self._grain(row, start, at, record))
+        loop(0, length, plan.grain, lambda at: self._grain(row, start, at, record, lift * plan.a_gain))
 
     def _block_scales(self, scale: Scale, row: Value, start: Value) -> Value:
         """The stored scales of a chunk. Slots past the end of K repeat the last block, and are never used."""
@@ -135,7 +158,7 @@ class _Rows:
         self.factors.store(0, factors)
         return stored
 
-    def _grain(self, row: Value, start: Value, at: Value, record: Size) -> None:
+    def _grain(self, row: Value, start: Value, at: Value, record: Size, gain: Value) -> None:
         plan, engine = self.plan, self.plan.engine
         values = self.reader.values(self.given[Role.A], row, start + at)
         if quantiser := plan.matmul.a.quantiser:
@@ -143,7 +166,7 @@ class _Rows:
             values = codecs.decode(rules.element_code(quantiser, values, factor), plan.matmul.a.element)
             values = self._without_padding(values, start + at)
         order = [strip + k for strip in range(0, plan.grain, plan.strip_depth) for k in plan.decoder.order]
-        elements = vectors.shuffle(engine.narrow(values * plan.a_gain), order)
+        elements = vectors.shuffle(engine.narrow(values * vectors.splat(gain, plan.grain)), order)
         self.prepared.store(at // engine.depth + record, elements)
         if isinstance(engine, Bytes) and plan.has_starts:
             self.prepared.store(at // plan.block + record + plan.starts_at, engine.start(elements))

@@ -28,8 +28,9 @@ def build(product: Product, last_resort: bool) -> Value:
     steps_each = (steps := plan.padded_k // step) // product.splits(steps)
     splits = ceil_div(steps, steps_each)
     finishes = splits == 1 and matmul.result in dtypes.HIGH_PRECISION
-    sides = [product.a, product.b] if finishes else [_unscaled(plan, side) for side in (product.a, product.b)]
-    names, extras = "yx" if transposed else "xy", arguments if finishes else {}
+    scales = finishes or plan.leads_with_scale
+    sides = [product.a, product.b] if scales else [_unscaled(plan, side) for side in (product.a, product.b)]
+    names, extras = "yx" if transposed else "xy", arguments if scales else {}
     a = pointers(plan, names[0], sides[0], extras.get(Role.A_GLOBAL))
     b = pointers(plan, names[1], sides[1], extras.get(Role.B_GLOBAL))
     if matmul.bias and finishes:
@@ -54,7 +55,7 @@ def build(product: Product, last_resort: bool) -> Value:
         stages=tile.stages,
         last_resort=last_resort,
     )
-    return result if finishes else product.from_partial_sums(result)
+    return result if finishes else product.from_partial_sums(result, scaled=scales)
 
 
 def _unscaled(plan: GpuPlan, side: DeviceOperand) -> DeviceOperand:
@@ -94,6 +95,7 @@ def constants(plan: GpuPlan, tile: Tile, x: DeviceOperand, y: DeviceOperand) -> 
         "DECODED": plan.decoded and plan.decoded.name,
         **of_side("X", x),
         **of_side("Y", y),
+        "LEAD": plan.leads_with_scale,
         "PROMOTE": plan.promotes,
         "TILE_X": tile.x,
         "TILE_Y": tile.y,

@@ -17,8 +17,10 @@ from scaledmm.ir.types import F16, F32, I16, I32, Type
 from scaledmm.ir.values import Value, emit
 from scaledmm.kernels import codecs
 from scaledmm.kernels.gpu.matmul import flow, operands
+from scaledmm.kernels.gpu.matmul.decoders import lead, without_lead
 from scaledmm.kernels.gpu.matmul.operands import DeviceOperand, storage
 from scaledmm.kernels.gpu.matmul.plan import GpuPlan, ScalePlacement, padded_rows
+from scaledmm.kernels.gpu.matmul.product import stored_result
 from scaledmm.ops.matmul import Role
 
 Indexed = tuple[Value, str]  # a tensor and the letters that index it; r counts blocks along K, and s is within one
@@ -60,6 +62,8 @@ def _product(plan: GpuPlan, arguments: Mapping[Role, Value], few_rows: bool) -> 
     a = operands.arrange(plan, matmul.a, arguments[Role.A], arguments.get(Role.A_SCALE), rows.count)
     b = operands.arrange_b(plan, arguments, columns.count)
     sides = _Tiled(plan, a, rows).decoded_ahead(), _Tiled(plan, b, columns)
+    if plan.leads_with_scale:
+        sides[1].lead_with(arguments.get(Role.B_GLOBAL))
     shape, letters = [*rows.shape, *columns.shape], rows.letters + columns.letters
     finish = _epilogue(plan, sides, arguments)
     if plan.sums_blocks:
@@ -81,6 +85,13 @@ class _Tiled:
         self.elements = flow.view(side.elements, [*rows.shape, *depth], type), rows.letters + "rs"[-len(depth) :]
         self.ready = plan.decoded in (None, element) and self.scaling is not ScalePlacement.ELEMENTS
         self.scales = self._scales(side, depth[0])
+        self.leading: tuple[Indexed, dtypes.DType] | None = None  # the factor by whose `lead` it is decoded
+
+    def lead_with(self, global_scale: Value | None) -> None:
+        if self.scales and self.scaling is not ScalePlacement.ELEMENTS:
+            self.leading = self.scales, _scale_type(self)
+        elif global_scale is not None:
+            self.leading = (tensors.reshape(global_scale, []), ""), dtypes.F32
 
     def _scales(self, side: DeviceOperand, blocks: int) -> Indexed | None:
         scale, rows = side.operand.scale, self.rows
@@ -105,6 +116,7 @@ class _Tiled:
         if self.ready or self.plan.decoded is None:
             return elements
         folded = [self.cut(self.scales, blocks)] if self.scales and self.scaling is ScalePlacement.ELEMENTS else []
+        folded += [self.cut(self.leading[0], blocks)] if self.leading else []
         output = tensors.empty(self._sizes(elements[0]), storage(self.plan.decoded)), elements[1]
         return tensors.generic([elements, *folded], output, self._decode), elements[1]
 
@@ -125,6 +137,8 @@ class _Tiled:
         value = _decode_fp4(code) if element == dtypes.E2M1 else codecs.decode(code, element)
         if self.scaling is ScalePlacement.ELEMENTS and self.operand.scale:
             value *= codecs.decode(rest[0], self.operand.scale.dtype)
+        if self.leading:
+            value *= lead(codecs.decode(rest[-2], self.leading[1]))
         type = rest[-1].type
         # The value is exact in bfloat16, so its upper half is all of it.
         return (value.bitcast(I32) >> 16).to(I16).bitcast(type) if self.plan.decoded == dtypes.BF16 else value.to(type)
@@ -165,6 +179,8 @@ def _sum_by_blocks(plan: GpuPlan, sides: Sequence[_Tiled], shape: list[Size], le
     def add_block(block_sum: Value, *rest: Value) -> Value:
         *scales, total = rest
         factors = [codecs.decode(scale, _scale_type(side)) for scale, side in zip(scales, scaled, strict=True)]
+        if plan.leads_with_scale:
+            factors[0] = without_lead(factors[0])
         return total + block_sum * math.prod(factors[1:], start=factors[0])
 
     def step(first: Value, total: Value) -> list[Value]:
@@ -197,9 +213,9 @@ def _epilogue(plan: GpuPlan, sides: Sequence[_Tiled], arguments: Mapping[Role, V
 
     def element(total: Value, *rest: Value) -> Value:
         factors = [codecs.decode(value, dtype) for value, (_, dtype) in zip(rest, terms, strict=False)]
-        bias = factors.pop() if matmul.bias else None
-        total = math.prod(factors, start=total)
-        return codecs.encode(total if bias is None else total + bias, matmul.result)
+        if plan.leads_with_scale and not plan.sums_blocks:
+            factors[0] = without_lead(factors[0])
+        return stored_result(matmul, total, factors)
 
     def finish(sums: Value) -> Value:
         letters = rows.letters + columns.letters

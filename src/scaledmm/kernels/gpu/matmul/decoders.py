@@ -9,7 +9,7 @@ from scaledmm.core.dtypes import DType
 from scaledmm.ir import vectors
 from scaledmm.ir.types import F16, F32, I8, I16, I32
 from scaledmm.ir.values import Value, as_value, select
-from scaledmm.kernels import codecs
+from scaledmm.kernels import codecs, exact
 
 _SIGNS = 0x80008000
 
@@ -21,31 +21,46 @@ def narrowed(value: Value, dtype: DType) -> Value:
     return value.to(F16) if dtype == dtypes.F16 else value
 
 
-def decoded_pairs(word: Value, element: DType, decoded: DType, scale: Value | None, backend: str) -> list[Value]:
-    """The values in a word, times a float32 scale, two to a word. FP4 comes interleaved: 0, 4, 1, 5 and so on."""
+def lead(factor: Value) -> Value:
+    """The power of two in a float32, kept from 2^-64 to 1. Any element times it is exact in bfloat16."""
+    return (
+        (factor.bitcast(I32) & exact.INFINITY).max(exact.BIAS - 64 << exact.MANTISSA_BITS).min(exact.ONE).bitcast(F32)
+    )
+
+
+def without_lead(factor: Value) -> Value:
+    return factor * (2 * exact.ONE - lead(factor).bitcast(I32)).bitcast(F32)
+
+
+def decoded_pairs(
+    word: Value, element: DType, decoded: DType, scale: Value | None, gain: Value | None, backend: str
+) -> list[Value]:
+    """The values in a word, times a float32 scale and a `lead`, two to a word. FP4 comes in the order 0, 4, 1, 5..."""
     if element == decoded:
         return [word]
+    if gain is not None and (scale is not None or element != dtypes.E4M3):
+        scale, gain = gain if scale is None else scale * gain, None
     if element == dtypes.E2M1:
         pairs = [word << shift for shift in (12, 8, 4, 0)]
         if (backend, decoded) == ("cuda", dtypes.BF16):
             return [_fp4_in_bfloat16(pair, scale) for pair in pairs]
         values = [_halves(pair & _SIGNS | pair >> 3 & 0x0E000E00, 2.0**14) for pair in pairs]
     else:
-        values = [_bytes(word >> shift & 0xFF | (word >> shift & 0xFF00) << 8, element) for shift in (0, 16)]
+        values = [_bytes(word >> shift & 0xFF | (word >> shift & 0xFF00) << 8, element, gain) for shift in (0, 16)]
     return [_word([narrowed(x if scale is None else x * scale, decoded) for x in pair]) for pair in values]
 
 
-def _halves(word: Value, factor: float) -> list[Value]:
+def _halves(word: Value, factor: Value | float) -> list[Value]:
     """Set into a float16's fields, a code is its value times a power of two, subnormals included."""
     return [half.to(I16).bitcast(F16).to(F32) * factor for half in (word, word >> 16)]
 
 
-def _bytes(codes: Value, element: DType) -> list[Value]:
-    """`codes` has one in the low byte of each half."""
+def _bytes(codes: Value, element: DType, gain: Value | None) -> list[Value]:
+    """`codes` has one in the low byte of each half. Only E4M3 takes a gain, since it has a product to join."""
     if element == dtypes.E5M2:
         return _halves(codes << 8, 1.0)
     if element == dtypes.E4M3:
-        values = _halves(codes << 8 & _SIGNS | codes << 7 & 0x3F803F80, 2.0**8)
+        values = _halves(codes << 8 & _SIGNS | codes << 7 & 0x3F803F80, 2.0**8 if gain is None else gain * 2.0**8)
         return [select((codes >> 16 * i & 0x7F).eq(0x7F), float("nan"), x) for i, x in enumerate(values)]
     return [codecs.decode(code.to(I8), element) for code in (codes, codes >> 16)]
 

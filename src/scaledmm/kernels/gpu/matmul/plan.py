@@ -53,6 +53,16 @@ class GpuPlan:
         )
 
     @property
+    def leads_with_scale(self) -> bool:
+        """Whether B is decoded times the power of two in the factor that multiplies its sums, and those by the rest.
+
+        The sums of an A that may be as large as any float32 would overflow before that factor brought them down.
+        """
+        a, b = self.matmul.a, self.matmul.b
+        is_late = self.scaling(b) in (ScalePlacement.RESULT, ScalePlacement.BLOCK_SUMS) or b.global_scale
+        return a.scale is None and a.element in (F32, BF16) and b.element not in HIGH_PRECISION and is_late
+
+    @property
     def sums_blocks(self) -> bool:
         return ScalePlacement.BLOCK_SUMS in (self.scaling(self.matmul.a), self.scaling(self.matmul.b))
 

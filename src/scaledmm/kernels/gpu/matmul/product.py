@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scaledmm.core.dtypes import F32, DType
 from scaledmm.core.layouts import ceil_div
@@ -15,14 +14,22 @@ from scaledmm.ir.tensors import Size
 from scaledmm.ir.values import Value
 from scaledmm.kernels import codecs
 from scaledmm.kernels.gpu.matmul import operands
+from scaledmm.kernels.gpu.matmul.decoders import without_lead
 from scaledmm.kernels.gpu.matmul.operands import DeviceOperand
 from scaledmm.kernels.gpu.matmul.plan import GpuPlan, ScalePlacement
 from scaledmm.kernels.gpu.matmul.tiles import Tile
 from scaledmm.kernels.kernel import Rows
-from scaledmm.ops.matmul import Role
+from scaledmm.ops.matmul import Matmul, Role
 from scaledmm.targets.gpu import Gpu
 
 _MOST_SPLITS = 24
+
+
+def stored_result(matmul: Matmul, total: Value, terms: list[Value]) -> Value:
+    """The bias comes last. The factors meet first, so that a huge one and a tiny one cancel."""
+    if factors := terms[:-1] if matmul.bias else terms:
+        total *= functools.reduce(operator.mul, factors)
+    return codecs.encode(total + terms[-1] if matmul.bias else total, matmul.result)
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,11 @@ class Term:
     tensor: Value  # flat
     dtype: DType
     axis: int | None  # of the result, along which it varies
+    leads: bool = False  # whether B was decoded times its `lead`
+
+    def value(self, stored: Value) -> Value:
+        factor = codecs.decode(stored, self.dtype)
+        return without_lead(factor) if self.leads else factor
 
 
 @dataclass(frozen=True)
@@ -57,26 +69,28 @@ class Product:
 
     def terms(self) -> list[Term]:
         """The bias comes last."""
-        found = []
+        found, leads = [], self.plan.leads_with_scale and not self.plan.sums_blocks
         for axis, side in enumerate((self.a, self.b)):
             scale = side.operand.scale
             if scale and side.scales is not None and self.plan.scaling(side.operand) is ScalePlacement.RESULT:
                 flat = tensors.reshape(side.scales, [tensors.dim(side.scales, 0)])
                 found.append(Term(flat, scale.dtype, None if operands.is_single(scale) else axis))
         found += [Term(self.arguments[r], F32, None) for r in (Role.A_GLOBAL, Role.B_GLOBAL) if r in self.arguments]
+        if leads:  # A has no scale, so this is B's
+            found[0] = replace(found[0], leads=True)
         bias = self.plan.matmul.bias
         return found + ([Term(self.arguments[Role.BIAS], bias, 1)] if bias else [])
 
     def finished(self, total: Value, terms: list[Term], read: Callable[[int, Size], Value], *at: Value) -> Value:
         """The stored result `at` a row and a column. `read(i, index)` gives an element of `terms[i]`."""
-        factors = [codecs.decode(read(i, 0 if x.axis is None else at[x.axis]), x.dtype) for i, x in enumerate(terms)]
-        bias = factors.pop() if self.plan.matmul.bias else None
-        total = math.prod(factors, start=total)
-        return codecs.encode(total if bias is None else total + bias, self.plan.matmul.result)
+        values = [x.value(read(i, 0 if x.axis is None else at[x.axis])) for i, x in enumerate(terms)]
+        return stored_result(self.plan.matmul, total, values)
 
-    def from_partial_sums(self, sums: Value) -> Value:
+    def from_partial_sums(self, sums: Value, scaled: bool = False) -> Value:
         """The result, from float32 sums [splits, M, N]. They are added in one order, so every run gives the same."""
         terms, splits = self.terms(), range(sums.type.shape[0] or 0)
+        if scaled:  # then only the bias is left
+            terms = terms[-1:] if self.plan.matmul.bias else []
 
         def element(*at: Value) -> Value:
             total = functools.reduce(operator.add, (tensors.extract(sums, split, *at) for split in splits))

@@ -22,7 +22,7 @@ from scaledmm.ir.values import Value, as_value, select
 from scaledmm.kernels import codecs
 from scaledmm.kernels.gpu import grids, threads
 from scaledmm.kernels.gpu.matmul import fragments
-from scaledmm.kernels.gpu.matmul.decoders import decoded_pairs
+from scaledmm.kernels.gpu.matmul.decoders import decoded_pairs, lead, without_lead
 from scaledmm.kernels.gpu.matmul.operands import DeviceOperand, storage
 from scaledmm.kernels.gpu.matmul.plan import ScalePlacement
 from scaledmm.kernels.gpu.matmul.product import Product
@@ -37,7 +37,7 @@ def build(product: Product) -> Value:
     run = math.gcd(_RUN, plan.block // unit.groups) if plan.sums_blocks and plan.block else _RUN
     steps = plan.padded_k // (run * unit.groups)
     splits, tokens = product.splits(steps), unit.tokens if product.rows is Rows.ONE else tile.y
-    block, terms = threads.Block(product.gpu, tile.warps), product.terms() if splits == 1 else []
+    block, terms = threads.Block(product.gpu, tile.warps), [x for x in product.terms() if splits == 1 or x.leads]
     sides = [_tensors(product, side) for side in (product.a, product.b)]
     inputs = [*sides[0], *sides[1], *(term.tensor for term in terms)]
 
@@ -46,7 +46,16 @@ def build(product: Product) -> Value:
         a, b, rest = *([next(given) for _ in side] for side in sides), list(given)
         per_row = ceil_div(as_value(columns), tile.x).max(1)
         first = workgroup(0) // per_row * tokens, workgroup(0) % per_row * tile.x
-        warp = _Warp(product, unit, block, _Side(product.a, *a), _Side(product.b, *b), (rows, columns), first, run)
+        both = _Side(product.a, *a), _Side(product.b, *b)
+
+        def gain(column: Value, k: Value) -> Value | None:
+            if not plan.leads_with_scale:
+                return None
+            if plan.sums_blocks:
+                return lead(both[1].scale(column, k // (plan.block or 1)))
+            return lead(codecs.decode(rest[0].item(0 if terms[0].axis is None else column), terms[0].dtype))
+
+        warp = _Warp(product, unit, block, *both, (rows, columns), first, run, gain)
 
         def store(row: Value, column: Value, total: Value) -> None:
             if splits == 1:
@@ -99,6 +108,7 @@ class _Warp:
     sizes: tuple[Size, Size]
     first: tuple[Value, Value]  # the block's first rows of A and of B
     run_length: int
+    gain: Callable[[Value, Value], Value | None]  # by which a row of B is decoded, at a place along K
 
     def run(self, tokens: int, steps: int, splits: int, store: Callable[[Value, Value, Value], None]) -> None:
         tile, lanes, thread = self.product.tile, self.block.gpu.lanes, self.block.thread()
@@ -169,10 +179,10 @@ class _Warp:
         words, block = self.b.words(row, k, self.run_length), plan.block or 1
         folds, shares = plan.scaling(operand) is ScalePlacement.ELEMENTS, math.gcd(block, self.run_length)
         scale = functools.cache(lambda offset: self.b.scale(row, (k + offset) // block) if folds else None)
-        pairs = []
+        pairs, gain = [], self.gain(row, k)
         for offset, word in zip(range(0, self.run_length, self.run_length // len(words)), words, strict=True):
             pairs += decoded_pairs(
-                word, operand.element, plan.decoded, scale(offset - offset % shares), self.block.gpu.backend
+                word, operand.element, plan.decoded, scale(offset - offset % shares), gain, self.block.gpu.backend
             )
         return pairs
 
@@ -182,4 +192,4 @@ class _Warp:
             for axis, side in enumerate((self.a, self.b))
             if self.product.plan.scaling(side.of.operand) is ScalePlacement.BLOCK_SUMS
         ]
-        return functools.reduce(operator.mul, scaled)
+        return without_lead(scaled[0]) if self.product.plan.leads_with_scale else functools.reduce(operator.mul, scaled)

@@ -31,10 +31,15 @@ def build(matmul: Matmul, given: Mapping[Role, Value], successor: bool = False) 
         _Side(operand, given[elements], given.get(scales), given.get(outer))
         for operand, (elements, scales, outer) in zip((matmul.a, matmul.b), SIDES, strict=True)
     )
-    total = _successor_product(a, b) if successor else _product(a, b)
-    if factors := _outer_factors(a, b):
-        # The factors meet first, so that a huge one on one side and a tiny one on the other cancel.
-        total = tosa.mul(total, functools.reduce(tosa.mul, factors))
+    if _may_be_huge(a.operand) and not _outer_factors(a) and (factors := _outer_factors(b)):
+        # B is scaled first, as in eager, since the sum of unscaled products could overflow.
+        x, y = _dequantised(a), tosa.mul(_dequantised(b), functools.reduce(tosa.mul, factors))
+        total = tosa.matmul(x, y if successor else tosa.transposed(y), b_is_transposed=successor)
+    else:
+        total = _successor_product(a, b) if successor else _product(a, b)
+        if factors := _outer_factors(a) + [tosa.reshape(x, [1, 1, tosa.size(x, 1)]) for x in _outer_factors(b)]:
+            # The factors meet first, so that a huge one on one side and a tiny one on the other cancel.
+            total = tosa.mul(total, functools.reduce(tosa.mul, factors))
     if Role.BIAS in given:
         total = tosa.add(total, tosa.cast(given[Role.BIAS], dtypes.F32))
     return rounded(total, matmul.result)
@@ -80,11 +85,13 @@ def _dequantised(side: _Side) -> Value:
     return tosa.reshape(tosa.mul(tosa.reshape(values, [rows, blocks, k // blocks]), scales), [1, rows, k])
 
 
-def _outer_factors(a: _Side, b: _Side) -> list[Value]:
-    """The scales that are the same along K, shaped to multiply the [1, M, N] result."""
-    factors = [side.global_scale for side in (a, b) if side.global_scale is not None]
-    for side in a, b:
-        if side.scales is not None and not scales_along_k(side.operand):
-            scales = tosa.cast(side.scales, dtypes.F32)
-            factors.append(scales if side is a else tosa.reshape(scales, [1, 1, tosa.size(scales, 1)]))
+def _outer_factors(side: _Side) -> list[Value]:
+    """The scales that are the same along K, shaped to multiply the operand."""
+    factors = [] if side.global_scale is None else [side.global_scale]
+    if side.scales is not None and not scales_along_k(side.operand):
+        factors.append(tosa.cast(side.scales, dtypes.F32))
     return factors
+
+
+def _may_be_huge(operand: Operand) -> bool:
+    return (operand.scale.dtype if operand.scale else operand.element) in (dtypes.F32, dtypes.BF16)

@@ -5,53 +5,83 @@
 import triton
 import triton.language as tl
 
-from .matmul import finish, tile_indices
+from .matmul import finish, outer_factors, tile_indices
 
 
 @triton.jit
 def decoding_matmul(
     x, x_scale, x_global, x_bias, y, y_scale, y_global, y_bias, out, x_rows, y_rows, start, stop,
-    K: tl.constexpr, BLOCK: tl.constexpr, DECODED: tl.constexpr,
+    K: tl.constexpr, BLOCK: tl.constexpr, DECODED: tl.constexpr, LEAD: tl.constexpr,
     X_FORMAT: tl.constexpr, X_SCALE_FORMAT: tl.constexpr, Y_FORMAT: tl.constexpr, Y_SCALE_FORMAT: tl.constexpr,
     X_SCALING: tl.constexpr, Y_SCALING: tl.constexpr, TRANSPOSED: tl.constexpr,
     TILE_X: tl.constexpr, TILE_Y: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
-    """X times Y transposed. A format is the name of a low-precision type, whose pointer is one to bytes."""
+    """X times Y transposed. A format is the name of a low-precision type, whose pointer is one to bytes.
+
+    With LEAD, B is decoded times the power of two in the factor of its sums: see `GpuPlan.leads_with_scale`.
+    """
+    X_LEADS: tl.constexpr = LEAD and TRANSPOSED
+    Y_LEADS: tl.constexpr = LEAD and not TRANSPOSED
+    BY_BLOCKS: tl.constexpr = X_SCALING == "BLOCK_SUMS" or Y_SCALING == "BLOCK_SUMS"
     x_index, y_index = tile_indices(x_rows, y_rows, TILE_X, TILE_Y)
     x_row, y_row = tl.minimum(x_index, x_rows - 1).to(tl.int64), tl.minimum(y_index, y_rows - 1).to(tl.int64)
     total = tl.zeros((TILE_X, TILE_Y), tl.float32)
+    x_gain = _lead(outer_factors(x_scale, x_global, x_row, X_SCALING), X_LEADS)
+    y_gain = _lead(outer_factors(y_scale, y_global, y_row, Y_SCALING), Y_LEADS)
     for k in range(start, stop, TILE_K):
-        left = _tile(x, x_scale, x_row, k, K, BLOCK, TILE_K, X_FORMAT, X_SCALE_FORMAT, X_SCALING, DECODED)
-        right = _tile(y, y_scale, y_row, k, K, BLOCK, TILE_K, Y_FORMAT, Y_SCALE_FORMAT, Y_SCALING, DECODED).T
-        if X_SCALING == "BLOCK_SUMS" or Y_SCALING == "BLOCK_SUMS":
+        if BY_BLOCKS:
             left_scale = _sum_scale(x_scale, x_row, k, K, BLOCK, X_SCALE_FORMAT, X_SCALING)
             right_scale = _sum_scale(y_scale, y_row, k, K, BLOCK, Y_SCALE_FORMAT, Y_SCALING)
+            x_gain, y_gain = _lead(left_scale, X_LEADS), _lead(right_scale, Y_LEADS)
+        left = _tile(x, x_scale, x_gain, x_row, k, K, BLOCK, TILE_K, X_FORMAT, X_SCALE_FORMAT, X_SCALING, DECODED)
+        right = _tile(y, y_scale, y_gain, y_row, k, K, BLOCK, TILE_K, Y_FORMAT, Y_SCALE_FORMAT, Y_SCALING, DECODED).T
+        if BY_BLOCKS:
+            left_scale, right_scale = _without_lead(left_scale, X_LEADS), _without_lead(right_scale, Y_LEADS)
             total += tl.dot(left, right, input_precision="ieee") * (left_scale[:, None] * right_scale[None, :])
         else:
             total = tl.dot(left, right, total, input_precision="ieee")
-    finish(
-        total, x_scale, x_global, x_bias, y_scale, y_global, y_bias, out, x_rows, y_rows, x_index, y_index,
-        x_row, y_row, X_SCALING, Y_SCALING, TRANSPOSED,
-    )  # fmt: skip
+    x_factors = _without_lead(outer_factors(x_scale, x_global, x_row, X_SCALING), X_LEADS and not BY_BLOCKS)
+    y_factors = _without_lead(outer_factors(y_scale, y_global, y_row, Y_SCALING), Y_LEADS and not BY_BLOCKS)
+    finish(total, x_factors, x_bias, y_factors, y_bias, out, x_rows, y_rows, x_index, y_index, x_row, y_row, TRANSPOSED)
+
+
+@triton.jit
+def _lead(factors, LEADS: tl.constexpr):
+    """The power of two in each, kept from 2^-64 to 1."""
+    if LEADS:
+        bits = tl.minimum(tl.maximum(factors.to(tl.int32, bitcast=True) & 255 << 23, 63 << 23), 127 << 23)
+        found = bits.to(tl.float32, bitcast=True)
+    else:
+        found = tl.full(factors.shape, 1, tl.float32)
+    return found
+
+
+@triton.jit
+def _without_lead(factors, LEADS: tl.constexpr):
+    return factors * ((254 << 23) - _lead(factors, LEADS).to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _tile(
-    elements, scales, rows, k, K: tl.constexpr, BLOCK: tl.constexpr, TILE_K: tl.constexpr,
+    elements, scales, gains, rows, k, K: tl.constexpr, BLOCK: tl.constexpr, TILE_K: tl.constexpr,
     FORMAT: tl.constexpr, SCALE_FORMAT: tl.constexpr, SCALING: tl.constexpr, DECODED: tl.constexpr,
 ):  # fmt: skip
+    """Each row is multiplied by its gain, which joins the block scales, or else a product that decoding has anyway."""
+    gain = 1.0 if SCALING == "ELEMENTS" else gains[:, None]
     if FORMAT == "pairs of bfloat16" or FORMAT == "pairs of float16":
         values = _interleaved(elements, rows, k, K, TILE_K, FORMAT)
+        if SCALING != "ELEMENTS":
+            values *= _upper_half(gain) if values.dtype == tl.bfloat16 else gain
     elif FORMAT == "float4_e2m1fn_x2":
         pairs = tl.load(elements + rows[:, None] * (K // 2) + k // 2 + tl.arange(0, TILE_K // 2)[None, :])
-        values = decode(tl.join(pairs & 15, pairs >> 4).reshape(rows.shape[0], TILE_K), FORMAT)
+        values = decode(tl.join(pairs & 15, pairs >> 4).reshape(rows.shape[0], TILE_K), FORMAT, gain)
     else:
-        values = decode(tl.load(elements + rows[:, None] * K + k + tl.arange(0, TILE_K)[None, :]), FORMAT)
+        values = decode(tl.load(elements + rows[:, None] * K + k + tl.arange(0, TILE_K)[None, :]), FORMAT, gain)
     if SCALING == "ELEMENTS":
         BLOCKS: tl.constexpr = (TILE_K + BLOCK - 1) // BLOCK
         first = tl.multiple_of(k // BLOCK, BLOCKS)
         stored = tl.load(scales + rows[:, None] * (K // BLOCK) + first + tl.arange(0, BLOCKS)[None, :])
-        factors = decode(stored, SCALE_FORMAT)
+        factors = decode(stored, SCALE_FORMAT).to(tl.float32) * gains[:, None]
         if values.dtype == tl.bfloat16:
             factors = _upper_half(factors)
         values = values.reshape(rows.shape[0], BLOCKS, TILE_K // BLOCKS) * factors[:, :, None]
@@ -101,37 +131,37 @@ def _sum_scale(scales, rows, k, K: tl.constexpr, BLOCK: tl.constexpr, FORMAT: tl
 
 
 @triton.jit
-def decode(stored, FORMAT: tl.constexpr):
-    """Low-precision codes as float32. Other values stay as they are."""
+def decode(stored, FORMAT: tl.constexpr, gain=1.0):
+    """Low-precision codes as float32, times a gain of at most 1. Other values stay as they are."""
     if FORMAT is None:
         values = stored
     else:
         codes = stored.to(tl.uint32) & 255
         if FORMAT == "float8_e8m0fnu":
             bits = tl.where(codes == 0, 1 << 22, tl.where(codes == 255, 0x7FC00000, codes << 23))
-            values = bits.to(tl.float32, bitcast=True)
+            values = bits.to(tl.float32, bitcast=True) * gain
         elif FORMAT == "float4_e2m1fn_x2":
-            values = _number(codes, 3, 1, 1)
+            values = _number(codes, gain, 3, 1, 1)
         elif FORMAT == "float6_e2m3fn":
-            values = _number(codes, 5, 3, 1)
+            values = _number(codes, gain, 5, 3, 1)
         elif FORMAT == "float6_e3m2fn":
-            values = _number(codes, 5, 2, 3)
+            values = _number(codes, gain, 5, 2, 3)
         elif FORMAT == "mxint8":
-            values = stored.to(tl.int8, bitcast=True).to(tl.float32) * 2.0**-6
+            values = stored.to(tl.int8, bitcast=True).to(tl.float32) * (gain * 2.0**-6)
         elif FORMAT == "float8_e4m3fn":
-            values = tl.where(codes & 127 == 127, float("nan"), _number(codes, 7, 3, 7))
+            values = tl.where(codes & 127 == 127, float("nan"), _number(codes, gain, 7, 3, 7))
         elif FORMAT == "float8_e5m2":
-            values = (codes << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+            values = (codes << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * gain
         elif FORMAT == "float8_e4m3fnuz":
-            values = tl.where(codes == 128, float("nan"), _number(codes, 7, 3, 8))
+            values = tl.where(codes == 128, float("nan"), _number(codes, gain, 7, 3, 8))
         else:
             tl.static_assert(FORMAT == "float8_e5m2fnuz")
-            values = tl.where(codes == 128, float("nan"), _number(codes, 7, 2, 16))
+            values = tl.where(codes == 128, float("nan"), _number(codes, gain, 7, 2, 16))
     return values
 
 
 @triton.jit
-def _number(codes, MAGNITUDE_BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr, BIAS: tl.constexpr):
+def _number(codes, gain, MAGNITUDE_BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr, BIAS: tl.constexpr):
     """With its fields in a float32's, a code is its value times 2^(BIAS - 127), subnormals included."""
     bits = codes >> MAGNITUDE_BITS << 31 | (codes & (1 << MAGNITUDE_BITS) - 1) << 23 - MANTISSA_BITS
-    return bits.to(tl.float32, bitcast=True) * 2.0 ** (127 - BIAS)
+    return bits.to(tl.float32, bitcast=True) * (gain * 2.0 ** (127 - BIAS))

@@ -14,7 +14,7 @@ def grouped_matmul(
     a, a_scale, a_global, b, b_scale, b_global, bias, offsets, out, m,
     GROUPS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr,
     A_WIDTH: tl.constexpr, A_SCALES: tl.constexpr, B_WIDTH: tl.constexpr, B_SCALES: tl.constexpr,
-    FORMAT: tl.constexpr, PER_BYTE: tl.constexpr, PROMOTE: tl.constexpr, DECODED: tl.constexpr,
+    FORMAT: tl.constexpr, PER_BYTE: tl.constexpr, PROMOTE: tl.constexpr, DECODED: tl.constexpr, LEAD: tl.constexpr,
     X_FORMAT: tl.constexpr, X_SCALE_FORMAT: tl.constexpr, Y_FORMAT: tl.constexpr, Y_SCALE_FORMAT: tl.constexpr,
     X_SCALING: tl.constexpr, Y_SCALING: tl.constexpr, TRANSPOSED: tl.constexpr,
     TILE_X: tl.constexpr, TILE_Y: tl.constexpr, TILE_K: tl.constexpr,
@@ -53,7 +53,7 @@ def grouped_matmul(
             )  # fmt: skip
         else:
             decoding_matmul(
-                *operands, 0, K, K, BLOCK, DECODED, X_FORMAT, X_SCALE_FORMAT, Y_FORMAT, Y_SCALE_FORMAT,
+                *operands, 0, K, K, BLOCK, DECODED, LEAD, X_FORMAT, X_SCALE_FORMAT, Y_FORMAT, Y_SCALE_FORMAT,
                 X_SCALING, Y_SCALING, TRANSPOSED, TILE_X, TILE_Y, TILE_K,
             )  # fmt: skip
 

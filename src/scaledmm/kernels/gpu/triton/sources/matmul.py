@@ -40,20 +40,18 @@ def matmul(
             total += tl.dot(left, right, max_num_imprecise_acc=TILE_K)
         else:
             total = tl.dot(left, right, total)
-    finish(
-        total, x_scale, x_global, x_bias, y_scale, y_global, y_bias, out, x_rows, y_rows, x_index, y_index,
-        x_row, y_row, X_SCALING, Y_SCALING, TRANSPOSED,
-    )  # fmt: skip
+    x_factors = outer_factors(x_scale, x_global, x_row, X_SCALING)
+    y_factors = outer_factors(y_scale, y_global, y_row, Y_SCALING)
+    finish(total, x_factors, x_bias, y_factors, y_bias, out, x_rows, y_rows, x_index, y_index, x_row, y_row, TRANSPOSED)
 
 
 @triton.jit
 def finish(
-    total, x_scale, x_global, x_bias, y_scale, y_global, y_bias, out, x_rows, y_rows, x_index, y_index, x_row, y_row,
-    X_SCALING: tl.constexpr, Y_SCALING: tl.constexpr, TRANSPOSED: tl.constexpr,
+    total, x_factors, x_bias, y_factors, y_bias, out, x_rows, y_rows, x_index, y_index, x_row, y_row,
+    TRANSPOSED: tl.constexpr,
 ):  # fmt: skip
-    """Applies what is the same along K to a tile's sums, and stores them."""
-    total = _scaled(total, x_scale, x_global, x_row[:, None], X_SCALING)
-    total = _scaled(total, y_scale, y_global, y_row[None, :], Y_SCALING)
+    """Scales a tile's sums, and stores them. The factors meet first, so that a huge one and a tiny one cancel."""
+    total *= x_factors[:, None] * y_factors[None, :]
     if x_bias is not None:
         total += tl.load(x_bias + x_row[:, None]).to(tl.float32)
     if y_bias is not None:
@@ -82,11 +80,13 @@ def _block_scale(scales, block, index, rows, BLOCKS: tl.constexpr, SCALING: tl.c
 
 
 @triton.jit
-def _scaled(total, scales, global_scale, rows, SCALING: tl.constexpr):
+def outer_factors(scales, global_scale, rows, SCALING: tl.constexpr):
+    """For each row, the product of the scales that are the same along K."""
+    factors = tl.full(rows.shape, 1, tl.float32)
     if SCALING == "RESULT":
-        total *= tl.load(scales + rows).to(tl.float32)
+        factors *= tl.load(scales + rows).to(tl.float32)
     if SCALING == "SINGLE":
-        total *= tl.load(scales).to(tl.float32)
+        factors *= tl.load(scales).to(tl.float32)
     if global_scale is not None:
-        total *= tl.load(global_scale)
-    return total
+        factors *= tl.load(global_scale)
+    return factors

@@ -13,7 +13,7 @@ from .matmul import matmul
 def plain_matmul(
     x, x_scale, x_global, x_bias, y, y_scale, y_global, y_bias, out, x_rows, y_rows,
     K: tl.constexpr, SPLIT_K: tl.constexpr, BLOCK: tl.constexpr,
-    FORMAT: tl.constexpr, PER_BYTE: tl.constexpr, PROMOTE: tl.constexpr, DECODED: tl.constexpr,
+    FORMAT: tl.constexpr, PER_BYTE: tl.constexpr, PROMOTE: tl.constexpr, DECODED: tl.constexpr, LEAD: tl.constexpr,
     X_FORMAT: tl.constexpr, X_SCALE_FORMAT: tl.constexpr, Y_FORMAT: tl.constexpr, Y_SCALE_FORMAT: tl.constexpr,
     X_SCALING: tl.constexpr, Y_SCALING: tl.constexpr, TRANSPOSED: tl.constexpr,
     TILE_X: tl.constexpr, TILE_Y: tl.constexpr, TILE_K: tl.constexpr,
@@ -35,6 +35,6 @@ def plain_matmul(
         )  # fmt: skip
     else:
         decoding_matmul(
-            *operands, start, stop, K, BLOCK, DECODED, X_FORMAT, X_SCALE_FORMAT, Y_FORMAT, Y_SCALE_FORMAT,
+            *operands, start, stop, K, BLOCK, DECODED, LEAD, X_FORMAT, X_SCALE_FORMAT, Y_FORMAT, Y_SCALE_FORMAT,
             X_SCALING, Y_SCALING, TRANSPOSED, TILE_X, TILE_Y, TILE_K,
         )  # fmt: skip
