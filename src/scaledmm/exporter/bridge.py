@@ -16,7 +16,7 @@ def builtin_type(value: mlir.Value, operation: mlir.Operation) -> Type:
     found = TorchTensor.of(value.type)
     if found is None or found.shape is None or found.dtype is None:
         raise refusal(Diagnostic(origin(operation), f"{value.type} lacks a rank or a dtype"))
-    return tensor(found.shape, Type(found.element.removeprefix("s")))
+    return tensor(found.shape, Type(found.element.removeprefix("s").removeprefix("u")))
 
 
 def to_tosa(value: Value, operation: mlir.Operation) -> Value:

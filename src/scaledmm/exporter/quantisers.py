@@ -1,6 +1,6 @@
 """The quantisers in TOSA.
 
-Elements times scales are eager's values, unless a block is not finite or its scale is subnormal.
+Elements times scales are eager's values. A block for which those overflow float32 becomes NaN or infinite.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from scaledmm.core.operands import Quantiser
 from scaledmm.core.quantisers import RULES, Method, Rule
 from scaledmm.core.recipes import MX_SCALE
 from scaledmm.exporter import arithmetic
-from scaledmm.exporter.arithmetic import Floats, divide, divide_by_number
+from scaledmm.exporter.arithmetic import Numbers, divide, divide_by_number
 from scaledmm.ir import tosa
 from scaledmm.ir.values import Value, emit
 
@@ -26,20 +26,21 @@ _LEAST_E8M0 = 2.0**-127
 class _Blocks:
     rule: Rule
     source: DType
-    x: Floats  # [rows, blocks, block]
-    largest: Floats
-    g: Floats
+    x: Numbers  # [rows, blocks, block]
+    largest: Numbers
+    g: Numbers
 
     @property
-    def top_power(self) -> float:
-        return float(2 ** math.floor(math.log2(self.rule.top)))
+    def unit(self) -> float:
+        """MX scales come times this, half the top power of two, so that none is subnormal or infinite."""
+        return 2.0 ** (math.floor(math.log2(self.rule.top)) - 1)
 
-    def ratio(self) -> Floats:
+    def ratio(self) -> Numbers:
         return divide_by_number(self.largest, self.rule.top)
 
 
-# A method gives the scales and the scaled values. MX scales come times `top_power`, so that none is subnormal.
-_Method = Callable[[_Blocks], tuple[Floats, Floats]]
+# A method gives the scales and the scaled values.
+_Method = Callable[[_Blocks], tuple[Numbers, Numbers]]
 
 
 def stored_element(quantiser: Quantiser) -> DType:
@@ -52,15 +53,15 @@ def quantise(quantiser: Quantiser, x: Value, calibration: Value | None, successo
     """The elements of `x` [1, M, K], and then their scales, unless the elements' type carries them."""
     rule, rows, k = RULES[quantiser.rule], tosa.size(x, 1), x.type.shape[2] or 0
     block = rule.scale.block_k or k
-    values = Floats(tosa.reshape(tosa.cast(x, dtypes.F32), [rows, k // block, block]))
+    values = Numbers(tosa.reshape(tosa.cast(x, dtypes.F32), [rows, k // block, block]))
     largest = values.apply("abs").largest(2)
     largest = largest if rule.scale.block_rows else largest.largest(0)
-    g = values.like(1.0) if calibration is None else Floats(calibration)
+    g = values.like(1.0) if calibration is None else Numbers(calibration)
     blocks = _Blocks(rule, quantiser.source, values, largest, g)
     scales, scaled = _METHODS[rule.method](blocks)
     elements = arithmetic.rounded_to(scaled, rule.element, rule.top)
     if rule.scale == MX_SCALE:
-        dequantised = elements * (1 / blocks.top_power) * scales
+        dequantised = elements * (1 / blocks.unit) * scales
         return _block_scaled(tosa.reshape(dequantised.value, [1, rows, k]), rule.element, successor)
     return [
         tosa.cast(tosa.reshape(elements.value, [1, rows, k]), stored_element(quantiser)),
@@ -75,24 +76,24 @@ def _block_scaled(values: Value, element: DType, successor: bool) -> list[Value]
     return list(tosa.cast_to_block_scaled(values, element))
 
 
-def _dividing(scale: Callable[[_Blocks], Floats]) -> _Method:
-    def method(blocks: _Blocks) -> tuple[Floats, Floats]:
+def _dividing(scale: Callable[[_Blocks], Numbers]) -> _Method:
+    def method(blocks: _Blocks) -> tuple[Numbers, Numbers]:
         scales = scale(blocks)
         return scales, divide(blocks.x, scales)
 
     return method
 
 
-def _ratio(blocks: _Blocks) -> Floats:
+def _ratio(blocks: _Blocks) -> Numbers:
     ratio = blocks.ratio()
-    return ratio.if_above(0.0, ratio, blocks.rule.zero_scale)
+    return ratio.eq(0).choose(blocks.rule.zero_scale, ratio)
 
 
-def _bounded_ratio(blocks: _Blocks) -> Floats:
+def _bounded_ratio(blocks: _Blocks) -> Numbers:
     return divide_by_number(blocks.largest.max(1e-12).min(blocks.g), blocks.rule.top)
 
 
-def _power_of_two_ratio(blocks: _Blocks) -> Floats:
+def _power_of_two_ratio(blocks: _Blocks) -> Numbers:
     ratio = divide_by_number(blocks.largest.max(1e-4), blocks.rule.top)
     factor, inverse = arithmetic.moderators(ratio)
     return arithmetic.power_above(ratio * factor) * inverse
@@ -101,11 +102,11 @@ def _power_of_two_ratio(blocks: _Blocks) -> Floats:
 def _power_of_two(rounds_up_from: Callable[[Rule], float], least_divisor: float) -> _Method:
     """The exponent of the largest magnitude, plus one from a given significand on."""
 
-    def method(blocks: _Blocks) -> tuple[Floats, Floats]:
+    def method(blocks: _Blocks) -> tuple[Numbers, Numbers]:
         factor, inverse = arithmetic.moderators(blocks.largest)
         size = blocks.largest * factor
         below = arithmetic.power_below(size)
-        scales = _in_range((below * rounds_up_from(blocks.rule)).if_above(size, below, below * 2.0) * inverse, blocks)
+        scales = _in_range((below * rounds_up_from(blocks.rule)).if_above(size, below * 0.5, below) * inverse, blocks)
         return scales, blocks.x * _reciprocal(scales, blocks).min(1 / least_divisor)
 
     return method
@@ -116,7 +117,7 @@ def _half_a_step_below_two(rule: Rule) -> float:
     return 2 - 0.5 ** (rule.element.encoding.mantissa_bits + 1)
 
 
-def _ratio_ceil(blocks: _Blocks) -> tuple[Floats, Floats]:
+def _ratio_ceil(blocks: _Blocks) -> tuple[Numbers, Numbers]:
     """Just above a power of two, torchao's float32 logarithm rounds down. It does not scale by the least scale."""
     ratio = blocks.ratio().max(_LEAST_E8M0)
     factor, inverse = arithmetic.moderators(ratio)
@@ -124,23 +125,24 @@ def _ratio_ceil(blocks: _Blocks) -> tuple[Floats, Floats]:
     below, log2_e = arithmetic.power_below(size), math.log2(math.e)
     exponent = ((below.apply("log") - factor.apply("log")) * log2_e + 0.5).apply("floor")
     logarithm = exponent + (size * below.apply("reciprocal") - 1.0) * log2_e
-    scales = _in_range(logarithm.if_above(exponent, below * 2.0, below) * blocks.top_power * inverse, blocks)
-    return scales, blocks.x * scales.if_above(_LEAST_E8M0 * blocks.top_power, _reciprocal(scales, blocks), 1.0)
+    scales = _in_range(logarithm.if_above(exponent, below * 2.0, below) * blocks.unit * inverse, blocks)
+    return scales, blocks.x * scales.if_above(_LEAST_E8M0 * blocks.unit, _reciprocal(scales, blocks), 1.0)
 
 
-def _in_range(scales: Floats, blocks: _Blocks) -> Floats:
-    return scales.max(_LEAST_E8M0 * blocks.top_power).min(2.0**127)
+def _in_range(scales: Numbers, blocks: _Blocks) -> Numbers:
+    return scales.max(_LEAST_E8M0 * blocks.unit).min(2.0**127)
 
 
-def _reciprocal(scales: Floats, blocks: _Blocks) -> Floats:
-    return (scales * 0.5).apply("reciprocal") * (blocks.top_power / 2)
+def _reciprocal(scales: Numbers, blocks: _Blocks) -> Numbers:
+    factor = scales.if_above(1.0, 0.5, 1.0)  # the reciprocal of the largest would be subnormal
+    return (scales * factor).apply("reciprocal") * (factor * blocks.unit)
 
 
-def _e4m3(x: Floats) -> Floats:
+def _e4m3(x: Numbers) -> Numbers:
     return arithmetic.rounded_to(x, dtypes.E4M3, 448.0)
 
 
-def _nv_reciprocal(blocks: _Blocks) -> tuple[Floats, Floats]:
+def _nv_reciprocal(blocks: _Blocks) -> tuple[Numbers, Numbers]:
     ratio, inverse = blocks.ratio(), blocks.g
     if blocks.rule.calibrated:
         ratio, inverse = divide(ratio, blocks.g), divide(ratio.like(1.0), blocks.g)
@@ -148,15 +150,15 @@ def _nv_reciprocal(blocks: _Blocks) -> tuple[Floats, Floats]:
     return scales, blocks.x * arithmetic.divide_moderate(inverse, scales)
 
 
-def _nv_divided(blocks: _Blocks) -> tuple[Floats, Floats]:
+def _nv_divided(blocks: _Blocks) -> tuple[Numbers, Numbers]:
     scales = _e4m3(blocks.g * blocks.ratio())
-    scales = scales.if_above(0.0, scales, 0.125)
+    scales = scales.eq(0).choose(0.125, scales)
     return scales, divide(blocks.x, divide(scales, blocks.g))
 
 
-def _nv_multiplied(blocks: _Blocks) -> tuple[Floats, Floats]:
+def _nv_multiplied(blocks: _Blocks) -> tuple[Numbers, Numbers]:
     wanted = divide(blocks.largest, blocks.g * blocks.rule.top).max(2.0**-9)
-    scales = _e4m3(blocks.largest.if_above(0.0, wanted, 1.0))
+    scales = _e4m3(blocks.largest.eq(0).choose(1.0, wanted))
     return scales, divide(blocks.x, scales * blocks.g)
 
 

@@ -17,7 +17,7 @@ from scaledmm.ir import tosa, tosa_faults
 from scaledmm.ir.bindings import mlir, run_passes
 from scaledmm.ir.program import Program, before, erase_dead, operands, origin, replace, results
 from scaledmm.ir.torch_calls import TorchCall
-from scaledmm.ir.torch_ops import CASTS, argument_index, dtype_of, is_none, shape_of, tensor_type
+from scaledmm.ir.torch_ops import CASTS, argument_index, dtype_of, is_none, shape_of, tensor_operands, tensor_type
 from scaledmm.ir.values import Value, emit
 from scaledmm.kernels.portable.matmul.body import rounded
 from scaledmm.lowering.torch.moves import only_moves
@@ -48,6 +48,7 @@ def convert(program: Program) -> None:
     """Afterwards the module holds TOSA, and the operations of scaledmm that it had on builtin tensors."""
     blame.mark(program)
     rows.convert(program)
+    _refuse_uint8(program)
     _compute_in_float32(program)
     _convert_float_casts(program)
     tosa.erase_dead(program)
@@ -65,6 +66,19 @@ def convert(program: Program) -> None:
     for folded in program.operations("arith.constant"):
         with before(folded):
             replace(folded, [emit("tosa.const", [], folded.result.type, values=folded.attributes["value"])])
+
+
+def _refuse_uint8(program: Program) -> None:
+    """torch-mlir would take it for int8."""
+    faults = [
+        Diagnostic(origin(operation), "on uint8")
+        for operation in program.operations()
+        if operation.name.startswith(("torch.aten.", "torch.prims."))
+        and not only_moves(operation)
+        and dtypes.U8 in map(dtype_of, (*tensor_operands(operation), *results(operation)))
+    ]
+    if faults:
+        raise refusal(*faults)
 
 
 def _compute_in_float32(program: Program) -> None:

@@ -92,6 +92,8 @@ def size(value: Value, axis: int) -> Size:
 
 
 def _literal(values: float | Sequence[float], type: Type) -> mlir.Attribute:
+    if 0 in type.shape:
+        return mlir.Attribute.parse(f"dense<> : {type}")
     if isinstance(values, Sequence):
         return mlir.DenseElementsAttr.get([scalar_attribute(value, type) for value in values], type.build())
     return mlir.DenseElementsAttr.get_splat(type.build(), scalar_attribute(values, type))

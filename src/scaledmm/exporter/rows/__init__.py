@@ -6,7 +6,7 @@ import contextlib
 
 from scaledmm.core import dtypes
 from scaledmm.exporter.bridge import replace_by_tosa
-from scaledmm.exporter.rows import elementwise, indexing, shapes
+from scaledmm.exporter.rows import division, elementwise, indexing, shapes
 from scaledmm.exporter.rows.operands import Declined, Rule
 from scaledmm.ir.program import Program, before, results
 from scaledmm.ir.torch_ops import dtype_of, family, name_of, tensor_operands
@@ -16,6 +16,7 @@ _RULES: dict[str, Rule] = {**elementwise.RULES, **indexing.RULES, **shapes.RULES
 
 def convert(program: Program) -> None:
     """An op that its rule declines is left to torch-mlir."""
+    division.mark_exact(program)
     for operation in program.operations():
         rule = _RULES.get(family(operation)) if name_of(operation) != "aten.view.dtype" else None
         made = results(operation)

@@ -2,78 +2,125 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 
 from scaledmm.core.dtypes import BOOL, F32, I64, DType
-from scaledmm.exporter.arithmetic import Floats
-from scaledmm.exporter.rows.operands import Declined, Rule, converted, known_type, number, operand, result_of
+from scaledmm.exporter.arithmetic import Numbers
+from scaledmm.exporter.rows import division, powers
+from scaledmm.exporter.rows.operands import (
+    Declined,
+    Rule,
+    computing_type,
+    converted,
+    known_type,
+    number,
+    operand,
+    result_of,
+    static,
+)
 from scaledmm.ir import tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import operands
-from scaledmm.ir.torch_ops import dtype_of, tensor_operands
-from scaledmm.ir.values import Value, emit
-from scaledmm.lowering.torch.pointwise import text
+from scaledmm.ir.torch_ops import dtype_of, is_none, items, literal, shape_of, tensor_operands
+from scaledmm.ir.types import I32, tensor
+from scaledmm.ir.values import Value, emit, scalar_attribute
+from scaledmm.lowering.torch.pointwise import axis_of, text
 
 
-def _op(name: str, *given: Value) -> Value:
-    return emit(f"tosa.{name}", given, tosa.broadcast_type(*given))
+def _computing(count: int, compute: Callable[..., Numbers], rounds_numbers: bool = False) -> Rule:
+    """`compute` takes the first `count` operands in the computing type, and then the others.
 
-
-def _test(name: str, x: Value, y: Value) -> Value:
-    return emit(f"tosa.{name}", [x, y], tosa.broadcast_type(x, y).holding(tosa.element(BOOL)))
-
-
-def _computing(count: int, compute: Callable[..., Value]) -> Rule:
-    """`compute` takes the first `count` operands as tensors of the computing type, and then the others."""
+    `rounds_numbers` says that eager first rounds a Python float to the result's type.
+    """
 
     def rule(operation: mlir.Operation) -> Value:
         (shape, dtype), given = result_of(operation), operands(operation)
         if dtype == BOOL:
             raise Declined
-        wide = F32 if dtype.encoding else dtype
-        tensors = [operand(value, operation, wide, len(shape)) for value in given[:count]]
-        return converted(compute(*tensors, *given[count:]), wide, dtype)
+        wide = computing_type(dtype)
+        first = wide if dtype.encoding and not rounds_numbers else dtype
+        tensors = [
+            None if is_none(value) else Numbers(converted(operand(value, operation, first, len(shape)), first, wide))
+            for value in given[:count]
+        ]
+        return converted(compute(*tensors, *given[count:]).value, wide, dtype)
 
     return rule
 
 
-def _times(x: Value, alpha: Value) -> Value:
-    return x if number(alpha) == 1 else tosa.mul(x, tosa.const(number(alpha), tosa.unit_type(x)))
+def _times(x: Numbers, alpha: Value) -> Numbers:
+    return x if number(alpha) == 1 else x * number(alpha)
 
 
-def _divide(x: Value, y: Value, mode: Value | None = None) -> Value:
-    if mode is not None and text(mode):
+def _multiply(operation: mlir.Operation) -> Value:
+    """TOSA's folder takes a product with 0 for 0, even that of an infinity."""
+    by_zero = literal(operands(operation)[1]) == 0
+    return _computing(2, lambda x, y: x - x if by_zero else x * y)(operation)
+
+
+def _divide(operation: mlir.Operation) -> Value:
+    _, divisor, *mode = operands(operation)
+    if (rounding := mode and text(mode[0])) == "floor":
+        return _computing(2, lambda x, y, _: division.floored_quotient(x, y))(operation)
+    if rounding:  # eager keeps the quotient in float32 only if the divisor is one number
+        kept = result_of(operation)[1] if dtype_of(divisor) and set(shape_of(divisor)) - {1} else F32
+        return _computing(2, lambda x, y, _: division.truncated_quotient(x, y, kept))(operation)
+    return _computing(2, lambda x, y, *_: division.divide(x, y, operation, literal(divisor)))(operation)
+
+
+def _reciprocal(operation: mlir.Operation) -> Value:
+    is_exact = division.EXACT in operation.attributes
+    return _computing(1, lambda x: division.exactly(x.like(1), x) if is_exact else x.apply("reciprocal"))(operation)
+
+
+def _mean(operation: mlir.Operation) -> Value:
+    """torch-mlir multiplies by a reciprocal."""
+    if division.EXACT not in operation.attributes:
         raise Declined
-    return tosa.mul(x, _op("reciprocal", y))
+    (shape, dtype), (x, *how) = result_of(operation), operands(operation)
+    sizes = static(shape_of(x))
+    axes = [axis_of(axis, x) for axis in items(how[0])] if how[1:] and not is_none(how[0]) else []
+    total, count = operand(x, operation, F32, len(sizes)), 1
+    for axis in axes if axes and sizes else range(len(sizes)):
+        count, sizes[axis] = count * sizes[axis], 1
+        total = emit("tosa.reduce_sum", [total], tensor(tuple(sizes), F32), axis=scalar_attribute(axis, I32))
+    flat = Numbers(tosa.reshape(total, static(shape)))
+    return converted(division.exactly(flat, flat.like(count)).value, F32, dtype)
 
 
-def _gelu(x: Value, approximation: Value) -> Value:
-    value = Floats(x)
+def _clamp(x: Numbers, low: Numbers | float | None, high: Numbers | None = None) -> Numbers:
+    """torch-mlir takes the largest finite number for a missing bound."""
+    x = x if low is None else x.max(low)
+    return x if high is None else x.min(high)
+
+
+def _gelu(x: Numbers, approximation: Value) -> Numbers:
     if text(approximation) == "tanh":
-        odd = ((value * value * 0.044715 + 1.0) * value * math.sqrt(2 / math.pi)).apply("tanh")
+        odd = ((x * x * 0.044715 + 1.0) * x * math.sqrt(2 / math.pi)).apply("tanh")
     else:
-        odd = (value * math.sqrt(0.5)).apply("erf")
-    return (value * 0.5 * (odd + 1.0)).value
+        odd = (x * math.sqrt(0.5)).apply("erf")
+    return x * 0.5 * (odd + 1.0)
 
 
 def _power(operation: mlir.Operation) -> Value:
-    """TOSA's own power is undefined for a negative base."""
+    exponent, is_float = literal(operands(operation)[1]), result_of(operation)[1].encoding
+    if exponent in (1, 2, 3) or (not is_float and exponent in range(1, 64)):
+        return _computing(1, lambda x, _: functools.reduce(operator.mul, [x] * int(exponent or 0)))(operation)
+    if not is_float:
+        raise Declined
+    if exponent in (0.5, -0.5):
+        return _computing(1, lambda x, _: powers.sqrt(x) if exponent == 0.5 else x.apply("rsqrt"))(operation)
+    return _computing(2, powers.power)(operation)
 
-    def multiplied(x: Value, exponent: Value) -> Value:
-        if number(exponent) not in (2, 3):
-            raise Declined
-        return tosa.mul(tosa.mul(x, x), x) if number(exponent) == 3 else tosa.mul(x, x)
 
-    return _computing(1, multiplied)(operation)
-
-
-def _comparing(compare: Callable[[Value, Value], Value]) -> Rule:
+def _comparing(compare: Callable[[Numbers, Numbers], Numbers]) -> Rule:
     def rule(operation: mlir.Operation) -> Value:
-        given, rank = operands(operation), len(result_of(operation)[0])
-        common = _common_type(operation)
-        x, y = (operand(value, operation, common, rank) for value in given)
-        return compare(*(tosa.cast(value, F32) if common.encoding else value for value in (x, y)))
+        rank, common = len(result_of(operation)[0]), _common_type(operation)
+        given = (operand(value, operation, common, rank) for value in operands(operation))
+        return compare(*(Numbers(converted(value, common, computing_type(common))) for value in given)).value
 
     return rule
 
@@ -92,7 +139,8 @@ def _logical(name: str) -> Rule:
         shape, dtype = result_of(operation)
         if dtype != BOOL:
             raise Declined
-        return _op(f"logical_{name}", *(operand(value, operation, BOOL, len(shape)) for value in operands(operation)))
+        given = [operand(value, operation, BOOL, len(shape)) for value in operands(operation)]
+        return emit(f"tosa.logical_{name}", given, tosa.broadcast_type(*given))
 
     return rule
 
@@ -113,20 +161,31 @@ def _cast(operation: mlir.Operation) -> Value:
 
 
 RULES: dict[str, Rule] = {
-    "add": _computing(2, lambda x, y, alpha: _op("add", x, _times(y, alpha))),
-    "sub": _computing(2, lambda x, y, alpha: _op("sub", x, _times(y, alpha))),
-    "rsub": _computing(2, lambda x, y, alpha: _op("sub", y, _times(x, alpha))),
-    "mul": _computing(2, tosa.mul),
-    "div": _computing(2, _divide),
+    "add": _computing(2, lambda x, y, alpha: x + _times(y, alpha)),
+    "sub": _computing(2, lambda x, y, alpha: x - _times(y, alpha)),
+    "rsub": _computing(2, lambda x, y, alpha: y - _times(x, alpha)),
+    "mul": _multiply,
+    "div": _divide,
+    "reciprocal": _reciprocal,
+    "mean": _mean,
+    "floor_divide": _computing(2, division.floored_quotient),
+    "fmod": _computing(2, division.truncated_remainder, rounds_numbers=True),
+    "remainder": _computing(2, division.floored_remainder, rounds_numbers=True),
     "pow": _power,
+    **{name: _computing(1, getattr(powers, name)) for name in ("sqrt", "exp2", "expm1", "log2", "log10", "log1p")},
+    "ldexp": _computing(2, lambda x, y: x * powers.exp2(y)),
+    "relu": _computing(1, lambda x: _clamp(x, 0)),
+    **dict.fromkeys(("clamp", "hardtanh"), _computing(3, _clamp)),
+    **dict.fromkeys(("clamp_min", "maximum"), _computing(2, Numbers.max)),
+    **dict.fromkeys(("clamp_max", "minimum"), _computing(2, Numbers.min)),
     "gelu": _computing(1, _gelu),
-    "silu": _computing(1, lambda x: tosa.mul(x, _op("sigmoid", x))),
-    "eq": _comparing(lambda x, y: _test("equal", x, y)),
-    "ne": _comparing(lambda x, y: _op("logical_not", _test("equal", x, y))),
-    "gt": _comparing(lambda x, y: _test("greater", x, y)),
-    "lt": _comparing(lambda x, y: _test("greater", y, x)),
-    "ge": _comparing(lambda x, y: _test("greater_equal", x, y)),
-    "le": _comparing(lambda x, y: _test("greater_equal", y, x)),
+    "silu": _computing(1, lambda x: x * x.apply("sigmoid")),
+    "eq": _comparing(Numbers.eq),
+    "ne": _comparing(lambda x, y: ~x.eq(y)),
+    "gt": _comparing(operator.gt),
+    "lt": _comparing(operator.lt),
+    "ge": _comparing(operator.ge),
+    "le": _comparing(lambda x, y: y >= x),
     **{
         spelling: _logical(name)
         for name in ("and", "or", "xor", "not")
