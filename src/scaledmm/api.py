@@ -28,7 +28,7 @@ def compile(
     kernels: str = "tuned",
     threads: int | None = None,
     *,
-    v1_scales: str = "swizzled",
+    v1_scales: str | None = None,
     device: int | str | None = None,
     tuning: str | os.PathLike[str] | None = None,
 ) -> runtime.Model:
@@ -40,7 +40,7 @@ def compile(
         target: A name that `scaledmm targets` lists. The device is needed only to call the model.
         kernels: "tuned", or "portable" to compile each matmul's TOSA itself.
         threads: How many CPU threads a call may use. By default, all.
-        v1_scales: "unswizzled" states that the block scales given to the older `torch._scaled_mm` are row-major.
+        v1_scales: "swizzled" or "unswizzled", for block scales given to the older `torch._scaled_mm` that fit both.
         device: The index of the GPU to run on, by default 0.
         tuning: The table of tiles that the GPU check wrote for this target.
     """
@@ -59,7 +59,7 @@ def check(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     *,
-    v1_scales: str = "swizzled",
+    v1_scales: str | None = None,
 ) -> list[verifiers.Call]:
     """Verifies each scaled matmul by PyTorch's rules, without compiling. Takes its arguments as `compile` does.
 

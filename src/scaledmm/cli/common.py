@@ -50,8 +50,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--v1-scales",
         choices=V1_SCALES,
-        default=V1_SCALES[0],
-        help="the layout of block scales given to the older torch._scaled_mm, which cannot name it (default: swizzled)",
+        help="the layout of block scales given to the older torch._scaled_mm, where the program does not tell it",
     )
 
 

@@ -25,7 +25,7 @@ def verify(
     target: str = "cpu",
     kernels: str = "tuned",
     *,
-    v1_scales: str = "swizzled",
+    v1_scales: str | None = None,
     tosa: bool | str = False,
 ) -> Report:
     """Compiles a program, runs it once, and compares each matmul and then each output with eager.

@@ -44,8 +44,8 @@ def compare_with_original(
         for spec, before, after in zip(trace.signature.inputs, inputs, passed, strict=True)
         if not torch.equal(_bytes(before), _bytes(after))
     ]
-    own = _own_results(trace, program, module, inputs, options.v1_scales)
-    rows = _rows(trace, Lockstep(trace, options.v1_scales).outputs(inputs), own)
+    own = _own_results(trace, program, module, inputs, options.eager_v1_scales)
+    rows = _rows(trace, Lockstep(trace, options.eager_v1_scales).outputs(inputs), own)
     return Report(report.target, (*report.rows, *rows, *changed))
 
 

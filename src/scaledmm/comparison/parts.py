@@ -53,7 +53,7 @@ def part_times(trace: Trace, inputs: Sequence[Tensor], options: Options, threads
                 values[n.name] = result
             return result
 
-    Keeping(trace, options.v1_scales).outputs(inputs)
+    Keeping(trace, options.eager_v1_scales).outputs(inputs)
     times, found = dict[str, tuple[float, float]](), []
     for kind, nodes in parts:
         module, tensors = _cut_out(nodes, values)

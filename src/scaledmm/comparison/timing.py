@@ -59,8 +59,8 @@ def eager_run(trace: Trace, inputs: Sequence[torch.Tensor], options: Options) ->
                 rows[origin_of(n).layer, result.shape[-1]] = result.shape[:-1].numel()
             return result
 
-    Measuring(trace, options.v1_scales).outputs(inputs)
-    return functools.partial(Lockstep(trace, options.v1_scales).outputs, inputs), rows
+    Measuring(trace, options.eager_v1_scales).outputs(inputs)
+    return functools.partial(Lockstep(trace, options.eager_v1_scales).outputs, inputs), rows
 
 
 def layer_times(source: Trace | Path, rows: Rows, options: Options, threads: int) -> list[LayerTime]:

@@ -17,17 +17,27 @@ V1_SCALES = ("swizzled", "unswizzled")
 class Options:
     target: Target
     kernels: str = "tuned"
-    v1_scales: str = "swizzled"  # the layout of the block scales of `aten._scaled_mm`, which cannot name its own
+    v1_scales: str | None = None  # the layout of the block scales of `aten._scaled_mm`, which cannot name its own
     dump_dir: Path | None = field(default=None, compare=False)  # it changes no result, and so no cache key
     decode_entry: bool = False  # whether calls whose dynamic sizes are all 1 get a function of their own
     verify_passes: bool = True  # whether IREE verifies its IR after each of its passes, as well as on reading it
     fuses_b: bool = True  # whether a CPU's kernel may take in the quantiser of B; emitted TOSA has only A's
 
     def __post_init__(self) -> None:
-        for name, allowed in (("kernels", KERNELS), ("v1_scales", V1_SCALES)):
-            if (given := getattr(self, name)) not in allowed:
-                raise InputError(f"{name} is {given!r}; it must be {' or '.join(map(repr, allowed))}")
+        if self.kernels not in KERNELS:
+            raise InputError(f"kernels is {self.kernels!r}; it must be {' or '.join(map(repr, KERNELS))}")
+        check_v1_scales(self.v1_scales)
+
+    @property
+    def eager_v1_scales(self) -> str:
+        """For running in eager what these options compile. Where both layouts fit, only a swizzle lets that compile."""
+        return self.v1_scales or "swizzled"
 
     @property
     def quantises_b(self) -> bool:
         return self.fuses_b and self.target.backend == "cpu"
+
+
+def check_v1_scales(given: object) -> None:
+    if given is not None and given not in V1_SCALES:
+        raise InputError(f"v1_scales is {given!r}; it must be {' or '.join(map(repr, V1_SCALES))}, or None")

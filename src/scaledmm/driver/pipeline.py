@@ -67,7 +67,7 @@ def trace(source: Source, options: Options, module: torch.nn.Module | None = Non
         return source
     original = files.load_program(source) if isinstance(source, Path) else source
     traced = tracing.traced(original, options.kernels == "tuned", options.quantises_b)
-    traced.signature = branches.settled(traced, original, module, options.v1_scales)
+    traced.signature = branches.settled(traced, original, module, options.eager_v1_scales)
     traced.signature = dimension_names.named(traced.signature, original)
     return traced
 

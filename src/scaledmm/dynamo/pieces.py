@@ -38,7 +38,7 @@ class Settings:
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> Settings:
-        chosen: dict[str, Any] = {"target": "cpu", "kernels": "tuned", "v1_scales": "swizzled", "threads": None}
+        chosen: dict[str, Any] = {"target": "cpu", "kernels": "tuned", "v1_scales": None, "threads": None}
         if unknown := given.keys() - chosen.keys():
             raise InputError(f"unknown option {unknown.pop()!r}; the scaledmm back end takes {', '.join(chosen)}")
         target, kernels, v1_scales, threads = (chosen | dict(given)).values()

@@ -13,6 +13,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from scaledmm.dynamo import magnitudes
 from scaledmm.importer.editing import aten, is_grouped_mm, is_scaled_mm, named_arguments
+from scaledmm.importer.fusion import swizzle
 
 _ROOT = re.compile(r"^L\['\w+'\]\.?")
 _A_SIDE, _B_SIDE = ("self",), ("mat2", "scale_b", "bias")
@@ -32,6 +33,7 @@ def specialise(graph: Graph) -> None:
 
 def prepare(graph: Graph) -> None:
     magnitudes.shorten(graph)
+    swizzle.mark_swizzled_calls(graph)
     for node in list(graph.nodes):
         _without_extra_results(node)
     for node in list(graph.nodes):

@@ -25,7 +25,7 @@ ARGUMENTS = {
     ),
 }
 EXAMPLE_SHAPES = "scaledmm.example_shapes"
-V1_SWIZZLE = "scaledmm.v1_swizzle"  # marks a call that was written as the older op, with the layout that the user chose
+V1_SWIZZLE = "scaledmm.v1_swizzle"  # marks a call that was written as the older op, with the layout of its scales
 DEFAULT_V1_SWIZZLE = 1
 
 _LIST_MUTATORS = tuple(f"torch.aten.{name}" for name in ("append", "insert", "_set_item", "Delete", "extend", "sort"))
@@ -95,6 +95,7 @@ class Site:
     v1_swizzle: int | None = None
     scale_result: Tensor | None = None
     examples: tuple[Shape, ...] | None = None  # of a, b, scale_a and scale_b
+    has_layout: bool = True  # if not, `v1_swizzle` only stands in for the one that the older op's scales have
 
     @property
     def sides(self) -> tuple[CallOperand, CallOperand]:
@@ -177,6 +178,7 @@ class Reader:
             attributes[V1_SWIZZLE].value if V1_SWIZZLE in attributes else v1_swizzle,
             self._optional(given["scale_result"]) if "scale_result" in given else None,
             _examples(attributes[EXAMPLE_SHAPES]) if EXAMPLE_SHAPES in attributes else None,
+            has_layout=operation.name != V1 or V1_SWIZZLE in attributes,
         )
 
     def optional(self, operation: mlir.Operation, index: int) -> Tensor | None:

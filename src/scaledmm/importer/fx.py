@@ -10,12 +10,14 @@ from torch_mlir.extras.fx_importer import ContextCache, FxImporter
 
 from scaledmm import patches
 from scaledmm.core import dtypes
+from scaledmm.core.layouts import SWIZZLE_32_4_4
 from scaledmm.core.weights import Array, Weight
 from scaledmm.errors import Diagnostic, InputError, Origin, UnsupportedProgramError
 from scaledmm.importer import decompositions, effects, workarounds
-from scaledmm.importer.call_sites import ARGUMENTS, EXAMPLE_SHAPES
+from scaledmm.importer.call_sites import ARGUMENTS, EXAMPLE_SHAPES, V1_SWIZZLE
 from scaledmm.importer.editing import example, hint, is_scaled_mm, named_arguments
 from scaledmm.importer.folding import fold_constants
+from scaledmm.importer.fusion import swizzle
 from scaledmm.importer.idle_views import skip_views
 from scaledmm.importer.origins import origin_of
 from scaledmm.importer.trace import Constant, Trace
@@ -33,6 +35,7 @@ def to_program(trace: Trace, is_core: decompositions.IsCore = decompositions.is_
     trace = trace.copy()
     effects.refuse_random(trace.graph)
     effects.keep_assertions(trace.graph)
+    swizzle.mark_swizzled_calls(trace.graph)
     fold_constants(trace)
     workarounds.rewrite(trace)
     _return_state(trace)
@@ -48,7 +51,7 @@ def to_program(trace: Trace, is_core: decompositions.IsCore = decompositions.is_
         main.attributes[STRICT_SHAPES] = mlir.UnitAttr.get()
         program = Program(module, signature=trace.signature, refusals=refusals)
         _name_constants(program, main, trace)
-        _record_example_shapes(program, trace.graph)
+        _record_what_the_ir_hides(program, trace.graph)
         erase_dead(program)
     return program
 
@@ -131,11 +134,16 @@ def _weight(node: Node, constant: Constant) -> Weight:
     return Weight(dtype, tuple(value.shape), load)
 
 
-def _record_example_shapes(program: Program, graph: Graph) -> None:
-    """The older op names its recipe by its scales' shapes, and the verifier checks those. The IR hides dynamic ones."""
+def _record_what_the_ir_hides(program: Program, graph: Graph) -> None:
+    """The older op names its recipe by its scales' shapes, and the verifier checks those. The IR hides dynamic ones.
+
+    It also hides a swizzle that was folded, or that torch.compile runs elsewhere.
+    """
     nodes = [node for node in graph.nodes if is_scaled_mm(node)]
     operations = program.operations(*ARGUMENTS)
     for node, operation in zip(nodes, operations, strict=True):
+        if node.meta.get(swizzle.SWIZZLED):
+            operation.attributes[V1_SWIZZLE] = attribute(SWIZZLE_32_4_4.swizzle)
         arguments = named_arguments(node)
         given = [arguments[name] for name in ("self", "mat2", "scale_a", "scale_b")]
         if [] in given:

@@ -7,6 +7,7 @@ import numpy as np
 from scaledmm.core import recipes
 from scaledmm.core.layouts import K_FIRST, ceil_div, round_up
 from scaledmm.core.options import Options
+from scaledmm.importer import legacy_layouts
 from scaledmm.importer.call_sites import (
     ARGUMENTS,
     DEFAULT_V1_SWIZZLE,
@@ -32,13 +33,24 @@ def upgrade_legacy_calls(program: Program, options: Options) -> None:
 
     Either op remembers that the user wrote the older one: it words some faults otherwise, and keeps a bias at K = 0.
     """
-    for operation in program.operations(V1):
-        operation.attributes[V1_SWIZZLE] = attribute(DEFAULT_V1_SWIZZLE if options.v1_scales == "swizzled" else 0)
+    for operation, site in read_sites(program, V1):
+        if not site.has_layout and (swizzle := _swizzle(site, options.v1_scales)) is not None:
+            operation.attributes[V1_SWIZZLE] = attribute(swizzle)
     for operation, site in read_sites(program, V1):
         possible = possible_recipes(site)
-        if len(possible) == 1 and _can_upgrade(site, possible[0]):
+        if site.has_layout and len(possible) == 1 and _can_upgrade(site, possible[0]):
             with before(operation):
                 replace(operation, [_upgraded(program, operation, possible[0].applied(site), possible[0])])
+
+
+def _swizzle(site: Site, v1_scales: str | None) -> int | None:
+    """None if both layouts fit. If neither does, the verifier words the fault for CUDA's."""
+    if legacy_layouts.swizzles_in_ir(site):
+        return DEFAULT_V1_SWIZZLE
+    if v1_scales is not None:
+        return DEFAULT_V1_SWIZZLE if v1_scales == "swizzled" else 0
+    fitting = legacy_layouts.fitting_swizzles(site)
+    return None if len(fitting) > 1 else next(iter(fitting), DEFAULT_V1_SWIZZLE)
 
 
 def _can_upgrade(site: Site, recipe: LegacyRecipe) -> bool:

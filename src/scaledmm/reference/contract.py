@@ -80,12 +80,12 @@ def read_v1(
     out_dtype: torch.dtype | None = None,
     use_fast_accum: bool = False,
     *,
-    swizzled: bool,
+    v1_scales: str | None,
 ) -> Product:
-    """Takes the arguments of `aten._scaled_mm`, which cannot say whether its block scales are swizzled."""
+    """Takes the arguments of `aten._scaled_mm`, and the layout of its block scales in case they fit both."""
     _check_operands(a, b, ())
     recipe_a, scale_a, recipe_b, scale_b = _as_v2(a, b, scale_a, scale_b)
-    swizzle = [int(swizzled and scale_a.dtype != torch.float32)]
+    swizzle = [0 if scale_a.dtype == torch.float32 else _v1_swizzle(a, b, scale_a, scale_b, v1_scales)]
     product = read_v2(a, b, [scale_a], [recipe_a], swizzle, [scale_b], [recipe_b], swizzle, bias, out_dtype)
     if scale_result is not None:
         ScaledOperand("scale_result", a, scale_result).counted(torch.float32, 1)
@@ -94,6 +94,22 @@ def read_v1(
                 "PyTorch's kernels disagree on scale_result; scale a high-precision result yourself"
             )
     return replace(product, bias=bias)
+
+
+def _v1_swizzle(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, v1_scales: str | None) -> int:
+    k = a.shape[1] * (2 if a.dtype == b.dtype == floats.FP4 else 1)
+    blocks = math.ceil(k / (32 if scale_a.dtype == floats.E8M0 else 16))
+    sides = (scale_a, a.shape[0]), (scale_b, b.shape[1])
+    plain = all(scale.shape in ((rows, blocks), (rows * blocks,)) for scale, rows in sides)
+    swizzled = all(scale.numel() == math.prod(SWIZZLES[1].padded(rows, blocks)) for scale, rows in sides)
+    if plain != swizzled:
+        return int(swizzled)
+    if plain and v1_scales is None and a.numel() and b.numel():
+        raise UnsupportedProgramError(
+            "torch._scaled_mm cannot name the layout of its block scales, and these fit both; "
+            "use emulate(v1_scales='swizzled') for CUDA's, or 'unswizzled' for row-major ones"
+        )
+    return int(v1_scales != "unswizzled")
 
 
 def _as_v2(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> tuple[int, Tensor, int, Tensor]:

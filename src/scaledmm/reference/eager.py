@@ -21,9 +21,9 @@ _KERNELS = {op: torch.library.get_kernel(op, "CPU") for op in OPS}
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
-def read(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], v1_scales: str) -> Product:
+def read(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], v1_scales: str | None) -> Product:
     if op is V1:
-        return read_v1(*args, **kwargs, swizzled=v1_scales == "swizzled")
+        return read_v1(*args, **kwargs, v1_scales=v1_scales)
     return read_v2(*args, **kwargs)
 
 
@@ -49,7 +49,7 @@ def pytorch_result(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], prod
         return None
 
 
-def run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], v1_scales: str) -> Tensor:
+def run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], v1_scales: str | None) -> Tensor:
     product = read(op, args, kwargs, v1_scales)
     own = pytorch_result(op, args, kwargs, product)
     return product.result() if own is None else own

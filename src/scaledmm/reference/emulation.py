@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -12,8 +14,7 @@ from typing import Any
 import torch
 
 from scaledmm import patches
-from scaledmm.core.options import V1_SCALES
-from scaledmm.errors import InputError
+from scaledmm.core.options import check_v1_scales
 from scaledmm.reference import eager, grouped_contract
 
 
@@ -25,11 +26,11 @@ class _Override:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._blocks: dict[object, tuple[int, str]] = {}  # thread and v1_scales, the innermost last
+        self._blocks: dict[object, tuple[int, str | None]] = {}  # thread and v1_scales, the innermost last
         self._library = contextlib.ExitStack()
 
     @contextlib.contextmanager
-    def block(self, v1_scales: str) -> Iterator[None]:
+    def block(self, v1_scales: str | None) -> Iterator[None]:
         token = object()
         with self._lock:
             if not self._blocks:
@@ -58,8 +59,8 @@ class _Override:
         with self._lock:
             blocks = list(self._blocks.values())
         own = [block for block in blocks if block[0] == threading.get_ident()]
-        _, v1_scales = (own or blocks or [(0, V1_SCALES[0])])[-1]
-        return eager.run(op, args, kwargs, v1_scales)
+        _, v1_scales = (own or blocks or [(0, None)])[-1]
+        return eager.run(op, args, kwargs, "swizzled" if op is eager.V1 and _is_called_by_torchao() else v1_scales)
 
     def _run_into(self, op: Any, *args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:
         result = self._run(op, *eager.arguments_for_out(op, args, kwargs, out))
@@ -69,14 +70,21 @@ class _Override:
 _OVERRIDE = _Override()
 
 
-def emulate(*, v1_scales: str = "swizzled") -> contextlib.AbstractContextManager[None]:
+def _is_called_by_torchao() -> bool:
+    """In eager no graph shows a swizzle, but torchao's own calls always have one."""
+    packages = (
+        frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    return next((package for package in packages if package not in ("torch", "scaledmm")), "") == "torchao"
+
+
+def emulate(*, v1_scales: str | None = None) -> contextlib.AbstractContextManager[None]:
     """Inside this block, `F.scaled_mm`, `F.scaled_grouped_mm` and their older ops take every recipe on any CPU thread.
 
     Calls that PyTorch can run keep PyTorch's result; the others get the reference's. `v1_scales` is the layout of
-    the block scales of `torch._scaled_mm`, which cannot name its own: "swizzled" or "unswizzled".
+    the block scales of `torch._scaled_mm`, where their shapes fit both: "swizzled" or "unswizzled".
 
     If torchao's FP8 and NVFP4 configs have been imported, `quantize_` takes them here without a GPU.
     """
-    if v1_scales not in V1_SCALES:
-        raise InputError(f"v1_scales is {v1_scales!r}; it must be {' or '.join(map(repr, V1_SCALES))}")
+    check_v1_scales(v1_scales)
     return _OVERRIDE.block(v1_scales)

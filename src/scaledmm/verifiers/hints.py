@@ -61,8 +61,8 @@ def _of_layout(site: Site, side: CallOperand, scaling: ScalingType) -> Iterator[
 
 
 _V1_CURES = {
-    0: "compile with v1_scales='unswizzled' (--v1-scales unswizzled), for _scaled_mm cannot say so itself",
-    1: "compile with v1_scales='swizzled', the default",
+    0: "give both scales in it, and compile with v1_scales='unswizzled' (--v1-scales unswizzled)",
+    1: "give both scales in it, and compile with v1_scales='swizzled' (--v1-scales swizzled)",
 }
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from scaledmm.core.dtypes import F32
 from scaledmm.core.scale_shapes import Extent, may_hold, shape_text
+from scaledmm.importer import legacy_layouts
 from scaledmm.importer.call_sites import Site
 from scaledmm.importer.legacy_recipes import LegacyRecipe, has_fp4_operand, possible_recipes, recipes_of_dtype
 from scaledmm.verifiers.hints import sizes_text
@@ -65,6 +66,11 @@ def unsupported(site: Site) -> Faults:
         yield (
             f"U11: _scaled_mm tells its recipe by its scales, and these may be {names}; "
             "make their sizes static, or call _scaled_mm_v2"
+        )
+    elif legacy_layouts.is_open(site):
+        yield (
+            "U11: _scaled_mm cannot name the layout of its block scales, and these fit both. Pass v1_scales='swizzled' "
+            "(--v1-scales swizzled) for CUDA's, or 'unswizzled' for row-major ones, or call F.scaled_mm"
         )
     elif site.has_dynamic_k and any(recipe.a.scale.block_rows != recipe.b.scale.block_rows for recipe in possible):
         yield "U11: _scaled_mm takes 128x128 blocks only with a static K here; call _scaled_mm_v2"

@@ -71,4 +71,4 @@ def _names(site: Site) -> tuple[str, str]:
     if operands is None:
         return "", ""
     one_layout = site.a.first_swizzle == site.b.first_swizzle and site.a.first_swizzle in SWIZZLE_LAYOUTS
-    return pair_name(*operands), layout_name(*operands) if one_layout else ""
+    return pair_name(*operands), layout_name(*operands) if one_layout and site.has_layout else ""

@@ -1,4 +1,4 @@
-// RUN: scaledmm-opt %s --upgrade-legacy-calls --split-input-file | FileCheck %s --check-prefixes=CHECK,SWIZZLED
+// RUN: scaledmm-opt %s --upgrade-legacy-calls --split-input-file --v1-scales swizzled | FileCheck %s --check-prefixes=CHECK,SWIZZLED
 // RUN: scaledmm-opt %s --upgrade-legacy-calls --split-input-file --v1-scales unswizzled | FileCheck %s --check-prefixes=CHECK,PLAIN
 
 // CHECK-LABEL: func.func @row_wise
@@ -66,4 +66,23 @@ func.func @no_recipe_fits(%a: !torch.vtensor<[4,16],f8E4M3FN>, %b: !torch.vtenso
   %false = torch.constant.bool false
   %0 = torch.aten._scaled_mm %a, %b, %scale_a, %scale_b, %none, %none, %int15, %false : !torch.vtensor<[4,16],f8E4M3FN>, !torch.vtensor<[16,8],f8E4M3FN>, !torch.vtensor<[4],f32>, !torch.vtensor<[8],f32>, !torch.none, !torch.none, !torch.int, !torch.bool -> !torch.vtensor<[4,8],bf16>
   return %0 : !torch.vtensor<[4,8],bf16>
+}
+
+// -----
+
+// The IR's own swizzle tells, whatever the option says.
+// CHECK-LABEL: func.func @swizzled_in_the_graph
+// CHECK: torch.aten._scaled_mm_v2 {{.*}}scaledmm.v1_swizzle = 1
+func.func @swizzled_in_the_graph(%a: !torch.vtensor<[?,128],f8E4M3FN>, %b: !torch.vtensor<[128,128],f8E4M3FN>, %tiles: !torch.vtensor<[?,4,32,1,4],f8E8M0FNU>, %scale_b: !torch.vtensor<[512],f8E8M0FNU>) -> !torch.vtensor<[?,128],bf16> {
+  %none = torch.constant.none
+  %int1 = torch.constant.int 1
+  %int3 = torch.constant.int 3
+  %int0 = torch.constant.int 0
+  %last = torch.constant.int -1
+  %int15 = torch.constant.int 15
+  %false = torch.constant.bool false
+  %swizzled = torch.aten.transpose.int %tiles, %int1, %int3 : !torch.vtensor<[?,4,32,1,4],f8E8M0FNU>, !torch.int, !torch.int -> !torch.vtensor<[?,1,32,4,4],f8E8M0FNU>
+  %scale_a = torch.aten.flatten.using_ints %swizzled, %int0, %last : !torch.vtensor<[?,1,32,4,4],f8E8M0FNU>, !torch.int, !torch.int -> !torch.vtensor<[?],f8E8M0FNU>
+  %0 = torch.aten._scaled_mm %a, %b, %scale_a, %scale_b, %none, %none, %int15, %false : !torch.vtensor<[?,128],f8E4M3FN>, !torch.vtensor<[128,128],f8E4M3FN>, !torch.vtensor<[?],f8E8M0FNU>, !torch.vtensor<[512],f8E8M0FNU>, !torch.none, !torch.none, !torch.int, !torch.bool -> !torch.vtensor<[?,128],bf16>
+  return %0 : !torch.vtensor<[?,128],bf16>
 }

@@ -22,12 +22,12 @@ func.func @l4_rows_of_the_newer_op(%a: !torch.vtensor<[4,640],f8E4M3FN>, %b: !to
 
 // -----
 
-func.func @plain_scales(%a: !torch.vtensor<[4,128],f8E4M3FN>, %b: !torch.vtensor<[128,128],f8E4M3FN>, %scale_a: !torch.vtensor<[4,4],f8E8M0FNU>, %scale_b: !torch.vtensor<[512],f8E8M0FNU>) -> !torch.vtensor<[4,128],bf16> {
+func.func @plain_scales(%a: !torch.vtensor<[4,128],f8E4M3FN>, %b: !torch.vtensor<[128,128],f8E4M3FN>, %scale_a: !torch.vtensor<[4,4],f8E8M0FNU>, %scale_b: !torch.vtensor<[32,16],f8E8M0FNU>) -> !torch.vtensor<[4,128],bf16> {
   %none = torch.constant.none
   %int15 = torch.constant.int 15
   %false = torch.constant.bool false
-  // expected-error @below {{It has the size for NO_SWIZZLE; if that is its layout, compile with v1_scales='unswizzled' (--v1-scales unswizzled)}}
-  %0 = torch.aten._scaled_mm %a, %b, %scale_a, %scale_b, %none, %none, %int15, %false : !torch.vtensor<[4,128],f8E4M3FN>, !torch.vtensor<[128,128],f8E4M3FN>, !torch.vtensor<[4,4],f8E8M0FNU>, !torch.vtensor<[512],f8E8M0FNU>, !torch.none, !torch.none, !torch.int, !torch.bool -> !torch.vtensor<[4,128],bf16>
+  // expected-error @below {{It has the size for NO_SWIZZLE; if that is its layout, give both scales in it, and compile with v1_scales='unswizzled' (--v1-scales unswizzled)}}
+  %0 = torch.aten._scaled_mm %a, %b, %scale_a, %scale_b, %none, %none, %int15, %false : !torch.vtensor<[4,128],f8E4M3FN>, !torch.vtensor<[128,128],f8E4M3FN>, !torch.vtensor<[4,4],f8E8M0FNU>, !torch.vtensor<[32,16],f8E8M0FNU>, !torch.none, !torch.none, !torch.int, !torch.bool -> !torch.vtensor<[4,128],bf16>
   return %0 : !torch.vtensor<[4,128],bf16>
 }
 

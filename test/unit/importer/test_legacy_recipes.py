@@ -74,7 +74,23 @@ def test_scale_result(scale_result, out_dtype, expected):
     assert outcome(v1(4, 8, 16, [4, 1], [1, 8], scale_result=scale_result, out_dtype=out_dtype)) == expected
 
 
-def test_the_layout_is_the_options_and_never_the_shapes():
+def test_the_shapes_tell_the_layout_only_where_one_alone_fits():
+    def layout(m, scale_a, scale_b, **more):
+        (call,) = judged([v1(m, 128, 128, scale_a, scale_b, E8M0, **more)], None)
+        return call.layout if call.verdict == "valid" else (*rules_of(call), "v1_scales" in call.reason, call.layout)
+
+    assert [layout(4, [4, 4], [512]), layout(4, [512], [128, 4]), layout(128, [512], [32, 16])] == [
+        "plain",
+        "32_4_4",
+        "32_4_4",
+    ]
+    assert layout(None, [None], [512], examples=[[5, 128], [128, 128], [512], [512]]) == "32_4_4"
+    assert {layout(128, [128, 4], [128, 4]), layout(256, [1024], [512]), layout(None, [None], [512])} == {
+        ("U11", True, "")
+    }
+
+
+def test_a_stated_layout_is_held_to_the_shapes():
     plain, either = v1(4, 8, 64, [4, 2], [8, 2], E8M0), v1(128, 128, 128, [128, 4], [128, 4], E8M0)
     assert [(call.verdict, call.layout) for call in judged([plain, either])] == [
         ("invalid", "32_4_4"),

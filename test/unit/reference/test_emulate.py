@@ -3,10 +3,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support import torchao_models
-from support.calls import RECIPES, Matmuls, assert_within_bound, draw
+from support.calls import E4M3, RECIPES, Matmuls, assert_within_bound, draw
+from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, quantize_
+from torchao.quantization.quantize_.common import KernelPreference
 
 import scaledmm
+
+AUTO = KernelPreference.AUTO
 
 
 def assert_not_emulated():
@@ -33,12 +37,27 @@ def test_what_pytorch_runs_keeps_its_bits(form):
 
 def test_blocks_nest_and_are_undone_after_an_error():
     plain, swizzled = (draw("mxfp8", 128, 128, 128, swizzle=swizzle) for swizzle in (0, 1))
-    with pytest.raises(KeyError), scaledmm.emulate():
+    with pytest.raises(KeyError), scaledmm.emulate(v1_scales="swizzled"):
         with scaledmm.emulate(v1_scales="unswizzled"):
             assert_within_bound(plain.run("legacy"), plain)
         assert_within_bound(swizzled.run("legacy"), swizzled)
         raise KeyError
     assert_not_emulated()
+
+
+def test_the_older_ops_layout_is_never_guessed():
+    short, either = (draw("mxfp8", rows, 128, 128, swizzle=0) for rows in (5, 128))
+    with scaledmm.emulate():
+        assert_within_bound(short.run("legacy"), short)
+        with pytest.raises(scaledmm.UnsupportedProgramError, match="v1_scales"):
+            either.run("legacy")
+
+
+def test_torchaos_own_calls_are_swizzled_where_their_shapes_do_not_tell():
+    a, b = (MXTensor.to_mx(torchao_models.activations(128, 128, seed), E4M3, kernel_preference=AUTO) for seed in (0, 1))
+    with scaledmm.emulate():
+        got = torch.mm(a, b.t())
+    torch.testing.assert_close(got, (a.dequantize(torch.float32) @ b.dequantize(torch.float32).t()).bfloat16())
 
 
 def test_other_threads_are_emulated_too():

@@ -2,11 +2,42 @@
 
 from __future__ import annotations
 
-from torch.fx import Node
+from collections.abc import Iterator
 
+from torch.fx import Graph, Node
+from torch.utils import _pytree as pytree
+
+from scaledmm.core import views
 from scaledmm.core.layouts import SWIZZLE_32_4_4
-from scaledmm.importer.editing import Inserter, aten, example, hint, named_arguments
+from scaledmm.importer import legacy_layouts
+from scaledmm.importer.editing import V1, Inserter, aten, example, hint, named_arguments
 from scaledmm.importer.fusion.patterns import family, same_sequence
+
+SWIZZLED = "scaledmm_swizzled"  # in the meta of a call of the older op
+
+
+def mark_swizzled_calls(graph: Graph) -> None:
+    """Notes each call of the older op whose scales the graph swizzles, before that is folded or cut off from it."""
+    for node in graph.find_nodes(op="call_function", target=V1):
+        arguments = named_arguments(node)
+        sides = ("scale_a", example(arguments["self"]).shape[0]), ("scale_b", example(arguments["mat2"]).shape[-1])
+        if any(_is_swizzled(arguments[name], hint(rows)) for name, rows in sides):
+            node.meta[SWIZZLED] = True
+
+
+def _is_swizzled(scales: Node, rows: int | None) -> bool:
+    count = hint(example(scales).numel())
+    if not rows or not count or example(scales).itemsize != 1:
+        return False
+    return legacy_layouts.is_swizzle(list(_permutations(scales)), rows, count // SWIZZLE_32_4_4.padded(rows, 1)[0])
+
+
+def _permutations(node: Node) -> Iterator[legacy_layouts.Permutation]:
+    while (name := getattr(node.target, "_opname", "")) in legacy_layouts.KEEP_ORDER | views.PERMUTATIONS:
+        if name in views.PERMUTATIONS:
+            numbers = pytree.tree_leaves(list(named_arguments(node).values())[1:])
+            yield legacy_layouts.permutation(name, tuple(_shape(node)), numbers)
+        node = node.all_input_nodes[0]
 
 
 def before_swizzle(scales: Node, rows: int, columns: int) -> Node | None:
