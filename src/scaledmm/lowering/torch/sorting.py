@@ -11,9 +11,10 @@ from scaledmm.ir.control import loop
 from scaledmm.ir.tensors import AXES, Size
 from scaledmm.ir.torch_ops import literal
 from scaledmm.ir.torch_types import to_builtin
-from scaledmm.ir.types import I32, I64, INDEX, Type
-from scaledmm.ir.values import Value, as_value, emit, select
+from scaledmm.ir.types import F32, I32, I64, INDEX, Type
+from scaledmm.ir.values import Value, as_value, select
 from scaledmm.kernels.cpu import radix_sort
+from scaledmm.kernels.exact import BIAS, MANTISSA_BITS
 from scaledmm.kernels.gpu.matmul import flow
 from scaledmm.lowering.torch import gathers
 from scaledmm.lowering.torch.casts import cast
@@ -112,7 +113,10 @@ def lower_searchsorted(operation: mlir.Operation, ordered: Value, values: Value,
 
 
 def _bit_length(size: Size) -> Size:
-    return size.bit_length() if isinstance(size, int) else (64 - emit("math.ctlz", [size.to(I64)], I64)).to(INDEX)
+    """Or one more. It is read from a float's exponent, since Vulkan cannot count the leading zeros of 64 bits."""
+    if isinstance(size, int):
+        return size.bit_length()
+    return ((size.to(I64).to(F32).bitcast(I32) >> MANTISSA_BITS) - (BIAS - 1)).max(0).to(INDEX)
 
 
 def _bisect(low: Value, high: Value, steps: Size, holds: Callable[[Value], Value]) -> Value:

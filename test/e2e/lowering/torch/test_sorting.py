@@ -77,13 +77,9 @@ SEARCHES = {
 }
 
 
-def searches():
-    model, axes = Functions(SEARCHES), {1: Dim.DYNAMIC}
-    return model, torch.export.export(model, (floats(2, 5), floats(2, 7)), dynamic_shapes=((axes, axes),))
-
-
 def test_searches_among_nan_and_ties():
-    model, program = searches()
+    model, axes = Functions(SEARCHES), {1: Dim.DYNAMIC}
+    program = torch.export.export(model, (floats(2, 5), floats(2, 7)), dynamic_shapes=((axes, axes),))
     compiled = scaledmm.compile(program, threads=1)
     for length in 2, 3, 64, 1000:
         inputs = floats(2, length), floats(2, 301)
@@ -105,6 +101,13 @@ def test_a_long_sort_and_a_search_on_a_gpu(gpu, tmp_path, monkeypatch):
     scaledmm.compile(program, target=gpu).save(tmp_path / "m")
     (got,) = simulation.run(tmp_path / "m", [inputs], gpu).results
     assert_same({name: torch.from_numpy(x) for name, x in got.items()}, model(*inputs))
+
+
+def test_a_long_sort_and_a_search_on_vulkan(vulkan):
+    model = Functions({"sort": lambda x, y: x.sort(stable=True), "search": lambda x, y: torch.searchsorted(y, x)})
+    inputs = floats(2, 5000), floats(50).sort()[0]
+    program = torch.export.export(model, inputs, dynamic_shapes=((None, {0: Dim.DYNAMIC}),))
+    assert_same(scaledmm.compile(program, target="vulkan")(*inputs), model(*inputs))
 
 
 class Largest(torch.nn.Module):

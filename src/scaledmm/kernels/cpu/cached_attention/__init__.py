@@ -8,6 +8,7 @@ from scaledmm.core.layouts import ceil_div
 from scaledmm.ir import tensors
 from scaledmm.ir.types import F32
 from scaledmm.ir.values import Value, as_value
+from scaledmm.kernels.cpu import isa
 from scaledmm.kernels.cpu.cached_attention import attending, storing
 from scaledmm.kernels.cpu.cached_attention.layout import Layout
 from scaledmm.kernels.cpu.named_buffers import dispatch_named, registers_of
@@ -19,7 +20,7 @@ from scaledmm.targets import Target
 
 def kernel_for(op: CachedAttention, target: Target) -> Kernel:
     feature, lanes, vectors = registers_of(target)
-    layout = Layout(op, lanes, vectors)
+    layout = Layout(op, lanes, vectors, isa.best_for(target))
 
     def build(symbol: str, given: Mapping[str, Value]) -> list[Value]:
         tokens = as_value(tensors.dim(given["query"], 0))

@@ -15,6 +15,7 @@ from scaledmm.ir.values import Value, constant, emit, fma, select
 from scaledmm.kernels import codecs
 from scaledmm.kernels.cpu.cached_attention.layout import SPAN, Layout
 from scaledmm.kernels.cpu.named_buffers import Buffers, position_of, sequence_of
+from scaledmm.kernels.cpu.softmax import exp_of_nonpositive
 
 ROWS = 4  # of queries in a tile; they share each key and value that is loaded
 _NO_SCORE = -3.0e38  # finite, so that a block which a row cannot see gives zeros and no NaN
@@ -64,7 +65,7 @@ class Tile:
 
             earlier = running[:ROWS]
             tops = [_largest_lane(top) for top in loop(start, stop, block, score_block, earlier)]
-            shrinks = [_exp(before - top) for before, top in zip(earlier, tops, strict=True)]
+            shrinks = [self._exp(before - top) for before, top in zip(earlier, tops, strict=True)]
             totals = self._exponentiate(start, stop, tops, list(map(operator.mul, running[ROWS:], shrinks)))
             self._accumulate([vectors.lane(shrink, 0) for shrink in shrinks], slot, start, stop)
             return [*tops, *totals]
@@ -110,7 +111,7 @@ class Tile:
 
         def step(offset: Value, *totals: Value) -> list[Value]:
             places = [offset + row * SPAN for row in range(ROWS)]
-            terms = [_exp(self.weights.load(at, self.lanes) - top) for at, top in zip(places, tops, strict=True)]
+            terms = [self._exp(self.weights.load(at, self.lanes) - top) for at, top in zip(places, tops, strict=True)]
             for at, term in zip(places, terms, strict=True):
                 self.weights.store(at, term)
             return list(map(operator.add, totals, terms))
@@ -144,16 +145,16 @@ class Tile:
 
         loop(0, op.value_dim, lanes, store)
 
+    def _exp(self, x: Value) -> Value:
+        """A subnormal weight is 0, since some cores multiply by one very slowly."""
+        return exp_of_nonpositive(self.layout.isa, x)
+
     def _cached(self, name: str, at: Value, lanes: int) -> Value:
         return codecs.decode(self.buffers[name].load(at, lanes), self.op.cache_dtype)
 
 
 def _largest_lane(values: Value) -> Value:
     return vectors.splat(vectors.reduce("maxnumf", values), vectors.lanes_of(values))
-
-
-def _exp(x: Value) -> Value:
-    return emit("math.exp", [x], x.type)
 
 
 def _outer_product(column: Sequence[Value], row: Sequence[Value], totals: Sequence[Value]) -> list[Value]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from scaledmm.core.layouts import round_up
 from scaledmm.ir.values import Value
+from scaledmm.kernels.cpu.isa import Isa
 from scaledmm.ops.cached_attention import CachedAttention
 
 SPAN = 256  # the positions of one step of the running softmax; a multiple of every block
@@ -20,6 +21,7 @@ class Layout:
     op: CachedAttention
     lanes: int
     vectors: int
+    isa: Isa
 
     @property
     def block(self) -> int:
