@@ -12,7 +12,7 @@ from torch.export import Dim
 
 import scaledmm
 
-SPECIAL = torch.tensor([math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-30, -1e-30, 1.0, 1.0])
+SPECIAL = torch.tensor([math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-40, -1e-40, 1.0, 1.0])
 
 
 def floats(*shape):
