@@ -371,3 +371,25 @@ func.func @main(%x: !t) -> !t {
         ("5", "linalg.add is of neither the"),
         ("6", "math.sqrt is of neither the"),
     ]
+
+
+def test_ops_in_combination(tmp_path):
+    """A long sum, a constant's sum, a gather from a slice, a scatter of its target's own rows, and a large misfit."""
+    g = Cases(dynamic=True)
+    g.case("reduce_sum", [g.given("f32", np.full(2**22, 0.1))], "axis = 0 : i32", (1,))
+    count = g.op("dim", [g.given("f32", np.zeros(64))], [((1,), "shape")], "axis = 0 : i32")
+    g.case("reduce_sum", [g.op("tile", [g.number("f32", 1), count], [((None,), "f32")])], "axis = 0 : i32", (1,))
+    rows = g.op("abs", [g.input("f32", np.arange(12, dtype=np.float32).reshape(1, 4, 3))], [((1, 4, 3), "f32")])
+    indices = g.input("i32", np.int32([[1, 2, 3]]))
+    columns = g.op("slice", [rows, g.shape((0, 0, 1)), g.shape((1, 4, 2))], [((1, 4, 2), "f32")])
+    first = g.op("slice", [rows, g.shape((0, 0, 0)), g.shape((1, 3, 3))], [((1, 3, 3), "f32")])
+    g.case("gather", [columns, indices], "", (1, 3, 2))
+    g.case("scatter", [rows, indices, first])
+    parts = [g.op("abs", [g.input("f32", np.ones((2, 2), np.float32), (1,))], [((2, None), "f32")]) for _ in range(2)]
+    g.case("concat", parts, "axis = 0 : i32", (4, None))
+    model = g.compile(tmp_path)
+    total, ones, gathered, shifted, _ = model(*g.arrays)
+    assert total[0] == pytest.approx(0.1 * 2**22, rel=3e-5) and ones[0] == 64
+    assert gathered.tolist() == [[[4, 5], [7, 8], [10, 11]]] and shifted[0, :, 0].tolist() == [0, 0, 3, 6]
+    with pytest.raises(scaledmm.InputError, match=r"operands of tosa\.concat"):
+        model(*g.arrays[:-1], np.ones((2, 2**22), np.float32))

@@ -176,7 +176,7 @@ def _holds_at(point: dict[Any, Any], call: Call, target: Any, mode: FakeTensorMo
     """Whether PyTorch accepts these sizes, and gives results of the traced sizes."""
 
     def sizes(results: Any) -> list[Any]:
-        found = [size for each in tree_leaves(results) if isinstance(each, torch.Tensor) for size in each.shape]
+        found: list[Any] = [size for each in tree_leaves(results) for size in getattr(each, "shape", ())]
         return [size if isinstance(size, int) else size.node.expr.subs(point) for size in found]
 
     try:
@@ -195,7 +195,7 @@ def _run(call: Call, target: Any, mode: FakeTensorMode, numbers: Sequence[Any]) 
 
     def fake(input: Input) -> Any:
         if isinstance(input.type, TensorType):
-            shape = [given.get((input.index, axis), size) for axis, size in enumerate(input.type.shape)]
+            shape: list[Any] = [given.get((input.index, axis), size) for axis, size in enumerate(input.type.shape)]
             return torch.empty(shape, dtype=getattr(torch, str(input.type.dtype)))
         if input.type is int:
             return given[input.index, None]

@@ -123,7 +123,8 @@ def _scatter(operation: mlir.Operation, rows: Value, indices: Value, updates: Va
         tosa.require_equal(found, needed, operation)
     places, element = tensors.generate(tensors.sizes(updates), I64, lambda n, w, _: index(n, w)), rows.type.element
     if element != I1:
-        return scattered(rows, 1, places, updates)
+        # IREE would write in place, under other readers of the rows.
+        return scattered(tensors.materialised(tensors.copied(rows)), 1, places, updates)
     rows, updates = (tensors.elementwise([each], I8, lambda x: x.to(I8)) for each in (rows, updates))
     return tensors.elementwise([scattered(rows, 1, places, updates)], I1, lambda x: x.ne(0))
 

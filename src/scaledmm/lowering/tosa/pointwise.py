@@ -97,7 +97,8 @@ def broadcast(operation: mlir.Operation, given: Sequence[Value], body: Callable[
             return tensors.extract(value, *(tensors.loop_index(i).min(size - 1) for i, size in enumerate(sizes)))
 
         rest = iter(elements)
-        return body(*(read(*pair) if gathers else next(rest) for *pair, gathers in zip(stored, own, gathered)))  # noqa: B905
+        triples = zip(stored, own, gathered, strict=True)
+        return body(*(read(value, sizes) if gathers else next(rest) for value, sizes, gathers in triples))
 
     output = tensors.empty(shape, tosa.stored_type(Type.of(operation.result.type)).element), AXES[:rank]
     return [tosa.as_result(tensors.generic(mapped, output, element), operation.result)]

@@ -12,6 +12,7 @@ from scaledmm.ir.program import operands
 from scaledmm.ir.tensors import AXES
 from scaledmm.ir.types import I1, I32, Type
 from scaledmm.ir.values import Value, select
+from scaledmm.lowering.torch import blocks
 from scaledmm.lowering.torch.reductions import ordered_keys
 from scaledmm.lowering.torch.reshapes import reshaped
 from scaledmm.lowering.tosa.elementwise import extreme
@@ -33,8 +34,12 @@ def _fold(source: Value, axis: int, first: float, type: Type, step: Callable[...
 
 
 def _reduced(operation: mlir.Operation, numbers: Value, first: float, step: Callable[..., Value]) -> list[Value]:
+    return _finished(operation, _fold(numbers, operation.attributes["axis"].value, first, numbers.type.element, step))
+
+
+def _finished(operation: mlir.Operation, folded: Value) -> list[Value]:
     axis, type = operation.attributes["axis"].value, Type.of(operation.result.type)
-    folded, element = _fold(numbers, axis, first, numbers.type.element, step), tosa.stored_type(type).element
+    element = tosa.stored_type(type).element
     stored = tensors.elementwise([folded], element, lambda x: encoded(x, type).to(element))
     sizes = tensors.sizes(stored)
     return [tosa.as_result(reshaped(stored, [*sizes[:axis], 1, *sizes[axis:]], ones=True), operation.result)]
@@ -42,6 +47,10 @@ def _reduced(operation: mlir.Operation, numbers: Value, first: float, step: Call
 
 def _total(first: int, step: Callable[[Value, Value], Value]) -> Rule:
     return lambda operation, target: _reduced(operation, _numbers(operation), first, step)
+
+
+def _sum(operation: mlir.Operation, target: Target) -> list[Value]:
+    return _finished(operation, blocks.summed(_numbers(operation), operation.attributes["axis"].value))
 
 
 def neutral(operation: mlir.Operation, type: Type, largest: bool) -> float:
@@ -77,6 +86,6 @@ _RULES: dict[str, Rule] = {
     "tosa.reduce_max": _extreme(largest=True),
     "tosa.reduce_min": _extreme(largest=False),
     "tosa.reduce_product": _total(1, operator.mul),
-    "tosa.reduce_sum": _total(0, operator.add),
+    "tosa.reduce_sum": _sum,
 }
 RULES = {name: on_numbers(rule) for name, rule in _RULES.items()}

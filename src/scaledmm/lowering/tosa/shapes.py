@@ -43,12 +43,12 @@ def _reshaped(value: Value, sizes: list[tensors.Size], result: mlir.Value, opera
     value = tosa.stored(value)
     total = math.prod(tensors.sizes(value))
     known = math.prod(size for size in sizes if isinstance(size, Value) or size >= 0)
-    sizes = [size if isinstance(size, Value) or size >= 0 else _quotient(total, known) for size in sizes]
+    sizes = [size if isinstance(size, Value) or size >= 0 else quotient(total, known) for size in sizes]
     tosa.require_equal(math.prod(sizes), total, operation)
     return tosa.as_result(tensors.reshape(value, sizes), result)
 
 
-def _quotient(total: tensors.Size, part: tensors.Size) -> tensors.Size:
+def quotient(total: tensors.Size, part: tensors.Size) -> tensors.Size:
     return total // part if isinstance(part, int) else as_value(total) // part.max(1)
 
 

@@ -24,7 +24,7 @@ from scaledmm.lowering.tosa.pointwise import (
     saturated,
 )
 from scaledmm.lowering.tosa.reductions import neutral
-from scaledmm.lowering.tosa.shapes import sizes_of
+from scaledmm.lowering.tosa.shapes import quotient, sizes_of
 from scaledmm.targets import Target
 
 _CONVOLUTIONS = ("tosa.conv2d", "tosa.conv3d", "tosa.depthwise_conv2d")
@@ -54,7 +54,7 @@ def _widened(value: Value) -> Value:
 def _window_count(operation: mlir.Operation, size: Size, reach: Size, stride: Size, padding: Sequence[Size]) -> Size:
     room = size + padding[0] + padding[1] - reach
     tosa.require_sizes(room >= 0, operation)
-    return room // stride + 1
+    return quotient(room, stride) + 1
 
 
 def _pooled(
@@ -129,7 +129,7 @@ def _check_convolution(operation: mlir.Operation, target: Target) -> None:
 def _check_resize(operation: mlir.Operation, target: Target) -> None:
     x, *shapes = operands(operation)
     (batch, *image, channels), (scale, offset, border) = tensors.sizes(tosa.stored(x)), map(sizes_of, shapes)
-    counts = [((image[i] - 1) * scale[2 * i] - offset[i] + border[i]) // scale[2 * i + 1] + 1 for i in (0, 1)]
+    counts = [quotient((image[i] - 1) * scale[2 * i] - offset[i] + border[i], scale[2 * i + 1]) + 1 for i in (0, 1)]
     _check_sizes(operation, [batch, *counts, channels])
 
 
