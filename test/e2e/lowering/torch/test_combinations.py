@@ -94,6 +94,33 @@ def test_the_only_state_is_written_by_index():
     assert [verdict for _, verdict, _ in verdicts.judged([program])] == [verdicts.RIGHT]
 
 
+class Shuffling(torch.nn.Module):
+    """Its buffers are written in place, and then given each other's values, or the input's."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c, self.d = (torch.nn.Buffer(numbers(4, 8) + start) for start in range(4))
+
+    def forward(self, x):
+        first = self.a.clone()
+        self.a.copy_(self.b)
+        self.b.copy_(first)
+        self.a[1:] += self.a[:-1].clone()
+        self.c[0], self.d[1] = x[2], x[3]
+        both = self.c - self.d
+        self.c.copy_(x)
+        self.d.copy_(x)
+        return self.a, self.b, both
+
+
+def test_buffers_share_no_memory_with_each_other_or_the_caller():
+    inputs, eager = [numbers(4, 8) * call for call in (1, 2, 3)], Shuffling()
+    expected = [[result.clone() for result in eager(x)] for x in inputs]
+    model = scaledmm.compile(Shuffling(), (inputs[0],), threads=1)
+    torch.testing.assert_close([model(x) for x in inputs], expected)
+    torch.testing.assert_close(inputs, [numbers(4, 8) * call for call in (1, 2, 3)])
+
+
 def test_isclose():
     functions = {"isclose": lambda x: torch.isclose(x, x.round(), atol=0.1).float() + x}
     assert_as_eager(functions, (torch.tensor([1.0, 2.5, 3.01, -4.2]),))
