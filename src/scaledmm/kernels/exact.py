@@ -1,6 +1,6 @@
 """IEEE float32 arithmetic, subnormals included, on scalars and vectors.
 
-IREE's CPU runtime flushes subnormal operands and results to zero. Here the hardware only ever sees normal numbers.
+A GPU may flush subnormal operands and results to zero. Here the hardware only ever sees normal numbers.
 """
 
 from __future__ import annotations

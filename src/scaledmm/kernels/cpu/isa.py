@@ -150,7 +150,7 @@ class Isa:
 
     @contextlib.contextmanager
     def with_subnormals(self) -> Iterator[None]:
-        """IREE runs kernels with subnormals flushed to zero. Inside this they are not."""
+        """For code that needs subnormals on ordinary data, so that it is right under a plain `iree-compile` too."""
         saved = vectors.assembly(self.control.read, "=r,~{memory}", [], I64)
         vectors.assembly(self.control.write, "=r,0,~{memory}", [saved & ~self.control.flush], I64)
         yield
