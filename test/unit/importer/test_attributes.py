@@ -33,7 +33,7 @@ class Holds(nn.Module):
         self.first, self.nothing, self.history, self.seen = True, None, [], collections.defaultdict(int)
         self.total, self.parts, self.array = torch.zeros(3), [torch.zeros(3)], np.zeros(3, np.float32)
         self.settings, self.slots = types.SimpleNamespace(gain=1.0), Slots()
-        self.slots.count = 0
+        self.slots.count, self.names = 0, {0}
         self.buffer, self.weight = nn.Buffer(torch.zeros(3)), nn.Parameter(torch.zeros(3), requires_grad=False)
 
     def forward(self, x):
@@ -61,11 +61,13 @@ CARRIED = [
     ("self.step", "self.step += 1", "x * self.step"),
     ("self.inner.step", "self.inner.step += 1", "x * (self.inner.step > 100)"),
     ("self.first", "gain, self.first = 2 if self.first else 1, False", "x * gain"),
+    ("self.first", "self.first or self.buffer.add_(1); self.first = False", "x + self.buffer"),
     ("self.total", "self.total = self.total + 1", "x * self.total"),
     ("self.total", "self.total.add_(1)", "x * self.total"),
     ("self.total", "self.total = torch.maximum(self.total, x)", "x - self.total"),
     ("self.parts[0]", "self.parts[0][1:] += x[1:]", "x * self.parts[0]"),
     ("self.history[0]", "self.history.append(x)", "sum(self.history)"),
+    ("self.names", "self.names.add(len(self.names))", "x * len(self.names)"),
     ("self.seen['x']", "self.seen['x'] += 1", "x * self.seen['x']"),
     ("self.previous", "y, self.previous = x - getattr(self, 'previous', x), x", "y"),
     ("self.nothing", "self.nothing = x.mean() if self.nothing is None else self.nothing", "x - self.nothing"),

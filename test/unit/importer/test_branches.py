@@ -112,7 +112,8 @@ def test_a_slice_before_a_linear_keeps_no_limit_and_one_graph_needs_no_eager_run
 
 def test_sizes_that_the_exports_do_not_reach_stay_unchecked(monkeypatch):
     monkeypatch.setattr(branches, "_MAX_EXPORTS", 1)
-    signature = examined(Calls(lambda _, x, y: (x + 1, y + 1)), (torch.ones(3), torch.ones(5)), ROWS, ROWS)
+    module = Calls(lambda _, x, y: (x + 1 if x.shape[0] > 1 else 1 + x, y + 1 if y.shape[0] > 1 else 1 + y))
+    signature = examined(module, (torch.ones(3), torch.ones(5)), ROWS, ROWS)
     assert [verdict(signature, (x,), (y,)) for x, y in ((1, 7), (7, 1), (1, 1))] == ["right", "unknown", "unknown"]
 
 
@@ -160,3 +161,26 @@ def test_another_module_than_the_exported_one_is_refused(tmp_path):
     with pytest.raises(scaledmm.InputError, match="pass the module that was exported"):
         scaledmm.save_program(program, tmp_path / "m.pt2", module=torch.nn.Identity())
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        lambda x: x * 2 if x.shape[0] >= 2 else x * 3,
+        lambda x: x + 1 if x.shape[0] == 1 else x + 2,
+        lambda x: x * x.squeeze().dim(),
+    ],
+)
+def test_many_dynamic_sizes_are_checked_together(last, monkeypatch):
+    monkeypatch.setattr(branches, "_MAX_EXPORTS", 2)
+    module = Calls(lambda _, *inputs: (*(x.cumsum(0) for x in inputs[:-1]), last(inputs[-1])))
+    signature = examined(module, tuple(torch.ones(rows, 4) for rows in range(2, 7)), *[ROWS] * 5)
+    found = [verdict(signature, (1, 4), (9, 4), (1, 4), (1, 4), (rows, 4)) for rows in (1, 2)]
+    assert found[0] != "right" and found[1] == "right"
+
+
+def test_a_branch_at_no_rows_is_found_among_many_dynamic_sizes(monkeypatch):
+    monkeypatch.setattr(branches, "_MAX_EXPORTS", 2)
+    module = Calls(lambda _, x, y: (x.sum() if x.shape[0] else torch.ones(()), y + 1))
+    signature = examined(module, (torch.ones(3), torch.ones(4)), ROWS, ROWS)
+    assert [verdict(signature, (rows,), (1,)) == "right" for rows in (0, 1)] == [False, True]

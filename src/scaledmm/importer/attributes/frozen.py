@@ -120,7 +120,7 @@ def _check_calls(
     first_values = {name: stored[name] for name in carried}
     example = originals.example_tensors(program)
     trials = [list(map(vary, example)) for vary in samples.variations()]
-    with snapshots.kept(module) as before:
+    with snapshots.kept(module, buffers=True) as before:
         firsts = []
         for inputs in [*trials, *_at_other_sizes(program)]:
             if (results := call(inputs)) is not None:

@@ -49,11 +49,14 @@ class _Holder:
 
 
 class Snapshot:
-    """Without `values` it touches no tensor, and so can be taken while export traces. Parameters are not copied."""
+    """Without `values` it touches no tensor, and so can be taken while export traces.
 
-    def __init__(self, module: torch.nn.Module, values: bool = True) -> None:
+    Parameters are never copied, and buffers only on request, since either may be the weights.
+    """
+
+    def __init__(self, module: torch.nn.Module, values: bool = True, buffers: bool = False) -> None:
         self.opaque: list[str] = []  # the paths of what changes unseen, such as an iterator
-        self.arrays: dict[str, Any] = {}  # tensors and NumPy arrays
+        self._arrays: dict[str, Any] = {}  # tensors and NumPy arrays
         self._contents: list[tuple[str, _Holder, dict[Any, Any]]] = []
         seen: dict[int, object] = {}
         pending: deque[tuple[str, Any]] = deque([("self", module)])
@@ -62,18 +65,20 @@ class Snapshot:
             if seen.setdefault(id(value), marker := (value,)) is not marker:
                 continue
             if isinstance(value, Tensor | np.ndarray):
-                self.arrays[path] = value
+                self._arrays[path] = value
             elif isinstance(value, _OPAQUE):
                 self.opaque.append(path)
             for holder in _holders(value):
                 self._contents.append((path, holder, content := holder.read()))
                 inner = ((key, item) for key, item in content.items() if not isinstance(item, PLAIN))
                 pending.extend((holder.path(key, path), item) for key, item in inner)
-        self._copies = {path: _Copy(array) for path, array in self.arrays.items() if values and _is_copied(array)}
+        weights = set(map(id, [*module.parameters(), *(() if buffers else module.buffers())] if values else []))
+        dense = {path: array for path, array in self._arrays.items() if values and _is_dense(array)}
+        self._copies = {path: _Copy(array, values=id(array) not in weights) for path, array in dense.items()}
 
     def written(self) -> list[str]:
         """The paths of the tensors and arrays that have other values since."""
-        return [path for path, copy in self._copies.items() if copy.differs(self.arrays[path])]
+        return [path for path, copy in self._copies.items() if copy.differs(self._arrays[path])]
 
     def changed(self) -> list[str]:
         """The paths that were set or written to since. Export follows a buffer that is given another tensor."""
@@ -88,7 +93,7 @@ class Snapshot:
             if holder.write and _changed_keys(old, holder.read()):
                 holder.write(old)
         for path, copy in self._copies.items():
-            copy.restore(self.arrays[path])
+            copy.restore(self._arrays[path])
 
     def differences(self, other: Snapshot) -> list[str]:
         """The paths at which the two hold other values, whichever objects hold them."""
@@ -106,10 +111,10 @@ class Snapshot:
 
 
 @contextlib.contextmanager
-def kept(module: torch.nn.Module) -> Iterator[Snapshot]:
-    """The module is as it was after this block."""
+def kept(module: torch.nn.Module, buffers: bool = False) -> Iterator[Snapshot]:
+    """The module is as it was after this block, which must not write to its weights in place."""
     with LOCK:
-        snapshot = Snapshot(module)
+        snapshot = Snapshot(module, buffers=buffers)
         try:
             yield snapshot
         finally:
@@ -119,9 +124,9 @@ def kept(module: torch.nn.Module) -> Iterator[Snapshot]:
 class _Copy:
     """Of a tensor or an array: its memory, which `.data =` replaces, and its values."""
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: Any, values: bool) -> None:
         self._memory = array.data if isinstance(array, Tensor) else array
-        self._values = None if isinstance(array, torch.nn.Parameter) else _bytes(array).clone()
+        self._values = _bytes(array).clone() if values else None
 
     def equals(self, other: _Copy) -> bool:
         if self._memory.shape != other._memory.shape:
@@ -149,7 +154,7 @@ class _Copy:
         return self._values is not None and not torch.equal(self._values, _bytes(self._memory))
 
 
-def _is_copied(array: Any) -> bool:
+def _is_dense(array: Any) -> bool:
     if isinstance(array, np.ndarray):
         return array.flags.writeable and not array.dtype.hasobject and 0 < array.nbytes <= _MAX_ARRAY_BYTES
     dense = type(array) in (Tensor, torch.nn.Parameter) and array.layout == torch.strided
@@ -176,7 +181,9 @@ def _holders(value: Any) -> Iterator[_Holder]:
     elif isinstance(value, list | deque | bytearray):
         yield _Holder("[{}]", lambda: dict(enumerate(value)), lambda old: (value.clear(), value.extend(old.values())))
     elif isinstance(value, set):
-        yield _Holder("[{!r}]", lambda: dict.fromkeys(value), lambda old: (value.clear(), value.update(old)))
+        yield _Holder(
+            "[{!r}]", lambda: dict.fromkeys(value), lambda old: value.symmetric_difference_update(value ^ set(old))
+        )
     elif isinstance(value, tuple):
         yield _Holder("[{}]", lambda: dict(enumerate(value)), None)
     elif isinstance(value, types.MethodType | functools.partial | staticmethod | classmethod | property):

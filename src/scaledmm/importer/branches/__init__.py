@@ -13,11 +13,12 @@ from dataclasses import replace
 
 import torch
 from torch.export import Dim, ExportedProgram
+from torch.fx.experimental import _config as shapes_config
 
 from scaledmm.core.signature import Range, Region, Signature
 from scaledmm.errors import Error, InputError
 from scaledmm.importer import originals, samples, signatures
-from scaledmm.importer.attributes import frozen
+from scaledmm.importer.attributes import frozen, snapshots
 from scaledmm.importer.branches import programs, regions, results, verdicts
 from scaledmm.importer.branches.graphs import is_same_graph
 from scaledmm.importer.trace import Trace
@@ -51,6 +52,8 @@ def check_source(trace: Trace, original: ExportedProgram, module: torch.nn.Modul
 
 def _examined(trace: Trace, original: ExportedProgram, module: torch.nn.Module, v1_scales: str) -> Signature:
     signature, unknown = trace.signature, list[Region]()
+    if 1 << len(signature.example) >= _MAX_EXPORTS and (region := _traced_from_one(trace, original, module)):
+        signature = replace(signature, traced=(*signature.traced, region))
     for _ in range(_MAX_EXPORTS):
         sizes = regions.next_sizes(signature, [*signature.traced, *signature.other_branches, *unknown])
         if sizes is None:
@@ -74,8 +77,25 @@ def _examined(trace: Trace, original: ExportedProgram, module: torch.nn.Module, 
     return signature
 
 
+def _traced_from_one(trace: Trace, original: ExportedProgram, module: torch.nn.Module) -> Region:
+    """With many dynamic sizes, too many mixes of ones exist to export each. One export can stand for most of them.
+
+    It assumes only that sizes are at least 1, so a branch in Python leaves a guard. An op's own leaves none.
+    """
+    sizes = trace.signature.example
+    with snapshots.LOCK, shapes_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        again, region = _exported_at(sizes, trace.signature, original, module, from_one=True)
+    if not (region and again and is_same_graph(original, again, sizes)):
+        return ()
+    return (*region, *map(regions.outside, programs.suspects(original.graph, trace.signature)))
+
+
 def _exported_at(
-    sizes: Mapping[str, int], signature: Signature, original: ExportedProgram, module: torch.nn.Module
+    sizes: Mapping[str, int],
+    signature: Signature,
+    original: ExportedProgram,
+    module: torch.nn.Module,
+    from_one: bool = False,
 ) -> tuple[ExportedProgram | None, Region]:
     """Nothing if export fails there."""
     tensors, dynamic = samples.example_at(sizes, signature, original), torch.export.ShapesCollection()
@@ -84,7 +104,7 @@ def _exported_at(
         dynamic[tensor] = dict.fromkeys(varying, Dim.AUTO)
     try:
         again = frozen.exported(module, *originals.arguments(original, tensors), dynamic)
-        return again, regions.of_export(signatures.from_exported(again), signature, sizes)
+        return again, regions.of_export(signatures.from_exported(again), signature, sizes, from_one)
     except frozen.FrozenStateError:
         raise
     except Error:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from scaledmm.core.signature import Range, Region, Signature, contains, with_small_sizes
@@ -23,31 +23,30 @@ _MAX_SMALL = 3  # of one op's sizes at once, unless all of them are 1
 
 def examined(trace: Trace, program: ExportedProgram, v1_scales: str) -> Signature:
     """Eager PyTorch adapts some ops to a size of 0 or 1, such as `squeeze()`. A compiled model cannot."""
-    signature, refused, tried = trace.signature, list[Region](), set[Region]()
+    signature, refused = trace.signature, list[Region]()
     if not signature.traced:
         return signature
     (traced,) = signature.traced
-    usual = signature.example_sizes()
-    for own in _suspects(trace, usual):
-        region, sizes = regions.alike(own), {**usual, **own}
-        if region not in tried and not any(contains(each, sizes) for each in refused):
-            tried.add(region)
-            if not (program.example_inputs and results.agree(trace, program, None, sizes, v1_scales)):
-                refused.append(region)
-    accepted = (*with_small_sizes(traced), *(f"not ({' and '.join(region)})" for region in refused))
+    for region, sizes in suspects(trace.graph, signature).items():
+        known = any(contains(each, sizes) for each in refused)
+        if not known and not (program.example_inputs and results.agree(trace, program, None, sizes, v1_scales)):
+            refused.append(region)
+    accepted = (*with_small_sizes(traced), *map(regions.outside, refused))
     return replace(signature, traced=(accepted,) if accepted else (), other_branches=tuple(refused))
 
 
-def _suspects(trace: Trace, usual: Mapping[str, int]) -> Iterator[dict[str, int]]:
-    """For each op, those values of its own symbols at which eager gives it another shape than the trace, or fails."""
-    signature, seen = trace.signature, set[object]()
-    for node in filter(_may_adapt, trace.graph.nodes):
+def suspects(graph: Graph, signature: Signature) -> dict[Region, dict[str, int]]:
+    """Where eager gives some op another shape than the trace, or fails on it. Each region comes with a size in it."""
+    seen, found = set[object](), dict[Region, dict[str, int]]()
+    usual = signature.example_sizes()
+    for node in filter(_may_adapt, graph.nodes):
         if (symbols := sorted(shapes_at.symbols_of(node) & usual.keys())) and (key := _likeness(node)) not in seen:
             seen.add(key)
             for small in _small_sizes(signature, symbols):
                 sizes = {**usual, **small}
                 if not regions.is_idle(signature, sizes) and _is_suspect(node, signature, sizes):
-                    yield {symbol: sizes[symbol] for symbol in symbols}
+                    found[regions.alike({symbol: sizes[symbol] for symbol in symbols})] = sizes
+    return found
 
 
 def _may_adapt(node: Node) -> bool:

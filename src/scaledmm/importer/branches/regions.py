@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from scaledmm.core import expressions
-from scaledmm.core.signature import Region, Signature, contains
+from scaledmm.core.signature import Region, Signature, contains, with_small_sizes
 from scaledmm.errors import InputError
 from scaledmm.importer import samples
 from scaledmm.importer.constraints import traced_region
@@ -30,8 +30,15 @@ def alike(sizes: Mapping[str, int]) -> Region:
     return tuple(f"{symbol} == {size}" if size < 2 else f"{symbol} >= 2" for symbol, size in sizes.items())
 
 
-def of_export(again: Signature, original: Signature, sizes: Mapping[str, int]) -> Region:
-    """The region that an export at `sizes` holds for, in the original's symbols. Empty if they cannot express it."""
+def outside(region: Region) -> str:
+    return f"not ({' and '.join(region)})"
+
+
+def of_export(again: Signature, original: Signature, sizes: Mapping[str, int], from_one: bool = False) -> Region:
+    """The region that an export at `sizes` holds for, in the original's symbols. Empty if they cannot express it.
+
+    `from_one` is for an export that assumed its sizes to be at least 1, and not 2.
+    """
     pairs = zip(original.inputs, again.inputs, strict=True)
     axes: list[tuple[Any, Any]] = [
         pair for old, new in pairs for pair in zip(old.shape, new.shape, strict=True) if isinstance(pair[0], str)
@@ -41,7 +48,10 @@ def of_export(again: Signature, original: Signature, sizes: Mapping[str, int]) -
         return ()
     equalities = [(old, expressions.renamed(new, names)) for old, new in axes]
     conditions = [f"{old} == {new}" for old, new in equalities if old != new]
-    conditions += [expressions.renamed(condition, names) for condition in traced_region(again)]
+    traced = traced_region(again)
+    if from_one:
+        traced = (*(f"{symbol} >= 1" for symbol in again.sources()), *with_small_sizes(traced), *again.guards)
+    conditions += [expressions.renamed(condition, names) for condition in traced]
     region = tuple(condition for condition in dict.fromkeys(conditions) if condition not in original.guards)
     return region if contains(region, sizes) else ()
 

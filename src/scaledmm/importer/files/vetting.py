@@ -57,9 +57,10 @@ _FACTORIES = frozenset({"dict", "float", "int", "list", "set", "str", "tuple"}) 
 
 def check(record: Any) -> None:
     """`record` is a dataclass of PyTorch's schema, whose reader does not check the types of its fields."""
+    kind: Any = type(record)
     names = [record.type] if isinstance(record, _Union) else [field.name for field in dataclasses.fields(record)]
     for name in map(str, names):
-        _check_field(getattr(record, name), _annotations(type(record))[name], type(record).__name__, name)
+        _check_field(getattr(record, name), _annotations(kind)[name], kind.__name__, name)
     if isinstance(record, schema.Graph):
         for argument in record.inputs:
             if argument.type == "as_string":
