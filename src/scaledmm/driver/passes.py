@@ -77,8 +77,9 @@ STAGES = {
         Pass("describe-device", "kernels.gpu.device:describe_device", "describe a GPU that IREE has no entry for"),
     ),
 }
-# A compile has no use for these, since other passes do their work.
+# A compile has no use for these, since other steps do their work.
 _EXTRAS = (
+    Pass("admit-ops", "lowering.files:admit_ops", "decompose the ops that have no row, as reading a file does"),
     Pass("verify-calls", "verifiers:verify", "report every invalid call, and change nothing"),
     Pass("lower-attention", "lowering.describing.cached:lower_attention", "describe and bind attention"),
 )

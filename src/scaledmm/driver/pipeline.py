@@ -17,9 +17,7 @@ from scaledmm.importer import mlir_text
 from scaledmm.ir.program import Program
 from scaledmm.kernels.gpu import grids
 from scaledmm.lowering.binding.kernels import chosen_kernels
-from scaledmm.lowering.describing import layers
-from scaledmm.lowering.files import admit
-from scaledmm.lowering.torch.table import row_of
+from scaledmm.lowering.files import admit, compiles
 from scaledmm.runtime import opening, workers
 from scaledmm.runtime.artifact import folder, staging
 from scaledmm.runtime.executable import Executable
@@ -43,7 +41,7 @@ def read(source: Source, options: Options, keeps: IsCore | None = None) -> Progr
 
     Torch ops are decomposed until `keeps` holds for them: by default, until IREE can be given them.
     """
-    keeps = keeps or (lambda call: row_of(call) or layers.tuned(call, options))
+    keeps = keeps or (lambda call: compiles(call, options))
     if is_mlir(source):
         program = mlir_text.read(source)
         with program.editing():

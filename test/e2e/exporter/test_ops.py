@@ -114,6 +114,7 @@ def test_what_would_take_uint8_for_int8_is_refused():
         emitted(torch.exp, torch.ones(2, dtype=torch.uint8))
 
 
+@pytest.mark.exhaustive
 def test_an_index_out_of_range_is_not_brought_back_in(tmp_path):
     x, good = torch.arange(6.0).view(3, 2), torch.tensor([[1], [-1], [2]])
     (tmp_path / "m.mlir").write_text(emitted(lambda x, at: x[at[0], at[1]] + F.embedding(at[2], x), x, good))

@@ -53,7 +53,7 @@ MODELS = {
 
 @pytest.mark.parametrize("how", ["static", "dynamic", "dynamic, decomposed by torch-mlir"])
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.always("transformer-dynamic, ", "images-static")
+@pytest.mark.always("transformer-static")
 def test_what_torch_mlir_s_importer_writes(tmp_path, name, how):
     torch.manual_seed(0)
     kind, draw, sizes, axes = MODELS[name]
@@ -115,6 +115,24 @@ def test_control_flow_and_the_sizes_that_a_file_does_not_guard(tmp_path):
     for place, shape, line in misfits:
         with pytest.raises(scaledmm.InputError, match=rf"m\.mlir:{line}: .*sizes"):
             model(*good[:place], torch.ones(shape), *good[place + 1 :])
+
+
+def test_an_expansion_checks_a_computed_size(tmp_path):
+    text = """!v = !torch.vtensor<[?],f32>
+func.func @main(%x: !v) -> !torch.vtensor<[2,2],f32> {
+  %two = torch.constant.int 2
+  %false = torch.constant.bool false
+  %twice = torch.prim.ListConstruct %x, %x : (!v, !v) -> !torch.list<vtensor>
+  %zero = torch.constant.int 0
+  %y = torch.aten.cat %twice, %zero : !torch.list<vtensor>, !torch.int -> !v
+  %sizes = torch.prim.ListConstruct %two, %two : (!torch.int, !torch.int) -> !torch.list<int>
+  %0 = torch.aten.expand %y, %sizes, %false : !v, !torch.list<int>, !torch.bool -> !torch.vtensor<[2,2],f32>
+  return %0 : !torch.vtensor<[2,2],f32>
+}"""
+    model = compiled(tmp_path, text)
+    assert model(torch.tensor([3.0])).tolist() == [[3, 3], [3, 3]]
+    with pytest.raises(scaledmm.InputError, match=r"m\.mlir:9: .*sizes"):
+        model(torch.ones(2))
 
 
 def test_an_index_of_a_decomposed_op_is_checked(tmp_path):

@@ -244,7 +244,7 @@ def built(group, dynamic):
 
 @pytest.mark.parametrize("sizes", ["static", "dynamic"])
 @pytest.mark.parametrize("group", GROUPS)
-@pytest.mark.always("floats-static", "integers-static", "moves-dynamic")
+@pytest.mark.always("floats-static", "moves-static")
 def test_each_op_equals_the_reference_model(tmp_path, group, sizes):
     cases, wrong = built(group, sizes == "dynamic"), []
     pairs = zip(built(group, False).reference(), cases.run(tmp_path), strict=True)

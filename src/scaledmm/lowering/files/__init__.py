@@ -6,12 +6,15 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from scaledmm.core.options import Options
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, origin
 from scaledmm.ir.torch_calls import TorchCall
 from scaledmm.ir.torch_ops import LIST, OPAQUE, STRICT_SHAPES, name_of
+from scaledmm.lowering.describing import layers
 from scaledmm.lowering.files import plumbing, sizes
+from scaledmm.lowering.torch.table import row_of
 from scaledmm.lowering.tosa import table
 from scaledmm.ops import registry
 
@@ -25,6 +28,15 @@ _STRUCTURE = (
     *("torch.runtime.assert", sizes.CAST, "torch_c.to_builtin_tensor", "torch_c.from_builtin_tensor"),
 )
 _OPERATORS = (OPAQUE, "torch.aten.", "torch.prims.", "torch.prim.max", "torch.prim.min", "torch.prim.abs")
+
+
+def compiles(call: TorchCall, options: Options) -> object:
+    """Whether a compile takes a call as it is."""
+    return row_of(call) or layers.tuned(call, options)
+
+
+def admit_ops(program: Program, options: Options) -> None:
+    admit(program, lambda call: compiles(call, options))
 
 
 def admit(program: Program, keeps: Callable[[TorchCall], object]) -> None:
@@ -69,7 +81,7 @@ def _admit(
     elif sizes.are_trusted(operation, call):
         decomposer().check(operation)
     else:
-        sizes.check_slice_assignment(operation)
+        sizes.check(operation)
 
 
 def _is_mutable(operation: mlir.Operation) -> bool:

@@ -10,14 +10,14 @@ from typing import Any
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
 from scaledmm.ir import control
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import operands, origin
+from scaledmm.ir.program import operands, origin, producer
 from scaledmm.ir.torch_calls import TorchCall
-from scaledmm.ir.torch_ops import dtype_of, family, integer, name_of, shape_of, size_of, tensor_type
+from scaledmm.ir.torch_ops import LIST, dtype_of, family, integer, items, name_of, shape_of, size_of, tensor_type
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.types import I1, I64
 from scaledmm.ir.values import Value, as_value, emit
 from scaledmm.lowering.torch import division
-from scaledmm.lowering.torch.pointwise import type_of
+from scaledmm.lowering.torch.pointwise import number, type_of
 
 CAST = "torch.tensor_static_info_cast"
 
@@ -54,10 +54,23 @@ def are_trusted(operation: mlir.Operation, call: TorchCall) -> bool:
     return name in _ALWAYS_TRUSTED or (name in _STATIC_TRUSTED and is_static and "Ellipsis" not in repr(call.arguments))
 
 
-def check_slice_assignment(operation: mlir.Operation) -> None:
-    if family(operation) != "slice_scatter" or (axis := integer(operands(operation)[2])) is None:
+def check(operation: mlir.Operation) -> None:
+    """For the two rows whose dynamic sizes no example would fit."""
+    if family(operation) == "expand":
+        _check_expansion(*operands(operation)[:2])
+    elif family(operation) == "slice_scatter":
+        _check_slice_assignment(*operands(operation))
+
+
+def _check_expansion(x: Value, wanted: Value) -> None:
+    for axis, size in zip(reversed(range(len(shape_of(x)))), reversed(items(wanted)), strict=False):
+        if shape_of(x)[axis] is None and integer(size) != -1 and producer(wanted, LIST):
+            require(size_of(x, axis).eq(number(size)[0]))
+
+
+def _check_slice_assignment(x: Value, source: Value, *bounds: Value) -> None:
+    if (axis := integer(bounds[0])) is None:
         return
-    x, source, *bounds = operands(operation)
     shape = list(shape_of(x))
     shape[axis] = None
     part = emit("torch.aten.slice.Tensor", [x, *bounds], tensor_type(tuple(shape), type_of(x)))
