@@ -88,7 +88,7 @@ def test_one_scale_for_a_float16_tensor():
     "name", ["torchao.mxfp4_ceil", "transformers.fp8_block", "compressed-tensors.nvfp4", "modelopt.nvfp4"]
 )
 def test_a_huge_block_keeps_its_values_and_a_nan_is_not_lost(name):
-    x = torch.linspace(-1.3, 1.3, WIDTH).repeat(2, 1) * 2.0**127
+    x = torch.linspace(-1.3, 1.3, 32).repeat(2, WIDTH // 32) * 2.0**127
     assert_as_eager(name, x)
     x[1, 0] = torch.nan
     assert in_tosa(name, x, successor=False)[-1].isnan().any()

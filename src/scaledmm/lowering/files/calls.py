@@ -152,7 +152,9 @@ def _traced(call: Call, target: Any, examples: Sequence[int]) -> Traced:
         sizes.create_symbol(example, ConstantSource(f"size_{index}"), DimDynamic.DYNAMIC)
         for index, example in enumerate(examples)
     ]
-    numbers = [sizes.create_symintnode(symbol, hint=example) for symbol, example in zip(symbols, examples, strict=True)]
+    numbers: list[Any] = [
+        sizes.create_symintnode(symbol, hint=example) for symbol, example in zip(symbols, examples, strict=True)
+    ]
     mode = FakeTensorMode(shape_env=sizes)
     # The first run finds the sizes that can have only one value, and the second takes those for static.
     for _ in range(2 if numbers else 1):
