@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.bits import Functions
+from support.gpu import simulation
 from torch.export import Dim
 
 import scaledmm
@@ -61,6 +62,16 @@ def test_a_gpu_sums_in_blocks(vulkan):
     for x in steady(7), steady(1_100_000):
         exact = {name: function(x.double()).float() for name, function in LONG.items()}
         torch.testing.assert_close(model(x), exact, rtol=5e-5, atol=0)
+
+
+@pytest.mark.parametrize("gpu", ["cuda:sm_90", "rocm:gfx950"])
+@pytest.mark.always("sm_90")
+def test_blocks_in_a_gpus_machine_code(gpu, tmp_path):
+    functions = {name: LONG[name] for name in ("sum", "mean", "cumsum")}
+    compiled(functions, steady(5), target=gpu).save(tmp_path / "model")
+    x = torch.randint(-9, 10, (1030, 3), generator=torch.Generator().manual_seed(0)).float()
+    (got,) = simulation.run(tmp_path / "model", [(x,)], gpu).results
+    torch.testing.assert_close({name: torch.as_tensor(value) for name, value in got.items()}, Functions(functions)(x))
 
 
 @pytest.mark.edge_values
