@@ -67,27 +67,20 @@ def draw(seed):
     while len(program.steps) < count:
         kind = chance.choices(list(_KINDS), list(_KINDS.values()))[0]
         try:
-            longer = replace(program, steps=(*program.steps, _Writer(chance, values).step(kind)))
+            longer = replace(program, steps=(*program.steps, _Writer(chance, values, chained=seed % 2).step(kind)))
             with warnings.catch_warnings(action="error"):
                 program, values = longer, _run(longer)
         except (RuntimeError, IndexError, ValueError, TypeError, ArithmeticError, Warning):
             continue
-    return with_results(program)
+    return _with_results(program)
 
 
-def with_results(program):
-    """It returns what no later step computes from, and what a step writes to."""
-    lines = [step.line for step in program.steps]
-    names = [line.partition(" = ")[0] for line in lines]
-    results = [
-        name
-        for place, name in enumerate(names)
-        if name.isidentifier()
-        and (
-            not any(name in line for line in lines[place + 1 :])
-            or any(line.startswith(name) for line in lines[place + 1 :])
-        )
-    ]
+def _with_results(program):
+    """It returns what no later step computes from. At an even seed, also what is written to and then read."""
+    lines, results = [step.line for step in program.steps], []
+    for name in filter(str.isidentifier, (line.partition(" = ")[0] for line in lines)):
+        written = [line.startswith(name) for line in lines if name in line]
+        results += [name] * (written[-1] or (program.seed % 2 == 0 and any(written[1:])))
     if not results or any(line.startswith("self.state") for line in lines):
         results.append(("self.state + 0", "self.state.sum(0)", "self.state")[program.seed % 3])
     results += ["self.count * 1"] * any("self.count" in line for line in lines)
@@ -134,8 +127,8 @@ def _is_exact(value):
 class _Writer:
     """Each method writes one kind of step. It need not be valid: eager decides."""
 
-    def __init__(self, chance, values):
-        self._chance, self._values, self._exact = chance, values, []
+    def __init__(self, chance, values, chained):
+        self._chance, self._values, self._chained, self._exact = chance, values, chained, []
         self._any = lambda *choices: chance.choice(choices)
         self._name = f"v{sum(name.startswith('v') for name in values)}"
 
@@ -145,10 +138,11 @@ class _Writer:
         return Step(line if writes else f"{self._name} = {line}", tuple(self._exact))
 
     def _variable(self, exact=False):
-        """Mostly a late one, so that the steps form chains."""
+        """Mostly a late one. In a chain, which IREE fuses most, a step starts from the last."""
         made = [name for name in self._values if name.startswith("v")]
         pool = self._any(made[-1:], made[-1:], made[-2:], made, list(self._values)) or ["x", "x", "y", "self.state"]
-        name = self._chance.choice(pool)
+        name = made[-1] if made and self._chained else self._chance.choice(pool)
+        self._chained = False
         self._exact += [name] * exact
         return name
 

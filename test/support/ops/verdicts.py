@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 import scaledmm
 
@@ -84,9 +85,14 @@ def _holds(program, graph, inputs):
         return False
 
 
+def _comparable(tensor):
+    """FP8 takes no tolerance."""
+    return tensor.half() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
+
+
 def _difference(got, wanted):
     try:
-        torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-3)
+        torch.testing.assert_close(*tree_map_only(torch.Tensor, _comparable, (got, wanted)), rtol=1e-4, atol=1e-3)
     except AssertionError as error:
         return " ".join(str(error).split())
     return None
