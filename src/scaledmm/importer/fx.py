@@ -15,6 +15,7 @@ from scaledmm.core.weights import Array, Weight
 from scaledmm.errors import Diagnostic, InputError, Origin, UnsupportedProgramError
 from scaledmm.importer import decompositions, effects, workarounds
 from scaledmm.importer.call_sites import ARGUMENTS, EXAMPLE_SHAPES, V1_SWIZZLE
+from scaledmm.importer.decompositions.sizes import settle_sizes
 from scaledmm.importer.editing import example, hint, is_scaled_mm, named_arguments
 from scaledmm.importer.folding import fold_constants
 from scaledmm.importer.fusion import swizzle
@@ -33,6 +34,7 @@ _SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.i
 def to_program(trace: Trace, is_core: decompositions.IsCore = decompositions.is_known_to_torch_mlir) -> Program:
     """Leaves `trace` as it is. Each op that is not core is decomposed, or noted among the refusals."""
     trace = trace.copy()
+    settle_sizes(trace.graph)
     effects.refuse_random(trace.graph)
     effects.keep_assertions(trace.graph)
     swizzle.mark_swizzled_calls(trace.graph)

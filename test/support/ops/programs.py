@@ -327,7 +327,7 @@ class _Writer:
             lambda: f"{v}.add_({self._variable()}.clone())",
             lambda: f"{v}{self._at(a, rows)} = {self._any('3', f'{v}{self._at(a, rows)}.flip({a})')}",
             lambda: f"{v}.{self._any('index_copy_', 'index_add_')}({a}, {rows}, {v}.index_select({a}, {rows}) + 1)",
-            lambda: f"{v}[{self._indices_like(v, a)} > 0] = 7",
+            lambda: f"{v}[{self._indices_like(v, a)} > 0] = 7" if self._values[v].dim() else f"{v}.fill_(7)",
             lambda: f"{v}{self._any('[1:, ::2]', '[0, 1:]', '.mT[0]', '.diagonal()[:]', '.view(-1)[1::3]')} += 2",
             lambda: f"{v}.index_put_(({self._indices(v, 0)},), {v}[0].clone(), accumulate=True)",
             lambda: f"{v}.scatter_add_({a}, {self._indices_like(v, a)}, {v}.clone())",

@@ -9,7 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch.utils._pytree import tree_any, tree_map_only
 
 from scaledmm.importer.decompositions.rules import RefusedError
 from scaledmm.importer.editing import Inserter, aten, replace_uses
@@ -67,6 +69,23 @@ class Sizes:
         function = _FUNCTIONS[type(expression).__name__]
         first, *rest = (self._built(argument, insert) for argument in expression.args)
         return functools.reduce(functools.partial(insert, function), rest, first) if rest else insert(function, first)
+
+
+def settle_sizes(graph: Graph) -> None:
+    """A size that export found to be fixed stays a symbol in the tensors before that, and is a number in the rest."""
+
+    def is_unsettled(value: object) -> bool:
+        sizes = value.shape if isinstance(value, torch.Tensor) else ()
+        return any(isinstance(size, torch.SymInt) and is_concrete_int(size) for size in sizes)
+
+    def settled(tensor: torch.Tensor) -> torch.Tensor:
+        sizes = [int(size) if is_concrete_int(size) else size for size in tensor.shape]
+        return tensor.as_strided(sizes, tensor.stride(), tensor.storage_offset())
+
+    for node in graph.nodes:
+        if tree_any(is_unsettled, node.meta.get("val")):
+            node.meta["val"] = tree_map_only(torch.Tensor, settled, node.meta["val"])
+            node.meta.pop("tensor_meta", None)  # torch-mlir would prefer it
 
 
 def spell_in_aten(node: Node, sizes: Sizes) -> None:

@@ -180,7 +180,7 @@ FORMULAS: dict[str, Formula] = {
         name: _plain(getattr(transcendental, name))
         for name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "atan", "tanh", "erf", "erfc")
     },
-    "log10": _plain(lambda x: transcendental.log(x) * math.log10(math.e)),
+    "log10": _plain(transcendental.log10),
     "pow": Formula(_power),
     "ldexp": Formula(lambda unit, x, y: unit.multiply(x, transcendental.exp2(y))),
     "sigmoid": _plain(_sigmoid),

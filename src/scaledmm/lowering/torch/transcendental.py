@@ -120,6 +120,17 @@ def log2(x: Value) -> Value:
     return exponent + (builtin("log2", significand) if x.type == F32 else log(significand) * (1 / math.log(2)))
 
 
+def log10(x: Value) -> Value:
+    """As `log2`, at and beside a power of ten, so that its floor counts digits."""
+    limit, factor = 38 if x.type == F32 else 308, math.log10(math.e)
+    rough = log(x) * factor
+    whole = builtin("floor", select(rough.ne(rough), 0.0, rough.max(-limit).min(limit)) + 0.5)
+    count, power = builtin("absf", whole).to(I32, signed=True), as_value(1.0, x.type)
+    for bit in range(limit.bit_length()):
+        power = power * select((count >> bit & 1).eq(1), as_value(10.0 ** (1 << bit), x.type), 1.0)
+    return whole + log(select(whole < 0.0, x * power, x / power)) * factor
+
+
 def log1p(x: Value) -> Value:
     """Kahan's way: the quotient undoes the rounding of 1 + x."""
     rounded = x + 1

@@ -57,6 +57,11 @@ def test_gathers_from_slices():
     assert_as_eager(functions, (numbers(6, 5), rows), (numbers(6, 10), rows), dynamic=({1: Dim.AUTO}, None))
 
 
+def test_a_size_that_export_finds_to_be_fixed():
+    functions = {"pooled": lambda x: F.max_pool1d(x[:, 1], 2)}
+    assert_as_eager(functions, (numbers(8, 3, 4),), (numbers(8, 5, 4),), dynamic=({1: Dim.AUTO, 2: Dim.AUTO},))
+
+
 def written(*steps):
     def function(x):
         h = x * 2

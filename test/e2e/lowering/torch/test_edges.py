@@ -50,11 +50,17 @@ def test_order_with_nan_ties_and_large_integers():
 @pytest.mark.edge_values
 @pytest.mark.parametrize(("dtype", "rtol"), [(torch.float32, 2e-6), (torch.float64, 1e-13)], ids=str)
 def test_functions_are_accurate_from_tiny_to_huge(dtype, rtol):
-    names = ["sin", "cos", "exp", "expm1", "log", "log1p", "tanh", "atan", "erf"]
+    names = ["sin", "cos", "exp", "expm1", "log", "log10", "log1p", "tanh", "atan", "erf"]
     functions = {name: getattr(torch, name) for name in names} | {"fmod": lambda x: x.fmod(0.7)}
     sizes = torch.logspace(-30, 30 if dtype == torch.float32 else 300, 997, dtype=dtype)
     x = torch.cat([sizes, -sizes, torch.linspace(-7, 7, 500, dtype=dtype), torch.tensor([math.nan, math.inf, 0])])
     assert_close(functions, x, rtol=rtol, atol=1e-37)
+
+
+def test_the_floor_of_log10_counts_digits():
+    powers = 10 ** torch.arange(1, 7)
+    functions = {"digits": lambda n, x: n.log10().floor() + 1, "exponents": lambda n, x: x.log10()}
+    assert_close(functions, torch.cat([powers, powers - 1]), 10 ** torch.arange(-37.0, 39).double(), rtol=0, atol=0)
 
 
 def routed(x):
