@@ -38,6 +38,7 @@ class Formula:
     compares: bool = False  # whether the operands meet in their promoted type, and not in the result's
     condition: int | None = None  # the position of a condition
     wide_scalar: bool = False  # whether eager keeps a scalar second operand in float32
+    stepwise: bool = False  # whether it takes a rounding too, as eager rounds each step in 16 bits, but for a scalar
 
 
 def _negated(x: Value) -> Value:
@@ -138,8 +139,8 @@ FORMULAS: dict[str, Formula] = {
     "rsub": Formula(lambda unit, x, y, alpha=None: _subtract(unit, y, x, alpha)),
     "mul": Formula(lambda unit, x, y: unit.multiply(x, y), wide_scalar=True),
     "div": Formula(lambda unit, x, y: unit.divide(x, y), wide_scalar=True),
-    "div trunc": replace(_plain(division.truncated_quotient), wide_scalar=True),
-    "div floor": replace(_plain(division.floored_quotient), wide_scalar=True),
+    "div trunc": replace(_plain(division.truncated_quotient), wide_scalar=True, stepwise=True),
+    "div floor": replace(_plain(division.floored_quotient), wide_scalar=True, stepwise=True),
     "fmod": _plain(division.truncated_remainder),
     "remainder": _plain(division.floored_remainder),
     "reciprocal": Formula(lambda unit, x: unit.divide(as_value(1, x.type), x)),

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from scaledmm.ir import control
 from scaledmm.ir.types import F32, I64, INDEX
 from scaledmm.ir.values import Value, emit, select
 from scaledmm.lowering.torch.transcendental import builtin, scaled, split
 
+Rounding = Callable[[Value], Value]  # to the type in which eager holds each step of a quotient of floats
 
-def truncated_quotient(x: Value, y: Value) -> Value:
+
+def truncated_quotient(x: Value, y: Value, rounded: Rounding = lambda step: step) -> Value:
     if x.type.is_float:
-        return truncated(x / y)
+        return truncated(rounded(x / y))
     return select(y.eq(-1), 0 - x, emit("arith.divsi", [x, _harmless(y)], x.type))
 
 
@@ -27,13 +30,13 @@ def floored_remainder(x: Value, y: Value) -> Value:
     return select(_overshoots(rest, y), rest + y, rest)
 
 
-def floored_quotient(x: Value, y: Value) -> Value:
+def floored_quotient(x: Value, y: Value, rounded: Rounding = lambda step: step) -> Value:
     rest = truncated_remainder(x, y)
-    quotient = (x - rest) / y if x.type.is_float else truncated_quotient(x, y)
+    quotient = rounded(rounded(x - rest) / y) if x.type.is_float else truncated_quotient(x, y)
     quotient = select(_overshoots(rest, y), quotient - 1, quotient)
     if not x.type.is_float:
         return quotient
-    whole = builtin("floor", quotient)
+    whole = builtin("floor", quotient := rounded(quotient))
     whole = select(quotient - whole > 0.5, whole + 1, whole)
     return select(y.eq(0.0), x / y, select(quotient.eq(0.0), builtin("copysign", quotient, x / y), whole))
 

@@ -42,18 +42,23 @@ def lower_elementwise(operation: mlir.Operation, *given: Value) -> Value:
         i: number(value, common) for i, value in enumerate(arguments) if not dtype_of(value) and not is_none(value)
     }
 
+    is_wide = formula.wide_scalar and common in dtypes.HIGH_PRECISION and (1 in numbers or not shape_of(arguments[1]))
+
+    def rounded(element: Value, dtype: DType = computing) -> Value:
+        return convert(convert(element, dtype, common), common, computing)
+
     def operand(position: int, element: Value, dtype: DType) -> Value:
         if position == formula.condition:
             return convert(element, dtype, BOOL)
-        is_scalar = position in numbers or not shape_of(arguments[position])
-        if formula.wide_scalar and position == 1 and is_scalar and common in dtypes.HIGH_PRECISION:
+        if position == 1 and is_wide:
             return convert(element, dtype, computing)
-        return convert(convert(element, dtype, common), common, computing)
+        return rounded(element, dtype)
 
     def body(*elements: Value) -> Value:
         remaining = iter(elements)
         typed = [(next(remaining), type_of(x)) if dtype_of(x) else numbers.get(i) for i, x in enumerate(arguments)]
-        answer = formula.compute(unit, *(pair and operand(i, *pair) for i, pair in enumerate(typed)))
+        rounding = [rounded] if formula.stepwise and not is_wide else []
+        answer = formula.compute(unit, *(pair and operand(i, *pair) for i, pair in enumerate(typed)), *rounding)
         return answer if formula.compares else convert(answer, computing, stored)
 
     return pointwise([value for value in arguments if dtype_of(value)], shape_of(result), stored, body)

@@ -63,6 +63,17 @@ def test_the_floor_of_log10_counts_digits():
     assert_close(functions, torch.cat([powers, powers - 1]), 10 ** torch.arange(-37.0, 39).double(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_whole_quotients_of_16_bit_floats_round_each_step(dtype):
+    functions = {
+        "truncated": lambda x, y: x.div(y, rounding_mode="trunc"),
+        "floored": lambda x, y: x // y,
+        "by a scalar": lambda x, y: x // 0.3,
+    }
+    x, y = torch.randn(2, 4099, generator=torch.Generator().manual_seed(0))
+    assert_close(functions, (x * 30).to(dtype), y.to(dtype), rtol=0, atol=0)
+
+
 def routed(x):
     weights, experts = x.softmax(1).topk(2)
     order = experts.flatten().argsort(stable=True)
