@@ -70,8 +70,8 @@ STAGES = {
     "iree": (
         Pass("lower-tosa", "lowering.tosa:lower_tosa", "lower TOSA to linalg and arith"),
         Pass("bind-weights", "lowering.binding.parameters:bind_weights", "make weights IREE's named parameters"),
-        Pass("isolate-gathers", "lowering.fusion_barriers:isolate_gathers", "keep slices out of gathers"),
-        Pass("isolate-reductions", "lowering.fusion_barriers:isolate_reductions", "keep constants out of reductions"),
+        Pass("isolate-gathers", "lowering.miscompiles:isolate_gathers", "keep slices out of gathers"),
+        Pass("vary-terms", "lowering.miscompiles:vary_terms", "keep the terms of a reduction from being one scalar"),
         Pass("hoist-size-checks", "lowering.size_checks:hoist_size_checks", "check the inputs' sizes before any work"),
         Pass("protect-inputs", "lowering.inputs:protect_inputs", "keep IREE from updating an input in place"),
         Pass("describe-device", "kernels.gpu.device:describe_device", "describe a GPU that IREE has no entry for"),

@@ -23,11 +23,19 @@ def fill_region(region: mlir.Region, arguments: Sequence[AnyType], body: Body, t
     return yielded
 
 
-def enclosing_module() -> mlir.Operation:
+def _enclosing(*names: str) -> mlir.Operation:
     operation = mlir.InsertionPoint.current.block.owner.operation
-    while operation.name != "builtin.module":
+    while operation.name not in names:
         operation = operation.parent
     return operation
+
+
+def enclosing_module() -> mlir.Operation:
+    return _enclosing("builtin.module")
+
+
+def enclosing_function() -> mlir.Operation:
+    return _enclosing("func.func", "util.initializer")
 
 
 def is_defined(symbol: str) -> bool:

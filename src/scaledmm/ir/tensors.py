@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.control import fill_region
+from scaledmm.ir.control import enclosing_function, fill_region
 from scaledmm.ir.types import I32, INDEX, Type, tensor
-from scaledmm.ir.values import Value, as_value, create, emit, segments, select
+from scaledmm.ir.values import Value, as_value, create, emit, segments
 
 Size = Value | int
 AXES = "abcdefghijklmnop"
@@ -57,10 +57,13 @@ def materialised(source: Value) -> Value:
 def copied(source: Value) -> Value:
     """The same elements in memory that nothing else refers to. IREE fuses this with what computes them.
 
-    It would drop a plain copy, so this one depends on a number that it cannot see through.
+    It would drop a plain copy, or merge two, so each depends on a zero of its own that IREE cannot see through.
     """
-    hidden = emit("util.optimization_barrier", [as_value(1, I32)], I32)
-    return elementwise([source], source.type.element, lambda element: select(hidden.ne(0), element, 0))
+    element = source.type.element
+    with mlir.InsertionPoint.at_block_begin(enclosing_function().regions[0].blocks[0]):  # not amid a command buffer
+        zero = emit("util.optimization_barrier", [as_value(0, I32)], I32)
+    bits = Type(f"i{element.bits}")
+    return elementwise([source], element, lambda each: (each.bitcast(bits) ^ zero.to(bits)).bitcast(element))
 
 
 def extract(source: Value, *indices: Size) -> Value:

@@ -1,4 +1,4 @@
-"""Keeps IREE from the two fusions that it compiles wrongly.
+"""Steers IREE around the two fused forms that it compiles wrongly.
 
 A gather from a slice ignores the slice's strides. And a reduction whose terms are not loaded from memory, such as a
 constant's, counts one term for each vector.
@@ -9,10 +9,11 @@ from __future__ import annotations
 from scaledmm.core import views
 from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, before, operands, producer
+from scaledmm.ir.program import Program, before, operands, producer, replace, results
 from scaledmm.ir.torch_ops import family, shape_of
 from scaledmm.ir.torch_types import TorchTensor
-from scaledmm.ir.values import Value
+from scaledmm.ir.types import I8
+from scaledmm.ir.values import Value, create, segments, select
 from scaledmm.ir.views import is_view, viewed
 
 _GENERIC, _REGION = "linalg.generic", "flow.dispatch.region"
@@ -53,17 +54,39 @@ def _is_within(tensor: Value, kernel: mlir.Operation) -> bool:
     return around is not None and around == kernel
 
 
-def isolate_reductions(program: Program) -> None:
-    loads = _Loads()
-    for operation in program.operations(_GENERIC, "linalg.reduce"):
-        source, is_free = operands(operation)[0], _kernel_around(operation) is None
-        if len(operation.operands) == 2 and _reduces(operation) and is_free and not loads.reach(source):
-            with before(operation):
-                operation.operands[0] = tensors.materialised(source).raw
+def vary_terms(program: Program) -> None:
+    loads, generics = _Loads(), program.operations(_GENERIC)
+    reductions = [op for op in generics if len(op.operands) == 2 and _reduced_loops(op) and _kernel_around(op) is None]
+    for reduction in [op for op in reductions if not loads.reach(operands(op)[0])]:
+        with before(reduction):
+            _read_flags(reduction)
 
 
-def _reduces(operation: mlir.Operation) -> bool:
-    return operation.name != _GENERIC or "reduction" in str(operation.attributes["iterator_types"])
+def _read_flags(reduction: mlir.Operation) -> None:
+    """Each term also reads a flag that is always set, from a vector in memory. What computes the terms stays fused."""
+    (source, start), (of_source, of_start) = operands(reduction), reduction.attributes["indexing_maps"]
+    sizes = {each.position: size for each, size in zip(of_source.value.results, tensors.sizes(source), strict=True)}
+    loop = next((loop for loop in _reduced_loops(reduction) if sizes[loop] != 1), None)
+    if loop is None:
+        return
+    flags = tensors.materialised(tensors.full([sizes[loop]], 1, I8))
+    of_flags = mlir.AffineMapAttr.get(mlir.AffineMap.get(of_source.value.n_dims, 0, [mlir.AffineDimExpr.get(loop)]))
+    attributes = {"iterator_types": reduction.attributes["iterator_types"], "operandSegmentSizes": segments(2, 1)}
+    maps = [of_source, of_flags, of_start]
+    flagged = create(_GENERIC, [source, flags, start], [start.type], regions=1, indexing_maps=maps, **attributes)
+    body = reduction.regions[0].blocks[0]
+    body.append_to(flagged.regions[0])
+    term, flag = body.arguments
+    flag.replace_all_uses_with(body.add_argument(flag.type, reduction.location))
+    flag.set_type(I8.build())
+    with mlir.InsertionPoint.at_block_begin(body):
+        chosen = select(Value(flag).ne(0), Value(term), 0).raw
+    term.replace_all_uses_except(chosen, chosen.owner.operation)
+    replace(reduction, results(flagged))
+
+
+def _reduced_loops(generic: mlir.Operation) -> list[int]:
+    return [loop for loop, kind in enumerate(generic.attributes["iterator_types"]) if "reduction" in str(kind)]
 
 
 class _Loads:
@@ -87,7 +110,7 @@ class _Loads:
             return self.reach(operands(source)[0], depth)
         if source.name != _GENERIC:
             return source.name in _IN_MEMORY
-        return _reduces(source) or self._through_body(source, depth)
+        return bool(_reduced_loops(source)) or self._through_body(source, depth)
 
     def _through_body(self, generic: mlir.Operation, depth: int) -> bool:
         """Only from floats, since arithmetic on integers can fold to a constant, as x - x does."""

@@ -76,9 +76,7 @@ class Block:
 def shared(size: int, element: Type) -> Buffer:
     """An array in the block's shared memory."""
     type = mlir.Type.parse(f"memref<{size}x{element}, #gpu.address_space<workgroup>>")
-    function = mlir.InsertionPoint.current.block.owner.operation
-    while function.name != "func.func":
-        function = function.parent
+    function = control.enclosing_function()
     notes = function.parent.parent.attributes
     notes[grids.SHARED_BYTES] = attribute(notes[grids.SHARED_BYTES].value + size * element.bits // 8)
     with mlir.InsertionPoint.at_block_begin(function.regions[0].blocks[0]):

@@ -6,7 +6,7 @@ from scaledmm.core import dtypes
 from scaledmm.core.dtypes import E2M1, U8
 from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.torch_ops import items, shape_of
+from scaledmm.ir.torch_ops import items, literal, shape_of
 from scaledmm.ir.torch_types import to_builtin
 from scaledmm.ir.types import I64, INDEX, Type
 from scaledmm.ir.values import Value
@@ -41,6 +41,8 @@ def lower_pad(operation: mlir.Operation, x: Value, widths: Value, fill: Value) -
     filled = _filled(padded, fill, dtype)
     if 0 in kept or not pairs:
         return filled if pairs else source
+    if literal(fill) is None:  # IREE would share two such tensors, and then misplace the writes into them
+        filled = tensors.copied(filled)
     inner = tensors.part(source, [_positive(0 - before) for before, _ in pairs], kept)
     return tensors.with_part(filled, [_positive(before) for before, _ in pairs], kept, inner)
 

@@ -10,7 +10,7 @@ from scaledmm.core.scale_shapes import Shape
 from scaledmm.errors import Diagnostic
 from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.control import require
+from scaledmm.ir.control import enclosing_function, require
 from scaledmm.ir.program import origin, producer
 from scaledmm.ir.tensors import AXES
 from scaledmm.ir.torch_ops import STRICT_SHAPES, dtype_of, integer, literal, shape_of, tensor_type, torch_int
@@ -99,10 +99,7 @@ def _common_size(indexed: Sequence[tuple[Value, str]], axis: str, static: int | 
 def require_of_sizes(condition: Callable[..., Value]) -> None:
     """Checks on each call what export's guards would. A file has none, and a misfit would be read out of bounds."""
     point = mlir.InsertionPoint.current
-    function = point.block.owner.operation
-    while function.name != "func.func":
-        function = function.parent
-    if STRICT_SHAPES not in function.attributes:
+    if STRICT_SHAPES not in enclosing_function().attributes:
         message = "the dynamic sizes of this op's operands do not match"
         require(condition(), str(Diagnostic(origin(point.ref_operation.operation), message)))
 

@@ -3,6 +3,7 @@
 tools/program_sweep.py runs more of those.
 """
 
+import functools
 import os
 import signal
 
@@ -39,6 +40,8 @@ def test_reductions_of_what_is_not_in_memory(dynamic):
         "one element": lambda x: x[0, 1].expand(x.shape).sum(1),
         "positions": lambda x: torch.arange(x.shape[1]).expand(x.shape).sum(1),
         "integers that cancel": lambda x: (x.long() - x.long() + 1).sum(1),
+        "rows": lambda x: torch.arange(8)[:, None].expand(x.shape).sum(1),
+        "the largest position": lambda x: torch.arange(x.shape[1]).expand(x.shape).amax(1),
         "a power of 0": lambda x: (x**0).sum(1),
         "a scan": lambda x: torch.ones_like(x).cumsum(1),
         "constant labels": lambda x: F.cross_entropy(x.t(), torch.zeros(x.shape[1], dtype=torch.long)),
@@ -79,6 +82,15 @@ def keeps_an_earlier_part(x):
     return h + part
 
 
+def padded(x):
+    """Twice, as two linears do with their scales."""
+    results = []
+    for part in x[:, 0, :1], x[:, 1, :2] + 1:
+        results.append(torch.zeros((x.shape[0] + 127) // 128 * 128, 4))
+        results[-1][: x.shape[0], : part.shape[1]] = part
+    return results[0] + results[1].sum()
+
+
 def test_writes_that_overlap_their_source():
     after, every = slice(1, None), slice(None)
     functions = {
@@ -88,9 +100,24 @@ def test_writes_that_overlap_their_source():
         "twice": written(*[(after, lambda h: h[:-1].clone())] * 2),
         "a recurrence": written(*[(row, lambda h, row=row: h[row - 1].t() + 1) for row in (1, 2, 1)]),
         "an earlier part": keeps_an_earlier_part,
+        "into equal zeros": padded,
         "a scatter into itself": lambda x: x.scatter_add(2, (x > 0).long(), x),
     }
     assert_as_eager(functions, (numbers(4, 37, 37),), (numbers(7, 37, 37),), dynamic=({0: Dim.AUTO},))
+
+
+def test_a_write_to_an_expanded_tensor_is_refused():
+    def zeroed(x, prepare):
+        expanded = prepare((x[0] * 2).expand(3, -1))
+        expanded[:, :2].zero_()
+        return expanded
+
+    with pytest.raises(scaledmm.UnsupportedProgramError, match=r"writes to an expanded tensor.*\.clone\(\)"):
+        assert_as_eager({"shared": lambda x: zeroed(x, lambda y: y.float())}, (numbers(2, 8),))
+    copies = {"cloned": torch.clone, "contiguous": torch.Tensor.contiguous, "wider": torch.Tensor.double}
+    assert_as_eager(
+        {name: functools.partial(zeroed, prepare=copy) for name, copy in copies.items()}, (torch.randn(2, 64),)
+    )
 
 
 def test_the_only_state_is_written_by_index():
