@@ -1,4 +1,4 @@
-"""Finds the operations that quantise, where a flushed subnormal would change a byte.
+"""Finds the operations that quantise, where a subnormal that a GPU flushes, or a fused step, would change a byte.
 
 A block of subnormals has a scale and codes like any other. Arithmetic that keeps them is several times as long,
 so the rest of a model does without it.
