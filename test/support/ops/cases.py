@@ -112,9 +112,7 @@ def _samples(op, kind, dtype, chance):
         if all(x.layout == torch.strided and not x.is_complex() and x.numel() <= _LARGEST for x in tensors):
             inputs = tuple(x.detach().clone(memory_format=torch.contiguous_format) for x in tensors)
             function = functools.partial(_call, op.op, leaves, spec)
-            yield Case(
-                f"{op.full_name}/{kind}/{dtype}/{index}", function, inputs, ties=op.name in ("topk", "sort", "kthvalue")
-            )
+            yield Case(f"{op.full_name}/{kind}/{dtype}/{index}", function, inputs, ties=op.name in ("topk", "kthvalue"))
 
 
 def _call(op, leaves, spec, *tensors):

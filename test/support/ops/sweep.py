@@ -128,12 +128,8 @@ def _fault(case, inputs, passed, results):
     if any(difference(after, before, exact=True) for before, after in zip(inputs, passed, strict=True)):
         return "an input was changed"
     expected = pytree.tree_leaves(case.function(*map(torch.clone, inputs)))
-    if case.ties and results[1].shape == expected[1].shape and results[1].dim():
-        pairs = [(a.gather(axis, results[1]), axis) for a in inputs[:1] for axis in _axes_of(a, results[1])]
-        if any(not difference(chosen, expected[0], exact=True) for chosen, _ in pairs) and not case.name.startswith(
-            "sort"
-        ):
-            expected[1] = results[1]
+    if case.ties and results[1].shape == expected[1].shape and _names_the_same(inputs[0], results[1], *expected):
+        expected[1] = results[1]
     if "/edges/" in case.name:
         # Eager's vectorised kernels give NaN where a step overflows, as in fmod(1e30, 1e-30). Its others do not.
         exact = pytree.tree_leaves(case.function(*(x.double() if x.is_floating_point() else x for x in inputs)))
@@ -154,8 +150,18 @@ def _or_exact(got, eager, exact):
     return torch.where(eager.isnan() & ~got.isnan(), exact.to(eager.dtype), eager) if comparable else eager
 
 
-def _axes_of(x, index):
-    return [axis for axis in range(x.dim()) if x.dim() == index.dim() and index.numel() and index.max() < x.shape[axis]]
+def _names_the_same(x, own, values, eagers):
+    """Whether, along an axis where eager's indices name its values, ours do too, and none of them twice."""
+
+    def names_values(index, axis):
+        kept = index if index.dim() == x.dim() else index.unsqueeze(axis)
+        rest = [size for other, size in enumerate(x.shape) if other != axis]
+        if rest != [size for other, size in enumerate(kept.shape) if other != axis]:
+            return False
+        valid = ((kept >= 0) & (kept < x.shape[axis])).all() and (kept.sort(axis)[0].diff(dim=axis) > 0).all()
+        return valid and not difference(x.gather(axis, kept).reshape(values.shape), values, exact=True)
+
+    return any(names_values(eagers, axis) and names_values(own, axis) for axis in range(x.dim()))
 
 
 def difference(got, wanted, exact=False):
