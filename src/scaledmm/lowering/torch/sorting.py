@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
@@ -24,6 +24,7 @@ from scaledmm.lowering.torch.scatters import scattered
 
 # The longest axes on which counting is the quickest way.
 _SHORT_ON_CPUS, _SHORT_ON_GPUS = 128, 4096
+_MERGES_AT_ONCE = 8  # for a dynamic length, since IREE submits each round of a loop on its own
 
 
 def lower_sort(operation: mlir.Operation, x: Value, *arguments: Value, on_cpu: bool = False) -> list[Value]:
@@ -34,10 +35,10 @@ def lower_sort(operation: mlir.Operation, x: Value, *arguments: Value, on_cpu: b
     length = keys.type.shape[axis]
     if length == 1:
         order = tensors.full(tensors.sizes(keys), 0, I64)
-    elif on_cpu:
-        order = (_by_counting if length is not None and length <= _SHORT_ON_CPUS else radix_sort.order)(keys, axis)
-    else:  # choosing by a dynamic length would make the host wait
-        order = (_by_counting if length is None or length <= _SHORT_ON_GPUS else _by_merging)(keys, axis)
+    elif length is not None and length <= (_SHORT_ON_CPUS if on_cpu else _SHORT_ON_GPUS):
+        order = _by_counting(keys, axis)
+    else:
+        order = (radix_sort.order if on_cpu else _by_merging)(keys, axis)
     values = gathers.with_an_axis(x) if length == 1 else gathers.gathered(gathers.with_an_axis(x), axis, order)
     return [gathers.shaped_as(value, x.raw) for value in (values, order)]
 
@@ -61,10 +62,9 @@ def _by_counting(keys: Value, axis: int) -> Value:
 
 def _by_merging(keys: Value, axis: int) -> Value:
     """Each launch merges pairs of sorted runs. Every place finds by bisection how many before it are from the left."""
-    sizes, length = tensors.sizes(keys), keys.type.shape[axis]
-    assert length is not None
+    length = (sizes := tensors.sizes(keys))[axis]
 
-    def merged(order: Value, width: int, *at: Value) -> Value:
+    def merged(order: Value, step: Size, *at: Value) -> Value:
         def read(tensor: Value, place: Value) -> Value:
             return tensors.extract(tensor, *at[:axis], place.max(0).min(length - 1), *at[axis + 1 :])
 
@@ -74,19 +74,31 @@ def _by_merging(keys: Value, axis: int) -> Value:
         def is_taken(from_left: Value) -> Value:
             return left_comes_first(read(order, left + from_left), read(order, right + taken - from_left - 1))
 
-        taken = at[axis] % (2 * width)
+        width = as_value(1) << step
+        taken = at[axis] & 2 * width - 1
         left = at[axis] - taken
         right = (left + width).min(length)
         on_left, on_right = right - left, (right + width).min(length) - right
-        count = _bisect((taken - on_right).max(0), taken.min(on_left), as_value(width.bit_length()), is_taken)
+        count = _bisect((taken - on_right).max(0), taken.min(on_left), as_value(step + 1), is_taken)
         first, second = read(order, left + count), read(order, right + taken - count)
         takes_left = (count < on_left) & ((taken - count >= on_right) | left_comes_first(first, second))
         return select(takes_left, first, second)
 
+    def after(steps: Iterable[Size], order: Value) -> Value:
+        for step in steps:
+            order = flow.gather(sizes, I64, functools.partial(merged, order, step))
+        return order
+
     order = tensors.generate(sizes, I64, lambda *at: at[axis].to(I64))
-    for step in range((length - 1).bit_length()):
-        order = flow.gather(sizes, I64, functools.partial(merged, order, 1 << step))
-    return order
+    if isinstance(length, int):
+        return after(range((length - 1).bit_length()), order)
+    needed = _bit_length(length.max(1) - 1)
+
+    def one_round(first: Value, order: Value) -> list[Value]:
+        """A step past those that are needed has no run on its right, and changes nothing."""
+        return [after([(first + i).min(needed) for i in range(_MERGES_AT_ONCE)], tensors.known_as(order, sizes))]
+
+    return tensors.known_as(loop(0, needed, _MERGES_AT_ONCE, one_round, [order])[0], sizes)
 
 
 def lower_searchsorted(operation: mlir.Operation, ordered: Value, values: Value, *flags: Value) -> Value:

@@ -103,8 +103,35 @@ def test_a_long_sort_and_a_search_on_a_gpu(gpu, tmp_path, monkeypatch):
     assert_same({name: torch.from_numpy(x) for name, x in got.items()}, model(*inputs))
 
 
+@pytest.mark.parametrize("gpu", ["cuda:sm_90", "rocm:gfx950"])
+@pytest.mark.always("sm_90")
+def test_a_dynamic_axis_on_a_gpu_is_merged_eight_doublings_at_once(gpu, tmp_path):
+    model = Functions({"sort": lambda x: x.sort(descending=True, stable=True)})
+    program = torch.export.export(model, (floats(2, 5),), dynamic_shapes=(({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},),))
+    scaledmm.compile(program, target=gpu).save(tmp_path / "m")
+    script = """
+        model, result = scaledmm.load(value[0]), []
+        for x in value[1]:
+            note(f"before{x.shape[1]}")
+            result.append(tuple(model(x)["sort"]))
+            note(f"after{x.shape[1]}")
+    """
+    machine, inputs = simulation.Machine(gpu), [floats(2, length) for length in (3, 259)]
+    results = machine.python(script, (tmp_path / "m", [x.numpy() for x in inputs]))
+    for got, x in zip(results, inputs, strict=True):
+        assert_same({"sort": tuple(map(torch.from_numpy, got))}, model(x))
+    short, long = (machine.costs(f"before{length}", f"after{length}") for length in (3, 259))
+    assert (short.submissions, long.submissions, long.launches - short.launches) == (3, 4, 8)
+
+
 def test_a_long_sort_and_a_search_on_vulkan(vulkan):
-    model = Functions({"sort": lambda x, y: x.sort(stable=True), "search": lambda x, y: torch.searchsorted(y, x)})
+    model = Functions(
+        {
+            "sort": lambda x, y: x.sort(stable=True),
+            "dynamic": lambda x, y: y.flip(0).argsort(stable=True),
+            "search": lambda x, y: torch.searchsorted(y, x),
+        }
+    )
     inputs = floats(2, 5000), floats(50).sort()[0]
     program = torch.export.export(model, inputs, dynamic_shapes=((None, {0: Dim.DYNAMIC}),))
     assert_same(scaledmm.compile(program, target="vulkan")(*inputs), model(*inputs))
