@@ -96,7 +96,8 @@ def _stream_weights(traced: Trace, tensors: dict[str, Lazy], progress: Progress)
     total = sum(sizes.values())
 
     def load(tensor: Lazy) -> torch.Tensor:
-        if math.prod(tensor.shape) > 1:  # passes read single numbers, to compare them
+        # Passes read single numbers, to compare them, and E8M0 scales, for their range.
+        if math.prod(tensor.shape) > 1 and tensor.dtype != torch.float8_e8m0fnu:
             progress.stage("writing weights", 80)
         progress.advance(20 * sizes.pop(tensor, 0) / total)
         return tensor.load()

@@ -43,6 +43,7 @@ STAGES = {
         Pass("describe-linears", "lowering.describing.linears:describe_linears", "describe linears of a constant"),
         Pass("describe-experts", "lowering.describing.experts:describe_experts", "describe a checkpoint's experts"),
         Pass("absorb-quantisers", "lowering.describing.quantised:absorb_quantisers", "move quantisers into matmuls"),
+        Pass("mark-extreme-scales", "lowering.describing.scale_ranges:mark_extreme_scales", "check MX scales' range"),
         Pass("describe-cached-ops", "lowering.describing.cached:describe_cached_ops", "describe ops that keep a cache"),
         Pass(
             "describe-layers", "lowering.describing.layers:describe_layers", "describe attention, convolutions, norms"

@@ -7,14 +7,16 @@ through bfloat16, and do not compile for every target.
 from __future__ import annotations
 
 import functools
+import math
 
 from scaledmm.core import dtypes
 from scaledmm.core.dtypes import DType, Encoding, Specials
 from scaledmm.ir import tensors
 from scaledmm.ir.types import F32, I16, I32, Type
 from scaledmm.ir.values import Value, select
-from scaledmm.kernels.exact import BIAS, INFINITY, MAGNITUDE, MANTISSA_BITS, NAN, round_off
+from scaledmm.kernels.exact import BIAS, INFINITY, MAGNITUDE, MANTISSA_BITS, NAN, power_of_two, round_off
 
+NAN_SCALE = 255  # in E8M0
 _HALF = 1 << MANTISSA_BITS - 1
 _WHOLE_NUMBERS = 1.5 * 2**MANTISSA_BITS  # a small number added to this is rounded to an integer, in the low bits
 
@@ -31,9 +33,16 @@ def decode(stored: Value, dtype: DType) -> Value:
         return (stored.bitcast(I16).to(I32) << 16).bitcast(F32)
     code = stored.to(I32)
     if dtype == dtypes.E8M0:
-        return select(code.eq(255), NAN, (code << MANTISSA_BITS).max(1 << MANTISSA_BITS - 1)).bitcast(F32)
+        return select(code.eq(NAN_SCALE), NAN, (code << MANTISSA_BITS).max(1 << MANTISSA_BITS - 1)).bitcast(F32)
     assert dtype.encoding is not None
     return _decode_small(code, dtype.encoding).bitcast(F32)
+
+
+def halves(scale: Value) -> tuple[Value, Value]:
+    """Two normal floats whose product is an E8M0 scale. The smallest scale is subnormal, and IREE would flush it."""
+    code = scale.to(I32)
+    second = (code >> 1).min(BIAS - 1) - BIAS // 2
+    return select(code.eq(NAN_SCALE), math.nan, power_of_two(code - BIAS - second)), power_of_two(second)
 
 
 def decoded(tensor: Value, dtype: DType) -> Value:

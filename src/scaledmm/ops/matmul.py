@@ -56,6 +56,7 @@ class Matmul(Description):
     bias: DType | None = None
     fast_accum: bool = False
     dynamic_k: bool = False  # if so, `k` is the length of the pieces in which K is summed
+    extreme_scales: bool = False  # whether an element times its E8M0 scale may not fit the type that a GPU decodes to
 
     @property
     def arguments(self) -> dict[Role, Argument]:
@@ -85,7 +86,7 @@ class Matmul(Description):
     def piece(self) -> Matmul:
         if not self.dynamic_k:
             return self
-        return Matmul(_of_piece(self.a), _of_piece(self.b), self.m, self.n, self.k, F32, fast_accum=self.fast_accum)
+        return replace(self, a=_of_piece(self.a), b=_of_piece(self.b), result=F32, bias=None, dynamic_k=False)
 
     def with_dynamic_k(self) -> Matmul:
         return replace(self, k=PIECE, dynamic_k=True)

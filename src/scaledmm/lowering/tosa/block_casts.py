@@ -13,17 +13,9 @@ from scaledmm.ir.program import operands
 from scaledmm.ir.types import F32, I8, I32, Type
 from scaledmm.ir.values import Value, emit, select
 from scaledmm.kernels import codecs
-from scaledmm.kernels.exact import BIAS, MANTISSA_BITS, magnitude, power_of_two, round_off
+from scaledmm.kernels.codecs import NAN_SCALE, halves
+from scaledmm.kernels.exact import MANTISSA_BITS, magnitude, round_off
 from scaledmm.targets import Target
-
-NAN_SCALE = 255
-
-
-def halves(scale: Value) -> tuple[Value, Value]:
-    """Two normal floats whose product is an E8M0 scale. The smallest scale is subnormal, and IREE would flush it."""
-    code = scale.to(I32)
-    second = (code >> 1).min(BIAS - 1) - BIAS // 2
-    return select(code.eq(NAN_SCALE), math.nan, power_of_two(code - BIAS - second)), power_of_two(second)
 
 
 def decoded(

@@ -16,7 +16,8 @@ from scaledmm.ir.program import operands, producer
 from scaledmm.ir.types import F32, F64, Type
 from scaledmm.ir.values import Value
 from scaledmm.kernels import codecs
-from scaledmm.lowering.tosa.block_casts import decoded, halves, scaled, varying
+from scaledmm.kernels.codecs import halves
+from scaledmm.lowering.tosa.block_casts import decoded, scaled, varying
 from scaledmm.lowering.tosa.pointwise import is_ours, only_element
 from scaledmm.targets import Target
 

@@ -13,12 +13,12 @@ import scaledmm
 from scaledmm.cli.main import main
 from scaledmm.targets.gpu import BY_NAME
 
-MODULE = Matmuls([draw("mxfp4", 3, 64, 1152, swizzle=0, result=torch.float32)])
+MODULE = Matmuls([draw("nvfp4", 3, 64, 1152, swizzle=0, result=torch.float32)])
 
 
 def row(n, warps, stages, target="cuda:sm_80"):
     tile = {"x": 16, "y": 16, "depth": 128, "warps": warps, "stages": stages}
-    return {"target": target, "recipe": "MXFP4", "m": 16, "n": n, "k": 1024, "tile": tile}
+    return {"target": target, "recipe": "NVFP4", "m": 16, "n": n, "k": 1024, "tile": tile}
 
 
 def table(folder, *rows, encoding="utf-8"):

@@ -13,7 +13,7 @@ from scaledmm.ir.values import Value, as_value
 from scaledmm.kernels.gpu import grids, triton
 from scaledmm.kernels.gpu.grouped_matmul import stacking
 from scaledmm.kernels.gpu.matmul import by_triton, operands, tiles
-from scaledmm.kernels.gpu.matmul.labels import sum_error
+from scaledmm.kernels.gpu.matmul.labels import remark, sum_error
 from scaledmm.kernels.gpu.matmul.operands import DeviceOperand
 from scaledmm.kernels.gpu.matmul.plan import GpuPlan, make_plan
 from scaledmm.kernels.kernel import Inline, Kernel, NoKernel, Packing, Rows, Site
@@ -36,7 +36,7 @@ def select(grouped: GroupedMatmul, target: Target) -> Kernel | NoKernel:
         return NoKernel("GPU kernels do not take int8")
     plan = make_plan(stacking.stacked(grouped), gpu.units)
     name = f"{plan.unit.name} by Triton" if plan.unit and not plan.decoded else f"decoded to {plan.decoded} by Triton"
-    name += " (quantised in a pass of its own)" * bool(matmul.a.quantiser)
+    name += " (quantised in a pass of its own)" * bool(matmul.a.quantiser) + remark(matmul)
     packing = operands.packing(plan)
     build = Inline(functools.partial(_build, grouped, plan, gpu))
     return Kernel(name, build, packing and _of_stack(packing), sum_error=sum_error([plan]), wide_indices=True)

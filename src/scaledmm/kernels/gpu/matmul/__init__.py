@@ -9,7 +9,7 @@ from scaledmm.core.dtypes import I8
 from scaledmm.ir.values import Value
 from scaledmm.kernels.gpu import triton
 from scaledmm.kernels.gpu.matmul import activations, by_triton, contraction, operands, streaming, tiles
-from scaledmm.kernels.gpu.matmul.labels import sum_error, unit_names
+from scaledmm.kernels.gpu.matmul.labels import remark, sum_error, unit_names
 from scaledmm.kernels.gpu.matmul.plan import Generator, GpuPlan, make_plans
 from scaledmm.kernels.gpu.matmul.product import Product
 from scaledmm.kernels.kernel import Inline, Kernel, NoKernel, Rows, Site
@@ -31,6 +31,7 @@ def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
     if plans != make_plans(matmul, gpu.units):
         name += f" (a faster kernel needs Triton: install scaledmm[{gpu.backend}])"
     name += "".join(f", {tile}" for few in plans if (tile := tiles.from_users_table(plans[few], target, few)))
+    name += remark(matmul)
     build, packing = Inline(functools.partial(_build, plans, target)), operands.packing(next(iter(plans.values())))
     return Kernel(name, build, packing, sum_error=sum_error(plans.values()), wide_indices=not by_iree)
 

@@ -43,6 +43,7 @@ class _Form:
     decoded: DType | None
     folded: bool  # whether the scales multiply the decoded elements
     interleaved: bool
+    shift: float  # which divides the scales that are folded
 
     @property
     def operand(self) -> Operand:
@@ -62,7 +63,7 @@ def prepared(plan: GpuPlan, gpu: Gpu, site: Site, arguments: Mapping[Role, Value
     """Linears that read the same A in the same form share it."""
     a = replace(plan.matmul.a, global_scale=False, constant=False)
     folded = plan.scaling(a) is ScalePlacement.ELEMENTS
-    form = _Form(a, plan.matmul.k, plan.padded_k, plan.decoded, folded, plan.interleaved)
+    form = _Form(a, plan.matmul.k, plan.padded_k, plan.decoded, folded, plan.interleaved, plan.shift)
     given = [arguments[role] for role in (Role.A, Role.A_SCALE, Role.A_CALIBRATION) if role in arguments]
     if (key := (form, plan.block, *(rows.identity(site, value) for value in given))) not in site.built:
         if a.quantiser:
@@ -101,7 +102,7 @@ def _converted(plan: GpuPlan, form: _Form, elements: Value, scales: Value | None
         value = codecs.decode(code >> (column % 2 * 4).to(code.type) if a.element.per_byte > 1 else code, a.element)
         if form.folded and a.scale and a.scale.block_k and scales is not None:
             offset = a.scale.offset(row, column // a.scale.block_k, as_value(count), form.k)
-            value *= codecs.decode(tensors.extract(scales, offset), a.scale.dtype)
+            value *= codecs.decode(tensors.extract(scales, offset), a.scale.dtype) * (1 / form.shift)
         return narrowed(select(form.column(place) < form.k, value, 0.0), decoded).bitcast(storage(decoded))
 
     kept = None if form.folded else operands.arrange_scales(plan, a, scales, count, None)
@@ -215,5 +216,6 @@ class _Quantiser:
         if self.form.decoded is None:
             return code
         value = codecs.decode(code, self.form.given.element)
-        scaled = value * codecs.decode(stored_scale, self.scale.dtype) if self.form.folded else value
-        return narrowed(scaled, self.form.decoded)
+        if self.form.folded:
+            value *= codecs.decode(stored_scale, self.scale.dtype) * (1 / self.form.shift)
+        return narrowed(value, self.form.decoded)

@@ -96,6 +96,7 @@ def constants(plan: GpuPlan, tile: Tile, x: DeviceOperand, y: DeviceOperand) -> 
         **of_side("X", x),
         **of_side("Y", y),
         "LEAD": plan.leads_with_scale,
+        "SHIFT": plan.shift,
         "PROMOTE": plan.promotes,
         "TILE_X": tile.x,
         "TILE_Y": tile.y,

@@ -17,7 +17,7 @@ from scaledmm.ir.types import F16, F32, I16, I32, Type
 from scaledmm.ir.values import Value, emit
 from scaledmm.kernels import codecs
 from scaledmm.kernels.gpu.matmul import flow, operands
-from scaledmm.kernels.gpu.matmul.decoders import lead, without_lead
+from scaledmm.kernels.gpu.matmul.decoders import lead, times_block_scales, without_lead
 from scaledmm.kernels.gpu.matmul.operands import DeviceOperand, storage
 from scaledmm.kernels.gpu.matmul.plan import GpuPlan, ScalePlacement, padded_rows
 from scaledmm.kernels.gpu.matmul.product import stored_result
@@ -61,7 +61,7 @@ def _product(plan: GpuPlan, arguments: Mapping[Role, Value], few_rows: bool) -> 
     rows, columns = _rows(m, _UNIT_ROWS if few_rows else _TILE_ROWS, "tm"), _rows(n, _TILE_ROWS, "un")
     a = operands.arrange(plan, matmul.a, arguments[Role.A], arguments.get(Role.A_SCALE), rows.count)
     b = operands.arrange_b(plan, arguments, columns.count)
-    sides = _Tiled(plan, a, rows).decoded_ahead(), _Tiled(plan, b, columns)
+    sides = _Tiled(plan, a, rows, 1 / plan.shift).decoded_ahead(), _Tiled(plan, b, columns, plan.shift)
     if plan.leads_with_scale:
         sides[1].lead_with(arguments.get(Role.B_GLOBAL))
     shape, letters = [*rows.shape, *columns.shape], rows.letters + columns.letters
@@ -76,8 +76,8 @@ def _product(plan: GpuPlan, arguments: Mapping[Role, Value], few_rows: bool) -> 
 class _Tiled:
     """An operand's tensors, in the shapes that the contraction indexes."""
 
-    def __init__(self, plan: GpuPlan, side: DeviceOperand, rows: _Rows) -> None:
-        self.plan, self.operand, self.rows = plan, side.operand, rows
+    def __init__(self, plan: GpuPlan, side: DeviceOperand, rows: _Rows, gain: float) -> None:
+        self.plan, self.operand, self.rows, self.gain = plan, side.operand, rows, gain
         self.scaling = plan.scaling(side.operand)
         element = side.operand.element
         depth = [plan.padded_k // plan.block, plan.block] if plan.block else [plan.padded_k]
@@ -136,7 +136,7 @@ class _Tiled:
         element = self.operand.element
         value = _decode_fp4(code) if element == dtypes.E2M1 else codecs.decode(code, element)
         if self.scaling is ScalePlacement.ELEMENTS and self.operand.scale:
-            value *= codecs.decode(rest[0], self.operand.scale.dtype)
+            value *= codecs.decode(rest[0], self.operand.scale.dtype) * self.gain
         if self.leading:
             value *= lead(codecs.decode(rest[-2], self.leading[1]))
         type = rest[-1].type
@@ -178,10 +178,7 @@ def _sum_by_blocks(plan: GpuPlan, sides: Sequence[_Tiled], shape: list[Size], le
 
     def add_block(block_sum: Value, *rest: Value) -> Value:
         *scales, total = rest
-        factors = [codecs.decode(scale, _scale_type(side)) for scale, side in zip(scales, scaled, strict=True)]
-        if plan.leads_with_scale:
-            factors[0] = without_lead(factors[0])
-        return total + block_sum * math.prod(factors[1:], start=factors[0])
+        return total + times_block_scales(plan, block_sum, list(zip(scales, map(_scale_type, scaled), strict=True)))
 
     def step(first: Value, total: Value) -> list[Value]:
         group, wider = (first, count), [count, *shape]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 
 from scaledmm.core import dtypes
@@ -10,6 +12,7 @@ from scaledmm.ir import vectors
 from scaledmm.ir.types import F16, F32, I8, I16, I32
 from scaledmm.ir.values import Value, as_value, select
 from scaledmm.kernels import codecs, exact
+from scaledmm.kernels.gpu.matmul.plan import GpuPlan, ScalePlacement
 
 _SIGNS = 0x80008000
 
@@ -30,6 +33,15 @@ def lead(factor: Value) -> Value:
 
 def without_lead(factor: Value) -> Value:
     return factor * (2 * exact.ONE - lead(factor).bitcast(I32)).bitcast(F32)
+
+
+def times_block_scales(plan: GpuPlan, block_sum: Value, scales: Sequence[tuple[Value, DType]]) -> Value:
+    """`scales` are as stored. Two E8M0 scales go in by halves, since their product may lie beyond float32."""
+    if plan.e8m0_sides(ScalePlacement.BLOCK_SUMS) == 2:
+        a, b = (codecs.halves(stored) for stored, _ in scales)
+        return block_sum * (a[0] * b[1]) * (a[1] * b[0])
+    factor = functools.reduce(operator.mul, (codecs.decode(*scale) for scale in scales))
+    return block_sum * (without_lead(factor) if plan.leads_with_scale else factor)
 
 
 def decoded_pairs(

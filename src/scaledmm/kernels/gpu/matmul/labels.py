@@ -7,12 +7,17 @@ from collections.abc import Collection
 
 from scaledmm.core.signature import FEW_ROWS
 from scaledmm.kernels.gpu.matmul.plan import PROMOTE_EVERY, GpuPlan
+from scaledmm.ops.matmul import Matmul
 
 _NARROW_BITS = 10  # what a sum of PROMOTE_EVERY terms keeps, in an accumulator of 14 bits that truncates
 
 
 def unit_names(plans: Collection[GpuPlan]) -> str:
     return f" up to M = {FEW_ROWS}, then ".join(dict.fromkeys(map(_unit_name, plans)))
+
+
+def remark(matmul: Matmul) -> str:
+    return " (slower: it scales each block's sum, as the scales may be extreme)" * matmul.extreme_scales
 
 
 def sum_error(plans: Collection[GpuPlan]) -> float:

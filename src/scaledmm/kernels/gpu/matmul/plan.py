@@ -46,11 +46,19 @@ class GpuPlan:
             return ScalePlacement.RESULT
         if self.unit and self.unit.scale:
             return ScalePlacement.UNIT
-        return (
-            ScalePlacement.ELEMENTS
-            if self.decoded and _scales_exactly(operand, self.decoded)
-            else ScalePlacement.BLOCK_SUMS
-        )
+        fits = not (self.matmul.extreme_scales and operand.scale.dtype == E8M0)
+        folds = self.decoded and fits and _scales_exactly(operand, self.decoded)
+        return ScalePlacement.ELEMENTS if folds else ScalePlacement.BLOCK_SUMS
+
+    def e8m0_sides(self, placement: ScalePlacement) -> int:
+        """How many of the two operands have E8M0 scales that are applied there."""
+        sides = (self.matmul.a, self.matmul.b)
+        return sum(x.scale is not None and x.scale.dtype == E8M0 and self.scaling(x) is placement for x in sides)
+
+    @property
+    def shift(self) -> float:
+        """A is decoded over this, and B times it, since an MX quantiser may round a float32 up to 2^128."""
+        return 2.0 if self.e8m0_sides(ScalePlacement.ELEMENTS) == 2 else 1.0
 
     @property
     def leads_with_scale(self) -> bool:

@@ -13,6 +13,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from scaledmm.core.dtypes import DType
 from scaledmm.core.layouts import ceil_div
 from scaledmm.ir import control, vectors
 from scaledmm.ir.dispatch import Buffer, workgroup
@@ -22,7 +23,7 @@ from scaledmm.ir.values import Value, as_value, select
 from scaledmm.kernels import codecs
 from scaledmm.kernels.gpu import grids, threads
 from scaledmm.kernels.gpu.matmul import fragments
-from scaledmm.kernels.gpu.matmul.decoders import decoded_pairs, lead, without_lead
+from scaledmm.kernels.gpu.matmul.decoders import decoded_pairs, lead, times_block_scales
 from scaledmm.kernels.gpu.matmul.operands import DeviceOperand, storage
 from scaledmm.kernels.gpu.matmul.plan import ScalePlacement
 from scaledmm.kernels.gpu.matmul.product import Product
@@ -92,10 +93,12 @@ class _Side:
         words = [vectors.reinterpret(each, I32) for each in loaded]
         return [vectors.lane(each, i) for each in words for i in range(vectors.lanes_of(each))]
 
-    def scale(self, row: Value, block: Value) -> Value:
+    def stored_scale(self, row: Value, block: Value) -> tuple[Value, DType]:
         assert self.scales is not None and self.of.scales is not None and self.of.operand.scale is not None
-        stored = self.scales.item(row * (self.of.scales.type.shape[1] or 0) + block)
-        return codecs.decode(stored, self.of.operand.scale.dtype)
+        return self.scales.item(row * (self.of.scales.type.shape[1] or 0) + block), self.of.operand.scale.dtype
+
+    def scale(self, row: Value, block: Value) -> Value:
+        return codecs.decode(*self.stored_scale(row, block))
 
 
 @dataclass(frozen=True)
@@ -171,14 +174,14 @@ class _Warp:
         if not plan.sums_blocks:
             return added
         block = step * (unit.groups * self.run_length) // (plan.block or 1)
-        return [old + new * self._scale(at, block) for old, new, at in zip(sums, added, places, strict=True)]
+        return [old + self._scaled(new, at, block) for old, new, at in zip(sums, added, places, strict=True)]
 
     def _decoded(self, row: Value, k: Value) -> list[Value]:
         plan, operand = self.product.plan, self.b.of.operand
         assert plan.decoded is not None
         words, block = self.b.words(row, k, self.run_length), plan.block or 1
         folds, shares = plan.scaling(operand) is ScalePlacement.ELEMENTS, math.gcd(block, self.run_length)
-        scale = functools.cache(lambda offset: self.b.scale(row, (k + offset) // block) if folds else None)
+        scale = functools.cache(lambda offset: self.b.scale(row, (k + offset) // block) * plan.shift if folds else None)
         pairs, gain = [], self.gain(row, k)
         for offset, word in zip(range(0, self.run_length, self.run_length // len(words)), words, strict=True):
             pairs += decoded_pairs(
@@ -186,10 +189,10 @@ class _Warp:
             )
         return pairs
 
-    def _scale(self, place: tuple[Value, Value], block: Value) -> Value:
-        scaled = [
-            side.scale(self._row(axis, place[axis]), block)
+    def _scaled(self, block_sum: Value, place: tuple[Value, Value], block: Value) -> Value:
+        scales = [
+            side.stored_scale(self._row(axis, place[axis]), block)
             for axis, side in enumerate((self.a, self.b))
             if self.product.plan.scaling(side.of.operand) is ScalePlacement.BLOCK_SUMS
         ]
-        return without_lead(scaled[0]) if self.product.plan.leads_with_scale else functools.reduce(operator.mul, scaled)
+        return times_block_scales(self.product.plan, block_sum, scales)

@@ -14,11 +14,12 @@ def decoding_matmul(
     K: tl.constexpr, BLOCK: tl.constexpr, DECODED: tl.constexpr, LEAD: tl.constexpr,
     X_FORMAT: tl.constexpr, X_SCALE_FORMAT: tl.constexpr, Y_FORMAT: tl.constexpr, Y_SCALE_FORMAT: tl.constexpr,
     X_SCALING: tl.constexpr, Y_SCALING: tl.constexpr, TRANSPOSED: tl.constexpr,
-    TILE_X: tl.constexpr, TILE_Y: tl.constexpr, TILE_K: tl.constexpr,
+    SHIFT: tl.constexpr, TILE_X: tl.constexpr, TILE_Y: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
     """X times Y transposed. A format is the name of a low-precision type, whose pointer is one to bytes.
 
     With LEAD, B is decoded times the power of two in the factor of its sums: see `GpuPlan.leads_with_scale`.
+    For SHIFT, see `GpuPlan.shift`.
     """
     X_LEADS: tl.constexpr = LEAD and TRANSPOSED
     Y_LEADS: tl.constexpr = LEAD and not TRANSPOSED
@@ -28,6 +29,10 @@ def decoding_matmul(
     total = tl.zeros((TILE_X, TILE_Y), tl.float32)
     x_gain = _lead(outer_factors(x_scale, x_global, x_row, X_SCALING), X_LEADS)
     y_gain = _lead(outer_factors(y_scale, y_global, y_row, Y_SCALING), Y_LEADS)
+    if X_SCALING == "ELEMENTS":
+        x_gain *= SHIFT if TRANSPOSED else 1 / SHIFT
+    if Y_SCALING == "ELEMENTS":
+        y_gain *= 1 / SHIFT if TRANSPOSED else SHIFT
     for k in range(start, stop, TILE_K):
         if BY_BLOCKS:
             left_scale = _sum_scale(x_scale, x_row, k, K, BLOCK, X_SCALE_FORMAT, X_SCALING)
@@ -35,7 +40,12 @@ def decoding_matmul(
             x_gain, y_gain = _lead(left_scale, X_LEADS), _lead(right_scale, Y_LEADS)
         left = _tile(x, x_scale, x_gain, x_row, k, K, BLOCK, TILE_K, X_FORMAT, X_SCALE_FORMAT, X_SCALING, DECODED)
         right = _tile(y, y_scale, y_gain, y_row, k, K, BLOCK, TILE_K, Y_FORMAT, Y_SCALE_FORMAT, Y_SCALING, DECODED).T
-        if BY_BLOCKS:
+        if X_SCALING == "BLOCK_SUMS" and X_SCALE_FORMAT == "float8_e8m0fnu" and Y_SCALE_FORMAT == X_SCALE_FORMAT:
+            x_first, x_second = _halves_of_scale(left_scale)
+            y_first, y_second = _halves_of_scale(right_scale)
+            part = tl.dot(left, right, input_precision="ieee") * (x_first[:, None] * y_second[None, :])
+            total += part * (x_second[:, None] * y_first[None, :])
+        elif BY_BLOCKS:
             left_scale, right_scale = _without_lead(left_scale, X_LEADS), _without_lead(right_scale, Y_LEADS)
             total += tl.dot(left, right, input_precision="ieee") * (left_scale[:, None] * right_scale[None, :])
         else:
@@ -43,6 +53,15 @@ def decoding_matmul(
     x_factors = _without_lead(outer_factors(x_scale, x_global, x_row, X_SCALING), X_LEADS and not BY_BLOCKS)
     y_factors = _without_lead(outer_factors(y_scale, y_global, y_row, Y_SCALING), Y_LEADS and not BY_BLOCKS)
     finish(total, x_factors, x_bias, y_factors, y_bias, out, x_rows, y_rows, x_index, y_index, x_row, y_row, TRANSPOSED)
+
+
+@triton.jit
+def _halves_of_scale(scales):
+    """As `codecs.halves`, of decoded E8M0 scales. The product of two whole ones may lie beyond float32."""
+    codes = scales.to(tl.int32, bitcast=True) >> 23 & 255
+    second = tl.minimum(codes >> 1, 126) + 64
+    first = (codes + 127 - second << 23).to(tl.float32, bitcast=True)
+    return tl.where(codes == 255, float("nan"), first), (second << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -17,7 +17,7 @@ def grouped_matmul(
     FORMAT: tl.constexpr, PER_BYTE: tl.constexpr, PROMOTE: tl.constexpr, DECODED: tl.constexpr, LEAD: tl.constexpr,
     X_FORMAT: tl.constexpr, X_SCALE_FORMAT: tl.constexpr, Y_FORMAT: tl.constexpr, Y_SCALE_FORMAT: tl.constexpr,
     X_SCALING: tl.constexpr, Y_SCALING: tl.constexpr, TRANSPOSED: tl.constexpr,
-    TILE_X: tl.constexpr, TILE_Y: tl.constexpr, TILE_K: tl.constexpr,
+    SHIFT: tl.constexpr, TILE_X: tl.constexpr, TILE_Y: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
     """A row of an operand has WIDTH elements and SCALES scales. X is A and Y is B, unless TRANSPOSED swaps them."""
     TILE_M: tl.constexpr = TILE_Y if TRANSPOSED else TILE_X
@@ -54,7 +54,7 @@ def grouped_matmul(
         else:
             decoding_matmul(
                 *operands, 0, K, K, BLOCK, DECODED, LEAD, X_FORMAT, X_SCALE_FORMAT, Y_FORMAT, Y_SCALE_FORMAT,
-                X_SCALING, Y_SCALING, TRANSPOSED, TILE_X, TILE_Y, TILE_K,
+                X_SCALING, Y_SCALING, TRANSPOSED, SHIFT, TILE_X, TILE_Y, TILE_K,
             )  # fmt: skip
 
 
