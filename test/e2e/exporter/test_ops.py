@@ -72,6 +72,11 @@ def test_quotients_that_are_rounded_are_exact():
     assert_as_eager(rounded, x[fits], y[fits])
 
 
+def test_floored_quotients_of_16_bit_floats_round_each_step():
+    x, y = torch.randn(2, 4096, generator=torch.Generator().manual_seed(0))
+    assert_as_eager(lambda x, y: [(x.bfloat16() // y.bfloat16()).float()], x * 30, y)
+
+
 @pytest.mark.edge_values
 def test_remainders_are_exact():
     x, y = all_pairs(FLOATS)

@@ -88,12 +88,13 @@ def floored_remainder(x: Numbers, y: Numbers) -> Numbers:
     return rest + _overshoots(rest, y).choose(y, 0)
 
 
-def floored_quotient(x: Numbers, y: Numbers) -> Numbers:
+def floored_quotient(x: Numbers, y: Numbers, kept: DType) -> Numbers:
+    """Each step on floats is rounded to `kept`."""
     rest = truncated_remainder(x, y)
     excess = _overshoots(rest, y).choose(x.like(1), 0)
     if not x.value.type.is_float:
         return x.combine("intdiv", y) - excess
-    quotient = exactly(y.eq(0).choose(x, x - rest), y) - excess
+    quotient = (exactly(y.eq(0).choose(x, x - rest).through(kept), y).through(kept) - excess).through(kept)
     whole = quotient.apply("floor")
     return (quotient - whole).if_above(0.5, whole + 1, whole)
 

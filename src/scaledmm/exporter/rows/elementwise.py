@@ -24,7 +24,7 @@ from scaledmm.exporter.rows.operands import (
 from scaledmm.ir import tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import operands
-from scaledmm.ir.torch_ops import dtype_of, is_none, items, literal, shape_of, tensor_operands
+from scaledmm.ir.torch_ops import dtype_of, family, is_none, items, literal, shape_of, tensor_operands
 from scaledmm.ir.types import I32, tensor
 from scaledmm.ir.values import Value, emit, scalar_attribute
 from scaledmm.lowering.torch.pointwise import axis_of, text
@@ -63,11 +63,11 @@ def _multiply(operation: mlir.Operation) -> Value:
 
 def _divide(operation: mlir.Operation) -> Value:
     _, divisor, *mode = operands(operation)
-    if (rounding := mode and text(mode[0])) == "floor":
-        return _computing(2, lambda x, y, _: division.floored_quotient(x, y))(operation)
+    rounding = "floor" if family(operation) == "floor_divide" else mode and text(mode[0])
     if rounding:  # eager keeps the quotient in float32 only if the divisor is one number
         kept = result_of(operation)[1] if dtype_of(divisor) and set(shape_of(divisor)) - {1} else F32
-        return _computing(2, lambda x, y, _: division.truncated_quotient(x, y, kept))(operation)
+        quotient = division.floored_quotient if rounding == "floor" else division.truncated_quotient
+        return _computing(2, lambda x, y, *_: quotient(x, y, kept))(operation)
     return _computing(2, lambda x, y, *_: division.divide(x, y, operation, literal(divisor)))(operation)
 
 
@@ -165,10 +165,9 @@ RULES: dict[str, Rule] = {
     "sub": _computing(2, lambda x, y, alpha: x - _times(y, alpha)),
     "rsub": _computing(2, lambda x, y, alpha: y - _times(x, alpha)),
     "mul": _multiply,
-    "div": _divide,
+    **dict.fromkeys(("div", "floor_divide"), _divide),
     "reciprocal": _reciprocal,
     "mean": _mean,
-    "floor_divide": _computing(2, division.floored_quotient),
     "fmod": _computing(2, division.truncated_remainder, rounds_numbers=True),
     "remainder": _computing(2, division.floored_remainder, rounds_numbers=True),
     "pow": _power,
