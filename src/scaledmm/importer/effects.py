@@ -1,16 +1,12 @@
-"""What a graph does beside computing its results: it may draw random numbers, write to views, and assert."""
+"""What a graph does beside computing its results: it may draw random numbers, and assert."""
 
 from __future__ import annotations
 
-import operator
-from typing import Any
-
 import torch
-from torch._prims_common import is_contiguous_or_false
 from torch.fx import Graph, Node
 
 from scaledmm.errors import Diagnostic, UnsupportedProgramError, without_folder
-from scaledmm.importer.editing import Inserter, aten, example, hint, named_arguments
+from scaledmm.importer.editing import Inserter, aten, named_arguments
 from scaledmm.importer.origins import origin_of
 
 _SWITCHES = ("train", "training", "p", "dropout", "dropout_p")  # at False or 0, an op draws nothing
@@ -30,37 +26,6 @@ def _is_random(node: Node) -> bool:
         return False
     arguments = named_arguments(node)
     return not any(arguments.get(name) == 0 for name in _SWITCHES)
-
-
-def refuse_writes_to_broadcasts(graph: Graph) -> None:
-    """Before the graph is made functional. That would add up the changes to all the views of one element."""
-    for node in graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
-            viewed = node.args[0] if node.args else None
-            while isinstance(viewed, Node) and not _is_broadcast(viewed):
-                viewed = _aliased(viewed)
-            if isinstance(viewed, Node):
-                cause = f"{node.target} writes to an expanded tensor, whose elements share memory"
-                raise UnsupportedProgramError(Diagnostic(origin_of(node), f"{cause}; call .clone() after .expand()"))
-
-
-def _is_broadcast(node: Node) -> bool:
-    value = node.meta.get("val")
-    axes = zip(value.shape, value.stride(), strict=True) if isinstance(value, torch.Tensor) else ()
-    return node.op != "placeholder" and any(hint(stride) == 0 and hint(size) not in (0, 1) for size, stride in axes)
-
-
-def _aliased(node: Node) -> object:
-    """The argument whose memory the result shares. `to`, `reshape` and `contiguous` copy where they must."""
-    returns = getattr(getattr(node.target, "_schema", None), "returns", None)
-    if node.target is not operator.getitem and not (returns and returns[0].alias_info):
-        return None
-    source: Any = node.args[0]
-    if getattr(node.target, "_opname", "") in ("to", "reshape", "reshape_as", "flatten", "contiguous"):
-        old, new = example(source), example(node)
-        if old.dtype != new.dtype or (is_contiguous_or_false(new) and not is_contiguous_or_false(old)):
-            return None
-    return source
 
 
 def keep_assertions(graph: Graph) -> None:

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from scaledmm import patches
 from scaledmm.errors import Error, UnsupportedProgramError
-from scaledmm.importer import effects, export_failures, out_overloads, signatures
+from scaledmm.importer import export_failures, out_overloads, signatures, writes
 from scaledmm.importer.attributes import snapshots
 from scaledmm.importer.trace import Constant, Trace, copy_graph
 
@@ -46,7 +46,7 @@ def export(
 
 def trace(original: ExportedProgram, functional: bool = False) -> Trace:
     """`functional` vouches that nothing is mutated and no tensor is a subclass, which saves a second, slow trace."""
-    effects.refuse_writes_to_broadcasts(original.graph)
+    writes.refuse_broadcast_targets(original.graph_module)
     with _tracing(), patches.export_keeping_copies(), out_overloads.rewritten(original.graph_module):
         # This also makes the graph functional, and opens tensor subclasses: torchao's matmuls hide inside them.
         exported = original if functional else original.run_decompositions({})

@@ -1,6 +1,7 @@
 """State outside a module's buffers is refused by name, unless no later call depends on it. The module never changes."""
 
 import collections
+import importlib.util
 import itertools
 import logging
 import random
@@ -14,6 +15,7 @@ from torch import nn
 
 import scaledmm
 from scaledmm import api
+from scaledmm.importer.attributes import snapshots
 
 CALLS = 0
 X = torch.tensor([1.0, 2, 3])
@@ -87,6 +89,26 @@ CARRIED = [
 def test_state_that_export_would_freeze_is_refused_by_name(name, statement, result):
     with pytest.raises(scaledmm.UnsupportedProgramError, match=rf"changes .*{re.escape(name)}.*register_buffer"):
         export(running(statement, result))
+
+
+@pytest.mark.parametrize("statement", ["counters.tick()", "counters.steps += 1"])
+def test_state_in_another_file_of_the_users_is_refused(statement, tmp_path, monkeypatch):
+    (tmp_path / "counters.py").write_text("steps = 0\ndef tick():\n    global steps\n    steps += 1")
+    spec = importlib.util.spec_from_file_location("counters", tmp_path / "counters.py")
+    spec.loader.exec_module(counters := importlib.util.module_from_spec(spec))
+    monkeypatch.setitem(globals(), "counters", counters)
+    with pytest.raises(scaledmm.UnsupportedProgramError, match=r"changes .*steps"):
+        export(running(statement, "x * counters.steps"))
+    assert counters.steps == 0
+
+
+def test_a_global_that_only_has_an_attributes_name_is_left_alone(monkeypatch):
+    """Another thread may write to it meanwhile."""
+    monkeypatch.setitem(globals(), "log", lines := [])
+    module = running("pass", "x.log()")
+    with snapshots.kept(module):
+        lines.append("served")
+    assert lines == ["served"]
 
 
 def test_an_iterator_is_refused_only_if_the_results_follow_it():

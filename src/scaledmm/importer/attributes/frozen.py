@@ -8,7 +8,6 @@ call must give, and leave behind, what it does as the first.
 from __future__ import annotations
 
 import contextlib
-import operator
 import random
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,13 +18,12 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.fx import GraphModule, Node
 
 from scaledmm.errors import Error, InputError, UnsupportedProgramError
-from scaledmm.importer import export, originals, samples, signatures
+from scaledmm.importer import export, originals, samples, signatures, writes
 from scaledmm.importer.attributes import snapshots
 from scaledmm.importer.attributes.snapshots import Snapshot
-from scaledmm.importer.editing import aten, named_arguments
+from scaledmm.importer.editing import aten
 
 _RANDOM = "the state of Python's or NumPy's random numbers"
 _NAMED = 4  # paths in a message
@@ -79,30 +77,9 @@ def _random_state() -> object:
 def _written(program: ExportedProgram) -> dict[str, InputKind]:
     """The module's tensors that the graph may write to, perhaps through a view."""
     specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs if spec.target}
-    roots = [specs[node.name] for node in _written_inputs(program.graph_module) if node.name in specs]
+    bases = [views[-1] for _, views in writes.in_place(program.graph_module)]
+    roots = [specs[node.name] for node in bases if node.graph is program.graph and node.name in specs]
     return {str(spec.target): spec.kind for spec in roots}
-
-
-def _written_inputs(module: GraphModule) -> Iterator[Node]:
-    for node in module.graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
-            given, schema = named_arguments(node), node.target._schema.arguments
-            written = [given[each.name] for each in schema if each.alias_info and each.alias_info.is_write]
-            yield from (_viewed(each) for each in written if isinstance(each, Node))
-        elif graphs := [each for each in node.all_input_nodes if each.op == "get_attr"]:  # such as a no_grad block
-            inner = getattr(module, str(graphs[0].target))
-            if isinstance(inner, GraphModule):
-                passed = dict(zip(inner.graph.find_nodes(op="placeholder")[::-1], node.args[::-1], strict=False))
-                sources = [passed.get(each) for each in _written_inputs(inner)]
-                yield from (_viewed(each) for each in sources if isinstance(each, Node))
-
-
-def _viewed(node: Node) -> Node:
-    while node.target is operator.getitem or (
-        isinstance(node.target, torch._ops.OpOverload) and any(each.alias_info for each in node.target._schema.returns)
-    ):
-        node = node.all_input_nodes[0]
-    return node
 
 
 def _check_calls(

@@ -6,6 +6,7 @@ That is its attributes, what they contain, and the class attributes, globals and
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
 import random
 import re
@@ -218,25 +219,43 @@ def _fields(value: Any) -> Iterator[_Holder]:
 
 
 def _variables(function: types.FunctionType) -> Iterator[_Holder]:
-    """Those that outlive a call: the globals that it names, its closure and its default arguments."""
-    names, scope = set(_names(function.__code__)), function.__globals__
-
-    def write(old: dict[str, Any]) -> None:
-        for name in names - old.keys():
-            scope.pop(name, None)
-        scope.update(old)
-
-    yield _Holder("{}", lambda: {name: scope[name] for name in sorted(names) if name in scope}, write)
+    """Those that outlive a call: its globals, what it names in the user's Python modules, its closure and defaults."""
+    of_globals, of_attributes = _names(function.__code__)
+    yield (own := _scope(function.__globals__, of_globals, "{}"))
+    pending, seen = list(own.read().values()), set()
+    while pending:
+        if isinstance(each := pending.pop(), types.ModuleType) and each not in seen and _is_users_module(each):
+            seen.add(each)
+            yield (imported := _scope(vars(each), of_attributes, f"{each.__name__}.{{}}"))
+            pending += imported.read().values()
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield _named(cell, name, lambda: ["cell_contents"])
     yield _Holder(".{}", functools.partial(_attributes, function, ["__defaults__", "__kwdefaults__"]), None)
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _scope(variables: dict[str, Any], names: frozenset[str], spelling: str) -> _Holder:
+    def write(old: dict[str, Any]) -> None:
+        for name in names - old.keys():
+            if not isinstance(variables.get(name), types.ModuleType):  # an import binds it only once
+                variables.pop(name, None)
+        variables.update(old)
+
+    return _Holder(spelling, lambda: {name: variables[name] for name in sorted(names) if name in variables}, write)
+
+
+@functools.lru_cache(maxsize=1024)
+def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """Of the globals that the code uses, and of the attributes. `torch.log` is no use of a global `log`."""
+    steps = list(_instructions(code))
+    of_globals = frozenset(step.argval for step in steps if step.opname.endswith(("_GLOBAL", "LOAD_NAME")))
+    return of_globals, frozenset(step.argval for step in steps if step.opname.endswith(("_ATTR", "LOAD_METHOD")))
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+            yield from _instructions(constant)
 
 
 def _named(owner: Any, spelling: str, names: Callable[[], Iterable[str]]) -> _Holder:
@@ -278,6 +297,10 @@ def _is_internal(kind: type) -> bool:
 def _is_users(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return not _is_internal(kind) and (not file or _is_users_file(file))
+
+
+def _is_users_module(module: types.ModuleType) -> bool:
+    return isinstance(file := vars(module).get("__file__"), str) and _is_users_file(file)
 
 
 def _is_users_file(file: str) -> bool:
