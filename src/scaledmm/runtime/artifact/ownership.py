@@ -35,6 +35,8 @@ def compiled_files(folder: Path, *manifests: Path) -> set[str]:
             if not (folder / name).is_symlink():
                 contents[name] = safetensors.map_file(folder / name)
     ours = {name for name, mark in _MARKS.items() if mark in contents.get(name, b"")[:_MARK_BYTES]}
+    if WEIGHTS in ours and _was_saved_by_another_tool(contents[WEIGHTS]):
+        ours.remove(WEIGHTS)
     if MANIFEST in contents and listed(folder / MANIFEST):  # an editor may have saved it again
         ours.add(MANIFEST)
     for name in contents.keys() - _MARKS.keys():
@@ -43,6 +45,15 @@ def compiled_files(folder: Path, *manifests: Path) -> set[str]:
         if recorded or (name == MODULE and WEIGHTS in ours and _is_compiled_with(digest, contents[WEIGHTS])):
             ours.add(name)
     return ours | {name for name, found in contents.items() if ours and not len(found)}
+
+
+def _was_saved_by_another_tool(weights: safetensors.Contents) -> bool:
+    """Edited weights keep the mark if they were saved with their metadata. But the header is then laid out anew."""
+    try:
+        archive = safetensors.parse(weights, WEIGHTS)
+    except InputError:
+        return False
+    return safetensors.header(archive.tensors, archive.metadata) != weights[: archive.data_offset]
 
 
 def _is_compiled_with(module_sha256: str, weights: safetensors.Contents) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors
+import safetensors.numpy
 from support import folders
 
 from scaledmm import InputError
@@ -136,6 +136,16 @@ def test_a_file_of_the_users_in_an_earlier_models_place_is_kept(name, kind, mode
     with pytest.raises(InputError, match=f"{name} is not part of a compiled model"):
         folders.write(model, seed=1, tensors=tensors, extras=["tokenizer.json"])
     assert {each.name: each.lstat().st_ino for each in model.iterdir()} == before
+
+
+def test_weights_that_were_edited_and_saved_with_their_metadata_are_kept(model):
+    path = model / "weights.safetensors"
+    metadata = folder.read(model).weights.metadata
+    path.unlink()
+    path.write_bytes(edited := safetensors.numpy.save({"trained": np.arange(6.0)}, metadata))
+    with pytest.raises(InputError, match=r"weights\.safetensors is not part of a compiled model"):
+        folders.write(model)
+    assert path.read_bytes() == edited
 
 
 def test_an_edited_file_that_the_new_model_lacks_stays(model):
