@@ -43,6 +43,8 @@ def lower_elementwise(operation: mlir.Operation, *given: Value) -> Value:
     }
 
     is_wide = formula.wide_scalar and common in dtypes.HIGH_PRECISION and (1 in numbers or not shape_of(arguments[1]))
+    # To eager's quotients, a divisor of one element is a scalar too.
+    rounds_steps = formula.stepwise and 1 not in numbers and set(shape_of(arguments[1])) - {1}
 
     def rounded(element: Value, dtype: DType = computing) -> Value:
         return convert(convert(element, dtype, common), common, computing)
@@ -57,7 +59,7 @@ def lower_elementwise(operation: mlir.Operation, *given: Value) -> Value:
     def body(*elements: Value) -> Value:
         remaining = iter(elements)
         typed = [(next(remaining), type_of(x)) if dtype_of(x) else numbers.get(i) for i, x in enumerate(arguments)]
-        rounding = [rounded] if formula.stepwise and not is_wide else []
+        rounding = [rounded] if rounds_steps else []
         answer = formula.compute(unit, *(pair and operand(i, *pair) for i, pair in enumerate(typed)), *rounding)
         return answer if formula.compares else convert(answer, computing, stored)
 

@@ -69,6 +69,7 @@ def test_whole_quotients_of_16_bit_floats_round_each_step(dtype):
         "truncated": lambda x, y: x.div(y, rounding_mode="trunc"),
         "floored": lambda x, y: x // y,
         "by a scalar": lambda x, y: x // 0.3,
+        "by one element": lambda x, y: x // y[:1],
     }
     x, y = torch.randn(2, 4099, generator=torch.Generator().manual_seed(0))
     assert_close(functions, (x * 30).to(dtype), y.to(dtype), rtol=0, atol=0)
