@@ -91,7 +91,10 @@ def _along_k(grouped: GroupedMatmul, binding: Binding, arguments: Arguments) -> 
         given, next_used = {}, []
         for (operand, (elements, scales, outer)), first in zip(sides, used, strict=True):
             count, given[elements] = scales_of(operand, elements, end - start), arguments[elements]
-            for role, span in (scales, (first, count)), (outer, (group, 1)):
+            own = first, count
+            if isinstance(count, Value):  # an empty group takes one scale, since GPU drivers refuse an empty grid
+                own = select(count > 0, first, 0), count.max(1).min(tensors.dim(arguments[scales], 0))
+            for role, span in (scales, own), (outer, (group, 1)):
                 if role in arguments:
                     given[role] = tensors.rows_of(arguments[role], *span)
             next_used.append(first + count)

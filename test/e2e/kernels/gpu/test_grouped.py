@@ -51,11 +51,12 @@ class Positional(torch.nn.Module):
         ("cuda:sm_100", "mxfp8", "M", False),
         ("rocm:gfx950", "mxfp4", "M", True),
         ("rocm:gfx1201", "rowwise", "K", False),
+        ("cuda:sm_90", "mxfp4", "K", False),
     ],
 )
 @pytest.mark.always("gfx950")
 def test_pytorchs_op(tmp_path, target, recipe, cut, constant):
-    call = draw_grouped(recipe, cut, [18, 0, 3], tail=2)
+    call = draw_grouped(recipe, cut, [64, 0, 32, 32] if (recipe, cut) == ("mxfp4", "K") else [18, 0, 3], tail=2)
     layer = GroupedLayer(call, constant)
     inputs = tuple(layer.inputs(call).values())
     made = build(tmp_path, torch.export.export(Positional(layer), inputs), target)
