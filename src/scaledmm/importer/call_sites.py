@@ -26,7 +26,7 @@ ARGUMENTS = {
 }
 EXAMPLE_SHAPES = "scaledmm.example_shapes"
 V1_SWIZZLE = "scaledmm.v1_swizzle"  # marks a call that was written as the older op, with the layout of its scales
-DEFAULT_V1_SWIZZLE = 1
+CUDA_SWIZZLE = 1
 
 _LIST_MUTATORS = tuple(f"torch.aten.{name}" for name in ("append", "insert", "_set_item", "Delete", "extend", "sort"))
 
@@ -165,7 +165,7 @@ class Reader:
             unread.append("out_dtype")
         unread += [name for name in ("offs", "bias", "scale_result") if name in given and self._undecided(given[name])]
         attributes = operation.attributes
-        v1_swizzle = DEFAULT_V1_SWIZZLE if operation.name == V1 else None
+        v1_swizzle = CUDA_SWIZZLE if operation.name == V1 else None
         return Site(
             a,
             b,

@@ -10,7 +10,7 @@ from scaledmm.core.options import Options
 from scaledmm.importer import legacy_layouts
 from scaledmm.importer.call_sites import (
     ARGUMENTS,
-    DEFAULT_V1_SWIZZLE,
+    CUDA_SWIZZLE,
     EXAMPLE_SHAPES,
     V1,
     V1_SWIZZLE,
@@ -46,11 +46,11 @@ def upgrade_legacy_calls(program: Program, options: Options) -> None:
 def _swizzle(site: Site, v1_scales: str | None) -> int | None:
     """None if both layouts fit. If neither does, the verifier words the fault for CUDA's."""
     if legacy_layouts.swizzles_in_ir(site):
-        return DEFAULT_V1_SWIZZLE
+        return CUDA_SWIZZLE
     if v1_scales is not None:
-        return DEFAULT_V1_SWIZZLE if v1_scales == "swizzled" else 0
+        return CUDA_SWIZZLE if v1_scales == "swizzled" else 0
     fitting = legacy_layouts.fitting_swizzles(site)
-    return None if len(fitting) > 1 else next(iter(fitting), DEFAULT_V1_SWIZZLE)
+    return None if len(fitting) > 1 else next(iter(fitting), CUDA_SWIZZLE)
 
 
 def _can_upgrade(site: Site, recipe: LegacyRecipe) -> bool:
