@@ -46,6 +46,12 @@ def _arange(*bounds: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     return torch.arange(count, dtype=torch.float64 if dtype == torch.float64 else None) * step + start
 
 
+@rule(aten.eye.default, aten.eye.m)
+def _eye(rows: Any, columns: Any = None, **_: Any) -> Tensor:
+    """PyTorch's rule counts in uint16 from 256 on. The recorder gives the result its op's type."""
+    return torch.arange(rows)[:, None] == torch.arange(rows if columns is None else columns)
+
+
 @rule(aten.lift_fresh_copy, aten.lift_fresh, aten.detach_, aten.resolve_conj, aten.resolve_neg, prims.view_of)
 def _same(x: Tensor) -> Tensor:
     return x

@@ -30,6 +30,7 @@ def test_values_far_from_the_usual():
         "a row that is all masked": lambda x: F.scaled_dot_product_attention(
             *[x.view(1, 3, 2).tanh()] * 3, torch.ones(3, 3).tril(-1).bool()
         ),
+        "a large identity": lambda x: torch.eye(300, 6) * x + torch.eye(300).sum(),
         "same padding": lambda x: F.conv1d(x.view(1, 1, 6), x[2:].view(1, 1, 4), padding="same"),
     }
     assert_close(functions, torch.tensor([-100.0, -1e4, 1.0, 100.0, 0.0, 3.0]))
