@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,6 +81,16 @@ def replace(operation: mlir.Operation, values: Sequence[Value]) -> None:
     for result, value in zip(operation.results, values, strict=True):
         result.replace_all_uses_with(value.raw)
     operation.erase()
+
+
+def wrap_result(operation: mlir.Operation, wrap: Callable[[Value], Value], index: int = 0) -> None:
+    """The result's users get `wrap` of it instead."""
+    result = Value(operation.results[index])
+    uses = [(use.owner, use.operand_number) for use in result.raw.uses]
+    with mlir.InsertionPoint.after(operation), operation.location:
+        wrapped = wrap(result)
+    for user, position in uses:
+        user.operands[position] = wrapped.raw
 
 
 def location(origin: Origin) -> mlir.Location:

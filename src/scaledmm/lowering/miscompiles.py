@@ -1,7 +1,7 @@
-"""Steers IREE around the two fused forms that it compiles wrongly.
+"""Steers IREE around the fused forms that it compiles wrongly.
 
-A gather from a slice ignores the slice's strides. And a reduction whose terms are not loaded from memory, such as a
-constant's, counts one term for each vector.
+A gather from a slice ignores the slice's strides, and a broadcast of one whose start and two sizes are dynamic does not
+compile. A reduction whose terms are not loaded from memory, such as a constant's, counts one term for each vector.
 """
 
 from __future__ import annotations
@@ -9,19 +9,30 @@ from __future__ import annotations
 from scaledmm.core import views
 from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, before, operands, producer, replace, results
-from scaledmm.ir.torch_ops import family, shape_of
-from scaledmm.ir.torch_types import TorchTensor
+from scaledmm.ir.program import Program, before, operands, producer, replace, results, wrap_result
+from scaledmm.ir.torch_ops import family, integer, is_none, shape_of
+from scaledmm.ir.torch_types import TorchTensor, from_builtin, to_builtin
 from scaledmm.ir.types import I8
 from scaledmm.ir.values import Value, create, segments, select
 from scaledmm.ir.views import is_view, viewed
+from scaledmm.lowering.torch.pointwise import axis_of
 
 _GENERIC, _REGION = "linalg.generic", "flow.dispatch.region"
 _IN_MEMORY = ("util.global.load", "flow.dispatch", _REGION, "func.call", "iree_linalg_ext.scatter")
 _SELECTIONS = views.PERMUTATIONS | {"slice", "select", "expand"}
 
 
-def isolate_gathers(program: Program) -> None:
+def isolate_slices(program: Program) -> None:
+    for operation in program.operations("torch.aten.slice.Tensor", "torch.aten.select.int"):
+        x, dim, start, *_ = operands(operation)
+        axis, first = axis_of(dim, x), 0 if is_none(start) else integer(start)
+        starts_anywhere = first is None or (first < 0 and shape_of(x)[axis] is None)
+        if starts_anywhere and shape_of(Value(operation.result))[axis:].count(None) > 1:
+            wrap_result(operation, lambda part: from_builtin(tensors.materialised(to_builtin(part)), part.raw.type))
+    _isolate_gathered(program)
+
+
+def _isolate_gathered(program: Program) -> None:
     barriers: dict[tuple[mlir.Operation, mlir.Value], Value] = {}
     for extract in program.operations("tensor.extract"):
         source, kernel = operands(extract)[0], _kernel_around(extract)

@@ -1,4 +1,4 @@
-// RUN: scaledmm-opt %s --isolate-gathers --vary-terms | FileCheck %s
+// RUN: scaledmm-opt %s --isolate-slices --vary-terms | FileCheck %s
 
 #each = affine_map<(i) -> (i)>
 #sum = {indexing_maps = [#each, affine_map<(i) -> ()>], iterator_types = ["reduction"]}

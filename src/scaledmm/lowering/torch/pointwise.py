@@ -11,7 +11,7 @@ from scaledmm.errors import Diagnostic
 from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.control import enclosing_function, require
-from scaledmm.ir.program import origin, producer
+from scaledmm.ir.program import origin, producer, wrap_result
 from scaledmm.ir.tensors import AXES
 from scaledmm.ir.torch_ops import STRICT_SHAPES, dtype_of, integer, literal, shape_of, tensor_type, torch_int
 from scaledmm.ir.torch_types import from_builtin, to_builtin
@@ -106,9 +106,5 @@ def require_of_sizes(condition: Callable[..., Value]) -> None:
 
 def retype(result: Value, dtype: DType, restore: Callable[[Value], Value]) -> None:
     """Makes an operation yield `dtype`. Its users get `restore` of that."""
-    owner, uses = result.raw.owner.operation, [(use.owner, use.operand_number) for use in result.raw.uses]
     result.raw.set_type(tensor_type(shape_of(result), dtype))
-    with mlir.InsertionPoint.after(owner), owner.location:
-        restored = restore(result)
-    for user, position in uses:
-        user.operands[position] = restored.raw
+    wrap_result(result.raw.owner.operation, restore, result.raw.result_number)

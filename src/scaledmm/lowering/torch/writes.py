@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from scaledmm.ir import dialect, tensors
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, before, operands, producer
+from scaledmm.ir.program import Program, before, operands, producer, wrap_result
 from scaledmm.ir.torch_ops import family
 from scaledmm.ir.torch_types import from_builtin, to_builtin
 from scaledmm.ir.values import Value
@@ -37,11 +37,7 @@ def _own_target(write: mlir.Operation) -> None:
         return
     # Copying the parts that were read keeps a loop that fills a tensor, or a cache of many layers, linear.
     for reader in readers:
-        uses = [(use.owner, use.operand_number) for use in reader.result.uses]
-        with mlir.InsertionPoint.after(reader), reader.location:
-            copy = _copy(Value(reader.result))
-        for user, position in uses:
-            user.operands[position] = copy.raw
+        wrap_result(reader, _copy)
     if readers:
         _copy_operand(write, _WRITES[family(write)])  # or IREE would copy a part straight to its new place
 

@@ -60,6 +60,16 @@ def test_gathers_from_slices():
     assert_as_eager(functions, (numbers(6, 5), rows), (numbers(6, 10), rows), dynamic=({1: Dim.AUTO}, None))
 
 
+def test_broadcasts_of_slices_with_a_dynamic_start():
+    functions = {
+        "the second half": lambda x, y: x[0, x.shape[1] // 2 :] + y[:, None, None],
+        "the last matrix": lambda x, y: x[-1] + y[:, None, None],
+        "inner halves": lambda x, y: x[:, x.shape[1] // 2 :] + y[:, None, None, None],
+    }
+    dynamic = dict.fromkeys(range(3), Dim.AUTO), {0: Dim.AUTO}
+    assert_as_eager(functions, (numbers(3, 6, 5), numbers(4)), (numbers(2, 9, 7), numbers(3)), dynamic=dynamic)
+
+
 def test_a_size_that_export_finds_to_be_fixed():
     functions = {"pooled": lambda x: F.max_pool1d(x[:, 1], 2)}
     assert_as_eager(functions, (numbers(8, 3, 4),), (numbers(8, 5, 4),), dynamic=({1: Dim.AUTO, 2: Dim.AUTO},))
