@@ -39,7 +39,8 @@ class Compiled:
         calls = self.calls([3, 9, 2], 2)
         self.layers = Calls(GroupedLayer(call, *case[2:]) for call, case in zip(calls, self.cases, strict=True))
         shapes = ([layer.dynamic_shapes() for layer in self.layers],)
-        self.model = scaledmm.compile(self.layers, (self.inputs(calls),), None, shapes, kernels=kernels, threads=2)
+        program = torch.export.export(self.layers, (self.inputs(calls),), dynamic_shapes=shapes)
+        self.model = scaledmm.compile(program, kernels=kernels, threads=2)
 
     def calls(self, sizes, tail):
         return [draw_grouped(recipe, cut, *along(cut, sizes, tail), m=16) for recipe, cut, *_ in self.cases]

@@ -193,7 +193,7 @@ def test_flex_attention():
 
 
 @pytest.mark.parametrize("first", [0, 8, 16, 24, 32, 40])
-@pytest.mark.always("8", "16")
+@pytest.mark.always("16")
 def test_random_programs(first):
     found = verdicts.judged(map(programs.draw, range(first, first + 8)))
     assert not [f"{program}\n{verdict}: {detail}" for program, verdict, detail in found if verdict != verdicts.RIGHT]

@@ -243,6 +243,7 @@ def test_dynamic_sizes_as_operands():
 def test_iree_still_needs_these_rewrites(subtests, monkeypatch):
     """When one of these fails, IREE has been mended and its rewrite can go."""
     monkeypatch.setattr(legalisation, "legalise", lambda program, options: None)
+    monkeypatch.setattr("scaledmm.driver.iree_compile.keep_subnormals", lambda executables, target: executables)
     functions = {
         "to E4M3": lambda x, n: (x * 0.015).to(E4M3).float(),
         "bfloat16": lambda x, n: n.bfloat16() * 0.3001,
