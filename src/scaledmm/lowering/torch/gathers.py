@@ -39,8 +39,9 @@ class Selection:
 
 
 def broadcast_element(tensor: Value, position: Sequence[Value]) -> Value:
-    pairs = zip(reversed(tensor.type.shape), reversed(position), strict=False)
-    return tensors.extract(tensor, *reversed([0 if size == 1 else index for size, index in pairs]))
+    """`tensor` may have more axes than `position`, of size 1."""
+    axes = enumerate(tensor.type.shape, -len(tensor.type.shape))
+    return tensors.extract(tensor, *(0 if size == 1 else position[axis] for axis, size in axes))
 
 
 def require_broadcast(tensor: Value, sizes: Sequence[Size]) -> None:

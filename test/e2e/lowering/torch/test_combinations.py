@@ -110,6 +110,7 @@ def test_writes_that_overlap_their_source():
         "twice": written(*[(after, lambda h: h[:-1].clone())] * 2),
         "a recurrence": written(*[(row, lambda h, row=row: h[row - 1].t() + 1) for row in (1, 2, 1)]),
         "an earlier part": keeps_an_earlier_part,
+        "one element": lambda x: x[0, 0].index_put((x[1, 0].argmax(),), x[0, 0, 0], accumulate=True),
         "into equal zeros": padded,
         "a scatter into itself": lambda x: x.scatter_add(2, (x > 0).long(), x),
     }
