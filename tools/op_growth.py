@@ -47,7 +47,7 @@ OPS: dict[str, Callable[[torch.Tensor, torch.Tensor], object]] = {
     "topk": lambda x, i: x.flatten().topk(50),
     "searchsorted": lambda x, i: torch.searchsorted(i.cumsum(0), i),
     "histc": lambda x, i: x.histc(100, -3, 3),
-    "pooling": lambda x, i: F.max_pool1d(x.t(), 3),
+    "pooling": lambda x, i: F.avg_pool1d(x.t(), 3),
     "mm": lambda x, i: x.t() @ x,
     "convolution": lambda x, i: F.conv1d(x.t()[None], x[:3].t()[None]),
 }

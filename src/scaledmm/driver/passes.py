@@ -72,6 +72,7 @@ STAGES = {
         Pass("lower-tosa", "lowering.tosa:lower_tosa", "lower TOSA to linalg and arith"),
         Pass("bind-weights", "lowering.binding.parameters:bind_weights", "make weights IREE's named parameters"),
         Pass("isolate-slices", "lowering.miscompiles:isolate_slices", "keep slices from the fusions that fail on them"),
+        Pass("isolate-totals", "lowering.miscompiles:isolate_crossed_totals", "store a total that is read two ways"),
         Pass("vary-terms", "lowering.miscompiles:vary_terms", "keep the terms of a reduction from being one scalar"),
         Pass("hoist-size-checks", "lowering.size_checks:hoist_size_checks", "check the inputs' sizes before any work"),
         Pass("protect-inputs", "lowering.inputs:protect_inputs", "keep IREE from updating an input in place"),

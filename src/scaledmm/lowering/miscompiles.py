@@ -2,6 +2,7 @@
 
 A gather from a slice ignores the slice's strides, and a broadcast of one whose start and two sizes are dynamic does not
 compile. A reduction whose terms are not loaded from memory, such as a constant's, counts one term for each vector.
+And an op that reads a reduction's result along two axes, as `n[:, None] + n` does, gets only its own tile of it.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from scaledmm.core import views
 from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, operands, producer, replace, results, wrap_result
+from scaledmm.ir.torch_calls import TorchCall
 from scaledmm.ir.torch_ops import family, integer, is_none, shape_of
 from scaledmm.ir.torch_types import TorchTensor, from_builtin, to_builtin
 from scaledmm.ir.types import I8
@@ -20,6 +22,7 @@ from scaledmm.lowering.torch.pointwise import axis_of
 _GENERIC, _REGION = "linalg.generic", "flow.dispatch.region"
 _IN_MEMORY = ("util.global.load", "flow.dispatch", _REGION, "func.call", "iree_linalg_ext.scatter")
 _SELECTIONS = views.PERMUTATIONS | {"slice", "select", "expand"}
+_PRODUCTS = ("mm", "bmm", "addmm", "linear", "convolution")
 
 
 def isolate_slices(program: Program) -> None:
@@ -28,8 +31,12 @@ def isolate_slices(program: Program) -> None:
         axis, first = axis_of(dim, x), 0 if is_none(start) else integer(start)
         starts_anywhere = first is None or (first < 0 and shape_of(x)[axis] is None)
         if starts_anywhere and shape_of(Value(operation.result))[axis:].count(None) > 1:
-            wrap_result(operation, lambda part: from_builtin(tensors.materialised(to_builtin(part)), part.raw.type))
+            wrap_result(operation, _materialised)
     _isolate_gathered(program)
+
+
+def _materialised(tensor: Value) -> Value:
+    return from_builtin(tensors.materialised(to_builtin(tensor)), tensor.raw.type)
 
 
 def _isolate_gathered(program: Program) -> None:
@@ -63,6 +70,36 @@ def _is_within(tensor: Value, kernel: mlir.Operation) -> bool:
     source = producer(tensor)
     around = None if source is None else _kernel_around(source)
     return around is not None and around == kernel
+
+
+def isolate_crossed_totals(program: Program) -> None:
+    """Follows each reduction's result through views and elementwise ops, noting the steps that may move its axes."""
+    routes: dict[mlir.Value, dict[mlir.Operation, tuple[object, ...]]] = {}
+    crossed: dict[mlir.Operation, None] = {}
+    for operation in program.operations():
+        if family(operation) in _PRODUCTS or (operation.name == _GENERIC and _reduced_loops(operation)):
+            routes[operation.results[0]] = {operation: ()}
+        elif any(operand in routes for operand in operation.operands):
+            found: dict[mlir.Operation, tuple[object, ...]] = {}
+            for operand, step in _steps(operation):
+                for total, route in routes.get(operand, {}).items():
+                    if found.setdefault(total, route + step) != route + step:
+                        crossed[total] = None
+            routes.update(dict.fromkeys(operation.results if found else (), found))
+    for total in crossed:
+        wrap_result(total, _materialised)
+
+
+def _steps(operation: mlir.Operation) -> list[tuple[mlir.Value, tuple[object, ...]]]:
+    """The operands that IREE can fuse through it, each with what it does to their axes."""
+    if operation.name == _GENERIC:
+        *maps, own = map(str, operation.attributes["indexing_maps"])
+        return [(x, () if used == own else (used,)) for x, used in zip(operation.operands, maps, strict=False)]
+    if operation.name.startswith("torch_c."):
+        return [(operation.operands[0], ())]
+    if is_view(operation) or family(operation) in _SELECTIONS:
+        return [(operation.operands[0], (repr(TorchCall.of(operation)), str(operation.results[0].type)))]
+    return []
 
 
 def vary_terms(program: Program) -> None:

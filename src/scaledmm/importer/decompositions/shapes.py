@@ -111,7 +111,8 @@ def _stack(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 @rule(aten.slice_scatter)
 def _slice_scatter(x: Tensor, source: Tensor, *where: Any, **named: Any) -> Tensor:
-    return x if is_static(source.numel(), 0) else aten.slice_scatter(x, source.to(x.dtype), *where, **named)
+    is_empty = any(is_static(size, 0) for size in source.shape)
+    return x if is_empty else aten.slice_scatter(x, source.to(x.dtype), *where, **named)
 
 
 @rule(aten.select_scatter)

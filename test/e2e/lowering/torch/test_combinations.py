@@ -49,6 +49,20 @@ def test_reductions_of_what_is_not_in_memory(dynamic):
     assert_as_eager(functions, (numbers(8, 16),), *[(numbers(8, 43),)] * bool(dynamic), dynamic=dynamic)
 
 
+@pytest.mark.parametrize("dynamic", [None, ({0: Dim.DYNAMIC},)], ids=["static", "dynamic"])
+def test_a_total_that_is_read_along_two_axes(dynamic):
+    def symmetric(matrix):
+        return matrix + matrix.t()
+
+    functions = {
+        "squared norms": lambda x: (norms := (x * x).sum(1))[:, None] + norms,
+        "largest": lambda x: symmetric(torch.eye(x.shape[0]) - x.amax(1)),
+        "columns": lambda x: symmetric(torch.eye(8) - x.sum(0)),
+        "a product": lambda x: symmetric(x @ x.flip(1).relu().t()),
+    }
+    assert_as_eager(functions, (numbers(40, 8),), *[(numbers(300, 8),)] * bool(dynamic), dynamic=dynamic)
+
+
 def test_gathers_from_slices():
     functions = {
         "a column": lambda x, rows: x[:, 0][rows],
@@ -111,6 +125,7 @@ def test_writes_that_overlap_their_source():
         "a recurrence": written(*[(row, lambda h, row=row: h[row - 1].t() + 1) for row in (1, 2, 1)]),
         "an earlier part": keeps_an_earlier_part,
         "one element": lambda x: x[0, 0].index_put((x[1, 0].argmax(),), x[0, 0, 0], accumulate=True),
+        "nothing": written(((every, slice(2, 2), slice(1, None)), lambda h: 5.0)),
         "into equal zeros": padded,
         "a scatter into itself": lambda x: x.scatter_add(2, (x > 0).long(), x),
     }
