@@ -11,6 +11,7 @@ from scaledmm.ir.values import Value, as_value, create, emit, segments
 
 Size = Value | int
 AXES = "abcdefghijklmnop"
+BARRIER = "iree_tensor_ext.compute_barrier.start"
 
 
 def dim(source: Value, axis: int) -> Size:
@@ -51,7 +52,7 @@ def reshape(source: Value, shape: Sequence[Size]) -> Value:
 
 def materialised(source: Value) -> Value:
     """The same tensor, which its users read whole from memory: IREE fuses neither a slice nor a constant into them."""
-    return emit("iree_tensor_ext.compute_barrier.start", [source, *dynamic(sizes(source))], source.type)
+    return emit(BARRIER, [source, *dynamic(sizes(source))], source.type)
 
 
 def copied(source: Value) -> Value:

@@ -1,8 +1,9 @@
 """Steers IREE around the fused forms that it compiles wrongly.
 
-A gather from a slice ignores the slice's strides, and a broadcast of one whose start and two sizes are dynamic does not
-compile. A reduction whose terms are not loaded from memory, such as a constant's, counts one term for each vector.
-And an op that reads a reduction's result along two axes, as `n[:, None] + n` does, gets only its own tile of it.
+- A gather from a slice ignores the slice's strides.
+- With dynamic sizes, neither a strided slice of a widening nor a broadcast of a slice with a dynamic start compiles.
+- A reduction whose terms are not loaded from memory, such as a constant's, counts one term for each vector.
+- An op that reads a reduction's result along two axes, as `n[:, None] + n` does, gets only its own tile of it.
 """
 
 from __future__ import annotations
@@ -20,14 +21,17 @@ from scaledmm.ir.views import is_view, viewed
 from scaledmm.lowering.torch.pointwise import axis_of
 
 _GENERIC, _REGION = "linalg.generic", "flow.dispatch.region"
-_IN_MEMORY = ("util.global.load", "flow.dispatch", _REGION, "func.call", "iree_linalg_ext.scatter")
+_IN_MEMORY = ("util.global.load", "flow.dispatch", _REGION, "func.call", "iree_linalg_ext.scatter", tensors.BARRIER)
 _SELECTIONS = views.PERMUTATIONS | {"slice", "select", "expand"}
 _PRODUCTS = ("mm", "bmm", "addmm", "linear", "convolution")
 
 
 def isolate_slices(program: Program) -> None:
     for operation in program.operations("torch.aten.slice.Tensor", "torch.aten.select.int"):
-        x, dim, start, *_ = operands(operation)
+        x, dim, start, *rest = operands(operation)
+        if rest and integer(rest[-1]) != 1 and None in shape_of(x):
+            with before(operation):
+                operation.operands[0] = _materialised(x).raw
         axis, first = axis_of(dim, x), 0 if is_none(start) else integer(start)
         starts_anywhere = first is None or (first < 0 and shape_of(x)[axis] is None)
         if starts_anywhere and shape_of(Value(operation.result))[axis:].count(None) > 1:
@@ -114,9 +118,11 @@ def _read_flags(reduction: mlir.Operation) -> None:
     """Each term also reads a flag that is always set, from a vector in memory. What computes the terms stays fused."""
     (source, start), (of_source, of_start) = operands(reduction), reduction.attributes["indexing_maps"]
     sizes = {each.position: size for each, size in zip(of_source.value.results, tensors.sizes(source), strict=True)}
-    loop = next((loop for loop in _reduced_loops(reduction) if sizes[loop] != 1), None)
-    if loop is None:
+    loops = [loop for loop in _reduced_loops(reduction) if sizes[loop] != 1]
+    if len(loops) != 1:  # flags along one of several would keep IREE from merging them, and from tiling the terms
+        reduction.operands[0] = tensors.materialised(source).raw
         return
+    (loop,) = loops
     flags = tensors.materialised(tensors.full([sizes[loop]], 1, I8))
     of_flags = mlir.AffineMapAttr.get(mlir.AffineMap.get(of_source.value.n_dims, 0, [mlir.AffineDimExpr.get(loop)]))
     attributes = {"iterator_types": reduction.attributes["iterator_types"], "operandSegmentSizes": segments(2, 1)}

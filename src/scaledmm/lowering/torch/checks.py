@@ -178,6 +178,8 @@ class _Checks:
             # IREE would compute them in the same kernel, in shared memory that no dynamic size fits.
             hidden = emit("util.optimization_barrier", [values], values.type)
             values = emit("flow.tensor.tie_shape", [hidden, *tensors.dynamic(tensors.sizes(values))], values.type)
+        elif None in values.type.shape:
+            values = tensors.materialised(values)  # or on a CPU's stack
         self._messages.append(message)
         fault = tensors.full((), _FINE, I32) if self._fault is None else self._fault
         self._fault = tensors.generic([(values, AXES[: len(values.type.shape)])], (fault, ""), step)

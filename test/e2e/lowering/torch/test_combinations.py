@@ -84,6 +84,21 @@ def test_broadcasts_of_slices_with_a_dynamic_start():
     assert_as_eager(functions, (numbers(3, 6, 5), numbers(4)), (numbers(2, 9, 7), numbers(3)), dynamic=dynamic)
 
 
+def test_fusions_that_would_need_a_dynamic_size_on_the_stack():
+    def scattered_twice(x):
+        for _ in range(2):
+            x = x.scatter_add(0, torch.zeros_like(x, dtype=torch.long), x)
+        return x
+
+    functions = {
+        "a strided slice of a widening": lambda x: (wide := x.long())[1:, ::2] * 2 + wide.amax(),
+        "computed indices": lambda x: x[x.gather(1, x.long() % x.shape[1]).long() % x.shape[0]],
+        "a count": lambda x: (x.long() % x.shape[1]).sum() + (x > 0).sum(),
+        "constant indices": scattered_twice,
+    }
+    assert_as_eager(functions, (numbers(7, 5),), (numbers(12, 9),), dynamic=({0: Dim.AUTO, 1: Dim.AUTO},))
+
+
 def test_a_size_that_export_finds_to_be_fixed():
     functions = {"pooled": lambda x: F.max_pool1d(x[:, 1], 2)}
     assert_as_eager(functions, (numbers(8, 3, 4),), (numbers(8, 5, 4),), dynamic=({1: Dim.AUTO, 2: Dim.AUTO},))
