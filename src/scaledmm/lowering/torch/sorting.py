@@ -43,9 +43,6 @@ def lower_sort(operation: mlir.Operation, x: Value, *arguments: Value, on_cpu: b
     return [gathers.shaped_as(value, x.raw) for value in (values, order)]
 
 
-lower_sort_on_cpu = functools.partial(lower_sort, on_cpu=True)
-
-
 def _by_counting(keys: Value, axis: int) -> Value:
     """An element's place is the count of those that precede it: n^2 comparisons, but all independent."""
     sizes, letters = tensors.sizes(keys), AXES[: len(keys.type.shape)]

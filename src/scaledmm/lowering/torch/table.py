@@ -153,7 +153,7 @@ _REDUCTIONS = [
     *(row(name, lower_extreme, condition=_CONSTANTS) for name in ("amax", "amin", "argmax", "argmin")),
     *(row(name, lower_extreme, "default dim", condition=_CONSTANTS) for name in ("max", "min")),
     *(_by_target(name, sequences.lower_scan, condition=_CONSTANTS) for name in ("cumsum", "cumprod", "logcumsumexp")),
-    row("sort", sorting.lower_sort, "default stable", condition=_CONSTANTS, on_cpus=sorting.lower_sort_on_cpu),
+    _by_target("sort", sorting.lower_sort, "default stable", condition=_CONSTANTS),
     row(
         "searchsorted",
         sorting.lower_searchsorted,
