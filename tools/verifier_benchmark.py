@@ -3,7 +3,7 @@
 import time
 
 from scaledmm import verifiers
-from scaledmm.importer import mlir_text
+from scaledmm.importer.dialect import mlir_text
 
 COUNTS = (100, 1_000, 10_000)
 REPEATS = 3

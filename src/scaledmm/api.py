@@ -14,7 +14,7 @@ from scaledmm import runtime, targets, verifiers
 from scaledmm.core.options import Options
 from scaledmm.driver import inspection, pipeline
 from scaledmm.errors import InputError
-from scaledmm.importer.attributes import frozen
+from scaledmm.importer import frozen
 
 Compilable = ExportedProgram | torch.nn.Module | str | os.PathLike[str]
 

@@ -8,8 +8,8 @@ from torch.export import Dim
 from scaledmm import targets
 from scaledmm.core.options import Options
 from scaledmm.driver import pipeline
-from scaledmm.importer import export
 from scaledmm.importer.custom_ops.cached import attend, causal_convolution, delta_rule
+from scaledmm.importer.exporting import export
 from scaledmm.ops.cached import slots_for
 
 ROWS, CONTEXT, WIDTH = 3, 1400, 144

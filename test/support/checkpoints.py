@@ -9,8 +9,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from scaledmm.checkpoints import eager
-from scaledmm.checkpoints.assembly import assemble
+from scaledmm.checkpoints.models import eager
+from scaledmm.checkpoints.models.assembly import assemble
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "checkpoints"
 NAMES = sorted(path.name for path in FIXTURES.iterdir() if path.is_dir())

@@ -6,7 +6,7 @@ import math
 import torch
 from support.calls import E4M3, E8M0, FP4
 
-from scaledmm.core.quantisers import RULES
+from scaledmm.formats.rules import RULES
 from scaledmm.importer.custom_ops.experts import experts
 from scaledmm.reference.groups import read_experts
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from scaledmm.core.dtypes import E2M1, E8M0, F32
 from scaledmm.core.signature import Signature, TensorSpec
+from scaledmm.formats.dtypes import E2M1, E8M0, F32
 from scaledmm.runtime.artifact import folder, manifest
 from scaledmm.runtime.tensor_files import in_memory
 from scaledmm.targets import Target

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from scaledmm import targets, verifiers
 from scaledmm.core.options import Options
-from scaledmm.importer import legacy, mlir_text
+from scaledmm.importer.dialect import legacy, mlir_text
 
 RECORDED = json.loads((Path(__file__).parents[1] / "fixtures" / "calls.json").read_text())
 

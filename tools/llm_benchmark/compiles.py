@@ -9,7 +9,7 @@ from pathlib import Path
 
 import models
 
-from scaledmm.checkpoints.sources import weight_files
+from scaledmm.checkpoints.files.sources import weight_files
 
 _SCRIPT = """
 import sys, scaledmm

@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from scaledmm.checkpoints.sources import weight_files
+from scaledmm.checkpoints.files.sources import weight_files
 
 _TYPES = gguf.GGMLQuantizationType
 _ARCHITECTURES = {"llama": "llama", "gpt_oss": "gpt-oss", "qwen3_moe": "qwen3moe"}

@@ -7,7 +7,7 @@ import peers
 import torch
 import transformers
 
-from scaledmm.checkpoints.schemes import CONVERSIONS
+from scaledmm.quantisation.conversions import CONVERSIONS
 
 WINDOWS, LENGTH = 8, 512
 

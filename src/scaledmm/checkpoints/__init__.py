@@ -8,9 +8,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from scaledmm import patches, runtime, targets
-from scaledmm.checkpoints import sources
 from scaledmm.checkpoints.choices import Choices
-from scaledmm.checkpoints.sources import Source, is_checkpoint
+from scaledmm.checkpoints.files import sources
+from scaledmm.checkpoints.files.sources import Source, is_checkpoint
 from scaledmm.core.options import Options
 from scaledmm.driver import cache
 from scaledmm.errors import InputError
@@ -21,7 +21,7 @@ from scaledmm.runtime.llm.language_model import LanguageModel
 if TYPE_CHECKING:
     import torch
 
-    from scaledmm.importer.trace import Trace
+    from scaledmm.importer.graphs.trace import Trace
 
 __all__ = ["Choices", "compile_to", "executable", "from_pretrained", "is_checkpoint", "locate", "traced"]
 
@@ -89,7 +89,7 @@ def executable(
             )
         return runtime.open_executable(folder, threads, device=index)
     opening.check_index(options.target.backend, index)
-    from scaledmm.checkpoints import fingerprints  # imports xxhash, which a compiled folder can do without
+    from scaledmm.checkpoints.files import fingerprints  # imports xxhash, which a compiled folder can do without
 
     fingerprint = fingerprints.fingerprint(folder)
 

@@ -6,10 +6,10 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
-from scaledmm.checkpoints.schemes import CONVERSIONS
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import HIGH_PRECISION, I8
 from scaledmm.errors import InputError
+from scaledmm.formats import dtypes
+from scaledmm.formats.dtypes import HIGH_PRECISION, I8
+from scaledmm.quantisation.conversions import CONVERSIONS
 
 _MOST_ROWS = 512
 

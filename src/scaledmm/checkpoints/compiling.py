@@ -13,19 +13,19 @@ from pathlib import Path
 import torch
 from torch.export import Dim
 
-from scaledmm.checkpoints import trial
-from scaledmm.checkpoints.assembly import Assembly, assemble
 from scaledmm.checkpoints.choices import Choices
+from scaledmm.checkpoints.files.stored import Lazy
+from scaledmm.checkpoints.files.tokenizer import text_files
+from scaledmm.checkpoints.models import trial
+from scaledmm.checkpoints.models.assembly import Assembly, assemble
+from scaledmm.checkpoints.models.step import Step
 from scaledmm.checkpoints.progress import Progress
-from scaledmm.checkpoints.step import Step
-from scaledmm.checkpoints.stored import Lazy
-from scaledmm.checkpoints.tokenizer import text_files
 from scaledmm.core import records
 from scaledmm.core.fields import Fields
 from scaledmm.core.options import Options
 from scaledmm.driver import pipeline
-from scaledmm.importer import export
-from scaledmm.importer.trace import Constant, Trace
+from scaledmm.importer.exporting import export
+from scaledmm.importer.graphs.trace import Constant, Trace
 from scaledmm.runtime.artifact import staging
 from scaledmm.runtime.llm import settings
 

@@ -55,7 +55,7 @@ def to_folder(arguments: argparse.Namespace, output: Path) -> None:
 def _emit(arguments: argparse.Namespace) -> None:
     from scaledmm import verifiers
     from scaledmm.driver import emitting, pipeline
-    from scaledmm.importer.mlir_text import printed
+    from scaledmm.importer.dialect.mlir_text import printed
     from scaledmm.runtime.artifact.staging import replacing_file
 
     source, output, options = common.source(arguments), arguments.output, common.options(arguments)

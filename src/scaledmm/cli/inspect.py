@@ -71,7 +71,8 @@ def _of_source(arguments: argparse.Namespace) -> Report:
 
 
 def _of_model(arguments: argparse.Namespace) -> Report:
-    from scaledmm.runtime.artifact import folder, upstream_command
+    from scaledmm.runtime import upstream_command
+    from scaledmm.runtime.artifact import folder
     from scaledmm.runtime.llm import settings
 
     opened = folder.read(Path(arguments.source))

@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from scaledmm.importer.mlir_text import decoded
+    from scaledmm.importer.dialect.mlir_text import decoded
     from scaledmm.runtime.artifact.staging import replacing_file
 
     options = dataclasses.replace(common.options(arguments), decode_entry=True)  # for the pass of that name
@@ -86,7 +86,7 @@ def _parts(text: str) -> Iterator[str]:
 
 
 def _transformed(text: str, name: str, arguments: argparse.Namespace, options: Options) -> str:
-    from scaledmm.importer import mlir_text
+    from scaledmm.importer.dialect import mlir_text
 
     program = mlir_text.parse(text, name)
     with program.editing():

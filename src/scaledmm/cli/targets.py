@@ -12,9 +12,9 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator
 
-from scaledmm.core import dtypes, recipes
-from scaledmm.core.operands import Operand
 from scaledmm.core.tables import aligned
+from scaledmm.formats import dtypes, recipes
+from scaledmm.formats.operands import Operand
 from scaledmm.ops.matmul import Matmul
 from scaledmm.targets import cpu, gpu
 

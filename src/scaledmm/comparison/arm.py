@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scaledmm.core import dtypes
 from scaledmm.core.options import TOSA_OPS, Options
 from scaledmm.core.weights import Array, number_type
 from scaledmm.driver import emitting
 from scaledmm.errors import InputError, UnsupportedProgramError
 from scaledmm.exporter import reference_model
-from scaledmm.importer.trace import Trace
+from scaledmm.formats import dtypes
+from scaledmm.importer.graphs.trace import Trace
 from scaledmm.ops import registry
 
 NAME = "Arm's TOSA reference model"

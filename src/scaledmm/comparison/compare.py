@@ -14,7 +14,7 @@ from scaledmm.comparison.lockstep import Compiled, Lockstep, worst
 from scaledmm.comparison.report import Report, Row
 from scaledmm.core.options import Options
 from scaledmm.driver import pipeline
-from scaledmm.importer.trace import Trace
+from scaledmm.importer.graphs.trace import Trace
 from scaledmm.runtime.boundary import TORCH
 from scaledmm.targets import gpu
 

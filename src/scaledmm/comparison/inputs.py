@@ -10,8 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from scaledmm.errors import InputError
-from scaledmm.importer import signatures
-from scaledmm.importer.trace import Trace
+from scaledmm.importer.exporting import signatures
+from scaledmm.importer.graphs.trace import Trace
 from scaledmm.runtime import host, tensor_files, trees
 
 

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from scaledmm.comparison import tolerances
 from scaledmm.comparison.expectation import Expectation, Reference
-from scaledmm.importer.fusion.patterns import family
+from scaledmm.importer.graphs.editing import family
 
 _ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 

@@ -15,8 +15,8 @@ from scaledmm.comparison import ties, tolerances
 from scaledmm.comparison.expectation import Reference
 from scaledmm.comparison.report import Row
 from scaledmm.errors import Diagnostic, Error, InputError
-from scaledmm.importer.origins import origin_of
-from scaledmm.importer.trace import Trace
+from scaledmm.importer.graphs.origins import origin_of
+from scaledmm.importer.graphs.trace import Trace
 from scaledmm.kernels.selection import IREES_OWN
 from scaledmm.ops.registry import MATMUL, Op
 from scaledmm.reference.emulation import emulate

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from scaledmm.comparison.expectation import Expectation, Reference
-from scaledmm.importer.editing import is_scaled_mm
 from scaledmm.importer.fusion.weights import ROUNDS_WEIGHT
+from scaledmm.importer.graphs.editing import is_scaled_mm
 from scaledmm.ir import dialect
 from scaledmm.reference import eager, floats
 from scaledmm.reference.linears import read_linear, read_weight_only

@@ -17,9 +17,10 @@ from scaledmm.comparison.report import Report, Row
 from scaledmm.core.options import Options
 from scaledmm.driver import pipeline
 from scaledmm.errors import InputError
-from scaledmm.importer import files, originals
-from scaledmm.importer.editing import is_scaled_mm
-from scaledmm.importer.trace import Trace
+from scaledmm.importer import files
+from scaledmm.importer.exporting import originals
+from scaledmm.importer.graphs.editing import is_scaled_mm
+from scaledmm.importer.graphs.trace import Trace
 
 
 def loaded(source: ExportedProgram | Path) -> ExportedProgram:

@@ -18,12 +18,11 @@ from scaledmm.comparison.lockstep import Lockstep
 from scaledmm.core import views
 from scaledmm.core.options import Options
 from scaledmm.driver import pipeline
-from scaledmm.importer import export
-from scaledmm.importer.editing import aten
-from scaledmm.importer.folding import constant_values
-from scaledmm.importer.fusion.patterns import family
-from scaledmm.importer.origins import origin_of
-from scaledmm.importer.trace import Trace
+from scaledmm.importer.exporting import export
+from scaledmm.importer.graphs.editing import aten, family
+from scaledmm.importer.graphs.origins import origin_of
+from scaledmm.importer.graphs.trace import Trace
+from scaledmm.importer.rewrites.folding import constant_values
 from scaledmm.ops import registry
 from scaledmm.runtime.stopwatch import median_seconds
 

@@ -16,12 +16,12 @@ from torch.fx import Node
 from scaledmm import runtime
 from scaledmm.comparison import probes
 from scaledmm.comparison.lockstep import Lockstep
-from scaledmm.core import dtypes
 from scaledmm.core.options import Options
 from scaledmm.core.weights import Array, Weight
 from scaledmm.driver import pipeline
-from scaledmm.importer.origins import origin_of
-from scaledmm.importer.trace import Trace
+from scaledmm.formats import dtypes
+from scaledmm.importer.graphs.origins import origin_of
+from scaledmm.importer.graphs.trace import Trace
 from scaledmm.ir import control, dialect
 from scaledmm.ir.bindings import mlir, new_context
 from scaledmm.ir.program import Program, origin

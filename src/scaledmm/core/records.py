@@ -9,9 +9,9 @@ import typing
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
-from scaledmm.core.dtypes import BY_NAME, DType
-from scaledmm.core.layouts import LAYOUTS, Layout
 from scaledmm.errors import InputError
+from scaledmm.formats.dtypes import BY_NAME, DType
+from scaledmm.formats.layouts import LAYOUTS, Layout
 
 _Record = TypeVar("_Record")
 _TABLES: dict[type, Mapping[str, Any]] = {DType: BY_NAME, Layout: LAYOUTS}  # whose rows go by name

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from scaledmm.core import expressions
-from scaledmm.core.dtypes import DType
 from scaledmm.errors import InputError
+from scaledmm.formats.dtypes import DType
 
 FEW_ROWS = 64  # up to this M, a GPU takes longer to read B than to multiply, and has kernels of its own
 Size = int | str  # a number, or an expression of symbols

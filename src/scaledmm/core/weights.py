@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from scaledmm.core.dtypes import DType
+from scaledmm.formats.dtypes import DType
 
 Array = NDArray[Any]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from scaledmm.core import documents
 from scaledmm.errors import InputError
-from scaledmm.importer.mlir_text import printed
+from scaledmm.importer.dialect.mlir_text import printed
 from scaledmm.ir.program import Program
 from scaledmm.runtime.artifact import safetensors, staging
 

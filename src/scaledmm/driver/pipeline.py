@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from scaledmm.core.options import Options
-from scaledmm.core.recipes import UNQUANTISED
 from scaledmm.driver import iree_compile, passes
 from scaledmm.driver.dumps import Dumps
-from scaledmm.importer import mlir_text
+from scaledmm.formats.recipes import UNQUANTISED
+from scaledmm.importer.dialect import mlir_text
 from scaledmm.ir.program import Program
 from scaledmm.kernels.gpu import grids
 from scaledmm.lowering.binding.kernels import chosen_kernels
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
     from scaledmm.importer.decompositions import IsCore
-    from scaledmm.importer.trace import Trace
+    from scaledmm.importer.graphs.trace import Trace
 
     Source = ExportedProgram | Trace | Path
 
@@ -59,7 +59,9 @@ def trace(source: Source, options: Options, module: torch.nn.Module | None = Non
 
     `module` is the one that was exported. With it, the sizes that export never saw are checked.
     """
-    from scaledmm.importer import branches, dimension_names, files, trace, tracing
+    from scaledmm.importer import branches, files, tracing
+    from scaledmm.importer.exporting import dimension_names
+    from scaledmm.importer.graphs import trace
 
     if isinstance(source, trace.Trace):
         return source

@@ -14,7 +14,8 @@ from torch.fx import GraphModule, Node
 
 from scaledmm.dynamo import partition, pieces, preparation
 from scaledmm.errors import InputError, UnsupportedProgramError
-from scaledmm.importer import out_overloads, workarounds
+from scaledmm.importer.exporting import out_overloads
+from scaledmm.importer.rewrites import workarounds
 
 _NO_DERIVATIVE = "derivative for aten::_scaled_"
 

@@ -10,8 +10,8 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from scaledmm.core import views
-from scaledmm.core.dtypes import F64, TORCH_DTYPES
 from scaledmm.dynamo import devices
+from scaledmm.formats.dtypes import F64, TORCH_DTYPES
 from scaledmm.ops import registry
 
 # What stands between the matmuls of a quantised model. PyTorch has faster kernels than IREE for most of the rest.

@@ -7,7 +7,7 @@ import operator
 from torch.fx import Graph, Node
 
 from scaledmm.core import views
-from scaledmm.importer.editing import Inserter, aten, example, hint
+from scaledmm.importer.graphs.editing import Inserter, aten, example, hint
 
 _SAME_ELEMENTS = views.SAME_ORDER | views.PERMUTATIONS
 

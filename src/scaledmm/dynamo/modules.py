@@ -15,8 +15,9 @@ from scaledmm.core.options import Options
 from scaledmm.core.signature import Signature, TensorSpec
 from scaledmm.driver import cache, iree_compile, pipeline
 from scaledmm.dynamo import devices
-from scaledmm.importer import fusion, signatures
-from scaledmm.importer.trace import Constant, Trace, copy_graph
+from scaledmm.importer import fusion
+from scaledmm.importer.exporting import signatures
+from scaledmm.importer.graphs.trace import Constant, Trace, copy_graph
 from scaledmm.ir.program import Program
 from scaledmm.runtime.artifact import folder
 from scaledmm.runtime.artifact.manifest import MODULE

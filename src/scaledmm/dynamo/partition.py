@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from scaledmm.dynamo import coverage, devices
-from scaledmm.importer.editing import has_kernels
+from scaledmm.importer.graphs.editing import has_kernels
 
 
 class Partition:

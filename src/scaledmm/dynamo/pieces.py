@@ -22,7 +22,7 @@ from scaledmm.dynamo import devices, modules
 from scaledmm.dynamo.partition import Partition
 from scaledmm.dynamo.snapshots import Snapshot, Watch, memory_of
 from scaledmm.errors import CompilerError, InputError, UnsupportedProgramError
-from scaledmm.importer.editing import has_kernels, hint
+from scaledmm.importer.graphs.editing import has_kernels, hint
 from scaledmm.runtime import workers
 from scaledmm.runtime.boundary import TORCH
 

@@ -12,8 +12,8 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from scaledmm.dynamo import magnitudes
-from scaledmm.importer.editing import aten, is_grouped_mm, is_scaled_mm, named_arguments
 from scaledmm.importer.fusion import swizzle
+from scaledmm.importer.graphs.editing import aten, is_grouped_mm, is_scaled_mm, named_arguments
 
 _ROOT = re.compile(r"^L\['\w+'\]\.?")
 _A_SIDE, _B_SIDE = ("self",), ("mat2", "scale_b", "bias")

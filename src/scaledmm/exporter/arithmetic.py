@@ -9,8 +9,8 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import DType
+from scaledmm.formats import dtypes
+from scaledmm.formats.dtypes import DType
 from scaledmm.ir import tosa
 from scaledmm.ir.types import F32, I1, I32, tensor
 from scaledmm.ir.values import Value, emit, scalar_attribute

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import DType
 from scaledmm.core.weights import Array, number_type
+from scaledmm.formats import dtypes
+from scaledmm.formats.dtypes import DType
 from scaledmm.ir import tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.types import Type

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from scaledmm.core.dtypes import F32
 from scaledmm.exporter import quantisers
+from scaledmm.formats.dtypes import F32
 from scaledmm.ir import tosa, tosa_checksums
 from scaledmm.ir.types import Type, tensor
 from scaledmm.ir.values import Value

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from scaledmm.core.layouts import PLAIN
-from scaledmm.core.operands import Operand
+from scaledmm.formats.layouts import PLAIN
+from scaledmm.formats.operands import Operand
 from scaledmm.ir import tosa
 from scaledmm.ir.types import Type
 from scaledmm.kernels.portable.matmul import interface

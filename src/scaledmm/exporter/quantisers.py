@@ -9,13 +9,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import DType
-from scaledmm.core.operands import Quantiser
-from scaledmm.core.quantisers import RULES, Method, Rule
-from scaledmm.core.recipes import MX_SCALE
 from scaledmm.exporter import arithmetic
 from scaledmm.exporter.arithmetic import Numbers, divide, divide_by_number
+from scaledmm.formats import dtypes
+from scaledmm.formats.dtypes import DType
+from scaledmm.formats.operands import Quantiser
+from scaledmm.formats.recipes import MX_SCALE
+from scaledmm.formats.rules import RULES, Method, Rule
 from scaledmm.ir import tosa
 from scaledmm.ir.values import Value, emit
 

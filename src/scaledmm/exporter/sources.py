@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from scaledmm.core import dtypes, views
+from scaledmm.core import views
 from scaledmm.core.weights import Array
 from scaledmm.exporter import constants, grouped
+from scaledmm.formats import dtypes
 from scaledmm.ir import dialect, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, operands, producer

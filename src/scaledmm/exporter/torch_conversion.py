@@ -8,11 +8,11 @@ import re
 from pathlib import Path
 
 from scaledmm import subprocesses
-from scaledmm.core import dtypes
 from scaledmm.errors import Diagnostic, Origin
 from scaledmm.exporter import blame, rows
 from scaledmm.exporter.bridge import builtin_type, replace_by_tosa, to_tosa
 from scaledmm.exporter.validation import refusal
+from scaledmm.formats import dtypes
 from scaledmm.ir import tosa, tosa_faults
 from scaledmm.ir.bindings import mlir, run_passes
 from scaledmm.ir.program import Program, before, erase_dead, operands, origin, replace, results

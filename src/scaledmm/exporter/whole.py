@@ -11,7 +11,7 @@ from scaledmm.exporter import bridge, constants, sources, torch_conversion
 from scaledmm.exporter.functions import Product, checksummed_body, note_on, parameters_of
 from scaledmm.exporter.notes import CHANGED
 from scaledmm.exporter.validation import refusal
-from scaledmm.importer.entry_point import name_entry_point
+from scaledmm.importer.dialect.entry_point import name_entry_point
 from scaledmm.ir import control, dialect, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, erase_dead, is_used, operands, origin, replace

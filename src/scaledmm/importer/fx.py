@@ -9,19 +9,20 @@ from torch.fx import Graph, Node
 from torch_mlir.extras.fx_importer import ContextCache, FxImporter
 
 from scaledmm import patches
-from scaledmm.core import dtypes
-from scaledmm.core.layouts import SWIZZLE_32_4_4
 from scaledmm.core.weights import Array, Weight
 from scaledmm.errors import Diagnostic, InputError, Origin, UnsupportedProgramError
-from scaledmm.importer import decompositions, effects, workarounds
-from scaledmm.importer.call_sites import ARGUMENTS, EXAMPLE_SHAPES, V1_SWIZZLE
+from scaledmm.formats import dtypes
+from scaledmm.formats.layouts import SWIZZLE_32_4_4
+from scaledmm.importer import decompositions
 from scaledmm.importer.decompositions.sizes import settle_sizes
-from scaledmm.importer.editing import example, hint, is_scaled_mm, named_arguments
-from scaledmm.importer.folding import fold_constants
+from scaledmm.importer.dialect.call_sites import ARGUMENTS, EXAMPLE_SHAPES, V1_SWIZZLE
 from scaledmm.importer.fusion import swizzle
-from scaledmm.importer.idle_views import skip_views
-from scaledmm.importer.origins import origin_of
-from scaledmm.importer.trace import Constant, Trace
+from scaledmm.importer.graphs.editing import example, hint, is_scaled_mm, named_arguments
+from scaledmm.importer.graphs.origins import origin_of
+from scaledmm.importer.graphs.trace import Constant, Trace
+from scaledmm.importer.rewrites import effects, workarounds
+from scaledmm.importer.rewrites.folding import fold_constants
+from scaledmm.importer.rewrites.idle_views import skip_views
 from scaledmm.ir import control, dialect
 from scaledmm.ir.bindings import mlir, new_context, within
 from scaledmm.ir.program import Program, before, erase_dead, location

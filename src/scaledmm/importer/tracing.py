@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from torch.export import ExportedProgram
 
-from scaledmm.importer import constraints, export, fusion
-from scaledmm.importer.trace import Trace
+from scaledmm.importer import fusion
+from scaledmm.importer.exporting import constraints, export
+from scaledmm.importer.graphs.trace import Trace
 
 
 def traced(program: ExportedProgram, fuses: bool = True, of_b: bool = False) -> Trace:

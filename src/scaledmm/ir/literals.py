@@ -8,9 +8,9 @@ import re
 
 import numpy as np
 
-from scaledmm.core.dtypes import DType
 from scaledmm.core.weights import Array, number_type
 from scaledmm.errors import InputError
+from scaledmm.formats.dtypes import DType
 from scaledmm.ir.bindings import mlir
 
 _LITERAL = re.compile(r"dense(?P<resource>_resource)?<(?P<body>.*)> : (?:tensor|vector)<", re.DOTALL)

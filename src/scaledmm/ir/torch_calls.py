@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from scaledmm.core.dtypes import DType
-from scaledmm.core.scale_shapes import Shape
+from scaledmm.formats.dtypes import DType
+from scaledmm.formats.scale_shapes import Shape
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import operands, producer, results
 from scaledmm.ir.torch_ops import LIST, is_none, literal, name_of

@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 from collections.abc import Collection, Sequence
 
-from scaledmm.core.dtypes import DType
-from scaledmm.core.scale_shapes import Shape
+from scaledmm.formats.dtypes import DType
+from scaledmm.formats.scale_shapes import Shape
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, operands, producer
 from scaledmm.ir.torch_types import TorchTensor

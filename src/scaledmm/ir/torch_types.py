@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from scaledmm.core.dtypes import BY_MLIR, DType
+from scaledmm.formats.dtypes import BY_MLIR, DType
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.types import tensor
 from scaledmm.ir.values import Value, emit

@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import DType
 from scaledmm.core.weights import Array
 from scaledmm.errors import Diagnostic, InputError
+from scaledmm.formats import dtypes
+from scaledmm.formats.dtypes import DType
 from scaledmm.ir import control, tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, is_used, operands, origin, producer

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from scaledmm.core.dtypes import DType
+from scaledmm.formats.dtypes import DType
 from scaledmm.ir.bindings import mlir
 
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 import functools
 import math
 
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import DType, Encoding, Specials
+from scaledmm.formats import dtypes
+from scaledmm.formats.dtypes import DType, Encoding, Specials
 from scaledmm.ir import tensors
 from scaledmm.ir.types import F32, I16, I32, Type
 from scaledmm.ir.values import Value, select

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from scaledmm.core.options import Options
 from scaledmm.errors import UnsupportedProgramError
+from scaledmm.kernels.catalogue import KERNELS
 from scaledmm.kernels.kernel import Kernel, NoKernel
 from scaledmm.ops import registry
 from scaledmm.ops.description import Description
@@ -32,11 +33,11 @@ def choose(description: Description, options: Options) -> Choice:
     if description.piece != description and not description.is_empty:
         choice = choose(description.piece, options)
         return replace(choice, remark="; ".join(filter(None, ["called for each piece of K", choice.remark])))
-    op, plain, target = registry.of_description(description), description.without_quantiser(), options.target
-    portable = op.portable or _left_to_iree
+    kernels, plain = KERNELS[registry.of_description(description)], description.without_quantiser()
+    target, portable = options.target, kernels.portable or _left_to_iree
     if description.is_empty or options.kernels == "portable":
         return Choice(portable(plain), plain)
-    select = op.kernels.get(target.backend, lambda *_: NoKernel(f"{target.name} has only the portable lowering"))
+    select = kernels.tuned(target.backend) or (lambda *_: NoKernel(f"{target.name} has only the portable lowering"))
     if description != plain and isinstance(fused := select(description, target), Kernel):
         return Choice(fused, description)
     kernel = select(plain, target)

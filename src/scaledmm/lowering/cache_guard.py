@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from scaledmm.core.layouts import round_up
+from scaledmm.formats.layouts import round_up
 from scaledmm.ir import control, dialect, tensors
 from scaledmm.ir.globals import Global
 from scaledmm.ir.program import Program, before

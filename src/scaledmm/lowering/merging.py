@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from scaledmm.core.dtypes import F32, HIGH_PRECISION, DType
-from scaledmm.core.operands import Scale
 from scaledmm.core.options import Options
 from scaledmm.core.weights import Array, Weight
+from scaledmm.formats.dtypes import F32, HIGH_PRECISION, DType
+from scaledmm.formats.operands import Scale
 from scaledmm.ir import dialect, tensors
 from scaledmm.ir import program as ir
 from scaledmm.ir.bindings import mlir

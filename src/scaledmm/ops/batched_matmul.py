@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from scaledmm.core.dtypes import DType
+from scaledmm.formats.dtypes import DType
 from scaledmm.ops.description import Argument, Description
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from scaledmm.core.dtypes import I64
+from scaledmm.formats.dtypes import I64
 from scaledmm.ops.description import Argument, Description
 
 MOST_TOKENS = 512  # in one call. It bounds the memory of a long prompt, and the slots that a window needs

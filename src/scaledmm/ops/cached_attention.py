@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from scaledmm.core.dtypes import F32, DType
+from scaledmm.formats.dtypes import F32, DType
 from scaledmm.ops.cached import PLACES, Windowed
 from scaledmm.ops.description import Argument
 

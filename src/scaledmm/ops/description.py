@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from scaledmm.core.dtypes import DType
+from scaledmm.formats.dtypes import DType
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, Final, Literal
 
-from scaledmm.core.dtypes import I32
-from scaledmm.core.operands import Operand, Quantiser
+from scaledmm.formats.dtypes import I32
+from scaledmm.formats.operands import Operand, Quantiser
 from scaledmm.ops.description import Argument, Description
 from scaledmm.ops.matmul import Matmul, Role
 

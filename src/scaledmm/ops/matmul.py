@@ -11,9 +11,9 @@ import enum
 from dataclasses import dataclass, replace
 from typing import Any
 
-from scaledmm.core.dtypes import F32, DType
-from scaledmm.core.operands import Operand, Quantiser, Scale
-from scaledmm.core.recipes import layout_name, pair_name
+from scaledmm.formats.dtypes import F32, DType
+from scaledmm.formats.operands import Operand, Quantiser, Scale
+from scaledmm.formats.recipes import layout_name, pair_name
 from scaledmm.ops.description import Argument, Description
 
 V1, V2 = "aten._scaled_mm", "aten._scaled_mm_v2"

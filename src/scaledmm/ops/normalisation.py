@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from scaledmm.core.dtypes import DType
-from scaledmm.core.scale_shapes import Shape
+from scaledmm.formats.dtypes import DType
+from scaledmm.formats.scale_shapes import Shape
 from scaledmm.ops.description import Argument, Description
 
 

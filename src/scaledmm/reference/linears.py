@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from scaledmm.core.quantisers import RULES
+from scaledmm.formats.rules import RULES
 from scaledmm.reference import floats
 from scaledmm.reference.product import Factor, Product
 from scaledmm.reference.quantisers import quantise

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from scaledmm.core.dtypes import E2M1, I8
-from scaledmm.core.quantisers import Method, Rule
+from scaledmm.formats.dtypes import E2M1, I8
+from scaledmm.formats.rules import Method, Rule
 
 Tensor = torch.Tensor
 # Each method takes the rule, the blocks [rows, blocks, block], their largest magnitudes and the calibration.

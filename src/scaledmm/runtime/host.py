@@ -12,11 +12,11 @@ import iree.runtime as iree
 import ml_dtypes
 import numpy as np
 
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import E2M1, TORCH_DTYPES
 from scaledmm.core.signature import TensorSpec
 from scaledmm.core.weights import Array
 from scaledmm.errors import InputError
+from scaledmm.formats import dtypes
+from scaledmm.formats.dtypes import E2M1, TORCH_DTYPES
 from scaledmm.runtime.artifact.safetensors import ALIGNMENT
 
 MAX_ELEMENTS = 2**31 - 1  # some of IREE's back ends index with 32 bits

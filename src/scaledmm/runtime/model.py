@@ -6,10 +6,10 @@ import os
 import sys
 from typing import Any
 
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import BY_NAME
 from scaledmm.core.signature import TENSOR, TensorSpec
 from scaledmm.errors import InputError
+from scaledmm.formats import dtypes
+from scaledmm.formats.dtypes import BY_NAME
 from scaledmm.runtime import trees
 from scaledmm.runtime.artifact import folder
 from scaledmm.runtime.boundary import NUMPY, TORCH

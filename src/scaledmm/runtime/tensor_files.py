@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from scaledmm.core.dtypes import BF16, E2M1, F32, TORCH_DTYPES, U8, DType
 from scaledmm.core.signature import TensorSpec
 from scaledmm.core.weights import Array, Weight
 from scaledmm.errors import InputError
+from scaledmm.formats.dtypes import BF16, E2M1, F32, TORCH_DTYPES, U8, DType
 from scaledmm.runtime import host
 from scaledmm.runtime.artifact import safetensors, staging
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from scaledmm.core.dtypes import BF16, E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, F16, DType
 from scaledmm.core.target import Target
 from scaledmm.errors import DeviceError
+from scaledmm.formats.dtypes import BF16, E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, F16, DType
 from scaledmm.targets import drivers
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from scaledmm.core.dtypes import HIGH_PRECISION
-from scaledmm.core.layouts import SWIZZLE_32_4_4
-from scaledmm.core.operands import Operand
-from scaledmm.core.recipes import layout_name, pair_name
-from scaledmm.core.scale_shapes import shape_text
 from scaledmm.errors import Origin
-from scaledmm.importer.grouped_sites import GroupedSite, read_grouped_sites
+from scaledmm.formats.dtypes import HIGH_PRECISION
+from scaledmm.formats.layouts import SWIZZLE_32_4_4
+from scaledmm.formats.operands import Operand
+from scaledmm.formats.recipes import layout_name, pair_name
+from scaledmm.formats.scale_shapes import shape_text
+from scaledmm.importer.dialect.grouped_sites import GroupedSite, read_grouped_sites
 from scaledmm.ir.program import Program, origin
 from scaledmm.ops.grouped_matmul import UNSCALED
 from scaledmm.verifiers import limits, verdicts

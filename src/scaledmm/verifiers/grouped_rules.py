@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from scaledmm.core import dtypes, recipes
-from scaledmm.core.layouts import SWIZZLE_32_4_4
-from scaledmm.core.scale_shapes import Shape, needed, shape_text
-from scaledmm.importer.call_sites import CallOperand, Site
-from scaledmm.importer.grouped_sites import GroupedSite
+from scaledmm.formats import dtypes, recipes
+from scaledmm.formats.layouts import SWIZZLE_32_4_4
+from scaledmm.formats.scale_shapes import Shape, needed, shape_text
+from scaledmm.importer.dialect.call_sites import CallOperand, Site
+from scaledmm.importer.dialect.grouped_sites import GroupedSite
 from scaledmm.ops.grouped_matmul import UNSCALED
 from scaledmm.verifiers import rules
 from scaledmm.verifiers.hints import sizes_text

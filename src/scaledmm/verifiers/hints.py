@@ -6,12 +6,12 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from scaledmm.core.dtypes import E2M1
-from scaledmm.core.layouts import K_FIRST, PLAIN
-from scaledmm.core.operands import Scale
-from scaledmm.core.recipes import BLOCK_1X16, BLOCK_1X32, ROW_WISE, SWIZZLES, ScalingType
-from scaledmm.core.scale_shapes import ScaleShape, Shape, ShapeRule, needed, scale_matrix
-from scaledmm.importer.call_sites import CallOperand, Site
+from scaledmm.formats.dtypes import E2M1
+from scaledmm.formats.layouts import K_FIRST, PLAIN
+from scaledmm.formats.operands import Scale
+from scaledmm.formats.recipes import BLOCK_1X16, BLOCK_1X32, ROW_WISE, SWIZZLES, ScalingType
+from scaledmm.formats.scale_shapes import ScaleShape, Shape, ShapeRule, needed, scale_matrix
+from scaledmm.importer.dialect.call_sites import CallOperand, Site
 
 
 def sizes_text(sizes: Mapping[str, int | None]) -> str:

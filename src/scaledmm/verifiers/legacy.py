@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from scaledmm.core.dtypes import F32
-from scaledmm.core.scale_shapes import Extent, may_hold, shape_text
-from scaledmm.importer import legacy_layouts
-from scaledmm.importer.call_sites import Site
-from scaledmm.importer.legacy_recipes import LegacyRecipe, has_fp4_operand, possible_recipes, recipes_of_dtype
+from scaledmm.formats.dtypes import F32
+from scaledmm.formats.scale_shapes import Extent, may_hold, shape_text
+from scaledmm.importer.dialect import legacy_layouts
+from scaledmm.importer.dialect.call_sites import Site
+from scaledmm.importer.dialect.legacy_recipes import LegacyRecipe, has_fp4_operand, possible_recipes, recipes_of_dtype
 from scaledmm.verifiers.hints import sizes_text
 from scaledmm.verifiers.rules import Faults
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from scaledmm.core import dtypes, recipes
-from scaledmm.core.scale_shapes import Extent, ScaleShape, shape_text
-from scaledmm.importer.call_sites import Site, Tensor
+from scaledmm.formats import dtypes, recipes
+from scaledmm.formats.scale_shapes import Extent, ScaleShape, shape_text
+from scaledmm.importer.dialect.call_sites import Site, Tensor
 from scaledmm.verifiers.rules import Faults, element_name, has_listed_elements, pair_of, scales_of, swizzle_name
 
 _RESULT_ELEMENTS = {dtype.mlir for dtype in (*dtypes.HIGH_PRECISION, *dtypes.FP8)}

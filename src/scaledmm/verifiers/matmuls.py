@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from scaledmm.importer.call_sites import V1, V2, Site, read_sites
+from scaledmm.importer.dialect.call_sites import V1, V2, Site, read_sites
 from scaledmm.ir.program import Program, origin
 from scaledmm.verifiers.findings import Finding
 from scaledmm.verifiers.verdicts import judge

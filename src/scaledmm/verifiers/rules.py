@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from scaledmm.core import dtypes, recipes
-from scaledmm.core.recipes import RECIPES, SCALINGS, SWIZZLES, Recipe, ScalingType
-from scaledmm.core.scale_shapes import Extent, may_hold, needed, shape_text
-from scaledmm.importer.call_sites import CallOperand, Ints, Site, Tensor
+from scaledmm.formats import dtypes, recipes
+from scaledmm.formats.recipes import RECIPES, SCALINGS, SWIZZLES, Recipe, ScalingType
+from scaledmm.formats.scale_shapes import Extent, may_hold, needed, shape_text
+from scaledmm.importer.dialect.call_sites import CallOperand, Ints, Site, Tensor
 from scaledmm.verifiers.hints import likely_hint, sizes_text
 
 Faults = Iterator[str]

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from scaledmm.core.operands import Operand
-from scaledmm.core.recipes import SWIZZLE_LAYOUTS, layout_name, pair_name
 from scaledmm.errors import Origin
-from scaledmm.importer.call_sites import Site
+from scaledmm.formats.operands import Operand
+from scaledmm.formats.recipes import SWIZZLE_LAYOUTS, layout_name, pair_name
+from scaledmm.importer.dialect.call_sites import Site
 from scaledmm.ops.matmul import Matmul
 from scaledmm.verifiers import legacy
 from scaledmm.verifiers.limits import LIMITS

@@ -7,12 +7,13 @@ from support.checkpoints import error
 from torch.export import Dim
 
 import scaledmm
-from scaledmm.checkpoints import layers, schemes
-from scaledmm.checkpoints.stored import torch_dtype
+from scaledmm.checkpoints.files.stored import torch_dtype
+from scaledmm.formats import formats
+from scaledmm.quantisation import layers
 
 N, K = 136, 288  # neither is a multiple of 128
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
-FORMATS = (schemes.FP8_TENSOR, schemes.FP8_ROW, schemes.FP8_BLOCK, schemes.MXFP8, schemes.MXFP4, schemes.NVFP4)
+FORMATS = (formats.FP8_TENSOR, formats.FP8_ROW, formats.FP8_BLOCK, formats.MXFP8, formats.MXFP4, formats.NVFP4)
 
 
 class Each(torch.nn.ModuleList):
@@ -57,8 +58,8 @@ def test_each_weight_only_format():
 
 def test_a_static_activation_scale_with_a_weight_scale_a_row():
     torch.manual_seed(0)
-    layer = layers.ScaledLinear(schemes.FP8_ROW, "compressed-tensors.fp8_static")
-    weight, x = fill(layer, schemes.FP8_ROW), torch.randn(7, K)
+    layer = layers.ScaledLinear(formats.FP8_ROW, "compressed-tensors.fp8_static")
+    weight, x = fill(layer, formats.FP8_ROW), torch.randn(7, K)
     layer.scales, layer.calibration = layer.scales.T, torch.tensor([0.25])
     model = scaledmm.compile(layer, (x[:4],), dynamic_shapes=({0: Dim("rows")},), threads=1)
     assert error(model(x), F.linear((4 * x).to(torch.float8_e4m3fn).float() / 4, weight, layer.bias)) < 1e-6
@@ -66,7 +67,7 @@ def test_a_static_activation_scale_with_a_weight_scale_a_row():
 
 @pytest.mark.parametrize(
     ("format", "rule", "bound"),
-    [(schemes.FP8_ROW, "fbgemm.fp8_row", torch.tensor([2.0])), (schemes.FP8_BLOCK, "deepseek.fp8_block_ue8m0", None)],
+    [(formats.FP8_ROW, "fbgemm.fp8_row", torch.tensor([2.0])), (formats.FP8_BLOCK, "deepseek.fp8_block_ue8m0", None)],
 )
 def test_bounded_and_power_of_two_scales_in_a_tuned_kernel(format, rule, bound):
     torch.manual_seed(0)

@@ -15,8 +15,8 @@ from support.calls import E4M3, Matmuls, draw
 import scaledmm
 from scaledmm.cli.main import main
 from scaledmm.driver import pipeline
-from scaledmm.importer import out_overloads
 from scaledmm.importer.custom_ops import quantisers
+from scaledmm.importer.exporting import out_overloads
 from scaledmm.lowering.describing import layers
 from scaledmm.runtime.executable import Executable
 

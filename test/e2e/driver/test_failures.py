@@ -18,7 +18,7 @@ import scaledmm
 from scaledmm import targets
 from scaledmm.core.options import Options
 from scaledmm.driver import iree_compile, pipeline
-from scaledmm.importer import mlir_text
+from scaledmm.importer.dialect import mlir_text
 
 
 class Decomposes(torch.nn.Module):

@@ -11,7 +11,7 @@ from torch.nn.functional import ScalingType, SwizzleType
 from scaledmm import targets
 from scaledmm.core.options import Options
 from scaledmm.driver import pipeline
-from scaledmm.importer import mlir_text
+from scaledmm.importer.dialect import mlir_text
 
 E4M3, E8M0, FP4 = torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
 SWIZZLED = SwizzleType.SWIZZLE_32_4_4

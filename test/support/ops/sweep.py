@@ -13,7 +13,7 @@ import scaledmm
 from scaledmm import targets
 from scaledmm.core.options import Options
 from scaledmm.driver import pipeline
-from scaledmm.importer import export
+from scaledmm.importer.exporting import export
 from scaledmm.ir.program import origin
 from scaledmm.ir.torch_calls import TorchCall
 from scaledmm.lowering.torch.table import row_of

@@ -14,11 +14,11 @@ from support.architectures import BY_NAME, saved_model, tokens, tool_s_logits
 from support.checkpoints import edited, error, in_eager, token_by_token
 
 import scaledmm
-from scaledmm.checkpoints import trial
-from scaledmm.checkpoints.architectures import ARCHITECTURES
-from scaledmm.checkpoints.assembly import assemble
-from scaledmm.checkpoints.schemes import CONVERSIONS
+from scaledmm.checkpoints.models import trial
+from scaledmm.checkpoints.models.architectures import ARCHITECTURES
+from scaledmm.checkpoints.models.assembly import assemble
 from scaledmm.core.fields import Fields
+from scaledmm.quantisation.conversions import CONVERSIONS
 
 KEYS = "model.layers.{}.self_attn.kv_cache.keys"
 

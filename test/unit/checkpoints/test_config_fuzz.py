@@ -10,7 +10,7 @@ import pytest
 from support.checkpoints import edited, files_of, save_tokenizer
 
 import scaledmm
-from scaledmm.checkpoints.assembly import assemble
+from scaledmm.checkpoints.models.assembly import assemble
 from scaledmm.runtime.llm.text import Tokenizer
 
 CASES = int(os.environ.get("SCALEDMM_FUZZ_CASES", "60"))

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from support.checkpoints import FIXTURES, NAMES, eager_logits, edit_json, edited, error, expected, random_model
 
 import scaledmm
-from scaledmm.checkpoints.assembly import assemble
+from scaledmm.checkpoints.models.assembly import assemble
 
 K_PROJ = "model.layers.0.self_attn.k_proj"
 

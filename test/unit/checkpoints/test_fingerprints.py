@@ -13,8 +13,8 @@ from support.checkpoints import edit_json, edited, save_tokenizer
 
 import scaledmm
 from scaledmm import checkpoints
-from scaledmm.checkpoints import fingerprints
-from scaledmm.checkpoints.fingerprints import fingerprint
+from scaledmm.checkpoints.files import fingerprints
+from scaledmm.checkpoints.files.fingerprints import fingerprint
 
 
 @pytest.fixture(params=["small", "large", "large in memory"])

@@ -12,7 +12,7 @@ from support.checkpoints import FIXTURES
 
 import scaledmm
 from scaledmm import checkpoints
-from scaledmm.checkpoints import hub as client
+from scaledmm.checkpoints.files import hub as client
 from scaledmm.cli.main import main
 
 NAME = "owner/model"

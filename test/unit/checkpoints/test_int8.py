@@ -7,7 +7,7 @@ from support.checkpoints import FIXTURES, error, in_eager
 
 import scaledmm
 from scaledmm.checkpoints import Choices
-from scaledmm.checkpoints.assembly import assemble
+from scaledmm.checkpoints.models.assembly import assemble
 from scaledmm.cli.main import main
 
 

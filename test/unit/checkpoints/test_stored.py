@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from support.checkpoints import FIXTURES, eager_logits, edit_json, edited, random_model
 
 import scaledmm
-from scaledmm.checkpoints.assembly import assemble
+from scaledmm.checkpoints.models.assembly import assemble
 
 
 @pytest.mark.parametrize("named", ["tuned.safetensors", "sub/tuned.safetensors", "tuned.safetensors.index.json"])

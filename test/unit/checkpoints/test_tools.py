@@ -11,9 +11,9 @@ from support.checkpoints import FIXTURES, eager_logits, edit_json, edited, error
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 import scaledmm
-from scaledmm.checkpoints import linears
-from scaledmm.checkpoints.dialects import read_quantisation
-from scaledmm.checkpoints.stored import Tensors
+from scaledmm.checkpoints.files.stored import Tensors
+from scaledmm.checkpoints.models.layers import linears
+from scaledmm.checkpoints.tools import read_quantisation
 from scaledmm.core.fields import Fields
 
 ATTENTION = "model.layers.0.self_attn"

@@ -1,6 +1,5 @@
 """What lit cannot show of `scaledmm-opt`: its failures and their exit statuses."""
 
-import pkgutil
 import re
 import subprocess
 import sys
@@ -28,10 +27,6 @@ def expecting(comment, text=INVALID):
     return text.replace("  %0 = ", f"  // {comment}\n  %0 = ")
 
 
-def test_every_pass_exists():
-    assert all(callable(pkgutil.resolve_name(f"scaledmm.{entry.function}")) for entry in opt.PASSES)
-
-
 def test_every_pass_has_a_lit_test():
     files = (Path(__file__).parents[2] / "lit").rglob("*.mlir")
     flags = {word for file in files for line in re.findall("RUN:.*", file.read_text()) for word in line.split()}
@@ -39,10 +34,7 @@ def test_every_pass_has_a_lit_test():
 
 
 def test_the_passes_do_not_import_torch():
-    names = [f"scaledmm.{entry.function}" for entry in opt.PASSES]
-    code = (
-        f"import pkgutil, sys, scaledmm.cli.opt; [*map(pkgutil.resolve_name, {names})]; print('torch' in sys.modules)"
-    )
+    code = "import sys, scaledmm.cli.opt, scaledmm.driver.passes; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
 
 

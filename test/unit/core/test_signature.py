@@ -7,9 +7,10 @@ from torch.export import Dim
 
 import scaledmm
 from scaledmm.core import expressions
-from scaledmm.core.dtypes import E2M1, F32, I32
 from scaledmm.core.signature import Signature, TensorSpec
-from scaledmm.importer import entry_point, mlir_text, signatures
+from scaledmm.formats.dtypes import E2M1, F32, I32
+from scaledmm.importer.dialect import entry_point, mlir_text
+from scaledmm.importer.exporting import signatures
 
 
 class Forward(torch.nn.Module):

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from scaledmm.core import dtypes
-from scaledmm.core.operands import Quantiser
-from scaledmm.core.quantisers import RULES
-from scaledmm.core.recipes import MX_SCALE
 from scaledmm.exporter import quantisers, reference_model, validation
+from scaledmm.formats import dtypes
+from scaledmm.formats.operands import Quantiser
+from scaledmm.formats.recipes import MX_SCALE
+from scaledmm.formats.rules import RULES
 from scaledmm.ir import control, tosa
 from scaledmm.ir.bindings import mlir, new_context, within
 from scaledmm.ir.program import Program

@@ -15,7 +15,7 @@ from torch import nn
 
 import scaledmm
 from scaledmm import api
-from scaledmm.importer.attributes import snapshots
+from scaledmm.importer.exporting import snapshots
 
 CALLS = 0
 X = torch.tensor([1.0, 2, 3])

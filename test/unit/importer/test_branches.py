@@ -10,8 +10,9 @@ import scaledmm
 from scaledmm import targets
 from scaledmm.core.options import Options
 from scaledmm.driver import pipeline
-from scaledmm.importer import branches, export
+from scaledmm.importer import branches
 from scaledmm.importer.branches import results
+from scaledmm.importer.exporting import export
 
 OPTIONS = Options(targets.resolve("cpu"))
 ROWS = {0: Dim.DYNAMIC}

@@ -14,8 +14,8 @@ from torchao.prototype.mx_formats.utils import to_blocked
 from torchao.quantization import Float8Tensor, PerBlock, PerRow
 
 import scaledmm
-from scaledmm.importer import export
 from scaledmm.importer.custom_ops.quantisers import QUANTISE
+from scaledmm.importer.exporting import export
 from scaledmm.importer.fusion import fuse_quantisers
 
 DYNAMIC = torch.export.Dim.DYNAMIC

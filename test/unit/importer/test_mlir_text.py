@@ -2,7 +2,7 @@ import pytest
 from support.specs import function, recorded
 
 import scaledmm
-from scaledmm.importer import call_sites, mlir_text
+from scaledmm.importer.dialect import call_sites, mlir_text
 from scaledmm.ir.bindings import mlir, new_context
 from scaledmm.ir.program import origin
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import scaledmm
-from scaledmm.importer import export
+from scaledmm.importer.exporting import export
 
 X = torch.tensor([1.0, 2, 3])
 

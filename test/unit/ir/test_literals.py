@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from scaledmm import InputError
-from scaledmm.core import dtypes
+from scaledmm.formats import dtypes
 from scaledmm.ir.bindings import mlir, new_context, within
 from scaledmm.ir.literals import LiteralReader
 

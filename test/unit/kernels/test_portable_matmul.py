@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from scaledmm import targets
-from scaledmm.core import dtypes, layouts
-from scaledmm.core.dtypes import BF16, E2M1, E2M3, E3M2, E4M3, E4M3FNUZ, E5M2, E8M0, F16, F32, MXINT8
-from scaledmm.core.operands import Operand, Scale
 from scaledmm.core.options import Options
 from scaledmm.driver import iree_compile
+from scaledmm.formats import dtypes, layouts
+from scaledmm.formats.dtypes import BF16, E2M1, E2M3, E3M2, E4M3, E4M3FNUZ, E5M2, E8M0, F16, F32, MXINT8
+from scaledmm.formats.operands import Operand, Scale
 from scaledmm.ir import control
 from scaledmm.ir.bindings import mlir, new_context, within
 from scaledmm.ir.program import Program

@@ -1,23 +1,20 @@
-import dataclasses
-
 import pytest
 import torch
 
-from scaledmm.core.dtypes import F32
-from scaledmm.core.lazy import LazyFunction
-from scaledmm.core.operands import Operand
+from scaledmm.formats.dtypes import F32
+from scaledmm.formats.operands import Operand
 from scaledmm.ir import dialect
 from scaledmm.ir.bindings import mlir, new_context, within
 from scaledmm.ir.values import attribute, create
+from scaledmm.kernels.catalogue import KERNELS
+from scaledmm.lowering.binding.kernels import BINDERS
 from scaledmm.ops import registry
 from scaledmm.ops.matmul import Matmul
 
 
 @pytest.mark.parametrize("op", registry.OPS, ids=lambda op: op.name)
-def test_every_function_that_a_record_names_exists(op):
-    values = [*op.kernels.values(), *(getattr(op, field.name) for field in dataclasses.fields(op))]
-    functions = [value for value in values if isinstance(value, LazyFunction)]
-    assert len(functions) >= 3 and all(callable(function.resolve()) for function in functions)
+def test_every_op_has_kernels_and_a_binder(op):
+    assert callable(KERNELS[op].cpu) and callable(BINDERS[op])
 
 
 def test_an_op_is_found_by_any_overload_of_its_torch_ops():

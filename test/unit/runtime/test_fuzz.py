@@ -14,8 +14,8 @@ from support import folders
 
 import scaledmm
 from scaledmm import targets
-from scaledmm.runtime import tensor_files, trees
-from scaledmm.runtime.artifact import folder, manifest, safetensors, upstream_command
+from scaledmm.runtime import tensor_files, trees, upstream_command
+from scaledmm.runtime.artifact import folder, manifest, safetensors
 
 ROUNDS = int(os.environ.get("SCALEDMM_FUZZ_ROUNDS", 400))
 ODD = [

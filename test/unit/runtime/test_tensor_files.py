@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 
 from scaledmm import InputError
-from scaledmm.core.dtypes import BF16, BY_NAME, E2M1, E4M3, E5M2, F32, TORCH_DTYPES
 from scaledmm.core.signature import TensorSpec
+from scaledmm.formats.dtypes import BF16, BY_NAME, E2M1, E4M3, E5M2, F32, TORCH_DTYPES
 from scaledmm.runtime import tensor_files
 
 VALUES = np.arange(6, dtype=np.float32).reshape(2, 3)

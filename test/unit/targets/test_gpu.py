@@ -7,9 +7,9 @@ from support.gpu.simulation import Machine
 
 from scaledmm import DeviceError, targets
 from scaledmm.cli.main import main
-from scaledmm.core import recipes
-from scaledmm.core.dtypes import BF16, E4M3, E4M3FNUZ, E5M2
-from scaledmm.core.operands import Operand, Quantiser
+from scaledmm.formats import recipes
+from scaledmm.formats.dtypes import BF16, E4M3, E4M3FNUZ, E5M2
+from scaledmm.formats.operands import Operand, Quantiser
 from scaledmm.kernels.gpu import matmul as lowering
 from scaledmm.kernels.kernel import NoKernel
 from scaledmm.ops.matmul import Matmul

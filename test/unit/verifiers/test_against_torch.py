@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from support.specs import RECORDED, judged, rules_of, tensor
 from torch_mlir.extras.fx_importer import TORCH_DTYPE_TO_INT
 
-from scaledmm.core import dtypes, recipes
-from scaledmm.importer import call_sites
+from scaledmm.formats import dtypes, recipes
+from scaledmm.importer.dialect import call_sites
 
 FP8 = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
 FP4, E8M0, E4M3 = "float4_e2m1fn_x2", "float8_e8m0fnu", "float8_e4m3fn"

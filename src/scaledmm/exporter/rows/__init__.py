@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 
-from scaledmm.core import dtypes
 from scaledmm.exporter.bridge import replace_by_tosa
 from scaledmm.exporter.rows import division, elementwise, indexing, shapes
 from scaledmm.exporter.rows.operands import Declined, Rule
+from scaledmm.formats import dtypes
 from scaledmm.ir.program import Program, before, results
 from scaledmm.ir.torch_ops import dtype_of, family, name_of, tensor_operands
 

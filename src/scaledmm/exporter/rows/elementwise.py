@@ -7,7 +7,6 @@ import math
 import operator
 from collections.abc import Callable
 
-from scaledmm.core.dtypes import BOOL, F32, I64, DType
 from scaledmm.exporter.arithmetic import Numbers
 from scaledmm.exporter.rows import division, powers
 from scaledmm.exporter.rows.operands import (
@@ -21,6 +20,7 @@ from scaledmm.exporter.rows.operands import (
     result_of,
     static,
 )
+from scaledmm.formats.dtypes import BOOL, F32, I64, DType
 from scaledmm.ir import tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import operands

@@ -6,10 +6,10 @@ import functools
 import math
 from collections.abc import Sequence
 
-from scaledmm.core.dtypes import BOOL, I32, I64
 from scaledmm.exporter.arithmetic import Numbers
 from scaledmm.exporter.bridge import to_tosa
 from scaledmm.exporter.rows.operands import Declined, Rule, converted, known_type, operand, result_of, static
+from scaledmm.formats.dtypes import BOOL, I32, I64
 from scaledmm.ir import tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import operands

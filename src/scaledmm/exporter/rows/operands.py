@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import BOOL, F32, I8, I16, I32, I64, U8, DType
-from scaledmm.core.scale_shapes import Shape
 from scaledmm.exporter.arithmetic import Numbers
 from scaledmm.exporter.bridge import to_tosa
+from scaledmm.formats import dtypes
+from scaledmm.formats.dtypes import BOOL, F32, I8, I16, I32, I64, U8, DType
+from scaledmm.formats.scale_shapes import Shape
 from scaledmm.ir import tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.torch_ops import dtype_of, literal, shape_of

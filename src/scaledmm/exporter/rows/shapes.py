@@ -7,10 +7,10 @@ import math
 import numpy as np
 
 from scaledmm.core import views
-from scaledmm.core.dtypes import BOOL
 from scaledmm.exporter import constants
 from scaledmm.exporter.bridge import builtin_type, to_tosa
 from scaledmm.exporter.rows.operands import Declined, Rule, number, result_of, static
+from scaledmm.formats.dtypes import BOOL
 from scaledmm.ir import tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import operands

@@ -17,11 +17,11 @@ from torch.fx.experimental import _config as shapes_config
 
 from scaledmm.core.signature import Range, Region, Signature
 from scaledmm.errors import Error, InputError
-from scaledmm.importer import originals, samples, signatures
-from scaledmm.importer.attributes import frozen, snapshots
+from scaledmm.importer import frozen
 from scaledmm.importer.branches import programs, regions, results, verdicts
 from scaledmm.importer.branches.graphs import is_same_graph
-from scaledmm.importer.trace import Trace
+from scaledmm.importer.exporting import originals, samples, signatures, snapshots
+from scaledmm.importer.graphs.trace import Trace
 
 _MAX_EXPORTS = 16  # a size that these do not reach is refused
 

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from scaledmm.importer.editing import aten
+from scaledmm.importer.graphs.editing import aten
 
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 # Where one of these keeps the shape it does nothing, and export records it only at some sizes.

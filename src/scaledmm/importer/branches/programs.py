@@ -13,10 +13,10 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from scaledmm.core.signature import Range, Region, Signature, contains, with_small_sizes
-from scaledmm.importer import shapes_at
 from scaledmm.importer.branches import regions, results
-from scaledmm.importer.editing import is_grouped_mm, is_scaled_mm
-from scaledmm.importer.trace import Trace
+from scaledmm.importer.graphs import shapes_at
+from scaledmm.importer.graphs.editing import is_grouped_mm, is_scaled_mm
+from scaledmm.importer.graphs.trace import Trace
 
 _MAX_SMALL = 3  # of one op's sizes at once, unless all of them are 1
 

@@ -12,8 +12,8 @@ from typing import Any
 from scaledmm.core import expressions
 from scaledmm.core.signature import Region, Signature, contains, with_small_sizes
 from scaledmm.errors import InputError
-from scaledmm.importer import samples
-from scaledmm.importer.constraints import traced_region
+from scaledmm.importer.exporting import samples
+from scaledmm.importer.exporting.constraints import traced_region
 
 _NUMBER = re.compile(r"\b\d+\b")
 _POWERS = [1 << power for power in range(1, 21)]

@@ -12,9 +12,9 @@ from torch.fx import Node
 
 from scaledmm.core import expressions
 from scaledmm.core.signature import Signature
-from scaledmm.importer import originals, samples
-from scaledmm.importer.signatures import size_of
-from scaledmm.importer.trace import Trace
+from scaledmm.importer.exporting import originals, samples
+from scaledmm.importer.exporting.signatures import size_of
+from scaledmm.importer.graphs.trace import Trace
 from scaledmm.reference.emulation import emulate
 
 

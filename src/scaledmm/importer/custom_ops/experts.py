@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scaledmm.core.layouts import ceil_div
-from scaledmm.core.quantisers import RULES
 from scaledmm.errors import InvalidProgramError
+from scaledmm.formats.layouts import ceil_div
+from scaledmm.formats.rules import RULES
 from scaledmm.reference import floats
 from scaledmm.reference.groups import read_experts
 

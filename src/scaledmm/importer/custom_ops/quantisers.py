@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from scaledmm.core.quantisers import RULES
+from scaledmm.formats.rules import RULES
 from scaledmm.reference import quantisers as eager
 
 

@@ -11,8 +11,8 @@ import torch
 from torch.fx import Node
 from torch_mlir.extras.fx_importer import _get_mlir_op_name_for_schema
 
-from scaledmm.core import dtypes
 from scaledmm.errors import Diagnostic, Error
+from scaledmm.formats import dtypes
 from scaledmm.importer.decompositions import (  # noqa: F401
     elementwise,
     flex_attention,
@@ -25,9 +25,9 @@ from scaledmm.importer.decompositions import (  # noqa: F401
 from scaledmm.importer.decompositions.recorder import Recorder
 from scaledmm.importer.decompositions.rules import RefusedError, own_rule, rules_for
 from scaledmm.importer.decompositions.sizes import Sizes, spell_in_aten
-from scaledmm.importer.editing import aten, has_kernels, named_arguments
-from scaledmm.importer.origins import origin_of
-from scaledmm.importer.trace import Trace
+from scaledmm.importer.graphs.editing import aten, has_kernels, named_arguments
+from scaledmm.importer.graphs.origins import origin_of
+from scaledmm.importer.graphs.trace import Trace
 from scaledmm.ir.bindings import new_context
 from scaledmm.ir.torch_calls import TensorType, TorchCall
 

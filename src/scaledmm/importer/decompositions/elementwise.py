@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from scaledmm.importer.decompositions.rules import Rule, in_float32, require, rule
-from scaledmm.importer.editing import aten
+from scaledmm.importer.graphs.editing import aten
 
 _LARGE = 2.0**30  # beside its square, 1 is lost even in float64
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from scaledmm.importer.decompositions.rules import along, in_float32, is_static, require, rule, trailing
-from scaledmm.importer.editing import aten
+from scaledmm.importer.graphs.editing import aten
 
 _FEW = 64  # values, with each of which another is compared sooner than it is searched for
 

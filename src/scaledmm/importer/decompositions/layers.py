@@ -12,7 +12,7 @@ from torch import Tensor
 
 from scaledmm.importer.decompositions.reductions import safe_softmax
 from scaledmm.importer.decompositions.rules import along, in_float32, rule, trailing
-from scaledmm.importer.editing import aten
+from scaledmm.importer.graphs.editing import aten
 
 
 @rule(aten.matmul)

@@ -17,8 +17,8 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from scaledmm.importer.decompositions.sizes import SYMBOLIC, Sizes
-from scaledmm.importer.editing import Inserter, aten, replace_uses
-from scaledmm.importer.trace import Constant, Trace
+from scaledmm.importer.graphs.editing import Inserter, aten, replace_uses
+from scaledmm.importer.graphs.trace import Constant, Trace
 
 # The sizes of these ops' results depend on comparisons. Other ops compare sizes only to check them, or for strides.
 _SIZED_BY_COMPARISONS = (aten.slice, aten.squeeze, aten.split, aten.chunk, aten.diagonal)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from scaledmm.importer.decompositions.rules import in_float32, is_static, rule
-from scaledmm.importer.editing import aten
+from scaledmm.importer.graphs.editing import aten
 
 Axes = int | Sequence[int] | None
 prims = torch.ops.prims

@@ -13,7 +13,7 @@ from torch.fx import Node
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from scaledmm.importer.editing import aten
+from scaledmm.importer.graphs.editing import aten
 
 Rule = Callable[..., Any]
 _Rule = TypeVar("_Rule", bound=Rule)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from scaledmm.importer.decompositions.rules import RefusedError, along, is_static, rule, trailing
-from scaledmm.importer.editing import aten
+from scaledmm.importer.graphs.editing import aten
 
 prims = torch.ops.prims
 

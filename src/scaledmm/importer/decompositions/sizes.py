@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.utils._pytree import tree_any, tree_map_only
 
 from scaledmm.importer.decompositions.rules import RefusedError
-from scaledmm.importer.editing import Inserter, aten, replace_uses
+from scaledmm.importer.graphs.editing import Inserter, aten, replace_uses
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

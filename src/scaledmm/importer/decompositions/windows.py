@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from scaledmm.importer.decompositions.rules import RefusedError, along, in_float32, is_static, rule, trailing
-from scaledmm.importer.editing import aten
+from scaledmm.importer.graphs.editing import aten
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from scaledmm.importer.branches import verdicts
 from scaledmm.importer.branches.verdicts import Verdicts
 from scaledmm.importer.files.archive import GRAPH, Archive
 from scaledmm.importer.files.vetting import UntrustedError
-from scaledmm.importer.origins import folders_hidden
+from scaledmm.importer.graphs.origins import folders_hidden
 from scaledmm.runtime.artifact import staging
 from scaledmm.runtime.artifact.folder import as_path
 

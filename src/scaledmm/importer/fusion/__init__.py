@@ -7,16 +7,25 @@ from typing import Any
 
 from torch.fx import Node
 
-from scaledmm.core.recipes import SCALINGS
 from scaledmm.core.signature import Size
-from scaledmm.importer import workarounds
+from scaledmm.formats.recipes import SCALINGS
 from scaledmm.importer.custom_ops.quantisers import QUANTISE
-from scaledmm.importer.editing import V1, V2, Inserter, aten, example, is_grouped_mm, is_scaled_mm, named_arguments
+from scaledmm.importer.exporting.signatures import size_of
 from scaledmm.importer.fusion import guards, swizzle
 from scaledmm.importer.fusion.matmuls import Quantised, first_scale, recognise, recognise_b
 from scaledmm.importer.fusion.weights import keep_weights_quantised
-from scaledmm.importer.signatures import size_of
-from scaledmm.importer.trace import Trace
+from scaledmm.importer.graphs.editing import (
+    V1,
+    V2,
+    Inserter,
+    aten,
+    example,
+    is_grouped_mm,
+    is_scaled_mm,
+    named_arguments,
+)
+from scaledmm.importer.graphs.trace import Trace
+from scaledmm.importer.rewrites import workarounds
 
 
 def fuse_quantisers(trace: Trace, of_b: bool = False) -> None:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import float32, int32, uint8
 
-from scaledmm.core.dtypes import E2M1
-from scaledmm.core.quantisers import Method, Rule
+from scaledmm.formats.dtypes import E2M1
+from scaledmm.formats.rules import Method, Rule
 from scaledmm.importer.fusion.patterns import Pattern
 
 

@@ -9,8 +9,8 @@ from collections.abc import Collection
 
 from scaledmm.core import expressions
 from scaledmm.core.signature import Range, Size
-from scaledmm.importer import shapes_at
-from scaledmm.importer.trace import Trace
+from scaledmm.importer.graphs import shapes_at
+from scaledmm.importer.graphs.trace import Trace
 
 _TILE_ROWS = 128
 _FAR = 1 << 20  # more rows than any table that a model indexes by its batch

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import E2M1, E8M0, F32
-from scaledmm.core.layouts import SWIZZLE_32_4_4
-from scaledmm.core.quantisers import RULES, Rule
-from scaledmm.core.recipes import ROW_WISE
-from scaledmm.importer.editing import V2, aten, example, hint, is_grouped_mm, named_arguments
+from scaledmm.formats import dtypes
+from scaledmm.formats.dtypes import E2M1, E8M0, F32
+from scaledmm.formats.layouts import SWIZZLE_32_4_4
+from scaledmm.formats.recipes import ROW_WISE
+from scaledmm.formats.rules import RULES, Rule
 from scaledmm.importer.fusion import swizzle
 from scaledmm.importer.fusion.graphs import graph_of
 from scaledmm.importer.fusion.patterns import Matcher, same_sequence
-from scaledmm.importer.trace import Trace
+from scaledmm.importer.graphs.editing import V2, aten, example, hint, is_grouped_mm, named_arguments
+from scaledmm.importer.graphs.trace import Trace
 
 _SOURCES = (torch.bfloat16, torch.float32, torch.float16)
 

@@ -15,16 +15,9 @@ import torch
 from torch.fx import Node
 
 from scaledmm.core import views
-from scaledmm.importer.editing import aten, example, named_arguments
-from scaledmm.importer.trace import Trace
+from scaledmm.importer.graphs.editing import aten, example, family, named_arguments
+from scaledmm.importer.graphs.trace import Trace
 
-_SPELLINGS = {
-    "__and__": "bitwise_and",
-    "__or__": "bitwise_or",
-    "__xor__": "bitwise_xor",
-    "__lshift__": "bitwise_left_shift",
-    "__rshift__": "bitwise_right_shift",
-}
 _PLACEMENT = {"dtype", "layout", "device", "pin_memory", "non_blocking", "memory_format"}
 _HALVES = (torch.bfloat16, torch.float16)
 
@@ -68,13 +61,6 @@ class Pattern:
 
     def either(self, other: Pattern) -> Pattern:
         return self.apply("either", other)
-
-
-def family(node: Node) -> str:
-    if not isinstance(node.target, torch._ops.OpOverload) or node.target.namespace != "aten":
-        return ""
-    name = node.target.overloadpacket.__name__
-    return _SPELLINGS.get(name, name)
 
 
 def same_sequence(node: Node) -> list[Node]:

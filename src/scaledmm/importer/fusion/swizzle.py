@@ -8,10 +8,10 @@ from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
 from scaledmm.core import views
-from scaledmm.core.layouts import SWIZZLE_32_4_4
-from scaledmm.importer import legacy_layouts
-from scaledmm.importer.editing import V1, Inserter, aten, example, hint, named_arguments
-from scaledmm.importer.fusion.patterns import family, same_sequence
+from scaledmm.formats.layouts import SWIZZLE_32_4_4
+from scaledmm.importer.dialect import legacy_layouts
+from scaledmm.importer.fusion.patterns import same_sequence
+from scaledmm.importer.graphs.editing import V1, Inserter, aten, example, family, hint, named_arguments
 
 SWIZZLED = "scaledmm_swizzled"  # in the meta of a call of the older op
 

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from scaledmm.core.operands import Scale
-from scaledmm.core.recipes import SCALINGS
+from scaledmm.formats.operands import Scale
+from scaledmm.formats.recipes import SCALINGS
 from scaledmm.importer.custom_ops import checkpoints  # noqa: F401 (it registers the op)
-from scaledmm.importer.editing import Inserter, aten, example, named_arguments
-from scaledmm.importer.folding import constant_values
-from scaledmm.importer.trace import Trace
+from scaledmm.importer.graphs.editing import Inserter, aten, example, named_arguments
+from scaledmm.importer.graphs.trace import Trace
+from scaledmm.importer.rewrites.folding import constant_values
 from scaledmm.reference import floats
 
 ROUNDS_WEIGHT = "scaledmm_rounds_weight"  # in a node's meta: the program rounded the weight, and the kernel does not

@@ -7,9 +7,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from scaledmm.core.dtypes import DType
 from scaledmm.core.weights import Array
 from scaledmm.errors import Diagnostic
+from scaledmm.formats.dtypes import DType
 from scaledmm.importer.tosa.constants import Constants
 from scaledmm.ir import control, dialect, tensors, tosa
 from scaledmm.ir.bindings import mlir

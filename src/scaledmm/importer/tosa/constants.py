@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from scaledmm.core.dtypes import DType
 from scaledmm.core.weights import Array, Weight
+from scaledmm.formats.dtypes import DType
 from scaledmm.ir import dialect, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.literals import LARGEST_INLINE, LiteralReader

@@ -6,10 +6,10 @@ import dataclasses
 
 import numpy as np
 
-from scaledmm.core import dtypes
-from scaledmm.core.operands import Operand
-from scaledmm.core.recipes import MX_SCALE, TENSOR_WISE
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
+from scaledmm.formats import dtypes
+from scaledmm.formats.operands import Operand
+from scaledmm.formats.recipes import MX_SCALE, TENSOR_WISE
 from scaledmm.importer.tosa.batches import Batches, replace_by_calls
 from scaledmm.importer.tosa.constants import Constants
 from scaledmm.importer.tosa.planes import planes

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from scaledmm.core import dtypes
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
+from scaledmm.formats import dtypes
 from scaledmm.ir import control, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, operands, origin, producer, replace

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from scaledmm.core.dtypes import DType
+from scaledmm.formats.dtypes import DType
 from scaledmm.ir import vectors
 from scaledmm.ir.control import when
 from scaledmm.ir.dispatch import Buffer

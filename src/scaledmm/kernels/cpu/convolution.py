@@ -12,8 +12,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from scaledmm.core.layouts import ceil_div
 from scaledmm.core.target import Target
+from scaledmm.formats.layouts import ceil_div
 from scaledmm.ir import tensors, vectors
 from scaledmm.ir.control import loop
 from scaledmm.ir.dispatch import Buffer, dispatch, workgroup

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from scaledmm.core.dtypes import BF16, DType
-from scaledmm.core.layouts import ceil_div, round_up
+from scaledmm.formats.dtypes import BF16, DType
+from scaledmm.formats.layouts import ceil_div, round_up
 from scaledmm.ir import vectors
 from scaledmm.ir.control import loop
 from scaledmm.ir.dispatch import Buffer, scratch, workgroup

@@ -13,7 +13,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from scaledmm.core import dtypes
+from scaledmm.formats import dtypes
 from scaledmm.ir import vectors
 from scaledmm.ir.control import loop
 from scaledmm.ir.types import F32, I8, I16, I32, I64, vector

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from scaledmm.core.layouts import ceil_div
+from scaledmm.formats.layouts import ceil_div
 from scaledmm.ir.program import Program
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.values import Value

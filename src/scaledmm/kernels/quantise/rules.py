@@ -14,9 +14,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from scaledmm.core.dtypes import E2M1, E4M3, DType
-from scaledmm.core.operands import Quantiser
-from scaledmm.core.quantisers import RULES, Method, Rule
+from scaledmm.formats.dtypes import E2M1, E4M3, DType
+from scaledmm.formats.operands import Quantiser
+from scaledmm.formats.rules import RULES, Method, Rule
 from scaledmm.ir.types import F32, I8, I32
 from scaledmm.ir.values import Value, as_value, select
 from scaledmm.kernels import codecs, exact

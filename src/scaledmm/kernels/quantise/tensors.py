@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from scaledmm.core.layouts import ceil_div
-from scaledmm.core.operands import Operand, Quantiser
+from scaledmm.formats.layouts import ceil_div
+from scaledmm.formats.operands import Operand, Quantiser
 from scaledmm.ir import tensors
 from scaledmm.ir.types import F32, I8, I32, INDEX, Type, tensor
 from scaledmm.ir.values import Value, select

@@ -6,7 +6,7 @@ from scaledmm.ir.globals import Global
 from scaledmm.ir.torch_types import to_builtin
 from scaledmm.ir.types import tensor
 from scaledmm.ir.values import Value
-from scaledmm.lowering.binding.kernels import Binding
+from scaledmm.lowering.binding.uses import Binding
 
 
 def bind(binding: Binding) -> Value:

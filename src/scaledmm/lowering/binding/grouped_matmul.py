@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from scaledmm.core.operands import Operand
+from scaledmm.formats.operands import Operand
 from scaledmm.ir import tensors
 from scaledmm.ir.control import loop
 from scaledmm.ir.tensors import Size
@@ -12,10 +12,10 @@ from scaledmm.ir.torch_types import to_builtin
 from scaledmm.ir.types import INDEX, Type, tensor
 from scaledmm.ir.values import Value, as_value, select
 from scaledmm.lowering.binding import pieces
-from scaledmm.lowering.binding.kernels import Binding
 from scaledmm.lowering.binding.matmul import packed, require_addressable
 from scaledmm.lowering.binding.offsets import check_offsets
 from scaledmm.lowering.binding.sizes import require_size
+from scaledmm.lowering.binding.uses import Binding
 from scaledmm.ops.grouped_matmul import OFFSETS, GroupedMatmul, GroupedRole
 from scaledmm.ops.matmul import SIDES, Role
 

@@ -4,55 +4,39 @@ from __future__ import annotations
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from scaledmm.core.options import Options
-from scaledmm.errors import Origin
-from scaledmm.ir import control, dialect, tensors
+from scaledmm.ir import dialect, tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, erase_dead, origin, replace
 from scaledmm.ir.torch_types import TorchTensor, from_builtin
 from scaledmm.ir.types import Type, tensor
 from scaledmm.ir.values import Value
-from scaledmm.kernels.kernel import Inline, Site
-from scaledmm.kernels.selection import Choice, choose
+from scaledmm.kernels.kernel import Site
+from scaledmm.kernels.selection import choose
 from scaledmm.lowering import entry_points
+from scaledmm.lowering.binding import cached, grouped_matmul, layers, matmul
+from scaledmm.lowering.binding.uses import Binding
 from scaledmm.ops import registry
 
-
-@dataclass(frozen=True)
-class Binding:
-    """One use of an op, as its record's `bind` gets it."""
-
-    program: Program
-    options: Options
-    description: Any
-    given: dict[Any, Value]  # the op's operands
-    where: Origin
-    number: int  # how many uses of this op come before it in its entry point
-    choice: Choice
-    functions: dict[object, mlir.Operation]  # of this op, so far
-    site: Site
-
-    def call(self, arguments: Mapping[Any, Value]) -> list[Value]:
-        """Calls the kernel's function, which is defined on its first use."""
-        kernel, types = self.choice.kernel, tuple(value.type for value in arguments.values())
-        if isinstance(build := kernel.build, Inline):
-            return build.build(self.site, arguments)
-        if (key := (self.choice.computes, types)) not in self.functions:
-            symbol = f"scaledmm_{registry.of_description(self.description).name}_{len(self.functions)}"
-            self.functions[key] = control.function(
-                symbol, types, lambda *values: build(symbol, dict(zip(arguments, values, strict=True)))
-            )
-        return control.call(self.functions[key], list(arguments.values()))
+# Each checks sizes, repacks constants, and gives the result of a call of the kernel.
+BINDERS: Mapping[registry.Op, Callable[[Binding], Value]] = {
+    registry.MATMUL: matmul.bind,
+    registry.GROUPED_MATMUL: grouped_matmul.bind,
+    **dict.fromkeys(registry.CACHED, cached.bind),
+    registry.ATTENTION: layers.bind_attention,
+    registry.CONVOLUTION: layers.bind_convolution,
+    registry.BATCHED_MATMUL: layers.bind_batched_matmul,
+    registry.NORMALISATION: layers.bind,
+}
 
 
-def bind_kernels(program: Program, options: Options, ops: Sequence[registry.Op] = registry.OPS) -> None:
+def bind_kernels(program: Program, options: Options) -> None:
     choice_for = functools.cache(lambda description: choose(description, options))
     functions: dict[registry.Op, dict[object, mlir.Operation]] = defaultdict(dict)
-    found = [(each, entry_points.of(each), each.name) for each in program.operations(*(op.ir_name for op in ops))]
+    found = [(each, entry_points.of(each), each.name) for each in dialect.described_operations(program)]
     totals, uses, built = Counter(use[1:] for use in found), Counter[tuple[str, str]](), dict[Any, Any]()
     for operation, entry, name in found:
         op, number = registry.BY_IR_NAME[name], uses[entry, name]
@@ -60,7 +44,7 @@ def bind_kernels(program: Program, options: Options, ops: Sequence[registry.Op] 
         site = Site(operation, entry_points.expected_rows(entry), number + 1 == totals[entry, name], built)
         how = number, choice_for(description), functions[op], site
         with before(operation):
-            result = op.bind(Binding(program, options, description, given, origin(operation), *how))
+            result = BINDERS[op](Binding(program, options, description, given, origin(operation), *how))
             replace(operation, [_as_type(result, operation.result.type)])
         uses[entry, name] += 1
     erase_dead(program)

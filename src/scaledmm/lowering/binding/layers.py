@@ -8,7 +8,7 @@ from scaledmm.ir.tensors import Size
 from scaledmm.ir.torch_types import to_builtin
 from scaledmm.ir.types import tensor
 from scaledmm.ir.values import Value, as_value
-from scaledmm.lowering.binding.kernels import Binding
+from scaledmm.lowering.binding.uses import Binding
 
 
 def bind(binding: Binding) -> Value:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from scaledmm.core import dtypes
 from scaledmm.core.weights import Array, Weight
 from scaledmm.errors import Diagnostic, Origin, UnsupportedProgramError
+from scaledmm.formats import dtypes
 from scaledmm.ir import control, dialect, tensors
 from scaledmm.ir.program import Program
 from scaledmm.ir.torch_types import to_builtin
@@ -15,8 +15,8 @@ from scaledmm.ir.values import Value
 from scaledmm.kernels.kernel import Packing
 from scaledmm.kernels.quantise.tensors import with_quantised_operands
 from scaledmm.lowering.binding import pieces
-from scaledmm.lowering.binding.kernels import Binding
 from scaledmm.lowering.binding.sizes import require_size
+from scaledmm.lowering.binding.uses import Binding
 from scaledmm.ops.matmul import Matmul, Role
 
 Arguments = dict[Role, Value]

@@ -12,7 +12,7 @@ from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import I32, INDEX
 from scaledmm.ir.values import Value, as_value, select
 from scaledmm.kernels.offsets import sum_over_groups
-from scaledmm.lowering.binding.kernels import Binding
+from scaledmm.lowering.binding.uses import Binding
 from scaledmm.ops.grouped_matmul import OFFSETS, GroupedMatmul, GroupedRole
 from scaledmm.ops.matmul import SIDES, Role
 

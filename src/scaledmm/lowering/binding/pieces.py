@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from scaledmm.core.operands import Operand
+from scaledmm.formats.operands import Operand
 from scaledmm.ir import tensors
 from scaledmm.ir.control import loop
 from scaledmm.ir.tensors import Size

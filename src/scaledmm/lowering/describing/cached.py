@@ -6,13 +6,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from scaledmm.core.options import Options
 from scaledmm.ir import dialect
 from scaledmm.ir.program import Program, before, operands, replace
 from scaledmm.ir.torch_ops import OPAQUE, literal, name_of
 from scaledmm.ir.torch_types import TorchTensor
-from scaledmm.lowering.binding.kernels import bind_kernels
-from scaledmm.ops import registry
 from scaledmm.ops.cached import Cached
 from scaledmm.ops.cached_attention import CachedAttention
 from scaledmm.ops.recurrences import CausalConvolution, DeltaRule
@@ -25,11 +22,6 @@ def describe_cached_ops(program: Program) -> None:
             description = describe(*(TorchTensor.of(value.raw.type) or literal(value) for value in given.values()))
             with before(call):
                 replace(call, [dialect.described(description, given, call.result.type)])
-
-
-def lower_attention(program: Program, options: Options) -> None:
-    describe_cached_ops(program)
-    bind_kernels(program, options, registry.CACHED)
 
 
 # Each has its operator's parameters, and gets a tensor's type or a number's value.

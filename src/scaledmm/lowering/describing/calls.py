@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from scaledmm.core import dtypes
-from scaledmm.core.operands import Operand
-from scaledmm.importer.call_sites import Site
+from scaledmm.formats import dtypes
+from scaledmm.formats.operands import Operand
+from scaledmm.importer.dialect.call_sites import Site
 from scaledmm.ir import dialect
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.constants import transposed

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from scaledmm.core.layouts import K_FIRST
-from scaledmm.core.scale_shapes import Shape, ShapeRule, needed, shape_text
 from scaledmm.errors import Diagnostic, Origin
-from scaledmm.importer.call_sites import Site, Tensor
+from scaledmm.formats.layouts import K_FIRST
+from scaledmm.formats.scale_shapes import Shape, ShapeRule, needed, shape_text
+from scaledmm.importer.dialect.call_sites import Site, Tensor
 from scaledmm.ir import control
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import replace

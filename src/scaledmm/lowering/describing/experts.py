@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from scaledmm.core.operands import Operand, Quantiser, Scale
-from scaledmm.core.quantisers import RULES
+from scaledmm.formats.operands import Operand, Quantiser, Scale
+from scaledmm.formats.rules import RULES
 from scaledmm.ir import dialect
 from scaledmm.ir.program import Program, before, operands, producer, replace
 from scaledmm.ir.torch_ops import OPAQUE, dtype_of, integer, is_none, name_of, shape_of

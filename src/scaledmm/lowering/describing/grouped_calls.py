@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from scaledmm.core import dtypes
 from scaledmm.errors import Origin
-from scaledmm.importer.grouped_sites import GroupedSite
+from scaledmm.formats import dtypes
+from scaledmm.importer.dialect.grouped_sites import GroupedSite
 from scaledmm.ir import dialect, tensors
 from scaledmm.ir.constants import transposed
 from scaledmm.ir.program import Program, before, erase_dead

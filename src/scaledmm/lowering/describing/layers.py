@@ -8,15 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from scaledmm.core.dtypes import BOOL, F32, HIGH_PRECISION
 from scaledmm.core.options import Options
-from scaledmm.core.scale_shapes import Shape
+from scaledmm.formats.dtypes import BOOL, F32, HIGH_PRECISION
+from scaledmm.formats.scale_shapes import Shape
 from scaledmm.ir import dialect
 from scaledmm.ir.program import Program, before, replace
 from scaledmm.ir.torch_calls import TorchCall
 from scaledmm.ir.torch_ops import tensor_operands
 from scaledmm.kernels.selection import is_tuned
-from scaledmm.ops import registry
 from scaledmm.ops.attention import Attention
 from scaledmm.ops.batched_matmul import BatchedMatmul
 from scaledmm.ops.convolution import Convolution, Window
@@ -41,7 +40,7 @@ def describe_all(program: Program, describe: Callable[[TorchCall], Description |
 def recognised(call: TorchCall) -> Description | None:
     if len(call.results) != 1 or any(0 in tensor.shape or tensor.dtype is None for tensor in call.tensors):
         return None
-    return next((found for op in registry.OPS if op.recogniser and (found := op.recogniser(call))), None)
+    return attention(call) or convolution(call) or batched_matmul(call) or normalisation(call)
 
 
 def tuned(call: TorchCall, options: Options) -> Description | None:

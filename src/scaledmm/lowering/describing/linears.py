@@ -7,9 +7,9 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from scaledmm.core.dtypes import HIGH_PRECISION, DType
-from scaledmm.core.operands import Operand, Quantiser, Scale
-from scaledmm.core.quantisers import RULES, Rule
+from scaledmm.formats.dtypes import HIGH_PRECISION, DType
+from scaledmm.formats.operands import Operand, Quantiser, Scale
+from scaledmm.formats.rules import RULES, Rule
 from scaledmm.ir import constants, dialect, tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, operands, producer, replace

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from scaledmm.core.dtypes import HIGH_PRECISION
-from scaledmm.core.operands import Operand, Quantiser
 from scaledmm.core.options import Options
-from scaledmm.core.quantisers import RULES
 from scaledmm.errors import Diagnostic, InvalidProgramError
+from scaledmm.formats.dtypes import HIGH_PRECISION
+from scaledmm.formats.operands import Operand, Quantiser
+from scaledmm.formats.rules import RULES
 from scaledmm.ir import dialect
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, erase_dead, operands, origin, producer, replace

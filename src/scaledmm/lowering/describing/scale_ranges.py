@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from scaledmm.core.dtypes import E8M0
-from scaledmm.core.operands import Operand
 from scaledmm.core.options import Options
 from scaledmm.core.weights import Weight
 from scaledmm.errors import InputError
+from scaledmm.formats.dtypes import E8M0
+from scaledmm.formats.operands import Operand
 from scaledmm.ir import dialect
 from scaledmm.ir.program import Program
 from scaledmm.kernels.codecs import NAN_SCALE

@@ -18,8 +18,8 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from scaledmm import patches
-from scaledmm.core import dtypes
 from scaledmm.errors import UnsupportedProgramError
+from scaledmm.formats import dtypes
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import operands, producer
 from scaledmm.ir.torch_calls import TensorType

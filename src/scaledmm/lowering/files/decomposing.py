@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from scaledmm.core import dtypes
 from scaledmm.core.signature import Signature
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
+from scaledmm.formats import dtypes
 from scaledmm.importer import fx
-from scaledmm.importer.editing import Inserter, aten
+from scaledmm.importer.graphs.editing import Inserter, aten
+from scaledmm.importer.graphs.trace import Trace
 from scaledmm.importer.tosa.inlining import inline
-from scaledmm.importer.trace import Trace
 from scaledmm.ir import control, dialect
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, is_used, operands, origin, results

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from scaledmm.core.dtypes import SCALAR_TYPES
+from scaledmm.formats.dtypes import SCALAR_TYPES
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, is_used, operands, producer, replace
 from scaledmm.ir.torch_ops import LIST, dtype_of, integer, name_of, shape_of, tensor_type, torch_int, torch_list

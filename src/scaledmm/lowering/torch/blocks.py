@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 
-from scaledmm.core.layouts import ceil_div
+from scaledmm.formats.layouts import ceil_div
 from scaledmm.ir import tensors
 from scaledmm.ir.tensors import AXES, Size
 from scaledmm.ir.values import Value, as_value, select

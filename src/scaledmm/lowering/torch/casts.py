@@ -6,9 +6,9 @@ uint8 with a sign, and crashes on a view of a 0-d tensor.
 
 from __future__ import annotations
 
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import DType
-from scaledmm.core.scale_shapes import Shape
+from scaledmm.formats import dtypes
+from scaledmm.formats.dtypes import DType
+from scaledmm.formats.scale_shapes import Shape
 from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.torch_ops import shape_of, tensor_type

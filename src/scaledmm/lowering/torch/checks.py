@@ -12,9 +12,9 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from scaledmm.core import dtypes
 from scaledmm.core.options import Options
 from scaledmm.errors import Diagnostic
+from scaledmm.formats import dtypes
 from scaledmm.ir import dialect, tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.control import require

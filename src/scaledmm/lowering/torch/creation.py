@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import E2M1, U8
+from scaledmm.formats import dtypes
+from scaledmm.formats.dtypes import E2M1, U8
 from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.torch_ops import items, literal, shape_of

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import BOOL, F32, F64, I8, I16, I32, I64, U8, DType
+from scaledmm.formats import dtypes
+from scaledmm.formats.dtypes import BOOL, F32, F64, I8, I16, I32, I64, U8, DType
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import operands, producer
 from scaledmm.ir.torch_ops import dtype_of, family, is_none, literal, name_of, shape_of

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from scaledmm.core import views
-from scaledmm.core.dtypes import BOOL, I32, I64
+from scaledmm.formats.dtypes import BOOL, I32, I64
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import operands, results
 from scaledmm.ir.torch_ops import argument_index, dtype_of, family, literal, name_of, tensor_operands

@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 
-from scaledmm.core import dtypes
 from scaledmm.errors import Diagnostic
+from scaledmm.formats import dtypes
 from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.control import require

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from scaledmm.core.dtypes import BOOL, F32, F64, I32, I64, DType
-from scaledmm.core.scale_shapes import Shape
 from scaledmm.errors import Diagnostic
+from scaledmm.formats.dtypes import BOOL, F32, F64, I32, I64, DType
+from scaledmm.formats.scale_shapes import Shape
 from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.control import enclosing_function, require

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from scaledmm.core.operands import Operand
-from scaledmm.core.quantisers import RULES
+from scaledmm.formats.operands import Operand
+from scaledmm.formats.rules import RULES
 from scaledmm.ir import tensors
 from scaledmm.ir.program import Program, before, replace
 from scaledmm.ir.torch_ops import OPAQUE

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from scaledmm.core.scale_shapes import Shape
+from scaledmm.formats.scale_shapes import Shape
 from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.tensors import Size

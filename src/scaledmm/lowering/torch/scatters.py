@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-from scaledmm.core.dtypes import BOOL
+from scaledmm.formats.dtypes import BOOL
 from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.control import fill_region

@@ -7,8 +7,8 @@ import math
 import operator
 from collections.abc import Callable
 
-from scaledmm.core import dtypes
-from scaledmm.core.layouts import ceil_div
+from scaledmm.formats import dtypes
+from scaledmm.formats.layouts import ceil_div
 from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.control import fill_region, loop

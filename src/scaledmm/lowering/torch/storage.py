@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from scaledmm.core.dtypes import F64, TORCH_DTYPES, U8
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
+from scaledmm.formats.dtypes import F64, TORCH_DTYPES, U8
 from scaledmm.ir import control
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, operands, origin, results

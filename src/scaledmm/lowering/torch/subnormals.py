@@ -6,7 +6,8 @@ so the rest of a model does without it.
 
 from __future__ import annotations
 
-from scaledmm.core import dtypes, views
+from scaledmm.core import views
+from scaledmm.formats import dtypes
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, operands, producer
 from scaledmm.ir.torch_ops import CASTS, dtype_of, family, tensor_operands

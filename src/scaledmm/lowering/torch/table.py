@@ -6,7 +6,7 @@ import functools
 import math
 from typing import Any
 
-from scaledmm.core.dtypes import I32, I64
+from scaledmm.formats.dtypes import I32, I64
 from scaledmm.ir.torch_calls import TensorType, TorchCall
 from scaledmm.lowering.torch import creation, gathers, numbers, scatters, sequences, sorting
 from scaledmm.lowering.torch.casts import lower_cast, lower_view

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 
-from scaledmm.core.dtypes import BF16, E8M0, F16, F32, FP8, I32, SCALAR_TYPES, U8
+from scaledmm.formats.dtypes import BF16, E8M0, F16, F32, FP8, I32, SCALAR_TYPES, U8
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import before, operands, producer, results
 from scaledmm.ir.torch_ops import (

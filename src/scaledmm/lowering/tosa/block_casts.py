@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import DType
+from scaledmm.formats import dtypes
+from scaledmm.formats.dtypes import DType
 from scaledmm.ir import tensors, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import operands

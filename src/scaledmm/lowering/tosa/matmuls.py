@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from scaledmm.core import dtypes
+from scaledmm.formats import dtypes
 from scaledmm.ir import tensors, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import operands, producer

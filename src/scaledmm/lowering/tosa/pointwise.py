@@ -6,8 +6,8 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from scaledmm.core import dtypes
 from scaledmm.errors import Diagnostic
+from scaledmm.formats import dtypes
 from scaledmm.ir import control, dialect, tensors, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import origin

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 
-from scaledmm.core import dtypes
+from scaledmm.formats import dtypes
 from scaledmm.ir import control, tensors, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, operands, replace

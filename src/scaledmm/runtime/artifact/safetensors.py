@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from scaledmm.core import documents, records
-from scaledmm.core.dtypes import TORCH_DTYPES, U8
 from scaledmm.core.weights import Array, Weight
 from scaledmm.errors import InputError
+from scaledmm.formats.dtypes import TORCH_DTYPES, U8
 
 ALIGNMENT = 64  # IREE uses memory in place only at this alignment
 MAX_RANK = 32

@@ -8,7 +8,7 @@ from support.cpu_kernels import compile_for, kernels_of
 from torch.export import Dim
 
 import scaledmm
-from scaledmm.core.quantisers import RULES
+from scaledmm.formats.rules import RULES
 from scaledmm.importer.custom_ops.checkpoints import linear
 from scaledmm.importer.custom_ops.quantisers import quantise
 from scaledmm.reference.product import Factor, Product

@@ -10,7 +10,7 @@ from support.gpu.builds import build
 from torch.export import Dim
 
 import scaledmm
-from scaledmm.core.quantisers import RULES
+from scaledmm.formats.rules import RULES
 from scaledmm.importer.custom_ops.quantisers import quantise
 
 WIDTH = 160

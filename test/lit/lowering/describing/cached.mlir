@@ -1,6 +1,6 @@
 // RUN: scaledmm-opt %s --describe-cached-ops | FileCheck %s
 // RUN: scaledmm-opt %s --describe-cached-ops --guard-cache | FileCheck %s --check-prefix GUARDED
-// RUN: scaledmm-opt %s --lower-attention --target cpu:x86-64-v3 | FileCheck %s --check-prefix BOUND
+// RUN: scaledmm-opt %s --describe-cached-ops --bind-kernels --target cpu:x86-64-v3 | FileCheck %s --check-prefix BOUND
 
 // The caches give the description their type, and are no operands of it.
 // CHECK: "scaledmm.cached_attention"(%arg0, %arg1, %arg1, %arg2, %arg3)

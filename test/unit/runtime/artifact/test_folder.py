@@ -15,8 +15,8 @@ import safetensors.numpy
 from support import folders
 
 from scaledmm import InputError
-from scaledmm.core.dtypes import F32
 from scaledmm.core.weights import Weight
+from scaledmm.formats.dtypes import F32
 from scaledmm.runtime.artifact import folder, staging
 
 FILES = ("manifest.json", "module.vmfb", "weights.safetensors", "tokenizer.json")

@@ -8,7 +8,7 @@ import transformers
 from support.checkpoints import edit_json, files_of, save_tokenizer
 
 import scaledmm
-from scaledmm.checkpoints.tokenizer import text_files
+from scaledmm.checkpoints.files.tokenizer import text_files
 from scaledmm.runtime.llm.text import Tokenizer
 
 TEMPLATE = """{{ bos_token }}{{ sep_token }}{{ image_token }}

@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from scaledmm.core.dtypes import BF16, BOOL
-from scaledmm.core.layouts import ceil_div
 from scaledmm.core.target import Target
+from scaledmm.formats.dtypes import BF16, BOOL
+from scaledmm.formats.layouts import ceil_div
 from scaledmm.ir import tensors
 from scaledmm.ir.dispatch import Buffer, dispatch
 from scaledmm.ir.tensors import Size

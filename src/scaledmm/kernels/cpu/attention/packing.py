@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from scaledmm.core.dtypes import DType
-from scaledmm.core.layouts import ceil_div, round_up
+from scaledmm.formats.dtypes import DType
+from scaledmm.formats.layouts import ceil_div, round_up
 from scaledmm.ir import vectors
 from scaledmm.ir.control import loop
 from scaledmm.ir.dispatch import Buffer, workgroup

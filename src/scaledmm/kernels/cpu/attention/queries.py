@@ -6,8 +6,8 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 
-from scaledmm.core.dtypes import BOOL
-from scaledmm.core.layouts import ceil_div, round_up
+from scaledmm.formats.dtypes import BOOL
+from scaledmm.formats.layouts import ceil_div, round_up
 from scaledmm.ir import vectors
 from scaledmm.ir.control import loop, when
 from scaledmm.ir.dispatch import Buffer, scratch, workgroup

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from scaledmm.core.layouts import ceil_div
+from scaledmm.formats.layouts import ceil_div
 from scaledmm.ir import tensors
 from scaledmm.ir.types import F32
 from scaledmm.ir.values import Value, as_value

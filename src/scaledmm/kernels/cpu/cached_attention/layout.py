@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from scaledmm.core.layouts import round_up
+from scaledmm.formats.layouts import round_up
 from scaledmm.ir.values import Value
 from scaledmm.kernels.cpu.isa import Isa
 from scaledmm.ops.cached_attention import CachedAttention

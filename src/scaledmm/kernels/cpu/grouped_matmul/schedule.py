@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields
 
-from scaledmm.core.layouts import ceil_div, round_up
+from scaledmm.formats.layouts import ceil_div, round_up
 from scaledmm.ir import tensors
 from scaledmm.ir.control import loop
 from scaledmm.ir.dispatch import Buffer, dispatch, workgroup

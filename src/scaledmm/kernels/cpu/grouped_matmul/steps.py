@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from scaledmm.core.layouts import ceil_div, round_up
+from scaledmm.formats.layouts import ceil_div, round_up
 from scaledmm.ir.control import loop, when
 from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup
 from scaledmm.ir.tensors import Size

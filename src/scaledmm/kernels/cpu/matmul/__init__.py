@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 
-from scaledmm.core.dtypes import E4M3, E8M0, F32, I8
-from scaledmm.core.operands import Operand
+from scaledmm.formats.dtypes import E4M3, E8M0, F32, I8
+from scaledmm.formats.operands import Operand
 from scaledmm.ir import tensors
 from scaledmm.ir.values import Value
 from scaledmm.kernels.cpu import isa

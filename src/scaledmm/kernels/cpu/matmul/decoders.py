@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import DType
 from scaledmm.core.weights import Array, number_type
+from scaledmm.formats import dtypes
+from scaledmm.formats.dtypes import DType
 from scaledmm.ir import vectors
 from scaledmm.ir.types import F16, F32, I8, I16, I32, Type
 from scaledmm.ir.values import Value, select

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from scaledmm.core import dtypes
+from scaledmm.formats import dtypes
 from scaledmm.ir import vectors
 from scaledmm.ir.types import F32, I8, I16, I32
 from scaledmm.ir.values import Value

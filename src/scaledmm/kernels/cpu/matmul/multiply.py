@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from scaledmm.core.layouts import ceil_div
+from scaledmm.formats.layouts import ceil_div
 from scaledmm.ir import vectors
 from scaledmm.ir.control import loop, when
 from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup

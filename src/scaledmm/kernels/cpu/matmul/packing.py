@@ -6,9 +6,9 @@ import functools
 
 import numpy as np
 
-from scaledmm.core.layouts import ceil_div, round_up
-from scaledmm.core.operands import Scale
 from scaledmm.core.weights import Array, number_type
+from scaledmm.formats.layouts import ceil_div, round_up
+from scaledmm.formats.operands import Scale
 from scaledmm.ir import vectors
 from scaledmm.ir.control import loop, when
 from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup

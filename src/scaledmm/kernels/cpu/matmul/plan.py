@@ -19,9 +19,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scaledmm.core.dtypes import BF16, E2M1, E4M3, F32, DType
-from scaledmm.core.layouts import ceil_div, round_up
-from scaledmm.core.operands import Operand, Scale
+from scaledmm.formats.dtypes import BF16, E2M1, E4M3, F32, DType
+from scaledmm.formats.layouts import ceil_div, round_up
+from scaledmm.formats.operands import Operand, Scale
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.values import select
 from scaledmm.kernels.cpu.isa import Isa

@@ -7,9 +7,9 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from scaledmm.core import dtypes
-from scaledmm.core.layouts import ceil_div
-from scaledmm.core.operands import Quantiser, Scale
+from scaledmm.formats import dtypes
+from scaledmm.formats.layouts import ceil_div
+from scaledmm.formats.operands import Quantiser, Scale
 from scaledmm.ir import vectors
 from scaledmm.ir.control import loop
 from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup

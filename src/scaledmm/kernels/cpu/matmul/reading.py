@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from scaledmm.core.quantisers import RULES, Method
+from scaledmm.formats.rules import RULES, Method
 from scaledmm.ir import vectors
 from scaledmm.ir.control import loop
 from scaledmm.ir.dispatch import Buffer, dispatch

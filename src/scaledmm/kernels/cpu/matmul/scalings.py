@@ -13,8 +13,8 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import ClassVar
 
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import DType
+from scaledmm.formats import dtypes
+from scaledmm.formats.dtypes import DType
 from scaledmm.ir.types import F32, I32
 from scaledmm.ir.values import Value, select
 from scaledmm.kernels import codecs

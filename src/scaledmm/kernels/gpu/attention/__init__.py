@@ -6,8 +6,8 @@ import functools
 import math
 from collections.abc import Mapping
 
-from scaledmm.core.dtypes import BOOL, U8
-from scaledmm.core.scale_shapes import Shape
+from scaledmm.formats.dtypes import BOOL, U8
+from scaledmm.formats.scale_shapes import Shape
 from scaledmm.ir import tensors
 from scaledmm.ir.values import Value
 from scaledmm.kernels.gpu import grids, triton

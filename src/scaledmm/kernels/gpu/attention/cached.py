@@ -6,8 +6,8 @@ import functools
 import operator
 from collections.abc import Mapping
 
-from scaledmm.core import dtypes
-from scaledmm.core.layouts import ceil_div
+from scaledmm.formats import dtypes
+from scaledmm.formats.layouts import ceil_div
 from scaledmm.ir import tensors
 from scaledmm.ir.dispatch import Buffer
 from scaledmm.ir.types import F32, Type

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from scaledmm.core.dtypes import F32, DType
+from scaledmm.formats.dtypes import F32, DType
 from scaledmm.kernels.gpu import triton
 from scaledmm.kernels.kernel import NoKernel
 from scaledmm.targets.gpu import Gpu

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
-from scaledmm.core.dtypes import F32, I32
 from scaledmm.core.tuning import Tile
+from scaledmm.formats.dtypes import F32, I32
 from scaledmm.ir import tensors
 from scaledmm.ir.values import Value, as_value
 from scaledmm.kernels.gpu import grids, triton

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from scaledmm.core.layouts import PLAIN, Index, Layout
-from scaledmm.core.operands import Operand, Scale
+from scaledmm.formats.layouts import PLAIN, Index, Layout
+from scaledmm.formats.operands import Operand, Scale
 from scaledmm.ir import tensors
 from scaledmm.ir.types import I32, INDEX
 from scaledmm.ir.values import Value, as_value, select

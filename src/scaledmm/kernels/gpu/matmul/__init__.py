@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 
-from scaledmm.core.dtypes import I8
+from scaledmm.formats.dtypes import I8
 from scaledmm.ir.values import Value
 from scaledmm.kernels.gpu import triton
 from scaledmm.kernels.gpu.matmul import activations, by_triton, contraction, operands, streaming, tiles

@@ -9,10 +9,10 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from scaledmm.core.dtypes import DType
-from scaledmm.core.layouts import round_up
-from scaledmm.core.operands import Operand, Scale
-from scaledmm.core.quantisers import RULES, Method
+from scaledmm.formats.dtypes import DType
+from scaledmm.formats.layouts import round_up
+from scaledmm.formats.operands import Operand, Scale
+from scaledmm.formats.rules import RULES, Method
 from scaledmm.ir import control, tensors, vectors
 from scaledmm.ir.dispatch import Buffer
 from scaledmm.ir.tensors import Size

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from scaledmm.core import dtypes
-from scaledmm.core.layouts import ceil_div
 from scaledmm.core.tuning import Tile
+from scaledmm.formats import dtypes
+from scaledmm.formats.layouts import ceil_div
 from scaledmm.ir.values import Value
 from scaledmm.kernels.gpu import grids, triton
 from scaledmm.kernels.gpu.matmul import operands

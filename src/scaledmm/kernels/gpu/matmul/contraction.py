@@ -9,8 +9,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from scaledmm.core import dtypes
-from scaledmm.core.layouts import ceil_div
+from scaledmm.formats import dtypes
+from scaledmm.formats.layouts import ceil_div
 from scaledmm.ir import control, tensors
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import F16, F32, I16, I32, Type

@@ -6,8 +6,8 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import DType
+from scaledmm.formats import dtypes
+from scaledmm.formats.dtypes import DType
 from scaledmm.ir import vectors
 from scaledmm.ir.types import F16, F32, I8, I16, I32
 from scaledmm.ir.values import Value, as_value, select

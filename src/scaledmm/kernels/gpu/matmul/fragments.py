@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import DType
+from scaledmm.formats import dtypes
+from scaledmm.formats.dtypes import DType
 from scaledmm.ir import vectors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.types import F16, F32, I16, I32, vector

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scaledmm.core.dtypes import DType
-from scaledmm.core.layouts import PLAIN, round_up
-from scaledmm.core.operands import Operand, Scale
 from scaledmm.core.weights import Array
+from scaledmm.formats.dtypes import DType
+from scaledmm.formats.layouts import PLAIN, round_up
+from scaledmm.formats.operands import Operand, Scale
 from scaledmm.ir import tensors
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import Type

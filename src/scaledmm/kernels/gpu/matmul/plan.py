@@ -7,10 +7,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from scaledmm.core.dtypes import BF16, E2M1, E4M3, E8M0, F16, F32, HIGH_PRECISION, DType
-from scaledmm.core.layouts import round_up
-from scaledmm.core.operands import Operand
 from scaledmm.core.signature import FEW_ROWS
+from scaledmm.formats.dtypes import BF16, E2M1, E4M3, E8M0, F16, F32, HIGH_PRECISION, DType
+from scaledmm.formats.layouts import round_up
+from scaledmm.formats.operands import Operand
 from scaledmm.ops.matmul import Matmul
 from scaledmm.targets.gpu import Unit
 

@@ -7,8 +7,8 @@ import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from scaledmm.core.dtypes import F32, DType
-from scaledmm.core.layouts import ceil_div
+from scaledmm.formats.dtypes import F32, DType
+from scaledmm.formats.layouts import ceil_div
 from scaledmm.ir import tensors
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.values import Value

@@ -13,8 +13,8 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from scaledmm.core.dtypes import DType
-from scaledmm.core.layouts import ceil_div
+from scaledmm.formats.dtypes import DType
+from scaledmm.formats.layouts import ceil_div
 from scaledmm.ir import control, vectors
 from scaledmm.ir.dispatch import Buffer, workgroup
 from scaledmm.ir.tensors import Size

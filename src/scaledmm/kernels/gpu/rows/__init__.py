@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from scaledmm.core.layouts import ceil_div
+from scaledmm.formats.layouts import ceil_div
 from scaledmm.ir import control, tensors
 from scaledmm.ir.dispatch import Buffer, stored_as, workgroup
 from scaledmm.ir.tensors import Size

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from scaledmm.core import dtypes
+from scaledmm.formats import dtypes
 from scaledmm.ir import control, tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.tensors import Size

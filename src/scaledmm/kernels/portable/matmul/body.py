@@ -6,10 +6,10 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import DType
-from scaledmm.core.operands import Operand
-from scaledmm.core.recipes import MX_SCALE
+from scaledmm.formats import dtypes
+from scaledmm.formats.dtypes import DType
+from scaledmm.formats.operands import Operand
+from scaledmm.formats.recipes import MX_SCALE
 from scaledmm.ir import tosa
 from scaledmm.ir.values import Value
 from scaledmm.kernels.portable.matmul import interface

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from scaledmm.core.dtypes import DType
-from scaledmm.core.operands import Scale
+from scaledmm.formats.dtypes import DType
+from scaledmm.formats.operands import Scale
 from scaledmm.ir import tensors, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.control import fill_region

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from scaledmm.core import dtypes
-from scaledmm.core.dtypes import DType
-from scaledmm.core.layouts import round_up
-from scaledmm.core.operands import Operand, Scale
-from scaledmm.core.recipes import MX_SCALE
+from scaledmm.formats import dtypes
+from scaledmm.formats.dtypes import DType
+from scaledmm.formats.layouts import round_up
+from scaledmm.formats.operands import Operand, Scale
+from scaledmm.formats.recipes import MX_SCALE
 from scaledmm.ir import tosa
 from scaledmm.ir.types import Type, tensor
 from scaledmm.ops.matmul import SIDES, Matmul, Role

@@ -1,0 +1,1 @@
+"""A checkpoint's files: where they are, and what they hold."""

@@ -1,0 +1,1 @@
+"""transformers' models, rebuilt from a checkpoint so that they can be exported."""

@@ -1,0 +1,110 @@
+"""A checkpoint as a module that can be exported: transformers' model, with our linears, experts and caches in it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scaledmm.checkpoints.files.stored import Lazy, Tensors
+from scaledmm.checkpoints.models import configs, skeleton
+from scaledmm.checkpoints.models.layers import caches, rotation
+from scaledmm.checkpoints.models.reader import Reader
+from scaledmm.checkpoints.models.step import Step
+from scaledmm.checkpoints.tools import read_quantisation
+from scaledmm.core.fields import Fields
+from scaledmm.errors import InputError
+from scaledmm.formats.dtypes import HIGH_PRECISION
+from scaledmm.formats.formats import INT8_ACTIVATIONS
+from scaledmm.ops.cached import MOST_TOKENS
+from scaledmm.runtime.llm import settings
+
+
+@dataclass(frozen=True)
+class Assembly:
+    step: Step  # without its tensors
+    tensors: dict[str, Lazy]  # by their names in `step`
+    settings: settings.Settings
+    layers: int
+
+    def filled(self, make: Callable[[Lazy], Tensor]) -> Step:
+        """The module, holding `make` of each tensor. Tied tensors stay one."""
+        make = functools.cache(make)
+        for name, tensor in self.tensors.items():
+            owner, _, attribute = name.rpartition(".")
+            module = self.step.get_submodule(owner)
+            if hasattr(module, attribute):
+                delattr(module, attribute)
+            module.register_buffer(attribute, make(tensor))
+        return self.step
+
+
+def assemble(
+    folder: Path,
+    quantize: str | None,
+    dtype_name: str | None,
+    context: int | None = None,
+    rows: int | None = None,
+    activations: str | None = None,
+    head: str | None = None,
+) -> Assembly:
+    """Checks the config against every tensor's name, type and shape. It reads no weight."""
+    fields = Fields.read(folder / "config.json")
+    config, quantisation = configs.read(fields), read_quantisation(folder, fields)
+    if quantisation and quantize:
+        raise InputError(f"{folder} is quantised already; quantize applies only to an ordinary checkpoint")
+    if quantisation and activations:
+        quantisation = quantisation.with_int8_activations()
+    tensors, dtype = Tensors(folder), _dtype(fields, config.fields, dtype_name)
+    if (layers := config.parsed.num_hidden_layers) > len(tensors):
+        raise config.fields.invalid("num_hidden_layers", f"is {layers}, but there are only {len(tensors)} tensors")
+    model = skeleton.build(config, dtype)
+    found = Reader(model, config, tensors, quantisation, quantize, dtype, head).read()
+    if activations and not any(getattr(module, "rule", None) == INT8_ACTIVATIONS for module in model.modules()):
+        raise InputError(
+            f"activations applies only to stored 4-bit weights, and {folder} has none; "
+            "for an ordinary checkpoint, set quantize to nvfp4a8 or mxfp4a8"
+        )
+    skipped = {what: len(names) for what, pattern in config.skipped.items() if (names := tensors.skip(pattern))}
+    tensors.check_all_used()
+
+    stateful = {name: module for name, module in model.named_modules() if isinstance(module, caches.Cache)}
+    rows, context = caches.capacity(list(stateful.values()), config.parsed.max_position_embeddings, rows, context)
+    for name, cache in stateful.items():
+        found |= {f"{name}.{key}": tensor for key, tensor in cache.state(rows, context).items()}
+    switch = rotation.switch_of(config.parsed, context)
+    # A low-precision cache must round exactly the keys that eager rounds.
+    fused = config.architecture.fused_rotation and switch is None and not (quantisation and quantisation.cache)
+    with configs.refusals_explained(config.fields):
+        found |= _tabulate_angles(model, lambda rotary: rotation.Angles(rotary, dtype, context, switch, fused))
+
+    rewind = min(cache.rewind(context) for cache in stateful.values())
+    tokens = settings.special_tokens(folder)
+    generation = settings.Settings(
+        context, config.parsed.vocab_size, *tokens, rows, MOST_TOKENS, rewind, switch, skipped
+    )
+    return Assembly(Step(model, context, switch, fused), found, generation, layers)
+
+
+def _dtype(whole: Fields, text: Fields, given: str | None) -> torch.dtype:
+    named = [(config, key) for config in (whole, text) for key in ("dtype", "torch_dtype") if config.values.get(key)]
+    config, key = named[0] if named else (whole, "dtype")
+    name = given or config.get(key, str, default="float32")
+    if name not in [dtype.name for dtype in HIGH_PRECISION]:
+        raise config.unsupported(key, "a model in this type", "pass dtype=torch.float32")
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def _tabulate_angles(model: Any, tabulate: Callable[[Any], rotation.Angles]) -> dict[str, Lazy]:
+    found: dict[str, Lazy] = {}
+    for name, module in list(model.named_modules()):
+        if rotation.is_rotary(module):
+            model.set_submodule(name, angles := tabulate(module))
+            found |= {f"{name}.{key}": table for key, table in angles.tables.items()}
+    return found

@@ -1,0 +1,1 @@
+"""The facts of each low-precision format, as plain data. Nothing here imports torch or MLIR."""

@@ -1,0 +1,1 @@
+"""Reads and tidies the Torch dialect, whether it was imported or parsed."""

@@ -1,0 +1,1 @@
+"""Exports a module, and reads how an exported program is called."""

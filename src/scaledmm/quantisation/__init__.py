@@ -1,0 +1,1 @@
+"""Quantises the layers of any module. Nothing here knows of transformers."""
