@@ -34,7 +34,7 @@ _UNCONVERTED = re.compile(rf'= "?torch\.(?:aten|prims)\..* loc\(.*?"{_INPUT}":(?
 def compile_module(program: Program, options: Options, scratch: Path) -> Path:
     """Compiles `program` in the folder `scratch`, and returns the path of the module."""
     (scratch / _INPUT).write_text(program.text(generic=True), encoding="utf-8")
-    flags = [*_FLAGS, *options.target.iree_flags, *device.compiler_flags(program, options)]
+    flags = [*_FLAGS, *options.target.iree_flags, *device.compiler_flags(options)]
     flags += [f"--verify={options.verify_passes:d}"]
     kinds = ("intermediates", "binaries")  # PTX counts as a binary
     dump = [f"--iree-hal-dump-executable-{kind}-to={options.dump_dir.resolve()}" for kind in kinds if options.dump_dir]

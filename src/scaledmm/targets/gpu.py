@@ -18,9 +18,8 @@ class Unit:
     elements: tuple[DType, ...]
     scale: tuple[DType, int] | None = None  # the type and the block of the scales that it applies itself
     mixed: bool = False  # whether A and B may be different ones of `elements`
-    triton: bool = False  # whether only Triton reaches it
+    exclusive: bool = False  # whether later NVIDIA GPUs lack it. The streaming kernel uses no such unit.
     min_rows: int = 0  # of a Triton tile's long side
-    ptx: int = 0  # the version of PTX that brought it, if IREE emits it and the architecture is older
     narrow_sums: bool = False  # whether its accumulator keeps fewer bits than float32
 
 
@@ -60,35 +59,34 @@ _FLAGS = {
 _OCP, _FNUZ, _MX, _NV = (E4M3, E5M2), (E4M3FNUZ, E5M2FNUZ), (E8M0, 32), (E4M3, 16)
 
 
-def _decoding(family: str, triton: bool = False) -> tuple[Unit, ...]:
-    return Unit(f"{family} bf16", (BF16,), triton=triton), Unit(f"{family} f16", (F16,), triton=triton)
+def _decoding(family: str, exclusive: bool = False) -> tuple[Unit, ...]:
+    return Unit(f"{family} bf16", (BF16,), exclusive=exclusive), Unit(f"{family} f16", (F16,), exclusive=exclusive)
 
 
 def _block_scaled(family: str, min_rows: int = 0) -> tuple[Unit, ...]:
     formats = (((*_OCP, E2M1), _MX), ((E2M1,), _NV))
     name = f"{family} block-scaled"
-    return tuple(Unit(name, elements, scale, triton=True, min_rows=min_rows) for elements, scale in formats)
+    return tuple(Unit(name, elements, scale, exclusive=True, min_rows=min_rows) for elements, scale in formats)
 
 
 _MMA, _MFMA, _WMMA = map(_decoding, ("mma.sync", "mfma", "wmma"))
-_ADA = (Unit("mma.sync fp8", _OCP, ptx=84, narrow_sums=True), *_MMA)
+_ADA = (Unit("mma.sync fp8", _OCP, narrow_sums=True), *_MMA)
 _HOPPER = (
-    Unit("wgmma fp8", _OCP, mixed=True, triton=True, narrow_sums=True),
-    *_decoding("wgmma", triton=True),
+    Unit("wgmma fp8", _OCP, mixed=True, exclusive=True, narrow_sums=True),
+    *_decoding("wgmma", exclusive=True),
     *_MMA,
 )
 _BLACKWELL = (
     *_block_scaled("tcgen05.mma", 128),
-    Unit("tcgen05.mma fp8", _OCP, mixed=True, triton=True),
-    *_decoding("tcgen05.mma", triton=True),
+    Unit("tcgen05.mma fp8", _OCP, mixed=True, exclusive=True),
+    *_decoding("tcgen05.mma", exclusive=True),
     *_MMA,
 )
 _BLACKWELL_RTX = (*_block_scaled("mma.sync"), Unit("mma.sync fp8", _OCP), *_MMA)
 _CDNA2 = _MFMA[:1]  # its 16-bit units flush subnormals, and float16's, below 6e-5, are ordinary values
 _CDNA3 = (Unit("mfma fp8", _FNUZ, mixed=True), *_MFMA)
 _CDNA4 = (
-    Unit("mfma block-scaled", (E2M1,), _MX),
-    Unit("mfma block-scaled", _OCP, _MX, triton=True),  # IREE puts FP8 in the wrong lanes: see docs/targets.md
+    Unit("mfma block-scaled", (*_OCP, E2M1), _MX),
     Unit("mfma fp8", _OCP, mixed=True),
     *_MFMA,
 )
@@ -143,7 +141,7 @@ def _detect(backend: str, index: int) -> Gpu:
 
 
 def _runs_on(gpu: Gpu, arch: str) -> bool:
-    """NVIDIA's driver compiles PTX for later GPUs too, but Triton's instructions belong to one architecture."""
-    if gpu.backend != "cuda" or any(unit.triton for unit in gpu.units):
+    """NVIDIA's driver compiles PTX for later GPUs too, unless it has an instruction of one architecture."""
+    if gpu.backend != "cuda" or any(unit.exclusive for unit in gpu.units):
         return gpu.arch == arch
     return int(gpu.arch.removeprefix("sm_")) <= int(arch.removeprefix("sm_"))

@@ -10,7 +10,6 @@ from support.gpu.builds import build
 import scaledmm
 from scaledmm.importer.custom_ops.checkpoints import linear
 from scaledmm.importer.custom_ops.quantisers import quantise
-from scaledmm.kernels.gpu import triton
 from scaledmm.reference.product import Factor, Product
 
 F32, BF16 = torch.float32, torch.bfloat16
@@ -83,11 +82,9 @@ def test_subnormal_activations_count_with_pairs_of_bfloat16(name):
 
 
 @pytest.mark.parametrize("rows", [3, 65])
-@pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx942", "cuda:sm_89 without Triton"])
+@pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx942", "cuda:sm_89"])
 @pytest.mark.always("sm_90-3")
-def test_no_sum_overflows_on_a_gpu(target, rows, tmp_path, monkeypatch):
-    target, *without = target.split()
-    monkeypatch.setattr(triton, "is_installed", lambda: not without)
+def test_no_sum_overflows_on_a_gpu(target, rows, tmp_path):
     x = activations(rows)
     made = build(tmp_path, torch.export.export(Layers(ON_GPUS), (x,)), target)
     for layer, got in zip(ON_GPUS, simulation.run(made.folder, [(x,)], target).results[0], strict=True):

@@ -78,16 +78,13 @@ def test_a_narrow_accumulator_states_its_bound():
     assert [kernel.sum_error for kernel in kernels] == [2**-10, 2**-7, 2**-9, 0]
 
 
-def test_without_triton_long_sums_are_narrow_only_if_the_call_allows_it(monkeypatch):
-    monkeypatch.setitem(sys.modules, "triton", None)
-    assert [select("l4", k=512, fast_accum=fast).sum_error for fast in (False, True)] == [0, 2**-9]
-
-
-def test_without_triton_a_quantiser_is_left_to_a_pass_of_its_own(monkeypatch):
+@pytest.mark.parametrize(("target", "extra"), [("h100", "cuda"), ("mi355x", "rocm")])
+def test_without_triton_no_matmul_is_tuned(target, extra, monkeypatch):
     quantiser = Quantiser("torchao.fp8_row", BF16)
-    assert select("h100", quantiser=quantiser).name == "wgmma fp8 by Triton"
+    assert select(target, quantiser=quantiser).name.endswith("fp8 by Triton")
     monkeypatch.setitem(sys.modules, "triton", None)
-    assert isinstance(select("h100", quantiser=quantiser), NoKernel)
+    refusal = NoKernel(f"it needs Triton: install scaledmm[{extra}]")
+    assert select(target, quantiser=quantiser) == select(target) == refusal
 
 
 def test_the_command_lists_every_target(capsys):

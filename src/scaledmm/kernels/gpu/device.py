@@ -5,7 +5,7 @@ from __future__ import annotations
 from scaledmm.core.options import Options
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program
-from scaledmm.targets.gpu import BY_NAME, Gpu
+from scaledmm.targets.gpu import BY_NAME
 
 # The first version of PTX that has each architecture. IREE's runtime needs a driver that reads 7.3 in any case.
 _OLDEST_PTX = {"sm_80": 73, "sm_86": 73, "sm_89": 78, "sm_90": 78, "sm_100": 86, "sm_120": 87}
@@ -31,17 +31,12 @@ def describe_device(program: Program, options: Options) -> None:
     """Describes the GPU in the module, where IREE has no description of its own or a wrong one."""
     gpu = BY_NAME.get(options.target.name)
     if gpu is not None and gpu.described:
-        device = mlir.Attribute.parse(_DEVICES[gpu.backend].format(arch=gpu.arch, ptx=_ptx_version(program, gpu)))
+        device = mlir.Attribute.parse(_DEVICES[gpu.backend].format(arch=gpu.arch, ptx=_OLDEST_PTX.get(gpu.arch)))
         program.module.operation.attributes["hal.device.targets"] = mlir.ArrayAttr.get([device])
 
 
-def compiler_flags(program: Program, options: Options) -> list[str]:
+def compiler_flags(options: Options) -> list[str]:
     """Left alone, IREE asks for a newer PTX than common drivers read."""
     if options.target.backend != "cuda":
         return []
-    return [f"--iree-cuda-target-features=+ptx{_ptx_version(program, BY_NAME[options.target.name])}"]
-
-
-def _ptx_version(program: Program, gpu: Gpu) -> int:
-    used = [unit.ptx for unit in gpu.units if any(unit.name in call["kernel"] for call in program.calls)]
-    return max([_OLDEST_PTX.get(gpu.arch, 0), *used])
+    return [f"--iree-cuda-target-features=+ptx{_OLDEST_PTX[options.target.arch]}"]

@@ -17,7 +17,6 @@ from scaledmm.ir import dialect
 from scaledmm.ir.program import Program
 from scaledmm.kernels.codecs import NAN_SCALE
 from scaledmm.kernels.exact import BIAS
-from scaledmm.kernels.gpu import triton
 from scaledmm.kernels.gpu.matmul.plan import ScalePlacement, make_plans
 from scaledmm.ops import registry
 from scaledmm.ops.grouped_matmul import GroupedMatmul
@@ -29,13 +28,14 @@ _LEAST, _LARGEST = BIAS - 100, BIAS + 16
 
 
 def mark_extreme_scales(program: Program, options: Options) -> None:
-    if options.target.backend not in ("cuda", "rocm") or options.kernels != "tuned":
+    gpu = BY_NAME.get(options.target.name)
+    if gpu is None or not gpu.units or options.kernels != "tuned":
         return
     for operation in program.operations(dialect.MATMUL, registry.GROUPED_MATMUL.ir_name):
         description, arguments = dialect.description_of(operation), dialect.arguments_of(operation)
         is_grouped = isinstance(description, GroupedMatmul)
         matmul = description.each if is_grouped else description
-        plans = make_plans(matmul, BY_NAME[options.target.name].units, triton.is_installed())
+        plans = make_plans(matmul, gpu.units)
         if description.is_empty or not any(plan.e8m0_sides(ScalePlacement.ELEMENTS) for plan in plans.values()):
             continue
         weights = {role: program.weights[name] for role, x in arguments.items() if (name := dialect.weight_name(x))}

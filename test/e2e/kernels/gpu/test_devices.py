@@ -46,11 +46,13 @@ def test_a_missing_driver_is_named(for_hopper, monkeypatch):
         scaledmm.load(for_hopper)
 
 
-def test_without_triton_the_kernel_is_irees_and_says_so(tmp_path, monkeypatch):
+@pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx950"])
+@pytest.mark.always("sm_90")
+def test_without_triton_the_kernel_is_portable_and_says_so(target, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    made = build(tmp_path, exported(MODULE), "h100")
-    assert made.labels() == ["mma.sync bf16 (a faster kernel needs Triton: install scaledmm[cuda])"]
-    assert_all_within_bound(simulation.run(made.folder, [MODULE.inputs()], "cuda:sm_90").results[0], MODULE.calls)
+    made, extra = build(tmp_path, exported(MODULE), target), target.partition(":")[0]
+    assert made.labels() == [f"portable (no tuned kernel: it needs Triton: install scaledmm[{extra}])"]
+    assert_all_within_bound(simulation.run(made.folder, [MODULE.inputs()], target).results[0], MODULE.calls)
 
 
 def test_a_crash_of_triton_is_an_error_with_a_reproducer(tmp_path, monkeypatch):

@@ -6,8 +6,6 @@ from support.gpu import simulation
 from support.gpu.builds import build
 from support.tosa_tools import NUMPY
 
-from scaledmm.kernels.gpu import triton
-
 ONLY_IN_TOSA = ("f6E2M3FN", "f6E3M2FN", "!tosa.mxint8")
 N, K = 32, 128
 
@@ -34,13 +32,9 @@ def matmuls(cases):
     return "\n".join([f"func.func @main({', '.join(parameters)}) -> ({', '.join(results)}) {{", *lines, "}"])
 
 
-@pytest.mark.parametrize(
-    "target", ["cuda:sm_80", "cuda:sm_90", "cuda:sm_100", "rocm:gfx950", "rocm:gfx1201", "cuda:sm_89 without Triton"]
-)
+@pytest.mark.parametrize("target", ["cuda:sm_80", "cuda:sm_90", "cuda:sm_100", "rocm:gfx950", "rocm:gfx1201"])
 @pytest.mark.always("sm_80")
-def test_fp6_and_mxint8_with_few_rows_and_many(target, tmp_path, monkeypatch):
-    target, *without = target.split()
-    monkeypatch.setattr(triton, "is_installed", lambda: not without)
+def test_fp6_and_mxint8_with_few_rows_and_many(target, tmp_path):
     cases, random = [(element, m) for element in ONLY_IN_TOSA for m in (3, 65)], np.random.default_rng(0)
     (tmp_path / "m.mlir").write_text(matmuls(cases))
     made = build(tmp_path, tmp_path / "m.mlir", target)

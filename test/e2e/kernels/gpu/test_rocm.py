@@ -1,18 +1,13 @@
 """AMD code objects run through IREE's HIP driver, on a stub and an interpreter, against the reference."""
 
 import functools
-import re
-import shlex
-import shutil
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 from support import torchao_models
 from support.architectures import tokens
-from support.calls import E4M3, E5M2, RECIPES, Matmuls, draw
+from support.calls import E5M2, RECIPES, Matmuls, draw
 from support.checkpoints import eager_logits, error, random_model
 from support.gpu import simulation
 from support.gpu.builds import assert_all_within_bound, build, exported
@@ -151,23 +146,3 @@ def test_a_kernel_from_tritons_cache_is_the_same(tmp_path, monkeypatch):
         made = build(folder, exported(small_calls("mxfp8")), "rocm:gfx950")
         modules.append((made.folder / "module.vmfb").read_bytes())
     assert modules[0] == modules[1]
-
-
-def test_without_triton_gfx950_keeps_to_irees_kernels_and_says_so(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "triton", None)
-    module = small_calls("mxfp8", "1x128_128x128", element=E4M3)
-    made = build(tmp_path, exported(module), "rocm:gfx950")
-    remark = "(a faster kernel needs Triton: install scaledmm[rocm])"
-    assert [x.partition(" (slower")[0] for x in made.labels()] == [f"mfma bf16 {remark}", f"mfma fp8 {remark}"]
-    assert_runs_right(made, module, "rocm:gfx950")
-
-
-def test_iree_still_puts_mxfp8_in_the_wrong_lanes_on_gfx950(tmp_path):
-    """Runs the commands at the top of the reproducer. Once this fails with 16, IREE's kernel can serve MXFP8."""
-    reproducer = Path(shutil.copy(Path(__file__).parents[4] / "docs/reproducers/gfx950_mxfp8.mlir", tmp_path))
-    machine = simulation.Machine("rocm:gfx950")
-    machine.environment["IREE_HIP_DYLIB_PATH"] = f"file:{machine.environment['LD_LIBRARY_PATH']}/libamdhip64.so.7"
-    for tool, *arguments in map(shlex.split, re.findall(r"// +(iree-.*)", reproducer.read_text())):
-        done = machine.run([Path(sys.executable).with_name(tool), *arguments], cwd=tmp_path)
-        assert done.returncode == 0, done.stdout
-    assert re.findall(r"\d+", done.stdout.partition("16x16xf32=")[2]) == ["64"] * 256

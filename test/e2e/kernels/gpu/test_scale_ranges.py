@@ -14,7 +14,6 @@ from scaledmm import targets
 from scaledmm.core.options import Options
 from scaledmm.driver import inspection
 from scaledmm.importer.custom_ops.checkpoints import linear
-from scaledmm.kernels.gpu import triton
 from scaledmm.reference.linears import read_weight_only
 
 F32, BF16, K, RULE = torch.float32, torch.bfloat16, 128, "torchao.mxfp4_rceil"
@@ -37,19 +36,12 @@ def cancelling(recipe, m, **types):
     return call
 
 
-def use(target, monkeypatch):
-    target, *without = target.split()
-    monkeypatch.setattr(triton, "is_installed", lambda: not without)
-    return target
-
-
-TARGETS = ["cuda:sm_80", "cuda:sm_90", "rocm:gfx90a", "rocm:gfx942", "rocm:gfx1201", "cuda:sm_89 without Triton"]
+TARGETS = ["cuda:sm_80", "cuda:sm_90", "rocm:gfx90a", "rocm:gfx942", "rocm:gfx1201", "cuda:sm_89"]
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.always("sm_90", "without")
-def test_scales_that_cancel_with_few_rows_and_many(target, tmp_path, monkeypatch):
-    target = use(target, monkeypatch)
+@pytest.mark.always("sm_90")
+def test_scales_that_cancel_with_few_rows_and_many(target, tmp_path):
     module = Matmuls([cancelling("mxfp4", 5), cancelling("mxfp8", 65, a=E5M2)], ["b", ""])
     made = build(tmp_path, module.export(), target)
     assert_all_within_bound(simulation.run(made.folder, [module.inputs()], target).results[0], module.calls)
@@ -91,11 +83,11 @@ class Linears(torch.nn.ModuleList):
 
 
 @pytest.mark.parametrize("m", [5, 65])
-@pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx942", "cuda:sm_89 without Triton"])
+@pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx942", "cuda:sm_89"])
 @pytest.mark.always("sm_90-5")
-def test_linears_whose_activations_make_up_for_the_weight(target, m, tmp_path, monkeypatch):
+def test_linears_whose_activations_make_up_for_the_weight(target, m, tmp_path):
     """The last one is ordinary, and its quantiser rounds some values up to 2^128."""
-    target, huge, tiny = use(target, monkeypatch), of_size(m, 3.3e38), of_size(m, 2.0**-100)
+    huge, tiny = of_size(m, 3.3e38), of_size(m, 2.0**-100)
     layers = Linears([Linear(0), Linear(254), Linear(254, dtype=F32), Linear(254, RULE), Linear(100, RULE)])
     inputs = huge, tiny, tiny.clone(), tiny.clone(), huge.clone()
     made = build(tmp_path, torch.export.export(layers, inputs), target)

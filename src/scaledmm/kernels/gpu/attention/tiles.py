@@ -19,8 +19,8 @@ class AttentionTile:
 
 
 def refusal(gpu: Gpu, dtype: DType, head_dim: int) -> NoKernel | None:
-    if not triton.is_installed():
-        return NoKernel(f"it needs Triton: install scaledmm[{gpu.backend}]")
+    if missing := triton.refusal(gpu):
+        return missing
     if dtype != F32 and not any(unit.elements == (dtype,) for unit in gpu.units):
         return NoKernel(f"the matrix units flush the subnormals of {dtype.name}")
     # Waves of 32 lanes on AMD have too few registers for wide heads, and gfx11 holds each operand twice.

@@ -28,8 +28,8 @@ _DECODING_TILES = {True: Tile(64, 16, 64, 4, 3), False: Tile(128, 64, 64, 4, 2)}
 
 def select(grouped: GroupedMatmul, target: Target) -> Kernel | NoKernel:
     gpu, matmul = BY_NAME[target.name], grouped.matmul
-    if not triton.is_installed():
-        return NoKernel(f"it needs Triton: install scaledmm[{gpu.backend}]")
+    if missing := triton.refusal(gpu):
+        return missing
     if matmul.n is None:
         return NoKernel("N is dynamic")
     if not all(side.element.encoding for side in (matmul.a, matmul.b)):

@@ -40,7 +40,7 @@ def arrange_b(plan: GpuPlan, arguments: Arguments) -> DeviceOperand:
     given = {role: arguments[role] for role in (Role.B, Role.B_SCALE) if role in arguments}
     if len(sizes := tensors.sizes(given[Role.B])) == 3:  # it has not been packed
         given[Role.B] = tensors.reshape(given[Role.B], [sizes[0] * sizes[1], sizes[2]])
-    return operands.arrange_b(plan, given, None)
+    return operands.arrange_b(plan, given)
 
 
 def arrange_a(grouped: GroupedMatmul, plan: GpuPlan, arguments: Arguments) -> DeviceOperand:
@@ -51,7 +51,7 @@ def arrange_a(grouped: GroupedMatmul, plan: GpuPlan, arguments: Arguments) -> De
         elements, scales = quantise(elements, a.quantiser, a, arguments.get(Role.A_CALIBRATION), groups)
     elif a.scale and scales is not None and not _is_by_row(a.scale):
         operand = _laid_out(operand, _swizzled_by_group(a.scale, grouped.matmul.k, arguments))
-    return operands.arrange(plan, operand, elements, scales, None)
+    return operands.arrange(plan, operand, elements, scales)
 
 
 def _is_by_row(scale: Scale) -> bool:

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from scaledmm.formats.dtypes import I8
 from scaledmm.ir.values import Value
 from scaledmm.kernels.gpu import triton
-from scaledmm.kernels.gpu.matmul import activations, by_triton, contraction, operands, streaming, tiles
+from scaledmm.kernels.gpu.matmul import activations, by_triton, operands, streaming, tiles
 from scaledmm.kernels.gpu.matmul.labels import remark, sum_error, unit_names
-from scaledmm.kernels.gpu.matmul.plan import Generator, GpuPlan, make_plans
+from scaledmm.kernels.gpu.matmul.plan import GpuPlan, make_plans
 from scaledmm.kernels.gpu.matmul.product import Product
 from scaledmm.kernels.kernel import Inline, Kernel, NoKernel, Rows, Site
 from scaledmm.ops.matmul import Matmul, Role
@@ -20,34 +20,30 @@ from scaledmm.targets.gpu import BY_NAME
 
 def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
     gpu = BY_NAME[target.name]
+    if missing := triton.refusal(gpu):
+        return missing
     if I8 in (matmul.a.element, matmul.b.element):
         return NoKernel("GPU kernels do not take int8")
-    plans = make_plans(matmul, gpu.units, triton.is_installed())
-    by_iree = any(plan.generator is Generator.IREE for plan in plans.values())
-    quantises_a = not by_iree and all(map(activations.can_quantise, plans.values())) if matmul.a.quantiser else True
-    if matmul.b.quantiser or not quantises_a:
+    plans = make_plans(matmul, gpu.units)
+    if matmul.b.quantiser or (matmul.a.quantiser and not all(map(activations.can_quantise, plans.values()))):
         return NoKernel("this kernel does not quantise")
     name = unit_names(plans.values())
-    if plans != make_plans(matmul, gpu.units):
-        name += f" (a faster kernel needs Triton: install scaledmm[{gpu.backend}])"
     name += "".join(f", {tile}" for few in plans if (tile := tiles.from_users_table(plans[few], target, few)))
     name += remark(matmul)
     build, packing = Inline(functools.partial(_build, plans, target)), operands.packing(next(iter(plans.values())))
-    return Kernel(name, build, packing, sum_error=sum_error(plans.values()), wide_indices=not by_iree)
+    return Kernel(name, build, packing, sum_error=sum_error(plans.values()), wide_indices=True)
 
 
 def _build(plans: dict[bool, GpuPlan], target: Target, site: Site, arguments: Mapping[Role, Value]) -> list[Value]:
     matmul, gpu = next(iter(plans.values())).matmul, BY_NAME[target.name]
     rows = site.rows.given(matmul.m)
     plan = plans[few := rows is not Rows.MANY]
-    if plan.generator is Generator.IREE:
-        return [contraction.build(plan, arguments, few)]
-    sides = activations.prepared(plan, gpu, site, arguments), operands.arrange_b(plan, arguments, None)
+    sides = activations.prepared(plan, gpu, site, arguments), operands.arrange_b(plan, arguments)
     # The sum of a split matmul joins the launch that reads it. The last one has none, and has had its two launches.
     splits = few and not (site.last and matmul.a.quantiser)
     measured = tiles.from_users_table(plan, target, few)
     choices = [measured] if measured else tiles.choices(plan, gpu, few)
-    if plan.generator is Generator.STREAMING:
+    if plan.streams:
         return [streaming.build(Product(plan, gpu, choices[0], rows, *sides, arguments, splits))]
     products = [Product(plan, gpu, tile, rows, *sides, arguments, splits) for tile in choices]
     return [triton.first_that_fits(products, by_triton.build)]

@@ -94,7 +94,7 @@ def _converted(plan: GpuPlan, form: _Form, elements: Value, scales: Value | None
     """From an A that is quantised already."""
     a, count, decoded = form.given, tensors.dim(elements, 0), form.decoded
     if decoded is None:
-        return operands.arrange(plan, a, elements, scales, None)
+        return operands.arrange(plan, a, elements, scales)
 
     def element(row: Value, place: Value) -> Value:
         column = form.column(place).min(form.k - 1)
@@ -105,7 +105,7 @@ def _converted(plan: GpuPlan, form: _Form, elements: Value, scales: Value | None
             value *= codecs.decode(tensors.extract(scales, offset), a.scale.dtype) * (1 / form.shift)
         return narrowed(select(form.column(place) < form.k, value, 0.0), decoded).bitcast(storage(decoded))
 
-    kept = None if form.folded else operands.arrange_scales(plan, a, scales, count, None)
+    kept = None if form.folded else operands.arrange_scales(plan, a, scales, count)
     return DeviceOperand(form.operand, tensors.generate([count, form.padded_k], storage(decoded), element), kept)
 
 

@@ -28,7 +28,7 @@ def sum_error(plans: Collection[GpuPlan]) -> float:
 def _unit_name(plan: GpuPlan) -> str:
     if plan.unit is None:
         return "float32, as no 16-bit type holds both operands"
-    return f"{plan.unit.name} by Triton" if plan.by_triton else plan.unit.name
+    return plan.unit.name if plan.streams else f"{plan.unit.name} by Triton"
 
 
 def _kept_bits(plan: GpuPlan) -> int:

@@ -20,7 +20,7 @@ from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import Type
 from scaledmm.ir.values import Value, as_value, select
 from scaledmm.kernels.gpu.matmul import flow
-from scaledmm.kernels.gpu.matmul.plan import GpuPlan, ScalePlacement, padded_rows
+from scaledmm.kernels.gpu.matmul.plan import GpuPlan, ScalePlacement
 from scaledmm.kernels.kernel import Packing
 from scaledmm.ops.matmul import Matmul, Role
 
@@ -29,7 +29,7 @@ _ALIGNMENT = 256  # of the scales in a packed weight, so that a kernel can bind 
 
 @dataclass(frozen=True)
 class DeviceOperand:
-    """One operand, with as many rows as its kernel asked for. Padding is zero."""
+    """One operand. Padding is zero."""
 
     operand: Operand
     elements: Value  # [rows, padded stored K]
@@ -49,48 +49,37 @@ def is_single(scale: Scale) -> bool:
     return scale.block_rows is None and scale.block_k is None
 
 
-def padded_matrix(source: Value, rows: Size, columns: int) -> Value:
-    """`source` with zeros below it and to its right."""
-    have_rows, have_columns = tensors.sizes(source)
-    if have_columns == columns and _same(rows, source):
+def arrange(plan: GpuPlan, operand: Operand, elements: Value, scales: Value | None) -> DeviceOperand:
+    """An operand as it was passed."""
+    padded = _padded(elements, plan.padded_k // operand.element.per_byte)
+    return DeviceOperand(operand, padded, arrange_scales(plan, operand, scales, tensors.dim(elements, 0)))
+
+
+def _padded(source: Value, columns: int) -> Value:
+    rows, have = tensors.sizes(source)
+    if have == columns:
         return source
 
     def element(row: Value, column: Value) -> Value:
-        found = tensors.extract(source, flow.clamped(row, have_rows), flow.clamped(column, have_columns))
-        return select((row < have_rows) & (column < have_columns), found, 0)
+        return select(column < have, tensors.extract(source, row, flow.clamped(column, have)), 0)
 
     return flow.gather([rows, columns], source.type.element, element)
 
 
-def _same(rows: Size, source: Value) -> bool:
-    return isinstance(rows, int) and rows == source.type.shape[0]
-
-
-def arrange(plan: GpuPlan, operand: Operand, elements: Value, scales: Value | None, rows: Size | None) -> DeviceOperand:
-    """An operand as it was passed, padded to `rows` rows. None keeps the rows that it has."""
-    have, columns = tensors.dim(elements, 0), plan.padded_k // operand.element.per_byte
-    same, wanted = rows is None or _same(rows, elements), have if rows is None else rows
-    if not same or elements.type.shape[1] != columns:
-        elements = padded_matrix(elements, wanted, columns)
-    return DeviceOperand(operand, elements, arrange_scales(plan, operand, scales, have, None if same else rows))
-
-
-def arrange_scales(
-    plan: GpuPlan, operand: Operand, scales: Value | None, have: Size, rows: Size | None
-) -> Value | None:
+def arrange_scales(plan: GpuPlan, operand: Operand, scales: Value | None, rows: Size) -> Value | None:
     if scales is None or operand.scale is None:
         return None
-    shape = _scale_shape(plan, operand, have if rows is None else rows)
-    if is_single(operand.scale) or (rows is None and _is_plain(plan, operand)):
+    shape = _scale_shape(plan, operand, rows)
+    if _is_plain(plan, operand):
         return tensors.reshape(scales, shape)
-    return _gather_scales(plan, operand.scale, scales, have, shape)
+    return _gather_scales(plan, operand.scale, scales, shape)
 
 
-def arrange_b(plan: GpuPlan, arguments: Mapping[Role, Value], rows: Size | None) -> DeviceOperand:
-    """As `arrange`, except that a packed B has `padded_rows`, whatever `rows` is."""
+def arrange_b(plan: GpuPlan, arguments: Mapping[Role, Value]) -> DeviceOperand:
+    """As `arrange`, unless B was packed at compile time."""
     operand = plan.matmul.b
     if not _needs_packing(plan):
-        return arrange(plan, operand, arguments[Role.B], arguments.get(Role.B_SCALE), rows)
+        return arrange(plan, operand, arguments[Role.B], arguments.get(Role.B_SCALE))
     parts = [
         flow.view(tensors.part(arguments[Role.B], [piece.start], [piece.nbytes]), piece.shape, storage(piece.dtype))
         for piece in _pieces(plan)
@@ -112,12 +101,12 @@ def _is_plain(plan: GpuPlan, operand: Operand) -> bool:
     return scale.layout == PLAIN and scale.block_rows == 1 and columns == _scale_shape(plan, operand, 1)[1]
 
 
-def _gather_scales(plan: GpuPlan, scale: Scale, stored: Value, rows: Size, shape: list[Size]) -> Value:
+def _gather_scales(plan: GpuPlan, scale: Scale, stored: Value, shape: list[Size]) -> Value:
     k, block = plan.matmul.k, plan.block or 1
 
     def element(row: Value, column: Value) -> Value:
         own_block = flow.clamped(column * block, k) // (scale.block_k or k)
-        found = tensors.extract(stored, scale.offset(flow.clamped(row, rows), own_block, as_value(rows), k))
+        found = tensors.extract(stored, scale.offset(row, own_block, as_value(shape[0]), k))
         return select(column * block < k, found, 0)
 
     return flow.gather(shape, stored.type.element, element)
@@ -138,7 +127,7 @@ class _Piece:
 
 def _pieces(plan: GpuPlan) -> list[_Piece]:
     assert plan.matmul.n is not None
-    operand, count = plan.matmul.b, padded_rows(plan.matmul.n)
+    operand, count = plan.matmul.b, plan.matmul.n
     pieces = [_Piece(operand.element, (count, plan.padded_k // operand.element.per_byte))]
     if operand.scale:
         shape = tuple(size for size in _scale_shape(plan, operand, count) if isinstance(size, int))
@@ -150,7 +139,7 @@ def _needs_packing(plan: GpuPlan) -> bool:
     matmul = plan.matmul
     if not matmul.b.constant or matmul.n is None:
         return False
-    return padded_rows(matmul.n) != matmul.n or plan.padded_k != matmul.k or not _is_plain(plan, matmul.b)
+    return plan.padded_k != matmul.k or not _is_plain(plan, matmul.b)
 
 
 def packing(plan: GpuPlan) -> Packing | None:

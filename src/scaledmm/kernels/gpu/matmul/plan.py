@@ -26,18 +26,12 @@ class ScalePlacement(enum.Enum):
     UNIT = "the instruction applies the scale"
 
 
-class Generator(enum.Enum):
-    TRITON = enum.auto()
-    STREAMING = enum.auto()  # our own kernel, for few rows that must be decoded
-    IREE = enum.auto()
-
-
 @dataclass(frozen=True)
 class GpuPlan:
     matmul: Matmul
     unit: Unit | None  # None if no unit takes the operands exactly, which leaves float32 arithmetic
     decoded: DType | None  # what the operands are decoded to, unless the unit takes their bytes
-    generator: Generator = Generator.TRITON
+    streams: bool = False  # whether the kernel is `streaming.py`, for few rows that must be decoded, and not Triton's
 
     def scaling(self, operand: Operand) -> ScalePlacement:
         if operand.scale is None:
@@ -80,38 +74,25 @@ class GpuPlan:
         return math.gcd(*_blocks(self.matmul)) or None
 
     @property
-    def by_triton(self) -> bool:
-        return self.generator is Generator.TRITON
-
-    @property
     def interleaved(self) -> bool:
         """Whether each eight values along K are taken in the order 0, 4, 1, 5 and so on, as FP4 decodes fastest."""
         return self.matmul.b.element == E2M1 and self.decoded in (BF16, F16)
 
     @property
     def promotes(self) -> bool:
-        return self.unit is not None and self.unit.narrow_sums and self.by_triton and not self.matmul.fast_accum
+        return self.unit is not None and self.unit.narrow_sums and not self.matmul.fast_accum
 
     @property
     def padded_k(self) -> int:
         return round_up(self.matmul.k, math.lcm(_K_MULTIPLE, self.block or 1))
 
 
-def padded_rows(size: int) -> int:
-    """A static M or N that IREE can divide into tiles of a unit."""
-    return size if size % 32 == 0 else round_up(size, 16 if size <= FEW_ROWS else 64)
-
-
-def make_plans(matmul: Matmul, units: tuple[Unit, ...], has_triton: bool = True) -> dict[bool, GpuPlan]:
+def make_plans(matmul: Matmul, units: tuple[Unit, ...]) -> dict[bool, GpuPlan]:
     """The plans for few rows (True) and for many, as far as M can be either. They read B in the same form."""
-    # Only Triton's kernel moves narrow sums into float32 as it goes, unless each block's sum is scaled anyway.
-    may_be_narrow = matmul.fast_accum or 0 < math.gcd(*_blocks(matmul)) <= PROMOTE_EVERY
-    usable = [unit for unit in units if has_triton or (not unit.triton and (may_be_narrow or not unit.narrow_sums))]
-    plan = replace(make_plan(matmul, usable), generator=Generator.TRITON if has_triton else Generator.IREE)
-    for_few = plan
+    for_few = plan = make_plan(matmul, units)
     if plan.unit and plan.decoded:
-        unit = next(unit for unit in units if unit.elements == plan.unit.elements and not unit.triton)
-        for_few = replace(plan, unit=unit, generator=Generator.STREAMING)
+        unit = next(unit for unit in units if unit.elements == plan.unit.elements and not unit.exclusive)
+        for_few = replace(plan, unit=unit, streams=True)
     cases = (True, False) if matmul.m is None else (matmul.m <= FEW_ROWS,)
     return {few: for_few if few else plan for few in cases}
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from scaledmm.core.signature import FEW_ROWS
 from scaledmm.core.tuning import Tile, Tuned
-from scaledmm.kernels.gpu.matmul.plan import PROMOTE_EVERY, Generator, GpuPlan
+from scaledmm.kernels.gpu.matmul.plan import PROMOTE_EVERY, GpuPlan
 from scaledmm.ops.matmul import recipe_name
 from scaledmm.targets import Target
 from scaledmm.targets.gpu import BY_NAME, Gpu
@@ -46,7 +46,7 @@ def from_users_table(plan: GpuPlan, target: Target, few_rows: bool) -> Tile | No
     """That of the nearest shape, among the tiles that suit this matmul."""
     matmul = plan.matmul
     rows = [row for row in target.tuning if row.recipe == recipe_name(matmul) and (row.m <= FEW_ROWS) == few_rows]
-    if not rows or plan.generator is Generator.IREE:
+    if not rows:
         return None
     suitable = choices(plan, BY_NAME[target.name], few_rows)
 
@@ -60,7 +60,7 @@ def from_users_table(plan: GpuPlan, target: Target, few_rows: bool) -> Tile | No
 def choices(plan: GpuPlan, gpu: Gpu, few_rows: bool) -> list[Tile]:
     kernel = _kernel(plan, few_rows)
     tiles = list(next(x.tiles for x in _TABLE if x.kernel == kernel and gpu.target.name.startswith(x.gpus)))
-    if plan.generator is Generator.STREAMING:
+    if plan.streams:
         # Wide weights and the scales of block sums take the registers that a second step in flight would need.
         crowded = plan.sums_blocks or not plan.matmul.b.element.low_precision
         return list(dict.fromkeys(replace(tile, stages=1) if crowded else tile for tile in tiles))
@@ -76,7 +76,7 @@ def choices(plan: GpuPlan, gpu: Gpu, few_rows: bool) -> list[Tile]:
 
 
 def _kernel(plan: GpuPlan, few_rows: bool) -> str:
-    if plan.generator is Generator.STREAMING:
+    if plan.streams:
         return "streaming"
     if plan.unit is None:
         return "float32 few" if few_rows else "float32"

@@ -3,7 +3,7 @@
 Write the kernel in `sources/`, and call `launch` where the op's kernel is being built.
 """
 
-from scaledmm.kernels.gpu.triton.compiler import Source, is_installed
+from scaledmm.kernels.gpu.triton.compiler import Source, refusal
 from scaledmm.kernels.gpu.triton.embedding import Input, Output, first_that_fits, launch
 
-__all__ = ["Input", "Output", "Source", "first_that_fits", "is_installed", "launch"]
+__all__ = ["Input", "Output", "Source", "first_that_fits", "launch", "refusal"]

@@ -14,6 +14,8 @@ from pathlib import Path
 
 from scaledmm import subprocesses
 from scaledmm.errors import CompilerError
+from scaledmm.kernels.kernel import NoKernel
+from scaledmm.targets.gpu import Gpu
 
 _SCRIPT, _SOURCES = Path(__file__).with_name("compile_kernel.py"), Path(__file__).with_name("sources")
 _SPEC, _CODE, _FACTS = "spec.json", "code", "facts.json"
@@ -35,8 +37,9 @@ class Compiled:
     parameters: int  # those of the source, and the ones that Triton appends
 
 
-def is_installed() -> bool:
-    return importlib.util.find_spec("triton") is not None
+def refusal(gpu: Gpu) -> NoKernel | None:
+    is_installed = importlib.util.find_spec("triton") is not None
+    return None if is_installed else NoKernel(f"it needs Triton: install scaledmm[{gpu.backend}]")
 
 
 @functools.cache
