@@ -43,7 +43,7 @@ from support.calls import RECIPES, Matmuls  # noqa: E402
 from support.gpu import cases  # noqa: E402
 from workloads import SUM_LENGTHS, Workload, long_sums, workloads  # noqa: E402
 
-WHEELS = ("iree-base-runtime", "ml-dtypes", "numpy")
+WHEELS = ("dacite", "iree-base-runtime", "ml-dtypes", "numpy")
 SUPPORT = ("calls.py", "expectations.py", "gpu/cases.py", "gpu/transfers.py")
 CHECKPOINT = TESTS / "fixtures/checkpoints/compressed-tensors-nvfp4"
 
@@ -150,7 +150,7 @@ def main() -> None:
     parser.add_argument("--no-checkpoint", action="store_true", help="leave the language model out")
     parser.add_argument("--python", default="3.12", help="Python's version on the GPU machine")
     parser.add_argument("--machine", default="x86_64", help="its CPU, as `uname -m` names it")
-    parser.add_argument("--no-wheels", action="store_true", help="it has IREE's runtime, NumPy and ml-dtypes already")
+    parser.add_argument("--no-wheels", action="store_true", help="it has IREE's runtime and its three packages already")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         build(arguments, Path(name))

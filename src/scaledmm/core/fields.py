@@ -1,4 +1,4 @@
-"""A checkpoint's JSON files, read with every field's type checked."""
+"""A checkpoint's JSON files, whose errors and refusals name the field."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from scaledmm.core import documents
+from scaledmm.core import documents, records
 from scaledmm.errors import InputError, UnsupportedProgramError
 
 _REQUIRED: Any = object()
-_KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer", float: "a number", bool: "a boolean"}
 
 
 @dataclass(frozen=True)
@@ -25,24 +24,21 @@ class Fields:
     def read(cls, path: Path, optional: bool = False) -> Fields:
         return cls({} if optional and not path.exists() else documents.read_json(path), f"{path}: ")
 
-    def get(self, key: str, *kinds: type, default: Any = _REQUIRED) -> Any:
+    def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
         value = self.values.get(key)
-        if value is None and default is _REQUIRED:
+        if value is not None:
+            records.decode(kind, value, f"{self.place}{key}")
+        elif default is _REQUIRED:
             raise self.invalid(key, "is missing")
-        if value is not None and type(value) not in kinds:
-            raise self.invalid(key, f"is {value!r:.80}, but must be {' or '.join(_KINDS[kind] for kind in kinds)}")
         return default if value is None else value
 
     def child(self, key: str, optional: bool = False) -> Fields:
         return Fields(self.get(key, dict, default={} if optional else _REQUIRED), f"{self.place}{key}.")
 
-    def items(self, key: str, kind: type, default: Any = _REQUIRED) -> list[Any]:
+    def items(self, key: str, kind: Any, default: Any = _REQUIRED) -> list[Any]:
         """A list of values of one type. A lone value counts as a list of one."""
-        found = self.get(key, list, kind, default=default)
-        found = found if isinstance(found, (list, tuple)) else [found]
-        if any(type(item) is not kind for item in found):
-            raise self.invalid(key, f"is {found!r:.80}, but each entry must be {_KINDS[kind]}")
-        return list(found)
+        found = self.get(key, kind | tuple[kind, ...], default=default)
+        return list(found) if isinstance(found, list | tuple) else [found]
 
     def choice(self, key: str, supported: Collection[str], otherwise: str) -> str:
         """One of these words, in any case, and by default the first. `otherwise` names the feature of any other."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import types
-import typing
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar, cast, get_type_hints
+
+import dacite
 
 from scaledmm.errors import InputError
 from scaledmm.formats.dtypes import BY_NAME, DType
@@ -15,7 +15,11 @@ from scaledmm.formats.layouts import LAYOUTS, Layout
 
 _Record = TypeVar("_Record")
 _TABLES: dict[type, Mapping[str, Any]] = {DType: BY_NAME, Layout: LAYOUTS}  # whose rows go by name
-_annotations = functools.cache(typing.get_type_hints)
+# What a hook leaves as text is then refused for its type. To Python, True is a number.
+_HOOKS: dict[type, Any] = {
+    **{kind: lambda name, rows=rows: rows.get(str(name), str(name)) for kind, rows in _TABLES.items()},
+    **dict.fromkeys((int, float), lambda number: str(number) if isinstance(number, bool) else number),
+}
 
 
 def encode(value: Any, terse: bool = False) -> Any:
@@ -38,45 +42,36 @@ def encode(value: Any, terse: bool = False) -> Any:
 
 def decode(kind: type[_Record], data: Any, what: str, *, ignore_unknown: bool = False) -> _Record:
     """The inverse of `encode`. `ignore_unknown` is for files to which a later release may add keys."""
+    config = dacite.Config(type_hooks=_HOOKS, strict=not ignore_unknown)
     try:
-        return typing.cast("_Record", _decode(kind, data, "", ignore_unknown))
-    except ValueError as error:
-        raise InputError(f"{what}: {error}") from None
-    except RecursionError:
-        raise InputError(f"{what} is nested too deeply") from None
+        return cast(
+            "_Record", dacite.from_dict(_holder(cast("Any", kind)), {"value": _with_tuples(data)}, config).value
+        )
+    except dacite.UnexpectedDataError as error:
+        fault = f"{min(error.keys)} is unknown"
+        if error.keys <= data.keys():
+            fault += f"; the keys there are {', '.join(get_type_hints(kind))}"
+    except dacite.MissingValueError as error:
+        fault = f"{_place(error)} is missing"
+    except dacite.WrongTypeError as error:
+        wanted = error.field_type.__name__ if isinstance(error.field_type, type) else error.field_type
+        fault = f"{_place(error)} cannot be {error.value!r:.60}; it must be {wanted}"
+    except (TypeError, ValueError, RecursionError) as error:
+        fault = str(error)
+    raise InputError(f"{what}: {fault}")
 
 
-def _decode(kind: Any, data: Any, place: str, ignore_unknown: bool) -> Any:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if kind is Any or type(data) is kind or (origin is Literal and data in parts):
-        return data
-    if origin in (types.UnionType, typing.Union):
-        if type(data) in parts:
-            return data
-        if parts[1:] == (types.NoneType,):
-            return _decode(parts[0], data, place, ignore_unknown)
-    elif kind in _TABLES:
-        if isinstance(data, str) and data in _TABLES[kind]:
-            return _TABLES[kind][data]
-    elif origin is tuple and isinstance(data, list):
-        return tuple(_decode(parts[0], item, f"{place}[{index}]", ignore_unknown) for index, item in enumerate(data))
-    elif origin is dict and isinstance(data, dict):
-        return {key: _decode(parts[1], item, f"{place}[{key!r}]", ignore_unknown) for key, item in data.items()}
-    elif dataclasses.is_dataclass(kind) and isinstance(data, dict):
-        return _decode_record(kind, data, place, ignore_unknown)
-    raise ValueError(f"{place.lstrip('.') or 'the value'} cannot be {data!r:.60}")
+def _place(error: dacite.DaciteFieldError) -> str:
+    return str(error.field_path).partition(".")[2] or "the value"
 
 
-def _decode_record(kind: Any, data: dict[str, Any], place: str, ignore_unknown: bool) -> Any:
-    annotations, values = _annotations(kind), {}
-    if not ignore_unknown and (unknown := sorted(data.keys() - annotations.keys())):
-        raise ValueError(f"{place}.{unknown[0]} is unknown; the keys there are {', '.join(annotations)}".lstrip("."))
-    for field in dataclasses.fields(kind):
-        annotation = annotations[field.name]
-        if field.name in data:
-            values[field.name] = _decode(annotation, data[field.name], f"{place}.{field.name}", ignore_unknown)
-        elif field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
-            if not (isinstance(annotation, types.UnionType) and isinstance(None, annotation)):
-                raise ValueError(f"{place}.{field.name} is missing".lstrip("."))
-            values[field.name] = None
-    return kind(**values)
+@functools.cache
+def _holder(kind: Any) -> Any:
+    """dacite reads only dataclasses."""
+    return dataclasses.make_dataclass("Holder", [("value", kind)])
+
+
+def _with_tuples(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _with_tuples(item) for key, item in data.items()}
+    return tuple(map(_with_tuples, data)) if isinstance(data, list) else data

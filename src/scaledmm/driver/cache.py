@@ -91,7 +91,7 @@ def _toolchain() -> bytes:
 
 def _admit(entry: Path, root: Path, limit: float) -> None:
     """Moves `entry` in, after evicting its namesake and then the least recently used."""
-    with staging.locked(root, exclusive=True), contextlib.suppress(OSError):
+    with contextlib.suppress(OSError), staging.locked(root, exclusive=True):
         named = (path for path in root.iterdir() if _ENTRY.fullmatch(path.name))
         others = [path for path in named if os.access(path, os.R_OK) and folder.is_model(path)]
         others.sort(key=lambda path: path.stat().st_mtime_ns, reverse=True)

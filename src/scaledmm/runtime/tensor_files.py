@@ -42,7 +42,7 @@ def read(path: Path) -> dict[str, Weight]:
     contents = safetensors.map_file(path)
     if suffix == ".safetensors":
         return safetensors.parse(contents, str(path)).tensors
-    return {"": _npy(contents, str(path), path)} if suffix == ".npy" else _npz(path)
+    return {"": _npy(contents, str(path))} if suffix == ".npy" else _npz(path)
 
 
 def read_inputs(paths: Sequence[Path], specs: Sequence[TensorSpec]) -> list[Array]:
@@ -107,43 +107,24 @@ def _as_input(path: Path, tensor: Weight, spec: TensorSpec) -> Array:
     raise InputError(f"{path}: {host.wrong_dtype(tensor.dtype.name, spec)}")
 
 
-def _npy(contents: safetensors.Contents, what: str, file: Path | None = None) -> Weight:
-    """NumPy maps `file`, where there is one that it can read."""
+def _npy(contents: safetensors.Contents, what: str) -> Weight:
+    """A view of `contents`. `np.load` would ignore what follows an array, and have the user allow pickles."""
     # ml_dtypes' float8_e5m2 is saved as `<f1`, a type that NumPy cannot read back.
-    header = contents[:_NPY_HEADER_BYTES].replace(b"'descr': '<f1'", b"'descr': '|V1'", 1)
-    try:
-        if file and header == contents[:_NPY_HEADER_BYTES]:
-            array = npy.open_memmap(file, "r")
-            end = array.offset + array.nbytes
-        else:
-            stream = io.BytesIO(header + contents[_NPY_HEADER_BYTES:])
-            array, end = npy.read_array(stream, allow_pickle=False), stream.tell()
-    except _NUMPY_ERRORS:
-        end = None
-    if end != len(contents):  # NumPy itself ignores what follows an array
-        raise InputError(f"{what} {_npy_fault(header, len(contents))}")
-    dtype = {**_NATIVE, **_BITS}.get(array.dtype.newbyteorder("<").str)
-    if dtype is None or array.dtype.names:
-        raise InputError(f"{what} holds {array.dtype}; save an array of one of the model's types")
-    safetensors.check_shape(array.shape, what)
-    bits = np.asarray(array).view(np.dtype(dtype.numpy).newbyteorder(array.dtype.byteorder))
-    return in_memory(dtype, bits.astype(dtype.numpy, copy=False))
-
-
-def _npy_fault(header: bytes, size: int) -> str:
-    """Why a file could not be read. NumPy's own messages would have the user allow pickles."""
-    stream = io.BytesIO(header)
+    stream = io.BytesIO(contents[:_NPY_HEADER_BYTES].replace(b"'descr': '<f1'", b"'descr': '|V1'", 1))
     try:
         read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        shape, _, dtype = read_header(stream)
+        shape, column_major, stored = read_header(stream)
     except _NUMPY_ERRORS:
-        return "is not a NumPy array file, or its header is damaged"
-    if dtype.hasobject:
-        return "holds Python objects, which are never unpickled; save an array of one of the model's types"
-    expected = stream.tell() + math.prod(shape) * dtype.itemsize
-    if expected == size:
-        return "has an impossible shape"
-    return f"has {size:,} bytes, but its header makes that {expected:,}; save it again"
+        raise InputError(f"{what} is not a NumPy array file, or its header is damaged") from None
+    dtype = {**_NATIVE, **_BITS}.get(stored.newbyteorder("<").str)
+    if dtype is None or stored.names:
+        held = "Python objects, which are never unpickled" if stored.hasobject else stored
+        raise InputError(f"{what} holds {held}; save an array of one of the model's types")
+    if (size := stream.tell() + math.prod(shape) * stored.itemsize) != len(contents):
+        raise InputError(f"{what} has {len(contents):,} bytes, but its header makes that {size:,}; save it again")
+    safetensors.check_shape(shape, what)
+    bits = np.frombuffer(contents, np.dtype(dtype.numpy).newbyteorder(stored.byteorder), offset=stream.tell())
+    return in_memory(dtype, bits.reshape(shape, order="F" if column_major else "C").astype(dtype.numpy, copy=False))
 
 
 def _npz(path: Path) -> dict[str, Weight]:

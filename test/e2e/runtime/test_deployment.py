@@ -21,7 +21,7 @@ from scaledmm.cli.main import main
 from scaledmm.runtime.artifact import folder
 from scaledmm.runtime.executable import Executable
 
-LIGHT = ("iree-base-runtime", "ml-dtypes", "numpy")
+LIGHT = ("dacite", "iree-base-runtime", "ml-dtypes", "numpy")
 CALL = calls.draw("mxfp4", 5, 32, 64, result=torch.float32)
 MODULE = calls.Matmuls([CALL])
 

@@ -91,7 +91,7 @@ def hub(monkeypatch, tmp_path):
         for name, value in settings.items():
             monkeypatch.setattr(huggingface_hub.constants, name, value)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(client, "_WAITS", (0.001,) * 4)
+        monkeypatch.setattr(client._download.retry, "sleep", lambda seconds: None)
         huggingface_hub.close_session()
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import tenacity
 from huggingface_hub import errors, snapshot_download
 
 from scaledmm.checkpoints.progress import DownloadBar
 from scaledmm.errors import InputError
 
-# The client repeats only some of its requests, so a whole download is tried again. It keeps what it has.
-_WAITS = (1, 2, 4, 8)  # in seconds
 _PASSING_STATUSES = (500, 502, 503, 504)
 _NESTED = "*/*.json"  # the client's * matches a slash too
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
@@ -20,27 +19,26 @@ _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 def fetch(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Path:
     """The folder of one commit, which is named by its hash, with the files that match a pattern."""
-    waits = iter(_WAITS)
-    while True:
-        try:
-            folder = snapshot_download(
-                hub_id,
-                revision=revision,
-                allow_patterns=list(patterns),
-                ignore_patterns=_NESTED,
-                tqdm_class=DownloadBar,
-            )
-            return Path(folder)
-        except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-            if not (_may_pass(error) and (seconds := next(waits, None))):
-                raise InputError(_explained(error, hub_id, revision)) from error
-        time.sleep(seconds)
+    try:
+        wanted = {"revision": revision, "allow_patterns": list(patterns), "ignore_patterns": _NESTED}
+        return Path(_download(hub_id, **wanted, tqdm_class=DownloadBar))
+    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        raise InputError(_explained(error, hub_id, revision)) from error
 
 
 def _may_pass(error: BaseException | None) -> bool:
     if isinstance(error, errors.HfHubHTTPError):
         return error.response.status_code in _PASSING_STATUSES
     return error is not None and _may_pass(error.__cause__)
+
+
+# The client repeats only some of its requests, so a whole download is tried again. It keeps what it has.
+_download: Any = tenacity.retry(
+    retry=tenacity.retry_if_exception(_may_pass),
+    wait=tenacity.wait_exponential(),
+    stop=tenacity.stop_after_attempt(5),
+    reraise=True,
+)(snapshot_download)
 
 
 def _explained(error: Exception, hub_id: str, revision: str | None) -> str:

@@ -111,11 +111,11 @@ def _arguments(config: Fields) -> Arguments:
         raise config.unsupported("type", "integer quantisation, such as GPTQ and AWQ write")
     if not config.get("symmetric", bool, default=True):
         raise config.unsupported("symmetric", "zero points")
-    if config.get("actorder", str, bool, default=False) not in (False, "weight", "static"):
+    if config.get("actorder", str | bool, default=False) not in (False, "weight", "static"):
         raise config.unsupported("actorder", "GPTQ's reordered groups")
     size = config.get("group_size", int, default=0)
     strategy = config.get("strategy", str, default="group" if size > 0 else "channel" if size else "tensor").lower()
-    dynamic = config.get("dynamic", bool, str, default=False)
+    dynamic = config.get("dynamic", bool | str, default=False)
     if dynamic not in (False, "local" if strategy == "tensor_group" else True):
         raise config.unsupported("dynamic", f"this kind of dynamic scale by {strategy}")
     block = [size] if size > 0 else _block_structure(config)

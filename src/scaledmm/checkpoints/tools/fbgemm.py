@@ -13,7 +13,7 @@ _LEAST_BOUND, _LARGEST_BOUND = 1e-12, 3e38
 
 
 def read(config: Fields) -> Quantisation:
-    bound = config.get("activation_scale_ub", float, int, default=_DEFAULT_BOUND)
+    bound = config.get("activation_scale_ub", float, default=_DEFAULT_BOUND)
     if not _LEAST_BOUND <= bound <= _LARGEST_BOUND:
         raise config.invalid("activation_scale_ub", f"is {bound}, but must be from {_LEAST_BOUND} to {_LARGEST_BOUND}")
     scheme = Scheme(FP8_ROW, "fbgemm.fp8_row", calibration=float(bound))

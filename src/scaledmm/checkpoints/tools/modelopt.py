@@ -67,7 +67,7 @@ def _by_layer(layers: Fields) -> SchemeOf:
 
 def _cache(config: Fields) -> CacheScheme | None:
     key = "kv_cache_quant_algo" if config.values.get("kv_cache_quant_algo") else "kv_cache_scheme"
-    asked = config.get(key, str, dict, default="none")
+    asked = config.get(key, str | dict, default="none")
     if isinstance(asked, dict):
         is_fp8 = (asked.get("type"), asked.get("num_bits")) == ("float", 8) and not asked.get("dynamic")
         asked = "fp8" if is_fp8 else "other"

@@ -34,17 +34,18 @@ def current(folder: Path, name: str) -> Path:
 
 
 @contextlib.contextmanager
-def locked(folder: Path, exclusive: bool, wait: bool = True) -> Iterator[bool]:
-    """Keeps readers and writers of a folder apart. Yields whether the lock is held: some file systems have none."""
+def locked(folder: Path, exclusive: bool, wait: bool = True) -> Iterator[None]:
+    """Keeps readers and writers of a folder apart. Where there are no locks a writer fails, so a reader needs none."""
     with contextlib.ExitStack() as stack:
         try:
             descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
             stack.callback(os.close, descriptor)
             fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | (0 if wait else fcntl.LOCK_NB))
-            held = True
-        except OSError:
-            held = False
-        yield held
+        except OSError as error:
+            if exclusive:
+                fault = f"its folder cannot be locked ({error.strerror}), so write to a local disk and copy from there"
+                raise OSError(error.errno, fault) from None
+        yield
 
 
 @contextlib.contextmanager
@@ -142,9 +143,8 @@ def stage(parent: Path) -> Iterator[Path]:
     for abandoned in parent.glob(f"{_STAGE_PREFIX}*"):
         with contextlib.suppress(OSError):
             if any(abandoned.iterdir()):
-                with locked(abandoned, exclusive=True, wait=False) as held:
-                    if held:
-                        shutil.rmtree(abandoned)
+                with locked(abandoned, exclusive=True, wait=False):
+                    shutil.rmtree(abandoned)
     scratch = parent / f"{_STAGE_PREFIX}{secrets.token_hex(8)}"
     scratch.mkdir(mode=0o700)
     try:

@@ -94,7 +94,7 @@ def _special_tokens(config: Fields) -> dict[str, str]:
 def _chat_templates(files: Mapping[str, Contents], config: Fields) -> dict[str, str]:
     if "chat_template.jinja" in files:
         return {"default": _text(files, "chat_template.jinja")}
-    if isinstance(template := config.get("chat_template", str, list, default=[]), str):
+    if isinstance(template := config.get("chat_template", str | tuple, default=[]), str):
         return {"default": template}
     named = [Fields(entry, f"{config.place}chat_template.") for entry in config.items("chat_template", dict, [])]
     return {entry.get("name", str): entry.get("template", str) for entry in named}

@@ -249,3 +249,14 @@ def test_a_killed_writer_leaves_the_model_whole_and_the_next_clears_up(model):
     assert done.returncode == 9 and len(list(model.iterdir())) == len(FILES) + 1
     assert folder.read(model).manifest == before
     assert sorted(folders.contents(folders.write(model))) == sorted(FILES[:3])
+
+
+def test_without_locks_a_model_opens_and_is_not_replaced(model, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    opened = folder.read(model)
+    with pytest.raises(InputError, match=r"cannot be locked .* local disk .* unchanged"):
+        opened.copy_to(model)
+    assert folder.read(model).manifest == opened.manifest

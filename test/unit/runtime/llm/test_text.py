@@ -82,12 +82,13 @@ def test_a_tokenizer_s_class_decides_about_spaces(tmp_path):
     assert old.encode("a <s>b").ids != transformers.AutoTokenizer.from_pretrained(tmp_path).encode("a <s>b")
 
 
-def test_a_tokenizer_with_code_of_its_own_is_taken_as_it_is(tmp_path):
+def test_a_tokenizer_with_code_of_its_own_is_refused(tmp_path):
     save_tokenizer(tmp_path)
     own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}, "trust_remote_code": True}
     edit_json(tmp_path / "tokenizer_config.json", lambda config: config.update(own))
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    assert compiled(tmp_path).encode_chat([{"role": "user", "content": "w5"}], {}) == [1, 10, 5, 11]
+    with pytest.raises(scaledmm.InputError, match=r"(?s)cannot load the tokenizer.*without tokenizer\.json"):
+        compiled(tmp_path)
     assert not (tmp_path / "ran").exists()
 
 
