@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -65,7 +64,7 @@ def from_pretrained(
 def locate(source: Source, revision: str | None = None, quantize: str | None = None) -> Path:
     """The folder of a checkpoint or of a compiled model. No weight is fetched for a config that cannot be compiled."""
     Choices.of(quantize)
-    return sources.locate(source, revision, lambda folder: _compiler("screening").check_config(folder, quantize))
+    return sources.locate(source, revision, lambda folder: _compiler().check_config(folder, quantize))
 
 
 def executable(
@@ -113,9 +112,10 @@ def compile_to(source: Source, folder: Path, options: Options, **choices: object
     _compiler().compile(checkpoint, Path(folder), options, chosen)
 
 
-def _compiler(module: str = "compiling") -> ModuleType:
+def _compiler() -> ModuleType:
     try:
         with patches.torchao_notices_hidden():  # transformers imports torchao
-            return importlib.import_module(f"{__name__}.{module}")
+            from scaledmm.checkpoints import compiling
     except ModuleNotFoundError as error:
         raise InputError(f"compiling a checkpoint needs {error.name}; install scaledmm[checkpoints]") from error
+    return compiling

@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif tosa_op:
         report = compare(trace, tensors, options, tosa_op=tosa_op)
     else:
-        from scaledmm.checkpoints.compiling import decode_step, with_decode_entry
+        from scaledmm.checkpoints.tasks.generation import decode_step, with_decode_entry
 
         assert trace.generation is not None
         report = compare(trace, tensors, with_decode_entry(options), decode_step(tensors, trace.generation.context))

@@ -23,6 +23,7 @@ class Conversion:
     format: Format
     weight_rule: str
     rule: str | None
+    rounding: str = "nearest"  # one of rounding.METHODS
 
     @property
     def lacks_calibration(self) -> bool:

@@ -12,8 +12,7 @@ from scaledmm.formats.operands import Scale
 from scaledmm.formats.rules import RULES
 from scaledmm.importer.custom_ops.checkpoints import linear
 from scaledmm.importer.custom_ops.quantisers import quantise
-
-NV_RANGE = 6.0 * 448.0  # the largest FP4 value times the largest block scale
+from scaledmm.quantisation.weights import NV_RANGE
 
 
 class Linear(torch.nn.Module):

@@ -7,9 +7,9 @@ from support.checkpoints import error
 from torch.export import Dim
 
 import scaledmm
-from scaledmm.checkpoints.files.stored import torch_dtype
 from scaledmm.formats import formats
 from scaledmm.quantisation import layers
+from scaledmm.quantisation.lazy import torch_dtype
 
 N, K = 136, 288  # neither is a multiple of 128
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])

@@ -12,7 +12,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 import scaledmm
 from scaledmm.checkpoints.files.stored import Tensors
-from scaledmm.checkpoints.models.layers import linears
+from scaledmm.checkpoints.models.layers import stored_linears
 from scaledmm.checkpoints.tools import read_quantisation
 from scaledmm.core.fields import Fields
 
@@ -47,7 +47,7 @@ def read(config, folder):
 def run_linear(config, tensors, x, n, folder):
     save_file({f"{LINEAR}.{key}": tensor for key, tensor in tensors.items()}, folder / "model.safetensors")
     stored = Tensors(folder)
-    layer = linears.stored(stored, LINEAR, n, x.shape[1], read(config, folder).scheme_of(LINEAR))
+    layer = stored_linears.stored(stored, LINEAR, n, x.shape[1], read(config, folder).scheme_of(LINEAR))
     stored.check_all_used()
     for key, tensor in layer.tensors.items():
         setattr(layer.module, key, tensor.load())

@@ -7,8 +7,7 @@ import functools
 import math
 import mmap
 import re
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -19,34 +18,10 @@ from scaledmm.core.weights import Weight
 from scaledmm.errors import InputError
 from scaledmm.formats import dtypes
 from scaledmm.formats.dtypes import DType
+from scaledmm.quantisation.lazy import Lazy, torch_dtype
 from scaledmm.runtime.artifact import safetensors
 
 _NAMED_IN_A_MESSAGE = 5
-
-
-@dataclass(frozen=True, eq=False)
-class Lazy:
-    """A tensor that has not been read or computed yet."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    load: Callable[[], torch.Tensor]
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> Lazy:
-        return cls(tensor.dtype, tuple(tensor.shape), lambda: tensor)
-
-    def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Lazy:
-        example = function(torch.empty(self.shape, dtype=self.dtype, device="meta"))
-        return Lazy(example.dtype, tuple(example.shape), lambda: function(self.load()))
-
-    def to(self, dtype: torch.dtype) -> Lazy:
-        return self if dtype == self.dtype else self.map(lambda tensor: tensor.to(dtype))
-
-
-def torch_dtype(dtype: DType) -> torch.dtype:
-    found: torch.dtype = getattr(torch, dtype.name)
-    return found
 
 
 class Tensors:

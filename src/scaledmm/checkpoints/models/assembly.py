@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scaledmm.checkpoints.files.stored import Lazy, Tensors
+from scaledmm.checkpoints.files.stored import Tensors
 from scaledmm.checkpoints.models import configs, skeleton
 from scaledmm.checkpoints.models.layers import caches, rotation
 from scaledmm.checkpoints.models.reader import Reader
@@ -22,6 +22,7 @@ from scaledmm.errors import InputError
 from scaledmm.formats.dtypes import HIGH_PRECISION
 from scaledmm.formats.formats import INT8_ACTIVATIONS
 from scaledmm.ops.cached import MOST_TOKENS
+from scaledmm.quantisation.lazy import Lazy
 from scaledmm.runtime.llm import settings
 
 

@@ -9,17 +9,19 @@ from typing import Any
 
 import torch
 
-from scaledmm.checkpoints.files.stored import Lazy, Tensors
+from scaledmm.checkpoints.files.stored import Tensors
 from scaledmm.checkpoints.models import skeleton
 from scaledmm.checkpoints.models.configs import ModelConfig
-from scaledmm.checkpoints.models.layers import linears
+from scaledmm.checkpoints.models.layers import stored_linears
 from scaledmm.checkpoints.models.layers.attention import KVCache
 from scaledmm.checkpoints.models.layers.experts import ExpertsReader
 from scaledmm.checkpoints.tools.quantisation import Quantisation
 from scaledmm.checkpoints.tools.schemes import Scheme
 from scaledmm.errors import InputError
 from scaledmm.formats.dtypes import HIGH_PRECISION
+from scaledmm.quantisation import linears
 from scaledmm.quantisation.conversions import CONVERSIONS, INT8_HEAD
+from scaledmm.quantisation.lazy import Lazy
 
 _HEAD, _EMBEDDING = "lm_head", "model.embed_tokens"
 # What `model.` and `lm_head` become within a wrapper: as it is published, and as transformers names it now.
@@ -72,7 +74,7 @@ class Reader:
         if scheme := self.scheme_of(name):
             if int8_head:
                 raise InputError("this checkpoint's head is quantised already; leave the option head out")
-            return linears.stored(self.tensors, self.stored(name), n, k, scheme)
+            return stored_linears.stored(self.tensors, self.stored(name), n, k, scheme)
         weight = self.unquantised(f"{name}.weight", (n, k))
         if int8_head:
             return linears.quantised(weight, name, INT8_HEAD)

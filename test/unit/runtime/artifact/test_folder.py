@@ -241,7 +241,8 @@ def test_an_interrupt_between_the_renames_finishes_them(model, monkeypatch):
 
 def test_a_killed_writer_leaves_the_model_whole_and_the_next_clears_up(model):
     script = (
-        "import os, sys; from support import folders; from scaledmm.core import dtypes, weights;"
+        "import os, sys; from support import folders; from scaledmm.core import weights;"
+        "from scaledmm.formats import dtypes;"
         "folders.write(sys.argv[1], tensors={'w': weights.Weight(dtypes.F32, (), lambda: os._exit(9))})"
     )
     before = folder.read(model).manifest

@@ -7,12 +7,12 @@ from typing import Any
 import transformers
 from torch import Tensor
 
-from scaledmm.checkpoints.files.stored import Lazy
 from scaledmm.checkpoints.models.layers.caches import Cache, Places, unwritten
 from scaledmm.checkpoints.models.layers.rotation import Unrotated
 from scaledmm.errors import UnsupportedProgramError
 from scaledmm.importer.custom_ops.cached import attend
 from scaledmm.ops.cached import rewind_for, slots_for
+from scaledmm.quantisation.lazy import Lazy
 
 NAME = "scaledmm"
 # Keywords that a model passes to every layer, and that change no attention.

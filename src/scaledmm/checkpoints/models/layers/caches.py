@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from scaledmm.checkpoints.files.stored import Lazy
 from scaledmm.errors import InputError
+from scaledmm.quantisation.lazy import Lazy
 
 # The defaults keep within these.
 _LARGEST_CACHE = 4 << 30  # in bytes

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.activations import ACT2FN
 
-from scaledmm.checkpoints.files.stored import Lazy
 from scaledmm.checkpoints.models.layers.caches import Cache, Places, unwritten
 from scaledmm.importer.custom_ops.cached import causal_convolution, delta_rule
 from scaledmm.ops.cached import slots_for
+from scaledmm.quantisation.lazy import Lazy
 
 REPLACES = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
 _EPSILON = 1e-6  # of the norm of a query or a key

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import _default_apply_gate
 
-from scaledmm.checkpoints.files.stored import Lazy, torch_dtype
-from scaledmm.checkpoints.models.layers import linears
+from scaledmm.checkpoints.models.layers import stored_linears
 from scaledmm.checkpoints.models.layers.routing import Experts, GroupedLinear
 from scaledmm.checkpoints.tools.schemes import Scheme
 from scaledmm.errors import UnsupportedProgramError
 from scaledmm.formats.dtypes import U8
+from scaledmm.quantisation import linears
 from scaledmm.quantisation.conversions import CONVERSIONS
+from scaledmm.quantisation.lazy import Lazy, torch_dtype
 
 if TYPE_CHECKING:
     from scaledmm.checkpoints.models.reader import Reader
@@ -67,7 +68,7 @@ class ExpertsReader:
             linear, found = self._ordinary([reader.unquantised(f"{name}.weight", (n, k)) for name in names])
         else:
             plain = replace(scheme, rule=None)  # which leaves the scales as they are stored
-            each = [linears.stored(reader.tensors, reader.stored(name), n, k, plain).tensors for name in names]
+            each = [stored_linears.stored(reader.tensors, reader.stored(name), n, k, plain).tensors for name in names]
             linear, found = GroupedLinear(scheme.format.scale, scheme.rule), _stack_each(each)
         if self.original.has_bias:
             found["bias"] = _stack([reader.unquantised(f"{name}.bias", (n,)) for name in names]).to(reader.dtype)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from scaledmm import patches
-from scaledmm.checkpoints.files.stored import Lazy
 from scaledmm.checkpoints.models import configs
+from scaledmm.quantisation.lazy import Lazy
 
 
 class Unrotated(NamedTuple):

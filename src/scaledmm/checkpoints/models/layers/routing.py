@@ -10,7 +10,8 @@ from torch import Tensor
 
 from scaledmm.formats.operands import Scale
 from scaledmm.importer.custom_ops.experts import experts
-from scaledmm.quantisation.layers import NV_RANGE, Linear
+from scaledmm.quantisation.layers import Linear
+from scaledmm.quantisation.weights import NV_RANGE
 
 
 class GroupedLinear(torch.nn.Module):

@@ -1,0 +1,20 @@
+"""The rounding methods. Each is one module of this package, with a function `rounded`, and needs no other entry."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from scaledmm.quantisation.conversions import Conversion
+    from scaledmm.quantisation.weights import QuantisedWeight
+
+METHODS = tuple(module.name for module in pkgutil.iter_modules(__path__))
+
+
+def method(name: str) -> Callable[[Tensor, Conversion], QuantisedWeight]:
+    found: Callable[[Tensor, Conversion], QuantisedWeight] = pkgutil.resolve_name(f"{__name__}.{name}:rounded")
+    return found
