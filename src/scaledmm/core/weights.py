@@ -34,5 +34,5 @@ class Weight:
 
 def number_type(dtype: DType) -> np.dtype[Any]:
     """The NumPy type that reads the bits of `dtype.numpy` as a number; for FP4, those of one value."""
-    name = dtype.name.removesuffix("_x2")
-    return np.dtype(getattr(ml_dtypes, name, dtype.numpy))
+    held_as_bits = dtype.encoding is not None and dtype.name != dtype.numpy
+    return np.dtype(getattr(ml_dtypes, dtype.name.partition("_x")[0]) if held_as_bits else dtype.numpy)

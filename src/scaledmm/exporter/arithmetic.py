@@ -155,11 +155,11 @@ def power_below(size: Numbers) -> Numbers:
     return above.if_above(size, above * 0.5, above)
 
 
-def rounded_to(x: Numbers, dtype: DType, top: float) -> Numbers:
-    """To the nearest even value of a low-precision type, saturating at `top`."""
-    x, encoding = x.clamp(top), dtype.encoding
+def rounded_to(x: Numbers, dtype: DType) -> Numbers:
+    """To the nearest even value of a low-precision type, saturating at its largest."""
+    x, encoding = x.clamp(dtype.largest), dtype.encoding
     if encoding is None:
-        return (x + _WHOLE_NUMBERS) - _WHOLE_NUMBERS
+        return (x + _WHOLE_NUMBERS * dtype.least) - _WHOLE_NUMBERS * dtype.least
     if dtype in tosa.ORDINARY_FP8:
         return x.through(dtype)
     binade = (power_above(x.apply("abs")) * 0.5).max(2.0 ** (1 - encoding.bias))

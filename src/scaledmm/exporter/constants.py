@@ -7,6 +7,7 @@ import numpy as np
 from scaledmm.core.weights import Array, number_type
 from scaledmm.formats import dtypes
 from scaledmm.formats.dtypes import DType
+from scaledmm.formats.packing import unpacked_array
 from scaledmm.ir import tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.types import Type
@@ -20,9 +21,7 @@ def converted(matmul: Matmul, role: Role, stored: Array) -> Array:
     inner = interface.expressible(matmul)
     operand, wanted = matmul.operand(role), inner.operand(role)
     if role in (Role.A, Role.B):
-        if operand.element.per_byte > 1:
-            stored = np.stack([stored & 15, stored >> 4], axis=-1).reshape(len(stored), -1)
-        return _padded(_as(stored, operand.element, wanted.element), inner.k)
+        return _padded(_as(unpacked_array(stored, operand.element), operand.element, wanted.element), inner.k)
     if role not in (Role.A_SCALE, Role.B_SCALE):
         return stored
     scale, plain = operand.scale, wanted.scale

@@ -15,7 +15,7 @@ from scaledmm.formats import dtypes
 from scaledmm.formats.dtypes import DType
 from scaledmm.formats.operands import Quantiser
 from scaledmm.formats.recipes import MX_SCALE
-from scaledmm.formats.rules import RULES, Method, Rule
+from scaledmm.formats.rules import BY_EXPONENT, RULES, Method, Rule
 from scaledmm.ir import tosa
 from scaledmm.ir.values import Value, emit
 
@@ -59,7 +59,7 @@ def quantise(quantiser: Quantiser, x: Value, calibration: Value | None, successo
     g = values.like(1.0) if calibration is None else Numbers(calibration)
     blocks = _Blocks(rule, quantiser.source, values, largest, g)
     scales, scaled = _METHODS[rule.method](blocks)
-    elements = arithmetic.rounded_to(scaled, rule.element, rule.top)
+    elements = arithmetic.rounded_to(scaled, rule.element)
     if rule.scale == MX_SCALE:
         dequantised = elements * (1 / blocks.unit) * scales
         return _block_scaled(tosa.reshape(dequantised.value, [1, rows, k]), rule.element, successor)
@@ -99,22 +99,13 @@ def _power_of_two_ratio(blocks: _Blocks) -> Numbers:
     return arithmetic.power_above(ratio * factor) * inverse
 
 
-def _power_of_two(rounds_up_from: Callable[[Rule], float], least_divisor: float) -> _Method:
-    """The exponent of the largest magnitude, plus one from a given significand on."""
-
-    def method(blocks: _Blocks) -> tuple[Numbers, Numbers]:
-        factor, inverse = arithmetic.moderators(blocks.largest)
-        size = blocks.largest * factor
-        below = arithmetic.power_below(size)
-        scales = _in_range((below * rounds_up_from(blocks.rule)).if_above(size, below * 0.5, below) * inverse, blocks)
-        return scales, blocks.x * _reciprocal(scales, blocks).min(1 / least_divisor)
-
-    return method
-
-
-def _half_a_step_below_two(rule: Rule) -> float:
-    assert rule.element.encoding is not None
-    return 2 - 0.5 ** (rule.element.encoding.mantissa_bits + 1)
+def _power_of_two(blocks: _Blocks) -> tuple[Numbers, Numbers]:
+    """The exponent of the largest magnitude, plus one from the rule's significand on."""
+    factor, inverse = arithmetic.moderators(blocks.largest)
+    size = blocks.largest * factor
+    below = arithmetic.power_below(size)
+    scales = _in_range((below * blocks.rule.rounds_up_from).if_above(size, below * 0.5, below) * inverse, blocks)
+    return scales, blocks.x * _reciprocal(scales, blocks).min(2.0**-blocks.rule.least_divisor)
 
 
 def _ratio_ceil(blocks: _Blocks) -> tuple[Numbers, Numbers]:
@@ -139,7 +130,7 @@ def _reciprocal(scales: Numbers, blocks: _Blocks) -> Numbers:
 
 
 def _e4m3(x: Numbers) -> Numbers:
-    return arithmetic.rounded_to(x, dtypes.E4M3, 448.0)
+    return arithmetic.rounded_to(x, dtypes.E4M3)
 
 
 def _nv_reciprocal(blocks: _Blocks) -> tuple[Numbers, Numbers]:
@@ -168,10 +159,7 @@ _METHODS: dict[Method, _Method] = {
     Method.ROUNDED_RATIO: _dividing(lambda blocks: blocks.ratio().through(blocks.source)),
     Method.BOUNDED_RATIO: _dividing(_bounded_ratio),
     Method.POWER_OF_TWO_RATIO: _dividing(_power_of_two_ratio),
-    Method.MX_FLOOR: _power_of_two(lambda rule: 2, 2.0**-126),
-    Method.MX_CEIL: _power_of_two(lambda rule: 1 + 2.0**-23, 2.0**-126),
-    Method.MX_EVEN: _power_of_two(_half_a_step_below_two, 2.0**-126),
-    Method.MX_THREE_QUARTERS: _power_of_two(lambda rule: 1.75, _LEAST_E8M0),
+    **dict.fromkeys(BY_EXPONENT, _power_of_two),
     Method.MX_RATIO_CEIL: _ratio_ceil,
     Method.NV_RECIPROCAL: _nv_reciprocal,
     Method.NV_DIVIDED: _nv_divided,

@@ -15,19 +15,13 @@ SUGGESTION = "--matmuls-only writes just the matmuls' functions"
 # Each extension, and what shows the need for it among the operations' names and types.
 _EXTENSIONS = {
     "bf16": "xbf16",
-    "fp8e4m3": "xf8E4M3FN>",
-    "fp8e5m2": "xf8E5M2>",
+    **{dtype.extension: f"x{dtype.tosa}>" for dtype in tosa.ORDINARY_FP8},
     "int64": "xi64",
     "mxfp": r"_block_scaled|x(f4|f6|f8E8M0|!tosa\.mxint8)",
     "shape": r"tosa\.dim|(?<!const)_shape",
     "controlflow": "cond_if|while_loop",
     "mx_common": r"!tosa\.block_scaled",
-    "mx_fp4e2m1": ":f4E2M1FN",
-    "mx_fp6e2m3": ":f6E2M3FN",
-    "mx_fp6e3m2": ":f6E3M2FN",
-    "mx_fp8e4m3": ":f8E4M3FN",
-    "mx_fp8e5m2": ":f8E5M2",
-    "mx_int8": r":!tosa\.mxint8",
+    **{dtype.mx_extension: re.escape(f":{dtype.tosa}") for dtype in tosa.MX_ELEMENTS},
 }
 
 

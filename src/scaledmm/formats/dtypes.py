@@ -1,9 +1,11 @@
-"""Element types, under the names that torch, MLIR, NumPy and safetensors give them."""
+"""Element types. A row says how bits become values, and what torch, MLIR, TOSA, NumPy and safetensors call the type."""
 
 from __future__ import annotations
 
 import enum
+import math
 from dataclasses import dataclass
+from typing import Any
 
 
 class Specials(enum.Enum):
@@ -34,20 +36,25 @@ class Encoding:
         reserved = {Specials.IEEE: 1 << self.mantissa_bits, Specials.ALL_ONES: 1}.get(self.specials, 0)
         return (1 << self.magnitude_bits) - 1 - reserved
 
-    @property
-    def largest(self) -> float:
-        exponent, mantissa = divmod(self.largest_code, 1 << self.mantissa_bits)
-        return (1 + mantissa / (1 << self.mantissa_bits)) * 2.0 ** (exponent - self.bias)
+    def value(self, code: int) -> float:
+        """Of a code without its sign, as if the type had no special ones."""
+        exponent, mantissa = divmod(code, 1 << self.mantissa_bits)
+        return (bool(exponent) + mantissa / (1 << self.mantissa_bits)) * 2.0 ** (max(exponent, 1) - self.bias)
 
 
 @dataclass(frozen=True, repr=False)
 class DType:
-    name: str  # torch's attribute name, where torch has the type
+    name: str  # torch's attribute name, where torch has the type, and else that of ml_dtypes. `_x2` marks a packed one
     mlir: str  # the element type in the Torch dialect, or in TOSA where torch lacks the type
     numpy: str  # the NumPy type that holds its bits
     safetensors: str
-    encoding: Encoding | None = None
-    per_byte: int = 1  # values in one stored element, the first in the low bits
+    scalar_type: int | None = None  # its number in c10::ScalarType, by which an operator's arguments name it
+    encoding: Encoding | None = None  # of a float
+    step: float | None = None  # of a signed byte that is quantised: the byte i means i * step
+    family: str = ""  # such as FP8, for the names of recipes
+    bits: int = 8  # that a value takes of the stored bytes, the first value in the low bits; 8 unless it is packed
+    extension: str = ""  # of TOSA, which lets it cast, reshape and pad a low-precision type
+    mx_extension: str = ""  # of TOSA, which lets it be the element of a block-scaled type
 
     @property
     def low_precision(self) -> bool:
@@ -55,45 +62,96 @@ class DType:
         return self.encoding is not None and self.numpy == "uint8"
 
     @property
+    def tosa(self) -> str:
+        """TOSA's integers are signless."""
+        return self.mlir.removeprefix("s").removeprefix("u")
+
+    @property
     def storage(self) -> str:
         """The builtin MLIR element type that IREE sees."""
-        return "i8" if self.low_precision else self.mlir.removeprefix("s").removeprefix("u")
+        return "i8" if self.low_precision or self.step else self.tosa
+
+    @property
+    def least(self) -> float:
+        """The least positive value of a type with a sign. Every value is a multiple of it."""
+        return self.encoding.value(1) if self.encoding else self.step or 1.0
+
+    @property
+    def largest(self) -> float:
+        """Of a float or a quantised byte. A quantiser leaves -128 out, so that the range is symmetric."""
+        return self.encoding.value(self.encoding.largest_code) if self.encoding else 127 * self.least
+
+    @property
+    def specials(self) -> Specials:
+        return self.encoding.specials if self.encoding else Specials.NONE
+
+    @property
+    def saturates(self) -> bool:
+        """Whether PyTorch's cast takes a float that is too large to the largest value."""
+        return self.family.startswith("FP") and self.specials in (Specials.ALL_ONES, Specials.NONE)
+
+    @property
+    def group(self) -> int:
+        """How many values fill a whole number of stored elements."""
+        return 8 // math.gcd(8, self.bits)
+
+    @property
+    def per_byte(self) -> int:
+        """Values in one stored element, for code that cannot take a value that lies across two."""
+        assert 8 % self.bits == 0, f"a value of {self} may lie across two bytes"
+        return self.group
+
+    def stored_size(self, values: Any) -> Any:
+        """How many stored elements hold this many values, which are whole groups. It may be an IR value."""
+        return values if self.bits == 8 else values // self.group * (self.group * self.bits // 8)
 
     def __repr__(self) -> str:
         return self.name
 
 
-F64 = DType("float64", "f64", "float64", "F64", Encoding(11, 52, 1023, Specials.IEEE))
-F32 = DType("float32", "f32", "float32", "F32", Encoding(8, 23, 127, Specials.IEEE))
-BF16 = DType("bfloat16", "bf16", "uint16", "BF16", Encoding(8, 7, 127, Specials.IEEE))
-F16 = DType("float16", "f16", "float16", "F16", Encoding(5, 10, 15, Specials.IEEE))
-E4M3 = DType("float8_e4m3fn", "f8E4M3FN", "uint8", "F8_E4M3", Encoding(4, 3, 7, Specials.ALL_ONES))
-E5M2 = DType("float8_e5m2", "f8E5M2", "uint8", "F8_E5M2", Encoding(5, 2, 15, Specials.IEEE))
-E4M3FNUZ = DType("float8_e4m3fnuz", "f8E4M3FNUZ", "uint8", "F8_E4M3FNUZ", Encoding(4, 3, 8, Specials.NEGATIVE_ZERO))
-E5M2FNUZ = DType("float8_e5m2fnuz", "f8E5M2FNUZ", "uint8", "F8_E5M2FNUZ", Encoding(5, 2, 16, Specials.NEGATIVE_ZERO))
-E8M0 = DType("float8_e8m0fnu", "f8E8M0FNU", "uint8", "F8_E8M0", Encoding(8, 0, 127, Specials.ALL_ONES))
-E2M1 = DType("float4_e2m1fn_x2", "f4E2M1FN", "uint8", "F4", Encoding(2, 1, 1, Specials.NONE), per_byte=2)
-BOOL = DType("bool", "i1", "bool", "BOOL")
-U8 = DType("uint8", "ui8", "uint8", "U8")
-I8 = DType("int8", "si8", "int8", "I8")
-I16 = DType("int16", "si16", "int16", "I16")
-I32 = DType("int32", "si32", "int32", "I32")
-I64 = DType("int64", "si64", "int64", "I64")
+def _small(name: str, mlir: str, safetensors: str, number: int | None, encoding: Encoding, **facts: Any) -> DType:
+    """A float with a sign, of at most 8 bits."""
+    return DType(name, mlir, "uint8", safetensors, number, encoding, family=f"FP{1 + encoding.magnitude_bits}", **facts)
 
-# Only TOSA has these. An FP6 value takes a byte, and an MXINT8 byte i means i / 64.
-E2M3 = DType("float6_e2m3fn", "f6E2M3FN", "uint8", "U8", Encoding(2, 3, 1, Specials.NONE))
-E3M2 = DType("float6_e3m2fn", "f6E3M2FN", "uint8", "U8", Encoding(3, 2, 3, Specials.NONE))
-MXINT8 = DType("mxint8", "i8", "int8", "I8")
 
-FP8 = (E4M3, E5M2, E4M3FNUZ, E5M2FNUZ)
-HIGH_PRECISION = (F32, BF16, F16)
-TORCH_DTYPES = (F64, *HIGH_PRECISION, *FP8, E8M0, E2M1, BOOL, U8, I8, I16, I32, I64)
-BY_NAME = {dtype.name: dtype for dtype in (*TORCH_DTYPES, E2M3, E3M2, MXINT8)}
+F64 = DType("float64", "f64", "float64", "F64", 7, Encoding(11, 52, 1023, Specials.IEEE))
+F32 = DType("float32", "f32", "float32", "F32", 6, Encoding(8, 23, 127, Specials.IEEE))
+BF16 = DType("bfloat16", "bf16", "uint16", "BF16", 15, Encoding(8, 7, 127, Specials.IEEE))
+F16 = DType("float16", "f16", "float16", "F16", 5, Encoding(5, 10, 15, Specials.IEEE))
+E4M3 = _small(
+    "float8_e4m3fn", "f8E4M3FN", "F8_E4M3", 24, Encoding(4, 3, 7, Specials.ALL_ONES),
+    extension="fp8e4m3", mx_extension="mx_fp8e4m3",
+)  # fmt: skip
+E5M2 = _small(
+    "float8_e5m2", "f8E5M2", "F8_E5M2", 23, Encoding(5, 2, 15, Specials.IEEE),
+    extension="fp8e5m2", mx_extension="mx_fp8e5m2",
+)  # fmt: skip
+E4M3FNUZ = _small("float8_e4m3fnuz", "f8E4M3FNUZ", "F8_E4M3FNUZ", 26, Encoding(4, 3, 8, Specials.NEGATIVE_ZERO))
+E5M2FNUZ = _small("float8_e5m2fnuz", "f8E5M2FNUZ", "F8_E5M2FNUZ", 25, Encoding(5, 2, 16, Specials.NEGATIVE_ZERO))
+E8M0 = DType("float8_e8m0fnu", "f8E8M0FNU", "uint8", "F8_E8M0", 44, Encoding(8, 0, 127, Specials.ALL_ONES))
+E2M1 = _small(
+    "float4_e2m1fn_x2", "f4E2M1FN", "F4", 45, Encoding(2, 1, 1, Specials.NONE), bits=4, mx_extension="mx_fp4e2m1"
+)
+BOOL = DType("bool", "i1", "bool", "BOOL", 11)
+U8 = DType("uint8", "ui8", "uint8", "U8", 0)
+I8 = DType("int8", "si8", "int8", "I8", 1, step=1.0)
+I16 = DType("int16", "si16", "int16", "I16", 2)
+I32 = DType("int32", "si32", "int32", "I32", 3)
+I64 = DType("int64", "si64", "int64", "I64", 4)
+
+# Only TOSA has these. Its FP6 value takes a byte.
+E2M3 = _small("float6_e2m3fn", "f6E2M3FN", "U8", None, Encoding(2, 3, 1, Specials.NONE), mx_extension="mx_fp6e2m3")
+E3M2 = _small("float6_e3m2fn", "f6E3M2FN", "U8", None, Encoding(3, 2, 3, Specials.NONE), mx_extension="mx_fp6e3m2")
+MXINT8 = DType("mxint8", "!tosa.mxint8", "int8", "I8", step=1 / 64, family="INT8", mx_extension="mx_int8")
+
+# Every row above is in these tables.
+BY_NAME = {row.name: row for row in list(globals().values()) if isinstance(row, DType)}
 BY_MLIR = {dtype.mlir: dtype for dtype in BY_NAME.values()}
-# The numbers of c10::ScalarType, by which an operator's arguments name a type.
-SCALAR_TYPES = {U8: 0, I8: 1, I16: 2, I32: 3, I64: 4, F16: 5, F32: 6, F64: 7, BOOL: 11, BF16: 15}
-SCALAR_TYPES |= {E5M2: 23, E4M3: 24, E5M2FNUZ: 25, E4M3FNUZ: 26, E8M0: 44, E2M1: 45}
+SCALAR_TYPES = {dtype: dtype.scalar_type for dtype in BY_NAME.values() if dtype.scalar_type is not None}
 BY_SCALAR_TYPE = {number: dtype for dtype, number in SCALAR_TYPES.items()}
+TORCH_DTYPES = tuple(SCALAR_TYPES)
+HIGH_PRECISION = (F32, BF16, F16)
+FP8 = tuple(dtype for dtype in TORCH_DTYPES if dtype.family == "FP8")
 
 
 def name_of(dtype: object) -> str:

@@ -38,7 +38,7 @@ class Scale:
 class Quantiser:
     """How an operand's elements and plain-layout scales are made from a high-precision tensor."""
 
-    rule: str  # a row of quantisers.RULES
+    rule: str  # a row of rules.RULES
     source: DType
     calibrated: bool = False  # whether the rule also takes one float32, such as a static or global scale
 

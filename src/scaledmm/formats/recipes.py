@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from scaledmm.formats.dtypes import E2M1, E2M3, E3M2, E4M3, E8M0, F32, FP8, I8, MXINT8, DType
+from scaledmm.formats.dtypes import E2M1, E4M3, E8M0, F32, FP8, I8, DType
 from scaledmm.formats.layouts import K_FIRST, LAYOUTS, PLAIN, Layout
 from scaledmm.formats.operands import Operand, Scale
 
@@ -73,12 +73,6 @@ RECIPES = (
 )
 
 UNQUANTISED = "unquantised"
-_KINDS = {E2M1: "FP4", E2M3: "FP6", E3M2: "FP6", MXINT8: "INT8"} | dict.fromkeys(FP8, "FP8")
-
-
-def kind(element: DType) -> str:
-    """The family of an element type, such as FP8."""
-    return _KINDS.get(element, element.name)
 
 
 def pair_name(a: Operand, b: Operand) -> str:
@@ -99,7 +93,7 @@ def _format_name(operand: Operand) -> str:
     if operand.element == I8:
         return I8.name
     if replace(scale, layout=PLAIN) == MX_SCALE:
-        return f"MX{kind(operand.element)}"
+        return f"MX{operand.element.family or operand.element.name}"
     if replace(scale, layout=PLAIN) == BLOCK_1X16.scale and operand.element == E2M1:
         return "NVFP4"
     if scale.block_k is None and scale.block_rows in (None, 1):

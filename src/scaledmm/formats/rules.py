@@ -9,11 +9,9 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
-from scaledmm.formats.dtypes import E2M1, E4M3, E5M2, F32, FP8, I8, DType
+from scaledmm.formats.dtypes import E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F32, I8, DType
 from scaledmm.formats.operands import Scale
 from scaledmm.formats.recipes import BLOCK_1X16, BLOCK_1X32, BLOCK_1X128, ROW_WISE, TENSOR_WISE
-
-_INT8_TOP = 127.0  # -128 is left out, so that the range is symmetric
 
 
 class Method(enum.Enum):
@@ -34,6 +32,9 @@ class Method(enum.Enum):
     NV_MULTIPLIED = "s = e4m3(max(a / (top * g), 2^-9)), or 1 if a is 0; elements are x / (s * g)"
 
 
+BY_EXPONENT = (Method.MX_FLOOR, Method.MX_CEIL, Method.MX_EVEN, Method.MX_THREE_QUARTERS)
+
+
 @dataclass(frozen=True)
 class Rule:
     name: str
@@ -45,12 +46,26 @@ class Rule:
 
     @property
     def top(self) -> float:
-        return self.element.encoding.largest if self.element.encoding else _INT8_TOP
+        return self.element.largest
+
+    @property
+    def rounds_up_from(self) -> float:
+        """For a method of BY_EXPONENT: the significand of `a` from which the exponent is one higher."""
+        if self.method is Method.MX_EVEN:
+            assert self.element.encoding is not None
+            return 2 - 0.5 ** (self.element.encoding.mantissa_bits + 1)
+        return {Method.MX_FLOOR: 2, Method.MX_CEIL: 1 + 2.0**-23, Method.MX_THREE_QUARTERS: 1.75}[self.method]
+
+    @property
+    def least_divisor(self) -> int:
+        """For the same methods, as an exponent. torchao never divides by the least scale, which is subnormal."""
+        return -127 if self.method is Method.MX_THREE_QUARTERS else -126
 
 
 _TENSOR, _ROW, _BLOCK = TENSOR_WISE.scale, ROW_WISE.scale, BLOCK_1X128.scale
 _MX, _NV = BLOCK_1X32.scale, BLOCK_1X16.scale
 
+_TORCHAO_FP8_ELEMENTS = {"fp8": E4M3, "fp8_e5m2": E5M2, "fp8_e4m3fnuz": E4M3FNUZ, "fp8_e5m2fnuz": E5M2FNUZ}
 _TORCHAO_FP8_SCALES = {"tensor": _TENSOR, "row": _ROW, "block": _BLOCK}
 _TORCHAO_MX_ELEMENTS = {"mxfp8": E4M3, "mxfp8_e5m2": E5M2, "mxfp4": E2M1}
 _TORCHAO_MX_MODES = {
@@ -63,7 +78,7 @@ _TORCHAO_MX_MODES = {
 _ROWS = (
     *(
         Rule(f"torchao.{name}_{granularity}", element, scale, Method.ROUNDED_RATIO)
-        for name, element in zip(("fp8", "fp8_e5m2", "fp8_e4m3fnuz", "fp8_e5m2fnuz"), FP8, strict=True)
+        for name, element in _TORCHAO_FP8_ELEMENTS.items()
         for granularity, scale in _TORCHAO_FP8_SCALES.items()
     ),
     *(

@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from scaledmm.core.weights import Array
 from scaledmm.errors import Diagnostic, InputError
 from scaledmm.formats import dtypes
 from scaledmm.formats.dtypes import DType
@@ -17,25 +16,22 @@ from scaledmm.ir.types import I8, I32, INDEX, Type, tensor
 from scaledmm.ir.values import Value, as_value, create, emit, scalar_attribute
 
 BLOCK = 32
-MX_ELEMENTS = (dtypes.E4M3, dtypes.E5M2, dtypes.E2M1, dtypes.E2M3, dtypes.E3M2, dtypes.MXINT8)
-ORDINARY_FP8 = (dtypes.E4M3, dtypes.E5M2)  # the only low-precision types that TOSA can cast, reshape or pad
+MX_ELEMENTS = tuple(dtype for dtype in dtypes.BY_NAME.values() if dtype.mx_extension)
+ORDINARY_FP8 = tuple(dtype for dtype in MX_ELEMENTS if dtype.extension)  # those that TOSA can cast, reshape or pad
 RETYPE = "builtin.unrealized_conversion_cast"
 
 Size = int | tuple[Value, int]  # a number, or an axis of a tensor
 
-_MXINT8 = "!tosa.mxint8"
 _BLOCK_SCALED = re.compile(r"!tosa\.block_scaled<BLOCK_SHAPE_32:f8E8M0FNU:(?P<element>[^,>]+).*>", re.DOTALL)
 _HAS_UNIT_SCALE = 2.0**8  # the largest power of two of E4M3
 
 
 def element(dtype: DType) -> Type:
-    return Type(_MXINT8 if dtype == dtypes.MXINT8 else dtype.mlir if dtype.encoding else dtype.storage)
+    return Type(dtype.tosa)
 
 
 def dtype_of(type: Type) -> DType | None:
     """The meaning of a tensor's elements. TOSA's integers are signless, and count as signed."""
-    if type.scalar == _MXINT8:
-        return dtypes.MXINT8
     return dtypes.BY_MLIR.get(f"s{type.scalar}") or dtypes.BY_MLIR.get(type.scalar)
 
 
@@ -58,14 +54,9 @@ def scales_type(elements: Type) -> Type:
 def stored_type(type: Type) -> Type:
     """The tensor that IREE sees: low-precision elements are bytes, and FP4 comes two to a byte along the last axis."""
     dtype = dtype_of(type)
-    if dtype is None or type.container != "tensor" or not (dtype.low_precision or dtype == dtypes.MXINT8):
+    if dtype is None or type.container != "tensor" or dtype.tosa == dtype.storage:
         return type
-    return tensor((*type.shape[:-1], *(k and k // dtype.per_byte for k in type.shape[-1:])), I8)
-
-
-def packed(codes: Array, dtype: DType) -> Array:
-    """An array of one code an element in the stored form."""
-    return codes if dtype.per_byte == 1 else codes[..., ::2] & 15 | codes[..., 1::2] << 4
+    return tensor((*type.shape[:-1], *(k and dtype.stored_size(k) for k in type.shape[-1:])), I8)
 
 
 def retyped(value: Value, type: Type) -> Value:

@@ -25,10 +25,8 @@ def decode(stored: Value, dtype: DType) -> Value:
     """The float32 that a stored element means. For FP4 and FP6, the code is in the low bits and the rest is ignored."""
     if dtype in (dtypes.F32, dtypes.F16):
         return stored.to(F32)
-    if dtype == dtypes.I8:
-        return stored.to(F32, signed=True)
-    if dtype == dtypes.MXINT8:
-        return stored.to(F32, signed=True) * 2.0**-6
+    if dtype.step:
+        return stored.to(F32, signed=True) * dtype.step if dtype.step != 1 else stored.to(F32, signed=True)
     if dtype == dtypes.BF16:
         return (stored.bitcast(I16).to(I32) << 16).bitcast(F32)
     code = stored.to(I32)
@@ -54,7 +52,7 @@ def _decode_small(code: Value, encoding: Encoding) -> Value:
     sign_bit = 1 << encoding.magnitude_bits
     magnitude = code & sign_bit - 1
     normal = (magnitude << MANTISSA_BITS - encoding.mantissa_bits) + (BIAS - encoding.bias << MANTISSA_BITS)
-    subnormal = magnitude.to(F32, signed=True) * 2.0 ** (1 - encoding.bias - encoding.mantissa_bits)
+    subnormal = magnitude.to(F32, signed=True) * encoding.value(1)
     bits = select(magnitude < 1 << encoding.mantissa_bits, subnormal.bitcast(I32), normal)
     if encoding.specials is Specials.NEGATIVE_ZERO:
         bits = select(code.eq(sign_bit), NAN, bits)
@@ -69,15 +67,15 @@ def encode(value: Value, dtype: DType) -> Value:
     """A float32 rounded to nearest even, as its storage type. Overflow and NaN are as in PyTorch's casts.
 
     Types without infinities saturate, except the fnuz ones, which give NaN. FP4 and FP6 codes take one byte each.
-    For int8 the value must be in range, or NaN, which gives 0.
+    For an integer type the value must be in range, or NaN, which gives 0.
     """
     storage = Type(dtype.storage)
     if dtype in (dtypes.F32, dtypes.F16):
         return value.to(storage)
     bits = value.bitcast(I32)
     is_nan = (bits & MAGNITUDE) > INFINITY
-    if dtype == dtypes.I8:
-        return select(is_nan, 0, (value + _WHOLE_NUMBERS).bitcast(I32)).to(storage)
+    if dtype.step:
+        return select(is_nan, 0, (value + _WHOLE_NUMBERS * dtype.step).bitcast(I32)).to(storage)
     if dtype == dtypes.BF16:
         return select(is_nan, NAN >> 16, round_off(bits, 16)).to(I16).bitcast(storage)
     if dtype == dtypes.E8M0:

@@ -103,7 +103,7 @@ class Matmul(Description):
 
     def _elements(self, operand: Operand, rows: int | None) -> Argument:
         dtype = operand.quantiser.source if operand.quantiser else operand.element
-        return Argument(dtype, (rows, None if self.dynamic_k else self.k // dtype.per_byte))
+        return Argument(dtype, (rows, None if self.dynamic_k else dtype.stored_size(self.k)))
 
     def _scales(self, operand: Operand, rows: int | None) -> Argument | None:
         scale = operand.scale

@@ -17,6 +17,7 @@ from scaledmm.core.weights import Array
 from scaledmm.errors import InputError
 from scaledmm.formats import dtypes
 from scaledmm.formats.dtypes import E2M1, TORCH_DTYPES
+from scaledmm.formats.packing import packed_array
 from scaledmm.runtime.artifact.safetensors import ALIGNMENT
 
 MAX_ELEMENTS = 2**31 - 1  # some of IREE's back ends index with 32 bits
@@ -121,8 +122,7 @@ def _converted(array: Array, spec: TensorSpec) -> Array:
     if array.dtype.kind in "biuf" and array.dtype.newbyteorder("=") == spec.dtype.numpy:
         return array.astype(spec.dtype.numpy, copy=False)
     if spec.dtype is E2M1 and array.dtype == ml_dtypes.float4_e2m1fn and array.ndim and array.shape[-1] % 2 == 0:
-        codes = array.view(np.uint8) & 15
-        return codes[..., 0::2] | codes[..., 1::2] << 4
+        return packed_array(array.view(np.uint8), E2M1)
     raise InputError(wrong_dtype(array.dtype.name, spec))
 
 

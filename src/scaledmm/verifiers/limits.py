@@ -13,7 +13,7 @@ _RESULT_ELEMENTS = {dtype.mlir for dtype in (*dtypes.HIGH_PRECISION, *dtypes.FP8
 
 
 def _kinds(site: Site) -> list[str]:
-    return list(dict.fromkeys(recipes.kind(side.operand.dtype) for side in site.sides if side.operand.dtype))
+    return list(dict.fromkeys(dtype.family or dtype.name for side in site.sides if (dtype := side.operand.dtype)))
 
 
 def _mixed_operands(site: Site) -> Faults:
@@ -24,7 +24,7 @@ def _mixed_operands(site: Site) -> Faults:
 def _other_elements(site: Site) -> Faults:
     pair = pair_of(site)
     if pair is not None and len(kinds := _kinds(site)) == 1 and not has_listed_elements(site):
-        yield f"{pair.a[0].name} takes {recipes.kind(pair.elements[0])} operands, but these are {kinds[0]}"
+        yield f"{pair.a[0].name} takes {pair.elements[0].family} operands, but these are {kinds[0]}"
 
 
 def _other_contraction(site: Site) -> Faults:

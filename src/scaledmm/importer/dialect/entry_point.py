@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from scaledmm.core.signature import Signature, TensorSpec
 from scaledmm.errors import InputError, UnsupportedProgramError
-from scaledmm.formats.dtypes import BY_MLIR, BY_NAME, MXINT8, DType
-from scaledmm.ir import control
+from scaledmm.formats.dtypes import DType
+from scaledmm.ir import control, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.types import Type
 from scaledmm.ir.values import attribute
-
-_BUILTIN = {**BY_MLIR, **{f"i{bits}": BY_NAME[f"int{bits}"] for bits in (8, 16, 32, 64)}, "!tosa.mxint8": MXINT8}
 
 
 def name_entry_point(program: Program) -> None:
@@ -49,7 +47,7 @@ def _spec_of_type(name: str, type: mlir.Type) -> TensorSpec:
     shape = None
     if isinstance(type, mlir.RankedTensorType):
         builtin = Type.of(type)
-        dtype, shape = _BUILTIN.get(builtin.scalar), builtin.shape
+        dtype, shape = tosa.dtype_of(builtin), builtin.shape
         if dtype is not None and dtype.per_byte > 1:
             if not shape or (shape[-1] or 0) % dtype.per_byte:
                 raise UnsupportedProgramError(

@@ -66,8 +66,7 @@ def _mx_by_exponent(rule: Rule, x: Pattern, largest: Pattern, g: Pattern) -> tup
     scales = _where(_test("isnan", largest), 255, code.to(uint8))
     scaled = x / (scales.to(int32) << 23).view(float32).apply("clamp", 2.0**-126, None)
     # The cast to E4M3 saturates by itself, as does the encoding of FP4. Whether E5M2 is clamped depends on the tracer.
-    saturates = rule.element.name != "float8_e5m2"
-    return scales, scaled.either(_saturated(rule, scaled)) if saturates else _saturated(rule, scaled)
+    return scales, scaled.either(_saturated(rule, scaled)) if rule.element.saturates else _saturated(rule, scaled)
 
 
 def _mx_by_ratio(rule: Rule, x: Pattern, largest: Pattern, g: Pattern) -> tuple[Pattern, Pattern]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from scaledmm.core.weights import Array, Weight
 from scaledmm.formats.dtypes import DType
+from scaledmm.formats.packing import packed_array
 from scaledmm.ir import dialect, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.literals import LARGEST_INLINE, LiteralReader
@@ -32,7 +33,7 @@ class Constants:
         if operation.name == "tosa.const":
             name = self._names.get(value.raw)
             return (
-                (name, tosa.packed(self._reader.read(operation.attributes["values"], dtype), dtype)) if name else None
+                (name, packed_array(self._reader.read(operation.attributes["values"], dtype), dtype)) if name else None
             )
         if operation.name not in _RESHAPES and (operation.name != "tosa.transpose" or dtype.per_byte > 1):
             return None

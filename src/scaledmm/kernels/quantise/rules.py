@@ -14,9 +14,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from scaledmm.formats.dtypes import E2M1, E4M3, DType
+from scaledmm.formats.dtypes import E4M3, DType
 from scaledmm.formats.operands import Quantiser
-from scaledmm.formats.rules import RULES, Method, Rule
+from scaledmm.formats.rules import BY_EXPONENT, RULES, Method, Rule
 from scaledmm.ir.types import F32, I8, I32
 from scaledmm.ir.values import Value, as_value, select
 from scaledmm.kernels import codecs, exact
@@ -33,10 +33,10 @@ def block_scale(quantiser: Quantiser, largest: Value, calibration: Value | None 
 
 
 def scaled_element(quantiser: Quantiser, x: Value, factor: Value) -> Value:
-    """The float32 that an element's code is rounded from. It may exceed the range of E4M3 and FP4, which saturate."""
+    """The float32 that an element's code is rounded from. It may exceed the range of a type that saturates."""
     rule = RULES[quantiser.rule]
     scaled = _METHODS[rule.method].apply(x, factor)
-    return scaled if rule.element in (E4M3, E2M1) else scaled.max(-rule.top).min(rule.top)
+    return scaled if rule.element.saturates else scaled.max(-rule.top).min(rule.top)
 
 
 def element_code(quantiser: Quantiser, x: Value, factor: Value) -> Value:
@@ -104,25 +104,14 @@ def _power_of_two_ratio(block: _Block) -> tuple[Value, Value]:
     return scale, scale
 
 
-def _power_of_two(
-    rounds_up_from: Callable[[Rule], float], least_divisor: int
-) -> Callable[[_Block], tuple[Value, Value]]:
-    """The exponent of the largest magnitude, plus one from a given significand on."""
-
-    def scale(block: _Block) -> tuple[Value, Value]:
-        carry = round((2 - rounds_up_from(block.rule)) * LEAST_NORMAL)
-        exponent = (block.largest.bitcast(I32) + carry) >> MANTISSA_BITS
-        code = (exponent - math.floor(math.log2(block.rule.top))).max(0)
-        factor = exact.power_of_two(BIAS - code.max(least_divisor + BIAS))
-        nan = exact.is_nan(block.largest)
-        return select(nan, 255, code).to(I8), select(nan, 0.0, factor)
-
-    return scale
-
-
-def _half_a_step_below_two(rule: Rule) -> float:
-    assert rule.element.encoding is not None
-    return 2 - 0.5 ** (rule.element.encoding.mantissa_bits + 1)
+def _power_of_two(block: _Block) -> tuple[Value, Value]:
+    """The exponent of the largest magnitude, plus one from the rule's significand on."""
+    carry = round((2 - block.rule.rounds_up_from) * LEAST_NORMAL)
+    exponent = (block.largest.bitcast(I32) + carry) >> MANTISSA_BITS
+    code = (exponent - math.floor(math.log2(block.rule.top))).max(0)
+    factor = exact.power_of_two(BIAS - code.max(block.rule.least_divisor + BIAS))
+    nan = exact.is_nan(block.largest)
+    return select(nan, 255, code).to(I8), select(nan, 0.0, factor)
 
 
 def _ratio_ceil(block: _Block) -> tuple[Value, Value]:
@@ -174,10 +163,7 @@ _METHODS = {
     Method.ROUNDED_RATIO: _Arithmetic(_rounded_ratio, _divided),
     Method.BOUNDED_RATIO: _Arithmetic(_bounded_ratio, _divided),
     Method.POWER_OF_TWO_RATIO: _Arithmetic(_power_of_two_ratio, _divided),
-    Method.MX_FLOOR: _Arithmetic(_power_of_two(lambda rule: 2, -126), _multiplied),
-    Method.MX_CEIL: _Arithmetic(_power_of_two(lambda rule: 1 + 2.0**-23, -126), _multiplied),
-    Method.MX_EVEN: _Arithmetic(_power_of_two(_half_a_step_below_two, -126), _multiplied),
-    Method.MX_THREE_QUARTERS: _Arithmetic(_power_of_two(lambda rule: 1.75, -127), _multiplied),
+    **dict.fromkeys(BY_EXPONENT, _Arithmetic(_power_of_two, _multiplied)),
     Method.MX_RATIO_CEIL: _Arithmetic(_ratio_ceil, _multiplied_by_half),
     Method.NV_RECIPROCAL: _Arithmetic(_nv_reciprocal, _multiplied),
     Method.NV_DIVIDED: _Arithmetic(_nv_divided, _divided),

@@ -95,8 +95,8 @@ def _shared_scale(largest: Value, dtype: DType) -> Value:
     That is the rule of Arm's reference model. The OCP's rule is one binade lower where rounding overflows.
     """
     encoding = dtype.encoding
-    limit, kept_bits = (encoding.largest, encoding.mantissa_bits) if encoding else (127 / 64, 6)
-    significand, exponent = math.frexp(limit)
+    kept_bits = encoding.mantissa_bits if encoding else 6
+    significand, exponent = math.frexp(dtype.largest)
     dropped = MANTISSA_BITS - kept_bits
     rounded = round_off(largest, dropped)
     room = int((1 - significand) * (2 << kept_bits)) - 1  # codes of the top binade that lie above the limit
@@ -110,7 +110,7 @@ def _quantised(value: Value, scale: Value, dtype: DType) -> Value:
     if dtype.encoding is None:
         steps = emit("math.roundeven", [value * 64.0], F32).max(-127.0).min(127.0)
         return select(steps.eq(steps), steps, 0.0).to(I32, signed=True).to(I8)
-    return codecs.encode(value.max(-dtype.encoding.largest).min(dtype.encoding.largest), dtype)
+    return codecs.encode(value.max(-dtype.largest).min(dtype.largest), dtype)
 
 
 def _paired(codes: Value) -> Value:

@@ -22,7 +22,6 @@ from scaledmm.targets import Target
 Rule = Callable[[mlir.Operation, Target], Sequence[Value] | None]
 
 _FLOATS = (*dtypes.HIGH_PRECISION, *dtypes.FP8)
-_E4M3_ROUNDS_TO_LARGEST = 464.0
 
 
 def is_ours(operation: mlir.Operation) -> bool:
@@ -57,8 +56,9 @@ def encoded(number: Value, type: Type) -> Value:
     if dtype is None or dtype not in _FLOATS:
         return number
     number = number.to(F32)
-    if dtype == dtypes.E4M3:
-        number = select(exact.magnitude(number).bitcast(F32) > _E4M3_ROUNDS_TO_LARGEST, math.nan, number)
+    if dtype.saturates and (encoding := dtype.encoding):
+        rounds_to_largest = (dtype.largest + encoding.value(encoding.largest_code + 1)) / 2
+        number = select(exact.magnitude(number).bitcast(F32) > rounds_to_largest, math.nan, number)
     return codecs.encode(number, dtype)
 
 

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
+from scaledmm.formats.packing import packed_array
 from scaledmm.ir import control, tensors, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.literals import LiteralReader
@@ -21,7 +22,7 @@ def _const(operation: mlir.Operation, target: Target) -> list[Value] | None:
     dtype, stored = tosa.dtype_of(type), tosa.stored_type(type)
     if dtype is None or stored == type:
         return None
-    codes = tosa.packed(LiteralReader(control.enclosing_module()).read(operation.attributes["values"], dtype), dtype)
+    codes = packed_array(LiteralReader(control.enclosing_module()).read(operation.attributes["values"], dtype), dtype)
     literal = mlir.DenseElementsAttr.get(np.ascontiguousarray(codes).view(np.int8), type=stored.build())
     return [tosa.retyped(emit("arith.constant", [], stored, value=literal), type)]
 

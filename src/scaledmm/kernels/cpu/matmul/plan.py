@@ -51,7 +51,7 @@ def outer_scale(operand: Operand) -> Scale | None:
 
 def bits_above_one(dtype: DType) -> int:
     """No finite value of a type exceeds two to this power."""
-    return math.ceil(math.log2(dtype.encoding.largest)) if dtype.encoding else 7
+    return math.ceil(math.log2(dtype.largest))
 
 
 @dataclass(frozen=True)

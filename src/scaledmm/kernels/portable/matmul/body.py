@@ -47,9 +47,7 @@ def build(matmul: Matmul, given: Mapping[Role, Value], successor: bool = False) 
 
 def rounded(value: Value, dtype: DType) -> Value:
     """PyTorch's cast of a float32. Its E4M3 saturates, where TOSA's overflows to NaN."""
-    if dtype == dtypes.E4M3 and dtype.encoding is not None:
-        value = tosa.clamp(value, dtype.encoding.largest)
-    return tosa.cast(value, dtype)
+    return tosa.cast(tosa.clamp(value, dtype.largest) if dtype.saturates else value, dtype)
 
 
 def _product(a: _Side, b: _Side) -> Value:

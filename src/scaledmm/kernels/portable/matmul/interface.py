@@ -14,8 +14,6 @@ from scaledmm.ir import tosa
 from scaledmm.ir.types import Type, tensor
 from scaledmm.ops.matmul import SIDES, Matmul, Role
 
-_FNUZ = (dtypes.E4M3FNUZ, dtypes.E5M2FNUZ)
-
 
 def expressible(matmul: Matmul) -> Matmul:
     """The same matmul with whole blocks along K, plain scales for each row, and float32 for what TOSA lacks."""
@@ -31,12 +29,12 @@ def _expressible(operand: Operand) -> Operand:
     if scale is not None:
         scale = Scale(scale.dtype, 1 if scale.block_rows or scale.block_k else None, scale.block_k)
         if scale != MX_SCALE:
-            scale = replace(scale, dtype=dtypes.F32 if scale.dtype == dtypes.E8M0 else _legal(scale.dtype))
+            scale = replace(scale, dtype=_legal(scale.dtype))
     return Operand(_legal(operand.element), scale, operand.global_scale, operand.constant)
 
 
 def _legal(dtype: DType) -> DType:
-    return dtypes.F32 if dtype in _FNUZ else dtype
+    return dtypes.F32 if dtype.low_precision and dtype not in tosa.MX_ELEMENTS else dtype
 
 
 def is_mx(operand: Operand) -> bool:
