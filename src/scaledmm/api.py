@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ Compilable = ExportedProgram | torch.nn.Module | str | os.PathLike[str]
 
 
 def compile(
-    program: Compilable,
+    program: Compilable | Mapping[str, ExportedProgram],
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
@@ -35,7 +36,8 @@ def compile(
     """Compiles a program, and returns a model that is called like the original and can be saved.
 
     Args:
-        program: An `ExportedProgram`, the path of a `.pt2` or `.mlir` file, or a module to export.
+        program: An `ExportedProgram`, the path of a `.pt2` or `.mlir` file, or a module to export. A dict of
+            exported programs gives `model.functions` of those names, which share the tensors that the programs share.
         args, kwargs, dynamic_shapes: For a module, as in `torch.export.export`.
         target: A name that `scaledmm targets` lists. The device is needed only to call the model.
         kernels: "tuned", or "portable" to compile each matmul's TOSA itself.
@@ -46,7 +48,8 @@ def compile(
     """
     index = targets.device_index(device)
     options = Options(targets.resolve(target, index, tuning), kernels, v1_scales)
-    source = as_source(program, args, kwargs, dynamic_shapes)
+    given = args, kwargs, dynamic_shapes
+    source = _functions(program, *given) if isinstance(program, Mapping) else as_source(program, *given)
     traced = pipeline.trace(source, options, program) if isinstance(program, torch.nn.Module) else source
     executable = pipeline.compile_executable(traced, options, threads, index)
     pipeline.warn_if_unquantised(executable.folder.manifest.calls)
@@ -86,6 +89,20 @@ def as_source(
     if args is not None or kwargs is not None or dynamic_shapes is not None:
         raise InputError("args, kwargs and dynamic_shapes apply only to a module: an exported program has its own")
     return program if isinstance(program, ExportedProgram) else Path(program)
+
+
+def _functions(programs: Mapping[str, ExportedProgram], *for_a_module: Any) -> Mapping[str, ExportedProgram]:
+    """Programs from files would share no tensor. Modules could pass state on in attributes, which nothing checks."""
+    if not programs:
+        raise InputError("the dict of programs is empty; give a name and an ExportedProgram for each function")
+    for name, program in programs.items():
+        if not (isinstance(name, str) and re.fullmatch(r"(?!scaledmm_)[A-Za-z]\w*", name, re.ASCII)):
+            rule = "ASCII letters, digits and _, starting with a letter and not with scaledmm_"
+            raise InputError(f"{name!r} cannot name a function; use {rule}")
+        if not isinstance(program, ExportedProgram):
+            raise InputError(f"the function {name!r} is a {type(program).__name__}; export it with torch.export.export")
+        as_source(program, *for_a_module)
+    return programs
 
 
 def check_containers(args: object, kwargs: object) -> None:

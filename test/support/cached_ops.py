@@ -1,7 +1,5 @@
 """Modules that call the cached ops, and their inputs."""
 
-import dataclasses
-
 import torch
 from torch.export import Dim
 
@@ -66,7 +64,6 @@ def compiled(module, kernels, target="cpu"):
         (torch.randn(3, 5, WIDTH), torch.arange(5), torch.zeros(5, dtype=torch.int64)),
     )
     trace = export.trace(export.export(module, inputs, None, ({1: tokens}, {0: tokens}, {0: tokens})), functional=True)
-    trace.signature = dataclasses.replace(trace.signature, stateful=True)
     return pipeline.compile_executable(trace, Options(targets.resolve(target), kernels), 2)
 
 

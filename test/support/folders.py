@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from scaledmm.core.signature import Signature, TensorSpec
+from scaledmm.core.signature import Function, Signature, TensorSpec
 from scaledmm.formats.dtypes import E2M1, E8M0, F32
 from scaledmm.runtime.artifact import folder, manifest
 from scaledmm.runtime.tensor_files import in_memory
@@ -35,7 +35,9 @@ def write(path, seed=0, tensors=None, extras=()):
         for name in ("module", *extras):
             Path(scratch, name).write_bytes(f"{name} {seed}".encode())
         files = {name: Path(scratch, name) for name in extras}
-        folder.write(path, Path(scratch, "module"), tensors or weights(seed), SIGNATURE, TARGET, files)
+        folder.write(
+            path, Path(scratch, "module"), tensors or weights(seed), {"main": Function(SIGNATURE)}, TARGET, files
+        )
     return path
 
 

@@ -22,7 +22,7 @@ from scaledmm.core import records
 from scaledmm.core.fields import Fields
 from scaledmm.core.options import Options
 from scaledmm.driver import pipeline
-from scaledmm.importer.graphs.trace import Constant, Trace
+from scaledmm.importer.graphs.trace import Trace
 from scaledmm.quantisation.lazy import Lazy
 from scaledmm.runtime.artifact import staging
 from scaledmm.runtime.llm import settings
@@ -73,4 +73,4 @@ def _stream_weights(traced: Trace, tensors: dict[str, Lazy], progress: Progress)
 
     for node, constant in traced.constants.items():
         if constant.name in tensors:
-            traced.constants[node] = Constant(constant.name, functools.partial(load, tensors[constant.name]))
+            traced.constants[node] = dataclasses.replace(constant, load=functools.partial(load, tensors[constant.name]))

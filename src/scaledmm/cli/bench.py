@@ -84,8 +84,8 @@ def _on_files_or_zeros(executable: Executable, files: list[Path] | None) -> floa
     from scaledmm.runtime import host, tensor_files
     from scaledmm.runtime.stopwatch import median_seconds
 
-    specs = executable.signature.inputs
-    zeros = map(np.zeros, executable.signature.example_shapes(), (spec.dtype.numpy for spec in specs))
+    specs = executable.signature().inputs
+    zeros = map(np.zeros, executable.signature().example_shapes(), (spec.dtype.numpy for spec in specs))
     arrays = [host.aligned_copy(array) for array in (tensor_files.read_inputs(files, specs) if files else zeros)]
     return median_seconds(lambda: executable.run(arrays))
 

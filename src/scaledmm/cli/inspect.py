@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from scaledmm.cli import common, compile
+from scaledmm.core.signature import MAIN
 from scaledmm.core.tables import aligned
 from scaledmm.errors import InvalidProgramError, Origin, UnsupportedProgramError
 from scaledmm.ops import registry
@@ -77,17 +78,26 @@ def _of_model(arguments: argparse.Namespace) -> Report:
 
     opened = folder.read(Path(arguments.source))
     manifest = opened.manifest
+    functions = {
+        name: {
+            "inputs": [f"{spec.name}: {spec}" for spec in signature.inputs],
+            "outputs": [f"{spec.name}: {spec}" for spec in signature.outputs],
+            "conditions": signature.conditions(),
+            "forms": manifest.forms(name),
+            "command": upstream_command.command(opened, name),
+        }
+        for name, signature in manifest.signatures().items()
+    }
     return {
         "target": manifest.target.name,
         "features": list(manifest.target.features),
-        "inputs": [f"{spec.name}: {spec}" for spec in manifest.signature.inputs],
-        "outputs": [f"{spec.name}: {spec}" for spec in manifest.signature.outputs],
-        "conditions": manifest.signature.conditions(),
+        **(functions[manifest.function()] if MAIN in functions or len(functions) == 1 else {}),
+        "functions": functions,
+        "state": [f"{spec.name}: {spec}" for spec in manifest.state],
         "files": {name: file.size for name, file in manifest.files.items()},
         "versions": manifest.versions,
         **_by_op(manifest.calls),
         **_skipped(settings.of_folder(opened) if settings.is_language_model(opened) else None),
-        "command": upstream_command.command(opened),
     }
 
 
@@ -119,17 +129,19 @@ def _source_lines(report: Report) -> list[str]:
 
 
 def _model_lines(report: Report) -> list[str]:
-    facts = {
-        "target": [report["target"]],
-        "needs": [" ".join(report["features"])],
-        "inputs": report["inputs"],
-        "outputs": report["outputs"],
-        "where": report["conditions"],
-        "files": [f"{name}, {size:,} bytes" for name, size in report["files"].items()],
-        "made by": [", ".join(f"{name} {version}" for name, version in report["versions"].items())],
-    }
-    rows = [("" if i else label, text) for label, texts in facts.items() for i, text in enumerate(texts) if text]
-    return [*aligned(rows), "", *_op_lines(report), "", "To run it with IREE alone:", report["command"]]
+    facts = [("target", [report["target"]]), ("needs", [" ".join(report["features"])])]
+    for name, function in report["functions"].items():
+        forms = [f"{form} for {purpose}" for purpose, form in function["forms"].items() if form != name]
+        facts += [("function", [name]), ("inputs", function["inputs"]), ("outputs", function["outputs"])]
+        facts += [("where", function["conditions"]), ("forms", forms)]
+    facts += [
+        ("state", report["state"]),
+        ("files", [f"{name}, {size:,} bytes" for name, size in report["files"].items()]),
+        ("made by", [", ".join(f"{name} {version}" for name, version in report["versions"].items())]),
+    ]
+    rows = [("" if i else label, text) for label, texts in facts for i, text in enumerate(texts) if text]
+    commands = [function["command"] for function in report["functions"].values()]
+    return [*aligned(rows), "", *_op_lines(report), "", "To run it with IREE alone:", *commands]
 
 
 def _op_lines(report: Report) -> list[str]:

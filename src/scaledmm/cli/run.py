@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", metavar="OUT", type=Path, required=True, help="the .safetensors, .npz or .npy file to write"
     )
+    parser.add_argument("--function", metavar="NAME", help="the function to call (default: main, or the only one)")
     parser.add_argument("--threads", metavar="N", type=int, help="how many CPU threads to use (default: all cores)")
     parser.add_argument("--device", metavar="N", help="the index of the GPU to run on (default: 0)")
     parser.add_argument("--check-weights", action="store_true", help="first read every weight and compare its hash")
@@ -38,13 +39,14 @@ def run(arguments: argparse.Namespace) -> int:
     executable = runtime.open_executable(
         arguments.model, arguments.threads, check_weights=arguments.check_weights, device=arguments.device
     )
-    inputs = tensor_files.read_inputs(arguments.input, executable.signature.inputs)
+    signature = executable.signature(arguments.function)
+    inputs = tensor_files.read_inputs(arguments.input, signature.inputs)
     sources = [*arguments.input, *(arguments.model / name for name in executable.folder.contents)]
     if output.exists() and any(map(output.samefile, sources)):
         raise InputError(f"{output} is an input or a part of the model; write the results to another file")
     if output.is_file() and output.stat().st_size and not _holds_results(output):
         raise InputError(f"{output} holds something other than results, and is kept; give -o another file")
-    results = zip(executable.signature.outputs, executable.run(inputs), strict=True)
+    results = zip(signature.outputs, executable.run(inputs, function=arguments.function), strict=True)
     tensor_files.write(output, {spec.name: tensor_files.in_memory(spec.dtype, array) for spec, array in results})
     return 0
 

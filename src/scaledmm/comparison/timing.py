@@ -98,7 +98,7 @@ def _time_alone(matmul: Matmul, options: Options, threads: int) -> float:
     with tempfile.TemporaryDirectory(prefix="scaledmm-") as folder:
         pipeline.build(program, options, Path(folder))
         executable = runtime.open_executable(folder, threads)
-        pairs = zip(given.values(), executable.signature.inputs, strict=True)
+        pairs = zip(given.values(), executable.signature().inputs, strict=True)
         inputs = [_made_up(argument).view(spec.dtype.numpy) for argument, spec in pairs]
         return median_seconds(lambda: executable.run(inputs))
 

@@ -11,8 +11,10 @@ from scaledmm.core import expressions
 from scaledmm.errors import InputError
 from scaledmm.formats.dtypes import DType
 
+MAIN = "main"  # the function of a program that has no name for it
 FEW_ROWS = 64  # up to this M, a GPU takes longer to read B than to multiply, and has kernels of its own
 Size = int | str  # a number, or an expression of symbols
+Purpose = Literal["any call", "few rows", "one token"]
 Region = tuple[str, ...]  # the sizes that meet all of these conditions
 _UNNAMED = re.compile(r"[su]\d+")  # export's own symbols
 _ASSUMED = re.compile(r"\w+ >= [012]")  # export traces as if sizes were at least 2, yet its programs take 0 and 1
@@ -61,7 +63,7 @@ class Range:
 
 @dataclass(frozen=True)
 class Signature:
-    inputs: tuple[TensorSpec, ...]  # the arguments of `@main`
+    inputs: tuple[TensorSpec, ...]  # the function's arguments
     outputs: tuple[TensorSpec, ...]  # its results
     arguments: Tree  # a dict of the original's parameters, in order
     positional: int  # how many of them may be passed by position
@@ -81,7 +83,7 @@ class Signature:
         return cls(tuple(inputs), tuple(outputs), arguments, len(inputs), result)
 
     def with_outputs(self, extra: Sequence[TensorSpec]) -> Signature:
-        """`@main` returns `extra` after its outputs, and a call gives `(the original result, tuple of extras)`."""
+        """`extra` follows the outputs, and a call gives `(the original result, tuple of extras)`."""
         result = Tree("tuple", children=(self.result, Tree("tuple", children=(TENSOR,) * len(extra))))
         return replace(self, outputs=(*self.outputs, *extra), result=result)
 
@@ -177,6 +179,19 @@ class Signature:
                 f"{self.given(values, values)}{_names(' '.join(values))}, and there the original takes another branch "
                 "than the one that was exported, or fails; export it again with an example of this size"
             )
+
+
+@dataclass(frozen=True)
+class Function:
+    """A public function of a module. Users call those made for any call, and the runtime picks among their forms.
+
+    A form for few rows has the GPU kernels for those. One for one token takes only dynamic sizes of 1, and checks no
+    value.
+    """
+
+    signature: Signature
+    made_for: Purpose = "any call"
+    form_of: str | None = None  # the function that it is a faster copy of
 
 
 def contains(region: Region, values: Mapping[str, int]) -> bool:

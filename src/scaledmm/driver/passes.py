@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from scaledmm.core.options import Options
-from scaledmm.importer.dialect.entry_point import name_entry_point, read_signature
+from scaledmm.importer.dialect.entry_point import name_entry_point, read_signatures
 from scaledmm.importer.dialect.legacy import upgrade_legacy_calls
 from scaledmm.importer.dialect.literals import hoist_literals
 from scaledmm.importer.tosa import describe_tosa_calls
@@ -74,13 +74,8 @@ STAGES = {
         Pass("absorb-attention-views", absorb_attention_views, "move transposes and broadcasts into attention"),
     ),
     "bytes": (
-        Pass("name-entry-point", name_entry_point, "rename the one public function @main"),
-        Pass(
-            "read-signature",
-            read_signature,
-            "read how @main is called",
-            parsed_only=True,
-        ),
+        Pass("name-entry-point", name_entry_point, "find the public functions, and name a lone one @main"),
+        Pass("read-signature", read_signatures, "read how each public function is called"),
         Pass("check-values", check_values, "check indices and divisors that come from data"),
         Pass("own-targets", own_targets, "copy a write's target if anything else reads it"),
         Pass("legalise", legalise, "lower each Torch op as its row of the table of ops says"),
@@ -88,8 +83,8 @@ STAGES = {
     "kernels": (
         Pass("guard-cache", guard_cache, "check each token's position and sequence"),
         Pass("merge-linears", merge_linears, "join the linears that read the same activations"),
-        Pass("add-few-rows-entry", add_few_rows_entry, "copy @main for calls with few rows"),
-        Pass("add-decode-entry", add_decode_entry, "copy @main for dynamic sizes of 1"),
+        Pass("add-few-rows-entry", add_few_rows_entry, "copy each function for calls with few rows"),
+        Pass("add-decode-entry", add_decode_entry, "copy each function for dynamic sizes of 1"),
         Pass("bind-kernels", bind_kernels, "call a kernel for each described op"),
     ),
     "iree": (
@@ -113,5 +108,5 @@ PASSES = (*(entry for stage in STAGES.values() for entry in stage), *_EXTRAS)
 
 def run_stage(stage: str, program: Program, options: Options) -> None:
     for entry in STAGES[stage]:
-        if program.signature is None or not entry.parsed_only:  # an exported program brings its signature
+        if not (program.functions and entry.parsed_only):  # an exported program brings its signatures
             entry.run(program, options)

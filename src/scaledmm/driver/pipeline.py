@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from scaledmm.core.options import Options
+from scaledmm.core.signature import MAIN
 from scaledmm.driver import iree_compile, passes
 from scaledmm.driver.dumps import Dumps
 from scaledmm.formats.recipes import UNQUANTISED
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from scaledmm.importer.decompositions import IsCore
     from scaledmm.importer.graphs.trace import Trace
 
-    Source = ExportedProgram | Trace | Path
+    Source = ExportedProgram | Trace | Path | Mapping[str, ExportedProgram | Trace]  # the last has a function for each
 
 
 def is_mlir(source: Source) -> TypeGuard[Path]:
@@ -49,27 +50,34 @@ def read(source: Source, options: Options, keeps: IsCore | None = None) -> Progr
     else:
         from scaledmm.importer import fx  # imports torch, which MLIR sources can do without
 
-        program = fx.to_program(trace(source, options), keeps)
+        program = fx.to_program(traces(source, options), keeps)
     passes.run_stage("torch", program, options)
     return program
 
 
 def trace(source: Source, options: Options, module: torch.nn.Module | None = None) -> Trace:
-    """An exported program as a graph, with its activations' quantisation recognised for the tuned kernels.
+    """Of a source that is one function."""
+    return traces(source, options, module)[MAIN]
+
+
+def traces(source: Source, options: Options, module: torch.nn.Module | None = None) -> dict[str, Trace]:
+    """Each exported program as a graph, with its activations' quantisation recognised for the tuned kernels.
 
     `module` is the one that was exported. With it, the sizes that export never saw are checked.
     """
     from scaledmm.importer import branches, files, tracing
     from scaledmm.importer.exporting import dimension_names
-    from scaledmm.importer.graphs import trace
+    from scaledmm.importer.graphs.trace import Trace
 
-    if isinstance(source, trace.Trace):
-        return source
-    original = files.load_program(source) if isinstance(source, Path) else source
-    traced = tracing.traced(original, options.kernels == "tuned", options.quantises_b)
-    traced.signature = branches.settled(traced, original, module, options.eager_v1_scales)
-    traced.signature = dimension_names.named(traced.signature, original)
-    return traced
+    source = files.load_program(source) if isinstance(source, Path) else source
+    found: dict[str, Any] = dict(source) if isinstance(source, Mapping) else {MAIN: source}
+    originals = {name: each for name, each in found.items() if not isinstance(each, Trace)}
+    made = tracing.traced(list(originals.values()), options.kernels == "tuned", options.quantises_b)
+    for (name, original), traced in zip(originals.items(), made, strict=True):
+        traced.signature = branches.settled(traced, original, module, options.eager_v1_scales)
+        traced.signature = dimension_names.named(traced.signature, original)
+        found[name] = traced
+    return found
 
 
 def describe(program: Program, options: Options) -> None:
@@ -91,11 +99,10 @@ def build(
         dump = Dumps(program, options.dump_dir)
         dump(first)
         for stage in later:
-            if stage == "kernels":  # before linears are merged and entry points are copied
+            if stage == "kernels":  # before linears are merged and functions are copied
                 program.calls = chosen_kernels(program, options)
             passes.run_stage(stage, program, options)
             dump(stage, generic=stage == later[-1])  # so that iree-compile reads the last
-        assert program.signature is not None
         dumped = Path(scratch, "dumps")
         try:
             module = compile_module(
@@ -103,8 +110,8 @@ def build(
             )
         finally:
             dump.collect(dumped)
-        described = extra_files, program.calls, program.entry_points, grids.of_kernels(program)
-        folder.write(output, module, program.weights, program.signature, options.target, *described)
+        described = extra_files, program.calls, program.state, grids.of_kernels(program)
+        folder.write(output, module, program.weights, program.functions, options.target, *described)
 
 
 def warn_if_unquantised(calls: Iterable[Mapping[str, Any]]) -> None:

@@ -65,5 +65,4 @@ def _cached_module(program: Program, options: Options, scratch: Path) -> Path:
 
 
 def _build_entry(program: Program, options: Options, scratch: Path, entry: Path) -> None:
-    assert program.signature is not None
-    folder.write(entry, iree_compile.compile_module(program, options, scratch), {}, program.signature, options.target)
+    folder.write(entry, iree_compile.compile_module(program, options, scratch), {}, program.functions, options.target)

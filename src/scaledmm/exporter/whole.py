@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from scaledmm.errors import Diagnostic
+from scaledmm.errors import Diagnostic, Origin
 from scaledmm.exporter import bridge, constants, sources, torch_conversion
 from scaledmm.exporter.functions import Product, checksummed_body, note_on, parameters_of
 from scaledmm.exporter.notes import CHANGED
@@ -45,12 +45,14 @@ class _Made:
 def convert(program: Program, successor: bool) -> tuple[Program, list[str]]:
     """The module, and the notes on its inputs."""
     name_entry_point(program)
+    if "main" not in program.definitions():
+        raise refusal(Diagnostic(Origin(), "the module has several functions, and no @main"))
     if all(operation.name.startswith(("tosa.", "func.", "builtin.module")) for operation in program.operations()):
         return program, ["The source was TOSA already."]
     calls = _set_matmuls_aside(program, successor)
     _isolate_weights(program)
     torch_conversion.convert(program)
-    made = _Made(program.functions()["main"].regions[0].blocks[0])
+    made = _Made(program.definitions()["main"].regions[0].blocks[0])
     originals = [Value(argument) for argument in made.block.arguments]
     for operation in program.operations(_PLACE, dialect.WEIGHT):
         with before(operation):
@@ -67,7 +69,7 @@ def convert(program: Program, successor: bool) -> tuple[Program, list[str]]:
 
 def _set_matmuls_aside(program: Program, successor: bool) -> list[_Call]:
     calls, faults = [], []
-    operations, main = program.operations(*OPS), program.functions()["main"]
+    operations, main = program.operations(*OPS), program.definitions()["main"]
     for operation in operations:
         try:
             calls.append(_read(program, operation, main, successor))
@@ -178,7 +180,7 @@ def _separate_results(program: Program) -> None:
 
 def _order_inputs(program: Program, originals: list[Value], made: _Made) -> list[str]:
     """Puts each changed input in the place of its original, which goes unless something else still reads it."""
-    names = [spec.name for spec in program.signature.inputs] if program.signature else []
+    names = [spec.name for spec in program.functions["main"].signature.inputs] if program.functions else []
     names = names or [f"input_{index}" for index in range(len(originals))]
     replaced = {index for indices, _, _ in made.changed for index in indices}
     inputs = []
@@ -194,5 +196,5 @@ def _order_inputs(program: Program, originals: list[Value], made: _Made) -> list
         value.raw.replace_all_uses_with(made.block.add_argument(value.raw.type, value.raw.location))
     for _ in range(count):
         made.block.erase_argument(0)
-    control.set_types(program.functions()["main"], inputs=made.block.arguments.types)
+    control.set_types(program.definitions()["main"], inputs=made.block.arguments.types)
     return notes

@@ -1,7 +1,9 @@
-"""From a trace to the Torch dialect, through torch-mlir's FX importer. No weight enters the IR."""
+"""From traces to the Torch dialect, through torch-mlir's FX importer. No weight enters the IR."""
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch.fx import Graph, Node
 from torch_mlir.extras.fx_importer import ContextCache, FxImporter
 
 from scaledmm import patches
+from scaledmm.core.signature import Function
 from scaledmm.core.weights import Array, Weight
 from scaledmm.errors import Diagnostic, InputError, Origin, UnsupportedProgramError
 from scaledmm.formats import dtypes
@@ -17,6 +20,7 @@ from scaledmm.importer import decompositions
 from scaledmm.importer.decompositions.sizes import settle_sizes
 from scaledmm.importer.dialect.call_sites import ARGUMENTS, EXAMPLE_SHAPES, V1_SWIZZLE
 from scaledmm.importer.fusion import swizzle
+from scaledmm.importer.graphs import sharing
 from scaledmm.importer.graphs.editing import example, hint, is_scaled_mm, named_arguments
 from scaledmm.importer.graphs.origins import origin_of
 from scaledmm.importer.graphs.trace import Constant, Trace
@@ -24,17 +28,38 @@ from scaledmm.importer.rewrites import effects, workarounds
 from scaledmm.importer.rewrites.folding import fold_constants
 from scaledmm.importer.rewrites.idle_views import skip_views
 from scaledmm.ir import control, dialect
-from scaledmm.ir.bindings import mlir, new_context, within
-from scaledmm.ir.program import Program, before, erase_dead, location
-from scaledmm.ir.torch_ops import STRICT_SHAPES
+from scaledmm.ir.bindings import mlir, new_context
+from scaledmm.ir.program import Program, before, erase_dead, function_of, location
+from scaledmm.ir.torch_ops import STRICT_SHAPES, tensor_type
 from scaledmm.ir.values import Value, attribute, create, emit
 
 _SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def to_program(trace: Trace, is_core: decompositions.IsCore = decompositions.is_known_to_torch_mlir) -> Program:
-    """Leaves `trace` as it is. Each op that is not core is decomposed, or noted among the refusals."""
-    trace = trace.copy()
+def to_program(
+    traces: Mapping[str, Trace], is_core: decompositions.IsCore = decompositions.is_known_to_torch_mlir
+) -> Program:
+    """A function for each trace, which stays as it is. Each op that is not core is decomposed, or noted as refused."""
+    traces, names = {name: trace.copy() for name, trace in traces.items()}, dict[str, str]()
+    sharing.share_state(traces.values())
+    program = Program(mlir.Module.create(mlir.Location.unknown(new_context())))
+    for name, trace in traces.items():
+        caches = sharing.caches(trace)
+        program.functions[name] = Function(
+            dataclasses.replace(trace.signature, stateful=trace.signature.stateful or bool(caches))
+        )
+        program.refusals += _rewrite(trace, is_core)
+        _name_apart(trace, name, names)
+        with program.editing():
+            function = _import(program, trace.graph, name)
+            function.attributes[STRICT_SHAPES] = mlir.UnitAttr.get()
+            _name_constants(program, function, trace, caches)
+            _record_what_the_ir_hides(program, name, trace.graph)
+            erase_dead(program)
+    return program
+
+
+def _rewrite(trace: Trace, is_core: decompositions.IsCore) -> list[Diagnostic]:
     settle_sizes(trace.graph)
     effects.refuse_random(trace.graph)
     effects.keep_assertions(trace.graph)
@@ -49,14 +74,18 @@ def to_program(trace: Trace, is_core: decompositions.IsCore = decompositions.is_
     for node in trace.graph.find_nodes(op="placeholder"):
         if not node.users and (node in trace.constants or not _is_argument(node)):
             trace.graph.erase_node(node)
-    with within(new_context()):
-        module, main = _import(trace.graph, refusals)
-        main.attributes[STRICT_SHAPES] = mlir.UnitAttr.get()
-        program = Program(module, signature=trace.signature, refusals=refusals)
-        _name_constants(program, main, trace)
-        _record_what_the_ir_hides(program, trace.graph)
-        erase_dead(program)
-    return program
+    return refusals
+
+
+def _name_apart(trace: Trace, function: str, names: dict[str, str]) -> None:
+    """Gives each tensor one name in the whole program, and each name one tensor. `names` has them by identity."""
+    taken = set(names.values())
+    for node, constant in trace.constants.items():
+        name = constant.name
+        while constant.identity not in names and name in taken:
+            name = f"{function}:{name}"
+        taken.add(names.setdefault(constant.identity, name))
+        trace.constants[node] = dataclasses.replace(constant, name=names[constant.identity])
 
 
 def _is_argument(node: Node) -> bool:
@@ -64,10 +93,14 @@ def _is_argument(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
 
 
+def _changed(trace: Trace) -> dict[Node, Node]:
+    return {node: value for node, value in trace.state.items() if value is not node}
+
+
 def _return_state(trace: Trace) -> None:
     output = trace.graph.output_node()
     results: Any = output.args[0]
-    output.args = ((*results, *trace.state.values()),)
+    output.args = ((*results, *_changed(trace).values()),)
 
 
 class _Locations(ContextCache):
@@ -80,25 +113,25 @@ class _Locations(ContextCache):
         return location(origin_of(node))
 
 
-def _import(graph: Graph, refusals: list[Diagnostic]) -> tuple[mlir.Module, mlir.Operation]:
-    importer = FxImporter(context=mlir.Context.current)
+def _import(program: Program, graph: Graph, name: str) -> mlir.Operation:
+    importer = FxImporter(module=program.module)
     locations = _Locations(mlir.Context.current)
     try:
         with patches.importer_locating_by(importer, locations):
-            return importer.module, importer.import_stateless_graph(graph).operation
+            return importer.import_stateless_graph(graph, func_name=name).operation
     except Exception as error:
-        if refusals:
-            raise UnsupportedProgramError(*refusals) from error
+        if program.refusals:
+            raise UnsupportedProgramError(*program.refusals) from error
         node = locations.node
         cause = str(error).partition("{")[0].strip(" ,\n")
         message = f"torch-mlir cannot import {node.target if node else 'the program'}: {type(error).__name__}: {cause}"
         raise UnsupportedProgramError(Diagnostic(origin_of(node) if node else Origin(), message)) from error
 
 
-def _name_constants(program: Program, main: mlir.Operation, trace: Trace) -> None:
+def _name_constants(program: Program, function: mlir.Operation, trace: Trace, caches: set[Node]) -> None:
     """Replaces the arguments that stand for constants, and the results that stand for state, by named accesses."""
-    block = main.regions[0].blocks[0]
-    placeholders = trace.graph.find_nodes(op="placeholder")
+    block = function.regions[0].blocks[0]
+    placeholders, changed = trace.graph.find_nodes(op="placeholder"), _changed(trace)
     for index, node in reversed(list(enumerate(placeholders))):
         if node in trace.constants:
             name, argument = trace.constants[node].name, block.arguments[index]
@@ -108,18 +141,29 @@ def _name_constants(program: Program, main: mlir.Operation, trace: Trace) -> Non
                 )
             argument.replace_all_uses_with(value.raw)
             block.erase_argument(index)
-    for node, constant in trace.constants.items():
-        if node in placeholders or node in trace.state:
-            program.weights[constant.name] = _weight(node, constant)
+    _declare(program, trace, {*placeholders, *changed}, caches)
     terminator = block.operations[len(block.operations) - 1].operation
     results = [Value(result) for result in terminator.operands]
-    count = len(results) - len(trace.state)
+    count = len(results) - len(changed)
     with before(terminator):
-        for node, value in zip(trace.state, results[count:], strict=True):
+        for node, value in zip(changed, results[count:], strict=True):
             create(dialect.STATE_STORE, [value], name=trace.constants[node].name)
         create("func.return", results[:count])
     terminator.erase()
-    control.set_types(main, block.arguments.types, [result.raw.type for result in results[:count]])
+    control.set_types(function, block.arguments.types, [result.raw.type for result in results[:count]])
+
+
+def _declare(program: Program, trace: Trace, used: set[Node], caches: set[Node]) -> None:
+    """Adds the weights and the state that a function uses to those of the program."""
+    declared, first = set(dialect.declared_state(program)), program.at_top("func.func")[0]
+    for node, constant in ((node, constant) for node, constant in trace.constants.items() if node in used):
+        weight = _weight(node, constant)
+        if node not in caches:
+            program.weights[constant.name] = weight
+        if node in trace.state and constant.name not in declared:
+            with mlir.InsertionPoint(first):
+                create(dialect.STATE, name=constant.name, type=tensor_type(weight.shape, weight.dtype))
+            declared.add(constant.name)
 
 
 def _weight(node: Node, constant: Constant) -> Weight:
@@ -137,13 +181,13 @@ def _weight(node: Node, constant: Constant) -> Weight:
     return Weight(dtype, tuple(value.shape), load)
 
 
-def _record_what_the_ir_hides(program: Program, graph: Graph) -> None:
+def _record_what_the_ir_hides(program: Program, function: str, graph: Graph) -> None:
     """The older op names its recipe by its scales' shapes, and the verifier checks those. The IR hides dynamic ones.
 
     It also hides a swizzle that was folded, or that torch.compile runs elsewhere.
     """
     nodes = [node for node in graph.nodes if is_scaled_mm(node)]
-    operations = program.operations(*ARGUMENTS)
+    operations = [operation for operation in program.operations(*ARGUMENTS) if function_of(operation) == function]
     for node, operation in zip(nodes, operations, strict=True):
         if node.meta.get(swizzle.SWIZZLED):
             operation.attributes[V1_SWIZZLE] = attribute(SWIZZLE_32_4_4.swizzle)

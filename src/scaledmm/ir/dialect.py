@@ -3,8 +3,9 @@
 `scaledmm.weight {name}` is a constant of `Program.weights`.
 `scaledmm.matmul {description}` is a verified call, and each other op of the registry has its like. The operands are
 the description's `arguments`, in order, except that a matmul's scales and bias may have any shape.
-`scaledmm.state.load {name}` and `scaledmm.state.store {name}` read and write a tensor that lasts between calls,
-and starts as the weight of that name.
+`scaledmm.state {name, type}`, at module level, declares a tensor that lasts between calls, and that all functions
+share. `scaledmm.state.load {name}` and `scaledmm.state.store {name}` read and write it, and it starts as the weight of
+that name. A cache has no such weight: only the described ops that list it in their `caches` use it.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from scaledmm.ops.description import Description
 
 WEIGHT = "scaledmm.weight"
 MATMUL = registry.MATMUL.ir_name
+STATE = "scaledmm.state"
 STATE_LOAD = "scaledmm.state.load"
 STATE_STORE = "scaledmm.state.store"
 DESCRIPTION = "scaledmm.description"
@@ -39,9 +41,18 @@ def weight_name(value: Value) -> str | None:
     return None if operation is None else str(operation.attributes["name"].value)
 
 
-def described(description: Description, arguments: Mapping[Any, Value], result: AnyType) -> Value:
+def declared_state(program: Program) -> dict[str, mlir.Type]:
+    return {each.attributes["name"].value: each.attributes["type"].value for each in program.at_top(STATE)}
+
+
+def caches_of(operation: mlir.Operation) -> tuple[str, ...]:
+    """The names of the state that a described op keeps, in the order of its kernel's."""
+    return tuple(_plain(operation.attributes["caches"]))
+
+
+def described(description: Description, arguments: Mapping[Any, Value], result: AnyType, **attributes: Any) -> Value:
     name = registry.of_description(description).ir_name
-    return emit(name, [arguments[role] for role in description.arguments], result, **tag(description))
+    return emit(name, [arguments[role] for role in description.arguments], result, **tag(description), **attributes)
 
 
 def described_operations(program: Program) -> list[mlir.Operation]:

@@ -15,7 +15,7 @@ class Global:
         self._type, self._symbol = type, {"global": mlir.FlatSymbolRefAttr.get(name)}
         initial = mlir.Attribute.parse(f"{'dense<0>' if zeroed else '#util.uninitialized'} : {type}")
         attributes = {"sym_visibility": "private", "is_mutable": mlir.UnitAttr.get(), "initial_value": initial}
-        if control.is_defined(name):  # by another entry point
+        if control.is_defined(name):  # for another use
             return
         with control.at_module_level():
             create("util.global", sym_name=name, type=type, **attributes)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from scaledmm.core.signature import Signature
+from scaledmm.core.signature import Function, TensorSpec
 from scaledmm.core.weights import Weight
 from scaledmm.errors import Diagnostic, Origin
 from scaledmm.ir.bindings import mlir, within
@@ -16,13 +16,13 @@ from scaledmm.ir.values import Value
 
 @dataclass
 class Program:
-    """A module whose entry point is `@main`, and what it refers to by name. Passes change it in place."""
+    """A module of named functions over declared state, and what it refers to by name. Passes change it in place."""
 
     module: mlir.Module
     weights: dict[str, Weight] = field(default_factory=dict)
-    signature: Signature | None = None  # None until it is read from the types of `@main`
+    functions: dict[str, Function] = field(default_factory=dict)  # the public ones; a file's are read from their types
     calls: list[dict[str, Any]] = field(default_factory=list)  # a row for each op that has kernels
-    entry_points: dict[str, str] = field(default_factory=dict)  # the copies of `@main`, by their purposes
+    state: tuple[TensorSpec, ...] = ()  # what the module declared, once the declarations are lowered
     refusals: list[Diagnostic] = field(default_factory=list)  # of ops that have no row; only a compile raises them
 
     def editing(self) -> contextlib.AbstractContextManager[None]:
@@ -46,12 +46,29 @@ class Program:
         visit(self.module.operation)
         return found
 
-    def functions(self) -> dict[str, mlir.Operation]:
-        return {function.attributes["sym_name"].value: function for function in self.operations("func.func")}
+    def at_top(self, name: str) -> list[mlir.Operation]:
+        """The module's own operations of this name, without a walk through them."""
+        return [each.operation for each in self.module.body.operations if each.operation.name == name]
+
+    def definitions(self, public: bool = False) -> dict[str, mlir.Operation]:
+        """The module's functions by name: all, or only those that a user or the runtime can call."""
+        found = self.at_top("func.func")
+        return {each.attributes["sym_name"].value: each for each in found if not public or _is_public(each)}
 
     def text(self, generic: bool = False, locations: bool = False) -> str:
         """Only the generic form means the same to every build of MLIR."""
         return str(self.module.operation.get_asm(print_generic_op_form=generic, enable_debug_info=locations))
+
+
+def _is_public(function: mlir.Operation) -> bool:
+    return "sym_visibility" not in function.attributes or function.attributes["sym_visibility"].value == "public"
+
+
+def function_of(operation: mlir.Operation) -> str:
+    """The name of the function that an operation is in. Empty if it is in none."""
+    while operation is not None and operation.name != "func.func":
+        operation = operation.parent
+    return "" if operation is None else str(operation.attributes["sym_name"].value)
 
 
 def operands(operation: mlir.Operation) -> list[Value]:

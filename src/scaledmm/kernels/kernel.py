@@ -24,7 +24,7 @@ class Packing:
 
 
 class Rows(enum.Enum):
-    """How many rows the calls of an entry point are expected to have. Kernels must be right for any number."""
+    """How many rows the calls of a function are expected to have. Kernels must be right for any number."""
 
     ONE = enum.auto()
     FEW = enum.auto()
@@ -66,7 +66,7 @@ class Kernel:
     name: str  # as `inspect` and `verify` show it
     build: Callable[[str, Mapping[Any, Value]], list[Value]] | Inline
     packing: Packing | None = None
-    state: Mapping[str, Argument] = field(default_factory=dict)  # what the runtime keeps for each use, between calls
+    state: Mapping[str, Argument] = field(default_factory=dict)  # the layout of each of the op's caches, in order
     sum_error: float = 0.0  # what a narrow accumulator may lose, as a share of the terms' magnitudes
     wide_indices: bool = False  # whether, on a GPU, it reaches past 2^31 elements
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from scaledmm.formats.layouts import round_up
 from scaledmm.ir import control, dialect, tensors
+from scaledmm.ir.bindings import mlir
 from scaledmm.ir.globals import Global
 from scaledmm.ir.program import Program, before
 from scaledmm.ir.torch_types import to_builtin
@@ -11,22 +14,37 @@ from scaledmm.ir.types import I32, I64, tensor
 from scaledmm.ir.values import Value, as_value, select
 from scaledmm.kernels.places import clamped
 from scaledmm.ops import registry
-from scaledmm.ops.cached import MOST_TOKENS
+from scaledmm.ops.cached import MOST_TOKENS, PLACES
 
 
 def guard_cache(program: Program) -> None:
-    """For each sequence, the module keeps the first and the last position from which it can continue."""
-    uses = program.operations(*(op.ir_name for op in registry.CACHED))
-    if not uses:
-        return
-    descriptions = [dialect.description_of(use) for use in uses]
-    rows, context, rewind = descriptions[0].rows, descriptions[0].context, min(each.rewind for each in descriptions)
-    with before(uses[0]):
-        positions, sequences = (to_builtin(dialect.arguments_of(uses[0])[name]) for name in ("positions", "sequences"))
-        spans = Global("scaledmm_spans", tensor((round_up(rows, 4),), I64), zeroed=True)  # whole vectors
-        earlier = spans.load()
-        _check(positions, sequences, earlier, rows, context)
-        spans.store(_advanced(positions, sequences, earlier, rewind))
+    """For each sequence, the module keeps the first and the last position from which it can continue.
+
+    Caches that are always given the same tokens, as those of a model's layers are, have one such record.
+    """
+    by_cache: dict[str, list[mlir.Operation]] = defaultdict(list)
+    for use in program.operations(*(op.ir_name for op in registry.CACHED)):
+        by_cache[dialect.caches_of(use)[0]].append(use)
+    in_step: dict[object, list[mlir.Operation]] = defaultdict(list)
+    for uses in by_cache.values():
+        description = dialect.description_of(uses[0])
+        in_step[description.rows, description.context, *map(_places, uses)] += uses
+    for number, uses in enumerate(in_step.values()):
+        descriptions = [dialect.description_of(use) for use in uses]
+        rows, context, rewind = descriptions[0].rows, descriptions[0].context, min(x.rewind for x in descriptions)
+        for places in dict.fromkeys(map(_places, uses)):
+            with before(next(use for use in uses if _places(use) == places)):
+                positions, sequences = (to_builtin(Value(each)) for each in places)
+                type = tensor((round_up(rows, 4),), I64)  # whole vectors
+                spans = Global(f"scaledmm_spans_{number}", type, zeroed=True)
+                earlier = spans.load()
+                _check(positions, sequences, earlier, rows, context)
+                spans.store(_advanced(positions, sequences, earlier, rewind))
+
+
+def _places(use: mlir.Operation) -> tuple[mlir.Value, ...]:
+    arguments = dialect.arguments_of(use)
+    return tuple(arguments[name].raw for name in PLACES)
 
 
 def _joined(first: Value, last: Value) -> Value:

@@ -1,37 +1,42 @@
-"""Copies of `@main` for small calls. The runtime chooses among them by a call's shapes, so that no op has to."""
+"""Forms of a function for small calls. The runtime chooses among them by a call's shapes, so that no op has to."""
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from scaledmm.core.options import Options
+from scaledmm.core.signature import MAIN, Function, Purpose
+from scaledmm.importer.dialect.entry_point import read_signatures
 from scaledmm.ir import control, dialect, tensors
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, operands, replace
+from scaledmm.ir.program import Program, function_of, operands, replace
 from scaledmm.ir.torch_types import TorchTensor, from_builtin, to_builtin
 from scaledmm.ir.types import tensor
 from scaledmm.ir.values import Value
 from scaledmm.kernels.kernel import Inline, Rows
 from scaledmm.kernels.selection import choose
+from scaledmm.ops.description import Description
 
-MAIN, FEW_ROWS, DECODE = NAMES = "main", "few_rows", "decode"
-
-
-def of(operation: mlir.Operation) -> str:
-    """The entry point that an operation is in. A private function counts as part of `@main`."""
-    while operation.name != "func.func":
-        operation = operation.parent
-    return name if (name := control.symbol_of(operation)) in NAMES else MAIN
+_ROWS = {"any call": Rows.MANY, "few rows": Rows.FEW, "one token": Rows.ONE}
 
 
-def expected_rows(entry: str) -> Rows:
-    return {MAIN: Rows.MANY, FEW_ROWS: Rows.FEW, DECODE: Rows.ONE}[entry]
+def expected_rows(program: Program, function: str) -> Rows:
+    """A private function may be given any number."""
+    return _ROWS[program.functions[function].made_for] if function in program.functions else Rows.MANY
 
 
 def add_few_rows_entry(program: Program, options: Options) -> None:
     """Where a kernel has another form for few rows, and only a call tells how many there are."""
-    described = {dialect.description_of(operation) for operation in dialect.described_operations(program)}
-    dynamic = (each for each in described if any(None in argument.shape for argument in each.arguments.values()))
-    if any(isinstance(choose(description, options).kernel.build, Inline) for description in dynamic):
-        _copy_of_main(program, FEW_ROWS)
+    read_signatures(program)
+    dynamic: dict[Description, set[str]] = defaultdict(set)  # the functions that use each
+    for operation in dialect.described_operations(program):
+        description = dialect.description_of(operation)
+        if any(None in argument.shape for argument in description.arguments.values()):
+            dynamic[description].add(function_of(operation))
+    for name in _originals(program):
+        kernels = (choose(description, options).kernel for description, users in dynamic.items() if name in users)
+        if any(isinstance(kernel.build, Inline) for kernel in kernels):
+            _add_form(program, name, "few rows", "few_rows")
 
 
 def add_decode_entry(program: Program, options: Options) -> None:
@@ -41,24 +46,32 @@ def add_decode_entry(program: Program, options: Options) -> None:
     """
     if not options.decode_entry:
         return
-    decode = _copy_of_main(program, DECODE)
+    read_signatures(program)
+    forms = dict(_add_form(program, name, "one token", "decode") for name in _originals(program))
     for check in program.operations("cf.assert", "util.optimization_barrier"):  # the barriers belong to checks
-        if of(check) == DECODE:
+        if function_of(check) in forms:
             replace(check, operands(check)[: len(check.results)])
-    block = decode.regions[0].blocks[0]
-    for argument in block.arguments:
-        type = TorchTensor.of(argument.type)
-        if type is not None and type.shape is not None and None in type.shape:
-            _make_static(block, argument, type)
-    control.set_types(decode, inputs=block.arguments.types)
+    for form in forms.values():
+        block = form.regions[0].blocks[0]
+        for argument in block.arguments:
+            type = TorchTensor.of(argument.type)
+            if type is not None and type.shape is not None and None in type.shape:
+                _make_static(block, argument, type)
+        control.set_types(form, inputs=block.arguments.types)
 
 
-def _copy_of_main(program: Program, name: str) -> mlir.Operation:
-    main = program.functions()[MAIN]
-    copy = main.clone(ip=mlir.InsertionPoint(main)).operation
-    copy.attributes["sym_name"] = mlir.StringAttr.get(name)
-    program.entry_points[name] = name
-    return copy
+def _originals(program: Program) -> list[str]:
+    return [name for name, function in program.functions.items() if function.form_of is None]
+
+
+def _add_form(program: Program, name: str, made_for: Purpose, suffix: str) -> tuple[str, mlir.Operation]:
+    defined, symbol = program.definitions(), suffix if name == MAIN else f"{name}_{suffix}"
+    while symbol in defined:
+        symbol += "_"
+    copy = defined[name].clone(ip=mlir.InsertionPoint(defined[name])).operation
+    copy.attributes["sym_name"] = mlir.StringAttr.get(symbol)
+    program.functions[symbol] = Function(program.functions[name].signature, made_for, name)
+    return symbol, copy
 
 
 def _make_static(block: mlir.Block, argument: mlir.Value, type: TorchTensor) -> None:

@@ -6,7 +6,6 @@ from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, is_used
 from scaledmm.ir.torch_types import to_builtin
 from scaledmm.ir.values import Value, emit
-from scaledmm.lowering import entry_points
 
 
 def protect_inputs(program: Program) -> None:
@@ -14,9 +13,8 @@ def protect_inputs(program: Program) -> None:
 
     So each input gets a second user, which does nothing. IREE then copies an input only where it is written to.
     """
-    for name, function in program.functions().items():
-        if name in entry_points.NAMES:
-            _protect(function.regions[0].blocks[0])
+    for function in program.definitions(public=True).values():
+        _protect(function.regions[0].blocks[0])
 
 
 def _protect(block: mlir.Block) -> None:

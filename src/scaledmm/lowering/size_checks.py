@@ -5,7 +5,6 @@ from __future__ import annotations
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, operands, producer
 from scaledmm.ir.views import is_view
-from scaledmm.lowering import entry_points
 
 _ON_SIZES = (
     *("arith.", "tensor.dim", "torch.constant.", "torch.aten.size.int", "torch.prim.ListConstruct"),
@@ -14,9 +13,8 @@ _ON_SIZES = (
 
 
 def hoist_size_checks(program: Program) -> None:
-    for name, function in program.functions().items():
-        if name in entry_points.NAMES:
-            _hoist(function.regions[0].blocks[0])
+    for function in program.definitions(public=True).values():
+        _hoist(function.regions[0].blocks[0])
 
 
 def _hoist(block: mlir.Block) -> None:

@@ -10,6 +10,12 @@ from scaledmm.ops.description import Argument, Description
 MOST_TOKENS = 512  # in one call. It bounds the memory of a long prompt, and the slots that a window needs
 # Of each token. A call's sequences ascend, and the tokens of each are at consecutive positions.
 PLACES = {"positions": Argument(I64, (None,)), "sequences": Argument(I64, (None,))}
+# By operator, the parameters that are its cache.
+CACHES = {
+    "scaledmm.attend": ("keys", "values"),
+    "scaledmm.causal_convolution": ("history",),
+    "scaledmm.delta_rule": ("matrices",),
+}
 
 
 @dataclass(frozen=True)

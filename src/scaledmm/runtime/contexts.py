@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 import os
 import threading
 from collections.abc import Iterable
@@ -17,14 +16,6 @@ from scaledmm.runtime.artifact import manifest
 from scaledmm.runtime.artifact.folder import PARAMETER_SCOPE, Folder
 
 _USUAL_INPUTS = 8
-
-
-class Entry(enum.Enum):
-    """Which of a module's functions a call should go to, if the module has it."""
-
-    MAIN = enum.auto()
-    FEW_ROWS = enum.auto()
-    DECODE = enum.auto()
 
 
 class Contexts:
@@ -49,19 +40,17 @@ class Contexts:
             ]
         except devices.IREE_ERRORS as error:
             raise self._unloadable(error) from None
-        names = folder.manifest.entry_points
-        main = module.lookup_function(names.main)
-        if main is None:
-            raise InputError(f"{folder.path / manifest.MODULE} has no function {names.main}; {manifest.SUGGESTION}")
-        few_rows = (names.few_rows and module.lookup_function(names.few_rows)) or main
-        decode = (names.decode and module.lookup_function(names.decode)) or few_rows
-        self._functions = {Entry.MAIN: main, Entry.FEW_ROWS: few_rows, Entry.DECODE: decode}
+        self._functions = {}
+        for name, record in folder.manifest.functions.items():  # format 1 may lack the form that it is given
+            self._functions[name] = module.lookup_function(name) or module.lookup_function(record.form_of or name)
+            if self._functions[name] is None:
+                raise InputError(f"{folder.path / manifest.MODULE} has no function {name}; {manifest.SUGGESTION}")
         self._idle.append(self._new_context())
 
     def __del__(self) -> None:
         self._device.drop(self._idle)
 
-    def invoke(self, inputs: Iterable[iree.HalBufferView], count: int, entry: Entry) -> list[iree.HalBufferView]:
+    def invoke(self, inputs: Iterable[iree.HalBufferView], count: int, function: str) -> list[iree.HalBufferView]:
         """Returns the `count` results. Call it with `turn` held."""
         try:
             context = self._idle.pop()
@@ -71,7 +60,7 @@ class Contexts:
         try:
             for view in inputs:
                 arguments.push_ref(view)
-            context.invoke(self._functions[entry], arguments, results)
+            context.invoke(self._functions[function], arguments, results)
             return [results.get_as_object(index, iree.HalBufferView) for index in range(count)]
         except devices.IREE_ERRORS as error:
             raise self._failed(error) from None

@@ -1,4 +1,4 @@
-"""Runs a compiled folder's module on flat lists of tensors, checking each call."""
+"""Runs a compiled folder's functions on flat lists of tensors, checking each call."""
 
 from __future__ import annotations
 
@@ -7,19 +7,20 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import iree.runtime as iree
 
 from scaledmm.core import expressions
-from scaledmm.core.signature import FEW_ROWS, Signature, TensorSpec
+from scaledmm.core.signature import FEW_ROWS, Purpose, Signature, TensorSpec
 from scaledmm.errors import DeviceError, InputError
 from scaledmm.runtime import opening, workers
 from scaledmm.runtime.artifact.folder import Folder
+from scaledmm.runtime.artifact.manifest import Manifest
 from scaledmm.runtime.boundary import NUMPY, TORCH_GPU, Boundary, Taken
-from scaledmm.runtime.contexts import Contexts, Entry
+from scaledmm.runtime.contexts import Contexts
 from scaledmm.runtime.host import TensorTypes
 
 _REMEMBERED_SHAPES = 1024
@@ -33,25 +34,37 @@ class CallShapes:
     symbols: dict[str, int]
     input_bytes: list[int]
     empty_results: list[Shape] | None  # their shapes, if the call has nothing to compute
-    entry: Entry
-    decoding: bool  # whether every dynamic size is 1
+    form: str  # of the function, for these shapes
+    token_form: str | None  # a faster one, which checks no value
     times: workers.CallTimes = field(default_factory=workers.CallTimes)
 
 
+class _Callee:
+    """What the calls of one function have in common."""
+
+    def __init__(self, manifest: Manifest, name: str | None) -> None:
+        name = manifest.function(name)
+        self.signature = signature = manifest.functions[name].signature
+        self.inputs, self.outputs = (list(map(TensorTypes, specs)) for specs in (signature.inputs, signature.outputs))
+        plan = functools.partial(_plan, signature, manifest.forms(name), self.inputs + self.outputs)
+        self.plan = functools.lru_cache(_REMEMBERED_SHAPES)(plan)
+
+
 class Executable:
+    """Its functions share their weights and their state. Where none is named, it is `main`, or the only one."""
+
     def __init__(self, folder: Folder, threads: int | None, owner: object = None, *, device: int | None = None) -> None:
         opening.check_index(folder.manifest.target.backend, device)
         self.folder, self._index = folder, device
         self._owner = owner  # of a temporary folder
-        self.signature = folder.manifest.signature
         self.threads = workers.count(threads)
-        self._inputs = [TensorTypes(spec) for spec in self.signature.inputs]
-        self._outputs = [TensorTypes(spec) for spec in self.signature.outputs]
-        plan = functools.partial(_plan, self.signature, self._inputs + self._outputs)
-        self._plan = functools.lru_cache(_REMEMBERED_SHAPES)(plan)
+        self._callee = functools.cache(functools.partial(_Callee, folder.manifest))
         self._process = 0  # that opened the device: a forked child opens its own
         self._opening = threading.Lock()
         self._state_owner = 0  # the process whose calls have changed the model's buffers, if any has
+
+    def signature(self, function: str | None = None) -> Signature:
+        return self._callee(function).signature
 
     @property
     def state_is_lost(self) -> bool:
@@ -74,7 +87,8 @@ class Executable:
             if self._state_owner:
                 self._state_owner = self._process = os.getpid()
             elif self._process != os.getpid():
-                needs, stateful = self.folder.manifest.target, self.signature.stateful
+                needs, signatures = self.folder.manifest.target, self.folder.manifest.signatures()
+                stateful = any(signature.stateful for signature in signatures.values())
                 self._device = opening.open_device(self.folder, self.threads, self._index)
                 self.boundary = Boundary(self._device, stateful)
                 # State, and a GPU's weights, live in one context. With workers, one call has every thread anyway.
@@ -94,47 +108,53 @@ class Executable:
         self.open()
         self._contexts.restart()
 
-    def run(self, tensors: Sequence[Any], checked: bool = False) -> list[Any]:
-        return self.call(tensors, NUMPY, checked)[0]
+    def run(self, tensors: Sequence[Any], checked: bool = False, function: str | None = None) -> list[Any]:
+        return self.call(tensors, NUMPY, checked, function)[0]
 
     def call(
-        self, tensors: Sequence[Any], default_place: int = NUMPY, checked: bool = False
+        self, tensors: Sequence[Any], default_place: int = NUMPY, checked: bool = False, function: str | None = None
     ) -> tuple[list[Any], dict[str, int]]:
         """The results, and the values of the signature's symbols. `default_place` serves a call with no inputs.
 
-        Only a caller that has `checked` the inputs' values may reach a language model's decode entry, which does not.
+        Only a caller that has `checked` the inputs' values may reach a form for one token, which does not.
         """
         if self._process != os.getpid():
             self.open()
         if self.folder.manifest.target.backend == "cpu":  # a GPU has its own copy
             self.folder.check_not_overwritten()
         with self._device.current():
-            return self._call(tensors, default_place, checked)
+            return self._call(self._callee(function), tensors, default_place, checked)
 
-    def _call(self, tensors: Sequence[Any], default_place: int, checked: bool) -> tuple[list[Any], dict[str, int]]:
+    def _call(
+        self, callee: _Callee, tensors: Sequence[Any], default_place: int, checked: bool
+    ) -> tuple[list[Any], dict[str, int]]:
         boundary = self.boundary
-        taken = [boundary.take(tensor, types) for tensor, types in zip(tensors, self._inputs, strict=True)]
+        taken = [boundary.take(tensor, types) for tensor, types in zip(tensors, callee.inputs, strict=True)]
         places, _, _, shapes = zip(*taken, strict=True) if taken else ((default_place,), (), (), ())
-        plan = self._plan(shapes)
+        plan = callee.plan(shapes)
         if TORCH_GPU in places:
             boundary.wait_for_torch()
         contexts = self._inline_contexts if plan.times.inline else self._contexts
         with contexts.turn:
-            if self.signature.stateful:
+            if callee.signature.stateful:
                 self._state_owner = self._process
-            empty, entry = plan.empty_results, Entry.DECODE if checked and plan.decoding else plan.entry
-            views = self._invoke(contexts, taken, plan, entry) if empty is None else self._nothing(empty)
-            return boundary.deliver(views, self._outputs, max(places), tensors), plan.symbols
+            empty = plan.empty_results
+            views = (
+                self._invoke(contexts, callee, taken, plan, checked) if empty is None else self._nothing(callee, empty)
+            )
+            return boundary.deliver(views, callee.outputs, max(places), tensors), plan.symbols
 
     def _invoke(
-        self, contexts: Contexts, taken: list[Taken], plan: CallShapes, entry: Entry
+        self, contexts: Contexts, callee: _Callee, taken: list[Taken], plan: CallShapes, checked: bool
     ) -> list[iree.HalBufferView]:
-        views: Iterable[iree.HalBufferView] = map(self.boundary.view, taken, self._inputs, plan.input_bytes)
-        if entry is Entry.DECODE:
-            views = self.boundary.token_views(taken, self._inputs, plan.input_bytes) or views
+        views: Iterable[iree.HalBufferView] = map(self.boundary.view, taken, callee.inputs, plan.input_bytes)
+        form = plan.form
+        if checked and plan.token_form:
+            form = plan.token_form
+            views = self.boundary.token_views(form, taken, callee.inputs, plan.input_bytes) or views
         start = time.perf_counter()
         try:
-            results = contexts.invoke(views, len(self._outputs), entry)
+            results = contexts.invoke(views, len(callee.outputs), form)
         except BaseException:
             self._failed_inputs = taken  # work that was queued before the failure may still read them
             raise
@@ -142,12 +162,14 @@ class Executable:
             plan.times.record(contexts is not self._contexts, time.perf_counter() - start)
         return results
 
-    def _nothing(self, shapes: list[Shape]) -> list[iree.HalBufferView]:
-        all_types = zip(shapes, self._outputs, strict=True)
+    def _nothing(self, callee: _Callee, shapes: list[Shape]) -> list[iree.HalBufferView]:
+        all_types = zip(shapes, callee.outputs, strict=True)
         return [iree.HalBufferView(self._device.allocate(0), shape, types.element) for shape, types in all_types]
 
 
-def _plan(signature: Signature, all_types: list[TensorTypes], shapes: Sequence[Shape]) -> CallShapes:
+def _plan(
+    signature: Signature, forms: Mapping[Purpose, str], all_types: list[TensorTypes], shapes: Sequence[Shape]
+) -> CallShapes:
     symbols = signature.bind(shapes)
     results = [_known_sizes(spec, symbols) for spec in signature.outputs]
     for types, shape in zip(all_types, [*shapes, *results], strict=True):
@@ -160,16 +182,17 @@ def _plan(signature: Signature, all_types: list[TensorTypes], shapes: Sequence[S
         for spec, shape in zip(signature.inputs, shapes, strict=True)
         for pair in zip(spec.shape, shape, strict=True)
     )
-    decoding = all(isinstance(size, int) or given == 1 for size, given in axes)
+    one_token = all(isinstance(size, int) or given == 1 for size, given in axes)
     idle = empty and not signature.stateful
-    entry = Entry.FEW_ROWS if max(map(_rows, signature.inputs, shapes), default=0) <= FEW_ROWS else Entry.MAIN
+    few_rows = "few rows" in forms and max(map(_rows, signature.inputs, shapes), default=0) <= FEW_ROWS
     if not (idle or signature.is_traced(symbols)):
         raise InputError(
             f"{signature.given(symbols, symbols)}, which torch.export did not trace and nothing has checked: the "
             "module may take another branch there. Pass the module to scaledmm.compile, or to scaledmm.save_program "
             "as module=. If you did, export it again with an example of this size"
         )
-    return CallShapes(symbols, sizes, results if idle else None, entry, decoding)
+    form, token_form = forms["few rows" if few_rows else "any call"], forms.get("one token") if one_token else None
+    return CallShapes(symbols, sizes, results if idle else None, form, token_form)
 
 
 def _rows(spec: TensorSpec, shape: Shape) -> int:

@@ -11,9 +11,9 @@ from scaledmm.runtime.artifact.folder import PARAMETER_SCOPE, Folder
 from scaledmm.runtime.artifact.manifest import MODULE, WEIGHTS
 
 
-def command(folder: Folder) -> str:
+def command(folder: Folder, function: str) -> str:
     """Runs as it stands, on zeros of the example's shapes. `=@x.bin` in place of `=0` reads an input's bytes."""
-    signature = folder.manifest.signature
+    signature = folder.manifest.functions[function].signature
     inputs = zip(signature.inputs, signature.example_shapes(), strict=True)
     return shlex.join(
         [
@@ -21,7 +21,7 @@ def command(folder: Folder) -> str:
             f"--device={opening.driver_name(folder.manifest.target)}",
             f"--module={staging.current(folder.path, MODULE)}",
             f"--parameters={PARAMETER_SCOPE}={staging.current(folder.path, WEIGHTS)}",
-            "--function=main",
+            f"--function={function}",
             *(_zeros(spec.dtype, shape) for spec, shape in inputs),
         ]
     )

@@ -12,7 +12,6 @@ from support.checkpoints import eager_logits, error, random_model
 import scaledmm
 from scaledmm import checkpoints, targets
 from scaledmm.core.options import Options
-from scaledmm.runtime.contexts import Entry
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"rope_theta": 5e5, "original_max_position_embeddings": 64}
@@ -60,10 +59,7 @@ def test_a_deep_model_s_next_token_replays_its_command_buffers(tmp_path):
     assert "@decode$async" in hal and recording == ["main"]
     llm = scaledmm.load(tmp_path / "compiled")
     llm(prompt[:, :-1])
-    llm._decoder.executable._contexts._functions |= {
-        Entry.MAIN: None,
-        Entry.FEW_ROWS: None,
-    }  # so that only the other entry point can answer
+    del llm._decoder.executable._contexts._functions["main"]  # so that only its form for one token can answer
     logits = llm._decoder.next_logits([prompt[0].numpy()])
     assert error(logits, model(prompt).logits[0, -1:]) < 2e-5
 

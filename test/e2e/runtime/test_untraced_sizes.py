@@ -48,6 +48,7 @@ def test_a_program_gives_what_its_own_module_gives_unless_it_was_saved_with_the_
 def test_a_folder_that_release_0_1_made_of_a_program_takes_one_row_and_no_unchecked_size(tmp_path):
     scaledmm.compile(torch.export.export(Branches(), EXAMPLE, dynamic_shapes=ROWS)).save(tmp_path)
     document = json.loads((tmp_path / manifest.MANIFEST).read_text())
+    document |= {"format_version": 2, "signature": document.pop("functions")["main"]["signature"]}
     document["versions"]["scaledmm"], document["signature"]["traced"] = "0.1.0", [["rows >= 2", "rows <= 6"]]
     (tmp_path / manifest.MANIFEST).write_text(json.dumps(document | {"checksum": manifest.checksum(document)}))
     model = scaledmm.load(tmp_path, threads=1)

@@ -71,7 +71,7 @@ def outcomes(cases, functional=False):
         warnings.filterwarnings("error", ".*table of ops")
         pipeline.build(program, options, Path(folder))
         warnings.simplefilter("ignore")
-        found = _compared(scaledmm.load(folder, threads=1), program.signature, cases)
+        found = _compared(scaledmm.load(folder, threads=1), program.functions["main"].signature, cases)
     for index, case in enumerate(cases):
         found[case.name].rows = sorted(rows.get(str(index), set()) | rows.get("", set()))  # export gives sizes no layer
     return found

@@ -121,7 +121,7 @@ def test_what_a_module_cannot_take_is_refused(function, others, shapes, message)
 def parsed(type):
     program = mlir_text.parse(f"func.func @main(%a: {type}) -> {type} {{ return %a : {type} }}", "m.mlir")
     with program.editing():
-        return entry_point.signature_of(program)
+        return entry_point.signature_of(program.definitions()["main"])
 
 
 @pytest.mark.parametrize(

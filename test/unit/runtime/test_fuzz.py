@@ -98,8 +98,8 @@ def test_a_wrong_manifest_with_a_right_checksum_raises_only_our_errors(tmp_path)
         path.write_text(json.dumps({**document, "checksum": manifest.checksum(document)}))
         with contextlib.suppress(scaledmm.InputError):
             opened = folder.read(tmp_path)
-            signature = opened.manifest.signature
-            upstream_command.command(opened)
+            signature = opened.manifest.signatures()[opened.manifest.function()]
+            upstream_command.command(opened, opened.manifest.function())
             shapes = trees.flatten(signature, ((5, 16), (512,)), {})
             trees.unflatten(signature.result, iter(signature.outputs), signature.bind(shapes))
             accepted += 1

@@ -25,7 +25,6 @@ def trace(step: Step, generation: settings.Settings) -> Trace:
     sizes = [wanted if name == "wanted" else tokens for name in step.input_names]
     exported = export.export(step, inputs[: len(sizes)], None, sizes)
     traced = export.trace(exported, functional=not any(map(_mutates, exported.graph.nodes)))
-    traced.signature = dataclasses.replace(traced.signature, stateful=True)  # the cache
     traced.generation = generation
     return traced
 

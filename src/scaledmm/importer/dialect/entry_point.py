@@ -1,8 +1,8 @@
-"""The function of a parsed module that is compiled, and how it is called."""
+"""The functions of a parsed module that a user can call, and how each is called."""
 
 from __future__ import annotations
 
-from scaledmm.core.signature import Signature, TensorSpec
+from scaledmm.core.signature import MAIN, Function, Signature, TensorSpec
 from scaledmm.errors import InputError, UnsupportedProgramError
 from scaledmm.formats.dtypes import DType
 from scaledmm.ir import control, tosa
@@ -14,35 +14,35 @@ from scaledmm.ir.values import attribute
 
 
 def name_entry_point(program: Program) -> None:
-    public = {
-        name: function
-        for name, function in program.functions().items()
-        if "sym_visibility" not in function.attributes or function.attributes["sym_visibility"].value == "public"
-    }
-    if "main" in public:
+    """A function that another calls is a part of that one, unless it is `@main`. A lone one that is left is `@main`."""
+    if program.functions:
         return
-    if len(public) != 1:
-        raise InputError(f"the module has {len(public)} public functions {list(public)}; name the one to compile @main")
-    public.popitem()[1].attributes["sym_name"] = attribute("main")
+    called = {call.attributes["callee"].value for call in program.operations("func.call")} - {MAIN}
+    for name, function in program.definitions(public=True).items():
+        if name in called:
+            function.attributes["sym_visibility"] = attribute("private")
+    if len(public := program.definitions(public=True)) == 1 and MAIN not in program.definitions():
+        public.popitem()[1].attributes["sym_name"] = attribute(MAIN)
 
 
-def read_signature(program: Program) -> None:
-    program.signature = signature_of(program)
+def read_signatures(program: Program) -> None:
+    """Of each public function that has no record yet. An exported program brings its own."""
+    public, known = program.definitions(public=True), program.functions
+    if not public:
+        raise InputError("the module has no public function that no other calls; make one public")
+    program.functions = {name: known.get(name) or Function(signature_of(each)) for name, each in public.items()}
 
 
-def signature_of(program: Program) -> Signature:
+def signature_of(function: mlir.Operation) -> Signature:
     """Its inputs are named `input_0`, `input_1` and so on."""
-    functions = program.functions()
-    if "main" not in functions:
-        raise InputError("the module has no function @main")
-    type = control.type_of(functions["main"])
+    type, owner = control.type_of(function), f"@{control.symbol_of(function)}"
     return Signature.flat(
-        [_spec_of_type(f"input_{i}", argument) for i, argument in enumerate(type.inputs)],
-        [_spec_of_type(f"output_{i}", result) for i, result in enumerate(type.results)],
+        [spec_of_type(f"input_{i}", argument, owner) for i, argument in enumerate(type.inputs)],
+        [spec_of_type(f"output_{i}", result, owner) for i, result in enumerate(type.results)],
     )
 
 
-def _spec_of_type(name: str, type: mlir.Type) -> TensorSpec:
+def spec_of_type(name: str, type: mlir.Type, owner: str = "a function") -> TensorSpec:
     dtype: DType | None = None
     shape = None
     if isinstance(type, mlir.RankedTensorType):
@@ -57,5 +57,5 @@ def _spec_of_type(name: str, type: mlir.Type) -> TensorSpec:
     elif (tensor := TorchTensor.of(type)) is not None:
         dtype, shape = tensor.dtype, tensor.shape
     if dtype is None or shape is None:
-        raise UnsupportedProgramError(f"{name} is {type}; @main must take and return tensors of known rank and dtype")
+        raise UnsupportedProgramError(f"{name} is {type}; {owner} must take and return tensors of known rank and dtype")
     return TensorSpec(name, dtype, shape)

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 from scaledmm import patches
 from scaledmm.errors import Error, UnsupportedProgramError
 from scaledmm.importer.exporting import export_failures, out_overloads, signatures, snapshots, writes
+from scaledmm.importer.graphs.sharing import constant_of
 from scaledmm.importer.graphs.trace import Constant, Trace, copy_graph
 
 _CONSTANTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -81,7 +82,7 @@ def _constants(exported: ExportedProgram, graph: Graph) -> dict[Node, Constant]:
         if spec.kind in _CONSTANTS and spec.target is not None:
             if (layout := tensors[spec.target].layout) != torch.strided:
                 raise UnsupportedProgramError(f"the weight {spec.target!r} is a {layout} tensor; make it dense")
-            constants[node] = Constant(spec.target, tensors[spec.target].detach)
+            constants[node] = constant_of(spec.target, tensors[spec.target])
         elif spec.kind is not InputKind.USER_INPUT:
             raise UnsupportedProgramError(f"the program holds a {spec.kind.name} ({spec.arg.name}), which is no tensor")
     return constants
@@ -89,12 +90,8 @@ def _constants(exported: ExportedProgram, graph: Graph) -> dict[Node, Constant]:
 
 def _share_tied(constants: dict[Node, Constant], state: Mapping[Node, Node]) -> None:
     """Gives one name to constants that are one tensor, so that it is stored once."""
-    first: dict[tuple[object, ...], Constant] = {}
-    for node, constant in constants.items():
-        tensor = constant.load()
-        if node not in state and type(tensor) is torch.Tensor and tensor.data_ptr():
-            identity = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-            constants[node] = first.setdefault(identity, constant)
+    first: dict[str, Constant] = {}
+    constants |= {node: first.setdefault(each.identity, each) for node, each in constants.items() if node not in state}
 
 
 @contextlib.contextmanager

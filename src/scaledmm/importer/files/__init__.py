@@ -72,7 +72,7 @@ def load_program(path: str | os.PathLike[str]) -> ExportedProgram:
 
 
 def _checked(program: ExportedProgram, module: torch.nn.Module) -> Verdicts:
-    trace = tracing.traced(program)
+    [trace] = tracing.traced([program])
     branches.check_source(trace, program, module, "swizzled")
     return Verdicts.of(branches.settled(trace, program, module, "swizzled"))
 

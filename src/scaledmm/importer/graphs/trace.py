@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch.export import ExportedProgram
@@ -16,6 +17,8 @@ from scaledmm.runtime.llm.settings import Settings
 class Constant:
     name: str  # its name in the module, such as `layers.0.weight`
     load: Callable[[], torch.Tensor]
+    identity: str = field(default_factory=lambda: uuid.uuid4().hex)  # equal for the same tensor, in any trace
+    memory: range = range(0)  # the addresses of a module's own tensor
 
 
 @dataclass
@@ -25,7 +28,7 @@ class Trace:
     exported: ExportedProgram | None  # functional, and never edited, so eager can run it; None under torch.compile
     graph: torch.fx.Graph  # a copy of its graph, with the same node names
     constants: dict[torch.fx.Node, Constant]  # the placeholders that are not inputs
-    state: dict[torch.fx.Node, torch.fx.Node]  # for each constant that a call changes, its value after the call
+    state: dict[torch.fx.Node, torch.fx.Node]  # for each constant that any function changes, its value after this one
     signature: Signature
     generation: Settings | None = None  # of a checkpoint
 

@@ -6,6 +6,7 @@ program applies to it. Elsewhere a fold must not widen a weight: packed weights 
 
 from __future__ import annotations
 
+import hashlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class _Deferred:
     """A value that is computed when it is loaded. Its arguments may be deferred too."""
 
     name: str
+    identity: str  # as a `Constant`'s
     origin: Origin
     function: Callable[..., Any]
     args: Any
@@ -68,7 +70,7 @@ def fold_constants(trace: Trace) -> None:
             with trace.graph.inserting_before(first):
                 folded = trace.graph.placeholder(f"folded_{node.name}")
             folded.meta.update({key: node.meta[key] for key in ("val", "tensor_meta") if key in node.meta})
-            trace.constants[folded] = Constant(deferred[node].name, deferred[node])
+            trace.constants[folded] = Constant(deferred[node].name, deferred[node], deferred[node].identity)
             node.replace_all_uses_with(folded)
         if not node.users:
             trace.graph.erase_node(node)
@@ -82,7 +84,7 @@ def constant_values(trace: Trace) -> Mapping[Node, Callable[[], torch.Tensor]]:
 def _defer(trace: Trace) -> dict[Node, _Deferred]:
     """Every node that depends on constants alone. Equal computations share one name."""
     deferred = {
-        node: _Deferred(constant.name, Origin(), constant.load, (), {}, _bytes(node))
+        node: _Deferred(constant.name, constant.identity, Origin(), constant.load, (), {}, _bytes(node))
         for node, constant in trace.constants.items()
         if node not in trace.state
     }
@@ -90,7 +92,8 @@ def _defer(trace: Trace) -> dict[Node, _Deferred]:
     for node in trace.graph.nodes:
         if not (_is_foldable(node) and all(source in deferred for source in node.all_input_nodes)):
             continue
-        key = repr((str(node.target), map_arg((node.args, node.kwargs), lambda source: [deferred[source].name])))
+        given = map_arg((node.args, node.kwargs), lambda source: [deferred[source].identity])
+        key = hashlib.sha256(repr((str(node.target), given)).encode()).hexdigest()
         if key not in known:
             sources = [deferred[source] for source in node.all_input_nodes]
             largest = max(sources, key=lambda source: source.source_bytes, default=None)
@@ -98,7 +101,7 @@ def _defer(trace: Trace) -> dict[Node, _Deferred]:
             name = f"{largest.name.partition('/')[0] if largest else ''}/folded.{node.name}"
             args, kwargs = map_arg((node.args, node.kwargs), cast(Any, deferred).__getitem__)
             size = largest.source_bytes if largest else 0
-            known[key] = _Deferred(name, origin_of(node), node.target, args, kwargs, size, sources)
+            known[key] = _Deferred(name, key, origin_of(node), node.target, args, kwargs, size, sources)
         deferred[node] = known[key]
     return deferred
 

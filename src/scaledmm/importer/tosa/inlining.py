@@ -7,41 +7,36 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from scaledmm.core.signature import MAIN
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
-from scaledmm.ir import control, tosa
+from scaledmm.ir import tosa
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, operands, origin, replace
+from scaledmm.ir.program import Program, function_of, operands, origin, replace
 from scaledmm.ir.values import Value
 
 
 def inline_tosa_functions(program: Program) -> None:
-    functions = program.functions()
+    functions = program.definitions()
     if any(operation.name.startswith("torch.") for operation in program.operations()):
-        functions = {name: functions[name] for name in {_function_name(op) for op in tosa.operations(program)} if name}
+        functions = {name: functions[name] for name in {function_of(op) for op in tosa.operations(program)} if name}
     straight = {name: function for name, function in functions.items() if len(function.regions[0].blocks) == 1}
     inlined = set()
     for _ in range(len(straight) + 1):  # no chain of calls is longer, unless it is a cycle
         calls = [call for call in program.operations("func.call") if _callee(call) in straight]
         for call in calls:
-            if _callee(call) == _function_name(call):
+            if _callee(call) == function_of(call):
                 reason = f"@{_callee(call)} calls itself, which a TOSA graph cannot do"
                 raise UnsupportedProgramError(Diagnostic(origin(call), reason))
             inlined.add(_callee(call))
             replace(call, inline(straight[_callee(call)], operands(call), call)[1])
         if not calls:
             break
-    for name in inlined - {"main"}:
+    for name in inlined - {MAIN}:
         functions[name].erase()
 
 
 def _callee(call: mlir.Operation) -> str:
     return str(call.attributes["callee"].value)
-
-
-def _function_name(operation: mlir.Operation) -> str:
-    while operation is not None and operation.name != "func.func":
-        operation = operation.parent
-    return "" if operation is None else control.symbol_of(operation)
 
 
 def inline(

@@ -1,7 +1,8 @@
-"""Gives each use of a cached op its own cache, which stays in the runtime."""
+"""Gives a cached op the caches that it names, laid out as its kernel wants. They stay in the runtime."""
 
 from __future__ import annotations
 
+from scaledmm.ir import dialect
 from scaledmm.ir.globals import Global
 from scaledmm.ir.torch_types import to_builtin
 from scaledmm.ir.types import tensor
@@ -10,10 +11,8 @@ from scaledmm.lowering.binding.uses import Binding
 
 
 def bind(binding: Binding) -> Value:
-    caches = {
-        name: Global(f"scaledmm_{name}_{binding.number}", tensor(cache.shape, cache.dtype))
-        for name, cache in binding.choice.kernel.state.items()
-    }
+    layouts = zip(dialect.caches_of(binding.site.operation), binding.choice.kernel.state.items(), strict=True)
+    caches = {role: Global(f"scaledmm_cache_{name}", tensor(x.shape, x.dtype)) for name, (role, x) in layouts}
     arguments = {name: to_builtin(value) for name, value in binding.given.items()}
     result, *updated = binding.call(arguments | {name: cache.load() for name, cache in caches.items()})
     for cache, value in zip(caches.values(), updated, strict=True):

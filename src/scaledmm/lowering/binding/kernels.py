@@ -10,7 +10,7 @@ from typing import Any
 from scaledmm.core.options import Options
 from scaledmm.ir import dialect, tensors
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, before, erase_dead, origin, replace
+from scaledmm.ir.program import Program, before, erase_dead, function_of, origin, replace
 from scaledmm.ir.torch_types import TorchTensor, from_builtin
 from scaledmm.ir.types import Type, tensor
 from scaledmm.ir.values import Value
@@ -36,13 +36,13 @@ BINDERS: Mapping[registry.Op, Callable[[Binding], Value]] = {
 def bind_kernels(program: Program, options: Options) -> None:
     choice_for = functools.cache(lambda description: choose(description, options))
     functions: dict[registry.Op, dict[object, mlir.Operation]] = defaultdict(dict)
-    found = [(each, entry_points.of(each), each.name) for each in dialect.described_operations(program)]
+    found = [(each, function_of(each), each.name) for each in dialect.described_operations(program)]
     totals, uses, built = Counter(use[1:] for use in found), Counter[tuple[str, str]](), dict[Any, Any]()
     for operation, entry, name in found:
         op, number = registry.BY_IR_NAME[name], uses[entry, name]
         description, given = dialect.description_of(operation), dialect.arguments_of(operation)
-        site = Site(operation, entry_points.expected_rows(entry), number + 1 == totals[entry, name], built)
-        how = number, choice_for(description), functions[op], site
+        site = Site(operation, entry_points.expected_rows(program, entry), number + 1 == totals[entry, name], built)
+        how = choice_for(description), functions[op], site
         with before(operation):
             result = BINDERS[op](Binding(program, options, description, given, origin(operation), *how))
             replace(operation, [_as_type(result, operation.result.type)])

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 
 from scaledmm.core.options import Options
-from scaledmm.errors import InputError
+from scaledmm.errors import Diagnostic, InputError
+from scaledmm.importer.dialect.entry_point import spec_of_type
 from scaledmm.ir import dialect, tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.control import fill_region
-from scaledmm.ir.program import Program, before, erase_dead, operands, replace
+from scaledmm.ir.program import Program, before, erase_dead, operands, origin, replace
 from scaledmm.ir.torch_types import TorchTensor, from_builtin, to_builtin
 from scaledmm.ir.types import Type, tensor
 from scaledmm.ir.values import attribute, create, emit
@@ -21,18 +22,23 @@ def bind_weights(program: Program, options: Options) -> None:
     """Also drops the weights that nothing reads, such as those that were repacked."""
     erase_dead(program)
     symbols: dict[str, mlir.Attribute] = {}
+    declared = dialect.declared_state(program)
     for operation in program.operations(dialect.WEIGHT, dialect.STATE_LOAD, dialect.STATE_STORE):
         name, stores = operation.attributes["name"].value, operation.name == dialect.STATE_STORE
         if name not in program.weights:
             raise InputError(f"the IR refers to a weight {name!r} that it does not hold; compile the exported program")
         type = _builtin_type(operation.operands[0].type if stores else operation.result.type)
+        state = declared.get(name)
+        if (state and _builtin_type(state)) != (None if operation.name == dialect.WEIGHT else type):
+            fault = (
+                f"{name!r} is not declared as {operation.name} uses it; only state has a {dialect.STATE} of its type"
+            )
+            raise InputError(str(Diagnostic(origin(operation), fault)))
         if name not in symbols and 0 not in type.shape:
-            symbol, is_state = f"scaledmm_weight_{len(symbols)}", operation.name != dialect.WEIGHT
+            symbol = f"scaledmm_weight_{len(symbols)}"
             with mlir.InsertionPoint.at_block_begin(program.module.body):
                 maps_file = options.target.backend in ("cpu", "vulkan")
-                symbols[name] = (
-                    _declare_state(symbol, name, type, maps_file) if is_state else _declare(symbol, name, type)
-                )
+                symbols[name] = _declare_state(symbol, name, type, maps_file) if state else _declare(symbol, name, type)
         with before(operation):
             if stores:
                 if name in symbols:
@@ -45,6 +51,9 @@ def bind_weights(program: Program, options: Options) -> None:
                 value = tensors.empty(program.weights[name].shape, type.element)
                 replace(operation, [from_builtin(value, operation.result.type)])
     program.weights = {_key(name): program.weights[name] for name in symbols}
+    program.state = tuple(spec_of_type(name, type) for name, type in declared.items())
+    for declaration in program.at_top(dialect.STATE):
+        declaration.erase()
 
 
 def _key(name: str) -> str:

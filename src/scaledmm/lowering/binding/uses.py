@@ -26,7 +26,6 @@ class Binding:
     description: Any
     given: dict[Any, Value]  # the op's operands
     where: Origin
-    number: int  # how many uses of this op come before it in its entry point
     choice: Choice
     functions: dict[object, mlir.Operation]  # of this op, so far
     site: Site

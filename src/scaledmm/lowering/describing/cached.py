@@ -1,4 +1,4 @@
-"""The cached operators of a checkpoint as descriptions. Only the type of a cache is kept: its kernel lays it out."""
+"""The cached operators as descriptions. They refer to their caches by name, since their kernels lay those out."""
 
 from __future__ import annotations
 
@@ -6,22 +6,45 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from scaledmm.errors import Diagnostic, UnsupportedProgramError
 from scaledmm.ir import dialect
-from scaledmm.ir.program import Program, before, operands, replace
+from scaledmm.ir.bindings import mlir
+from scaledmm.ir.program import Program, before, is_used, operands, origin, producer, replace
 from scaledmm.ir.torch_ops import OPAQUE, literal, name_of
 from scaledmm.ir.torch_types import TorchTensor
-from scaledmm.ops.cached import Cached
+from scaledmm.ir.values import Value
+from scaledmm.ops.cached import CACHES, Cached
 from scaledmm.ops.cached_attention import CachedAttention
 from scaledmm.ops.recurrences import CausalConvolution, DeltaRule
 
 
 def describe_cached_ops(program: Program) -> None:
+    layouts: dict[str, object] = {}  # by cache, all that its layout depends on
     for call in program.operations(OPAQUE):
         if describe := _DESCRIBERS.get(name_of(call)):
             given = dict(zip(inspect.signature(describe).parameters, operands(call), strict=True))
             description = describe(*(TorchTensor.of(value.raw.type) or literal(value) for value in given.values()))
+            caches = [_cache(call, given[role]) for role in CACHES[name_of(call)]]
+            for place, name in enumerate(caches):
+                if layouts.setdefault(name, layout := (description, caches, place)) != layout:
+                    raise _refusal(call, f"the operators that share the cache {name!r} differ; give each its own")
             with before(call):
-                replace(call, [dialect.described(description, given, call.result.type)])
+                replace(call, [dialect.described(description, given, call.result.type, caches=caches)])
+    for access in program.operations(dialect.STATE_LOAD, dialect.STATE_STORE) if layouts else ():
+        if (name := access.attributes["name"].value) in layouts:
+            if access.name == dialect.STATE_STORE or is_used(access.result):
+                raise _refusal(access, f"{name!r} is a cache, which only its operator may read or write")
+            access.erase()
+
+
+def _cache(call: mlir.Operation, operand: Value) -> str:
+    if (load := producer(operand, dialect.STATE_LOAD)) is None:
+        raise _refusal(call, f"the cache of {name_of(call)} must be a whole buffer of the module")
+    return str(load.attributes["name"].value)
+
+
+def _refusal(operation: mlir.Operation, cause: str) -> UnsupportedProgramError:
+    return UnsupportedProgramError(Diagnostic(origin(operation), cause))
 
 
 # Each has its operator's parameters, and gets a tensor's type or a number's value.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from scaledmm.core.signature import Signature
+from scaledmm.core.signature import MAIN, Signature
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
 from scaledmm.formats import dtypes
 from scaledmm.importer import fx
@@ -53,7 +53,7 @@ class Decomposer:
         traced, used = self._traced(call), [result for result in results(operation) if is_used(result.raw)]
         if (key := repr((call, [(each.raw.result_number, each.raw.type) for each in used]))) not in self._modules:
             self._modules[key] = self._imported(operation, traced)
-        function = self._modules[key].functions()["main"]
+        function = self._modules[key].definitions()[MAIN]
         if len(types := control.type_of(function).inputs) != len(inputs):
             raise UnsupportedProgramError(
                 f"{call.name} cannot take a number that only a call knows; make it a constant"
@@ -90,7 +90,7 @@ class Decomposer:
                     {},
                     None,
                 )
-        imported = fx.to_program(Trace(None, graph, {}, {}, Signature.flat([], [])), self._keeps)
+        imported = fx.to_program({MAIN: Trace(None, graph, {}, {}, Signature.flat([], []))}, self._keeps)
         if imported.refusals:
             raise UnsupportedProgramError(*imported.refusals)
         copy = Program(mlir.Module.parse(imported.text(generic=True)))  # into the file's context

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from scaledmm.core import documents, versions
-from scaledmm.core.signature import Signature
+from scaledmm.core.signature import Function, TensorSpec
 from scaledmm.core.weights import Weight
 from scaledmm.errors import InputError
 from scaledmm.runtime.artifact import manifest, safetensors, staging
@@ -86,11 +86,11 @@ def write(
     folder: Path,
     module: Path,
     weights: Mapping[str, Weight],
-    signature: Signature,
+    functions: Mapping[str, Function],
     target: Target,
     extra_files: Mapping[str, Path] = {},
     calls: Sequence[dict[str, Any]] = (),
-    entry_points: Mapping[str, str] = {},
+    state: Sequence[TensorSpec] = (),
     launches: Mapping[str, manifest.Launch] = {},
 ) -> None:
     """Replaces an earlier model in `folder`, and keeps every other file. A failure changes nothing."""
@@ -107,7 +107,7 @@ def write(
         with (stage / WEIGHTS).open("r+b") as file:
             file.write(header)
         needs = Requirements(target.name, cast("Any", target.backend), tuple(sorted(target.features)))
-        interface = signature, tuple(calls), manifest.EntryPoints(**entry_points), dict(launches)
+        interface = dict(functions), tuple(calls), tuple(state), dict(launches)
         record = Manifest(compile_id, needs, versions.installed(), files, _sha256(header), *interface)
         (stage / MANIFEST).write_text(record.text())
 

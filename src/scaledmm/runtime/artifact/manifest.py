@@ -10,13 +10,14 @@ from typing import Any, Literal
 
 from scaledmm import __version__
 from scaledmm.core import documents, expressions, records
-from scaledmm.core.signature import Signature, Tree, with_small_sizes
+from scaledmm.core.signature import MAIN, Function, Purpose, Signature, TensorSpec, Tree, with_small_sizes
 from scaledmm.errors import InputError
 
 FORMAT = "scaledmm"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST, MODULE, WEIGHTS = "manifest.json", "module.vmfb", "weights.safetensors"
 ID_KEY, ID_LENGTH = "scaledmm_compile_id", 32  # in the weights' metadata
+_WRONG = "a field is wrong"
 SUGGESTION = "copy the whole folder again, or compile the model again"
 
 
@@ -36,15 +37,6 @@ class File:
 
 
 @dataclass(frozen=True)
-class EntryPoints:
-    """The names of the module's functions."""
-
-    main: str = "main"
-    decode: str | None = None  # a faster copy of `main`, for calls whose dynamic sizes are all 1
-    few_rows: str | None = None  # a copy whose GPU kernels are made for few rows
-
-
-@dataclass(frozen=True)
 class Launch:
     """What `inspect` cannot read from a GPU kernel's code."""
 
@@ -59,10 +51,28 @@ class Manifest:
     versions: dict[str, str]
     files: dict[str, File]
     weights_header_sha256: str
-    signature: Signature
+    functions: dict[str, Function]
     calls: tuple[dict[str, Any], ...] = ()
-    entry_points: EntryPoints = EntryPoints(decode="main_single")  # format 1 names none, and may have these
+    state: tuple[TensorSpec, ...] = ()  # formats 1 and 2 do not list theirs
     launches: dict[str, Launch] = field(default_factory=dict)  # of the GPU kernels that are ours, by name
+
+    def signatures(self) -> dict[str, Signature]:
+        """Of the functions that a user calls."""
+        return {name: function.signature for name, function in self.functions.items() if function.form_of is None}
+
+    def function(self, name: str | None = None) -> str:
+        """The name of one of those. Without a name, that is `main`, or the only one."""
+        names = list(self.signatures())
+        chosen = name if name is not None else names[0] if len(names) == 1 else MAIN
+        if chosen not in names:
+            raise InputError(
+                f"the model has no function {chosen!r}; name one of {', '.join(names)}, as in "
+                f"model.functions[{names[0]!r}] or scaledmm run --function {names[0]}"
+            )
+        return chosen
+
+    def forms(self, name: str) -> dict[Purpose, str]:
+        return {each.made_for: form for form, each in self.functions.items() if name in (form, each.form_of)}
 
     def text(self) -> str:
         document = {"format": FORMAT, "format_version": FORMAT_VERSION, **records.encode(self)}
@@ -98,22 +108,38 @@ def read(path: Path) -> Manifest:
             "upgrade scaledmm, or compile the model again with this version"
         )
     try:
-        manifest = records.decode(Manifest, document, "a field is wrong", ignore_unknown=True)
+        current = document if version == FORMAT_VERSION else _migrated(document)
+        manifest = records.decode(Manifest, current, _WRONG, ignore_unknown=True)
         _check_files(manifest)
         if document.get("checksum") != checksum(document):
             raise ValueError("its checksum does not match")
-        _check_signature(manifest.signature)
+        _check_functions(manifest)
     except (InputError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged or was edited ({error}); {SUGGESTION}") from None
-    return _migrated(manifest)
+    return manifest
 
 
-def _migrated(manifest: Manifest) -> Manifest:
-    """Of a program without its module, release 0.1 stored the traced sizes alone, without 0 and 1."""
-    signature = manifest.signature
-    if manifest.versions.get("scaledmm") != "0.1.0" or len(signature.traced) != 1 or signature.other_branches:
-        return manifest
-    return replace(manifest, signature=replace(signature, traced=(with_small_sizes(signature.traced[0]),)))
+@dataclass(frozen=True)
+class _BeforeFormat3:
+    """One function, `main`, and the names of its copies. Format 1 names none, and may have this one."""
+
+    versions: dict[str, str]
+    signature: Signature
+    entry_points: dict[str, str | None] = field(default_factory=lambda: {"decode": "main_single"})
+
+
+def _migrated(document: dict[str, Any]) -> dict[str, Any]:
+    """A manifest of format 1 or 2, as one of today."""
+    old = records.decode(_BeforeFormat3, document, _WRONG, ignore_unknown=True)
+    signature = old.signature
+    # Of a program without its module, release 0.1 stored the traced sizes alone, without 0 and 1.
+    if old.versions.get("scaledmm") == "0.1.0" and len(signature.traced) == 1 and not signature.other_branches:
+        signature = replace(signature, traced=(with_small_sizes(signature.traced[0]),))
+    purposes: dict[str, Purpose] = {"few_rows": "few rows", "decode": "one token"}
+    forms = {
+        name: Function(signature, each, MAIN) for key, each in purposes.items() if (name := old.entry_points.get(key))
+    }
+    return document | {"functions": records.encode({MAIN: Function(signature), **forms})}
 
 
 def _check_files(manifest: Manifest) -> None:
@@ -122,6 +148,17 @@ def _check_files(manifest: Manifest) -> None:
             raise ValueError(f"it names the file {name!r}, which is outside its folder")
     if not {MODULE, WEIGHTS} <= manifest.files.keys():
         raise ValueError(f"it does not list {MODULE} and {WEIGHTS}")
+
+
+def _check_functions(manifest: Manifest) -> None:
+    called = manifest.signatures()
+    if not called or not all(
+        each.form_of is None if each.made_for == "any call" else each.form_of in called
+        for each in manifest.functions.values()
+    ):
+        raise ValueError("its functions do not fit their forms")
+    for signature in called.values():
+        _check_signature(signature)
 
 
 def _check_signature(signature: Signature) -> None:

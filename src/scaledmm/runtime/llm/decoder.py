@@ -34,5 +34,5 @@ class Decoder(Scheduler):
 def _step(executable: Executable, inputs: Mapping[str, Array]) -> Array:
     """Format 1 has one sequence, and takes the position of its first token."""
     known = {**inputs, "position": inputs["positions"][:1]}
-    logits: Array = executable.run([known[spec.name] for spec in executable.signature.inputs], checked=True)[0]
+    logits: Array = executable.run([known[spec.name] for spec in executable.signature().inputs], checked=True)[0]
     return logits

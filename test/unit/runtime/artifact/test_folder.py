@@ -29,7 +29,7 @@ def model(tmp_path):
 
 def test_weights_are_aligned_and_stock_safetensors_reads_them(model):
     opened = folder.read(model)
-    assert opened.manifest.signature == folders.SIGNATURE
+    assert opened.manifest.signatures() == {"main": folders.SIGNATURE}
     upstream = dict(safetensors.deserialize((model / "weights.safetensors").read_bytes()))
     for name, weight in folders.weights().items():
         assert bytes(upstream[name]["data"]) == weight.load().tobytes()
@@ -71,8 +71,8 @@ def test_the_weights_hash_is_checked_on_request(model):
 
 
 def test_a_newer_format_says_so_whatever_else_changed(model):
-    (model / "manifest.json").write_text('{"format": "scaledmm", "format_version": 3}')
-    with pytest.raises(InputError, match=r"format version 3.*upgrade scaledmm"):
+    (model / "manifest.json").write_text('{"format": "scaledmm", "format_version": 4}')
+    with pytest.raises(InputError, match=r"format version 4.*upgrade scaledmm"):
         folder.read(model)
 
 
