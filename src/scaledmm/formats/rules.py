@@ -9,8 +9,8 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
-from scaledmm.formats.dtypes import E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F32, I8, DType
-from scaledmm.formats.operands import Scale
+from scaledmm.formats.dtypes import BY_NAME, E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F32, I8, DType
+from scaledmm.formats.operands import Quantiser, Scale
 from scaledmm.formats.recipes import BLOCK_1X16, BLOCK_1X32, BLOCK_1X128, ROW_WISE, TENSOR_WISE
 
 
@@ -27,6 +27,7 @@ class Method(enum.Enum):
     MX_EVEN = "as MX_FLOOR, once a is rounded to the element's precision"
     MX_RATIO_CEIL = "s = 2^ceil(log2(a / top))"
     MX_THREE_QUARTERS = "as MX_FLOOR, but one higher where a's significand is at least 1.75"
+    MX_FITTING = "s is the least power of two under which a rounds to a value of the element type"
     NV_RECIPROCAL = "s = e4m3(max(a / top / g, 2^-6)); elements are x * (1 / g / s); g = 1 if there is none"
     NV_DIVIDED = "s = e4m3(g * (a / top)), or 0.125 if that is 0; elements are x / (s / g)"
     NV_MULTIPLIED = "s = e4m3(max(a / (top * g), 2^-9)), or 1 if a is 0; elements are x / (s * g)"
@@ -104,3 +105,12 @@ _ROWS = (
     Rule("scaledmm.int8_row", I8, _ROW, Method.RATIO, zero_scale=1.0),
 )
 RULES = {rule.name: rule for rule in _ROWS}
+# Those of `tosa.cast_to_block_scaled`. No PyTorch program can name them.
+TOSA_RULES = {
+    dtype: Rule(f"tosa.{dtype}", dtype, _MX, Method.MX_FITTING) for dtype in BY_NAME.values() if dtype.mx_extension
+}
+_BY_NAME = RULES | {rule.name: rule for rule in TOSA_RULES.values()}
+
+
+def rule_of(quantiser: Quantiser) -> Rule:
+    return _BY_NAME[quantiser.rule]

@@ -59,9 +59,11 @@ def zero_padded(value: Value, lanes: int) -> Value:
     return shuffle(value, (min(index, lanes_of(value)) for index in range(lanes)), constant(0, value.type))
 
 
-def interleave(even: Value, odd: Value) -> Value:
-    lanes = lanes_of(even)
-    return shuffle(even, (index // 2 + index % 2 * lanes for index in range(2 * lanes)), odd)
+def interleave(*parts: Value) -> Value:
+    """The first lane of each, then the second of each, and so on."""
+    lanes, count = lanes_of(parts[0]), len(parts)
+    order = (index // count + index % count * lanes for index in range(count * lanes))
+    return shuffle(parts[0], order, parts[1]) if count == 2 else shuffle(concatenate(parts), order)
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:

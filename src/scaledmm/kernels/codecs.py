@@ -17,6 +17,7 @@ from scaledmm.ir.values import Value, select
 from scaledmm.kernels.exact import BIAS, INFINITY, MAGNITUDE, MANTISSA_BITS, NAN, power_of_two, round_off
 
 NAN_SCALE = 255  # in E8M0
+_FLOAT16_BIAS = 15
 _HALF = 1 << MANTISSA_BITS - 1
 _WHOLE_NUMBERS = 1.5 * 2**MANTISSA_BITS  # a small number added to this is rounded to an integer, in the low bits
 
@@ -44,8 +45,37 @@ def halves(scale: Value) -> tuple[Value, Value]:
 
 
 def decoded(tensor: Value, dtype: DType) -> Value:
-    """`decode` for a whole tensor."""
+    """`decode` for a whole tensor. One of a packed type is a matrix."""
+    if dtype.group > 1:
+        rows, size = tensors.sizes(tensor)
+        columns = size // dtype.stored_size(dtype.group) * dtype.group
+        return tensors.generate([rows, columns], F32, lambda row, column: decoded_at(tensor, row, column, dtype))
     return tensor if dtype == dtypes.F32 else tensors.elementwise([tensor], F32, lambda stored: decode(stored, dtype))
+
+
+def decoded_at(matrix: Value, row: Value, column: Value, dtype: DType) -> Value:
+    """One value of a stored matrix, packed or not."""
+    if dtype.group == 1:
+        return decode(tensors.extract(matrix, row, column), dtype)
+    bit = column * dtype.bits
+    word = tensors.extract(matrix, row, bit // 8).to(I32)
+    if 8 % dtype.bits:  # then it may end in the next byte
+        word |= tensors.extract(matrix, row, (bit + (dtype.bits - 1)) // 8).to(I32) << 8
+    return decode(word >> (bit % 8).to(I32), dtype)
+
+
+def fits_float16_fields(dtype: DType) -> bool:
+    """Whether each finite FP8 code, set into a float16's fields, is its value times `float16_gain`.
+
+    That holds for subnormals too. Infinities and NaNs are kept only by a type that has IEEE's.
+    """
+    width = dtype.encoding.exponent_bits if dtype.encoding else 0
+    return dtype.family == "FP8" and (width == 5 if dtype.specials is Specials.IEEE else width < 5)
+
+
+def float16_gain(dtype: DType) -> float:
+    assert dtype.encoding is not None
+    return 2.0 ** (dtype.encoding.bias - _FLOAT16_BIAS)
 
 
 def _decode_small(code: Value, encoding: Encoding) -> Value:

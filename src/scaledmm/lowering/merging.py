@@ -22,7 +22,7 @@ from scaledmm.ir.torch_types import TorchTensor, from_builtin, to_builtin
 from scaledmm.ir.types import Type, tensor
 from scaledmm.ir.values import Value, emit
 from scaledmm.ir.views import viewed
-from scaledmm.kernels import codecs
+from scaledmm.kernels import epilogue
 from scaledmm.ops.matmul import Matmul, Role
 
 
@@ -85,7 +85,7 @@ def _merge(program: Program, linears: Sequence[_Linear]) -> None:
         product = dialect.described(merged, arguments, tensor((first.m, n), merged.result))
         if len(globals) > 1:
             factors = joined(Role.B_GLOBAL, 1, lambda x, number: np.repeat(number.reshape(1), x.n))
-            product = _finished(product, rows, factors, arguments.get(Role.BIAS), first)
+            product = epilogue.finished_tensor(first, [rows, n], product, arguments.get(Role.BIAS), [factors])
         whole = from_builtin(product, tensor_type((first.m, n), result))
         starts = itertools.accumulate((linear.n for linear in linears), initial=0)
         parts = [_part(whole, start, linear) for start, linear in zip(starts, linears, strict=False)]
@@ -117,18 +117,6 @@ def _plain_scales(linear: _Linear, stored: Array) -> Array:
     offsets = scale.offset(np.arange(linear.n)[:, None], np.arange(scale.grid(1, k)[1]), linear.n, k)
     found: Array = stored.reshape(-1)[offsets.reshape(-1)]
     return found
-
-
-def _finished(sums: Value, rows: tensors.Size, factors: Value, bias: Value | None, matmul: Matmul) -> Value:
-    """Applies a global scale for each column, and the bias."""
-
-    def element(total: Value, factor: Value, *rest: Value) -> Value:
-        total *= factor
-        return codecs.encode(total + codecs.decode(rest[0], matmul.bias) if matmul.bias else total, matmul.result)
-
-    inputs = [(sums, "mn"), (factors, "n"), *([] if bias is None else [(bias, "n")])]
-    output = tensors.empty([rows, tensors.dim(sums, 1)], Type(matmul.result.storage))
-    return tensors.generic(inputs, (output, "mn"), element)
 
 
 def _part(whole: Value, start: int, linear: _Linear) -> Value:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 from scaledmm.formats.dtypes import DType
+from scaledmm.formats.packing import pack, unpack
 from scaledmm.ir import vectors
 from scaledmm.ir.control import when
 from scaledmm.ir.dispatch import Buffer
@@ -60,5 +63,17 @@ def store_up_to(buffer: Buffer, row: Size, at: Value, value: Value, length: Size
 
 
 def widen(stored: Value, dtype: DType) -> Value:
-    """Elements of a buffer as float32. An FP4 byte gives two."""
-    return codecs.decode(vectors.interleave(stored, stored >> 4) if dtype.per_byte == 2 else stored, dtype)
+    """Whole groups of a buffer's elements as float32."""
+    return codecs.decode(_recut(stored, dtype.stored_size(dtype.group), unpack, dtype), dtype)
+
+
+def packed(codes: Value, dtype: DType) -> Value:
+    return _recut(codes, dtype.group, pack, dtype)
+
+
+def _recut(lanes: Value, size: int, recut: Callable[[Sequence[Value], DType], list[Value]], dtype: DType) -> Value:
+    """Each `size` neighbours are one group."""
+    if dtype.group == 1:
+        return lanes
+    total = vectors.lanes_of(lanes)
+    return vectors.interleave(*recut([vectors.shuffle(lanes, range(at, total, size)) for at in range(size)], dtype))

@@ -61,7 +61,7 @@ def _word(buffer: Buffer, at: Value) -> Value:
 
 def engine_for(isa: Isa, dtype: DType, k: int | None) -> Floats | Pairs:
     """A row of bfloat16 is read as it lies, so it must be whole pairs."""
-    return Pairs(isa) if isa.pair_dot and dtype == BF16 and k and k % 2 == 0 else Floats(isa)
+    return Pairs(isa, row) if dtype == BF16 and (row := isa.dot(BF16)) and k and k % 2 == 0 else Floats(isa)
 
 
 def left_operand(engine: Floats | Pairs, tensor: Value, dtype: DType) -> Value:

@@ -16,32 +16,28 @@ from dataclasses import dataclass
 
 from scaledmm.formats.dtypes import E4M3, DType
 from scaledmm.formats.operands import Quantiser
-from scaledmm.formats.rules import BY_EXPONENT, RULES, Method, Rule
+from scaledmm.formats.rules import BY_EXPONENT, Method, Rule, rule_of
 from scaledmm.ir.types import F32, I8, I32
 from scaledmm.ir.values import Value, as_value, select
 from scaledmm.kernels import codecs, exact
+from scaledmm.kernels.codecs import NAN_SCALE
 from scaledmm.kernels.exact import BIAS, LEAST_NORMAL, LIFT, MANTISSA_BITS, magnitude
 
-__all__ = ["block_scale", "element_code", "magnitude", "scaled_element"]
+__all__ = ["block_scale", "element_code", "magnitude"]
 
 
 def block_scale(quantiser: Quantiser, largest: Value, calibration: Value | None = None) -> tuple[Value, Value]:
     """A block's scale as it is stored (i8 or f32), and the float32 factor that `element_code` takes."""
-    rule = RULES[quantiser.rule]
+    rule = rule_of(quantiser)
     block = _Block(rule, quantiser.source, largest.bitcast(F32), calibration)
     return _METHODS[rule.method].scale(block)
 
 
-def scaled_element(quantiser: Quantiser, x: Value, factor: Value) -> Value:
-    """The float32 that an element's code is rounded from. It may exceed the range of a type that saturates."""
-    rule = RULES[quantiser.rule]
-    scaled = _METHODS[rule.method].apply(x, factor)
-    return scaled if rule.element.saturates else scaled.max(-rule.top).min(rule.top)
-
-
 def element_code(quantiser: Quantiser, x: Value, factor: Value) -> Value:
-    """An element's code, as i8. An FP4 code takes the low half."""
-    return codecs.encode(scaled_element(quantiser, x, factor), RULES[quantiser.rule].element)
+    """An element's code, in the low bits of an i8."""
+    rule = rule_of(quantiser)
+    scaled = _METHODS[rule.method].apply(x, factor)
+    return codecs.encode(scaled if rule.element.saturates else scaled.max(-rule.top).min(rule.top), rule.element)
 
 
 @dataclass(frozen=True)
@@ -111,7 +107,7 @@ def _power_of_two(block: _Block) -> tuple[Value, Value]:
     code = (exponent - math.floor(math.log2(block.rule.top))).max(0)
     factor = exact.power_of_two(BIAS - code.max(block.rule.least_divisor + BIAS))
     nan = exact.is_nan(block.largest)
-    return select(nan, 255, code).to(I8), select(nan, 0.0, factor)
+    return select(nan, NAN_SCALE, code).to(I8), select(nan, 0.0, factor)
 
 
 def _ratio_ceil(block: _Block) -> tuple[Value, Value]:
@@ -123,7 +119,24 @@ def _ratio_ceil(block: _Block) -> tuple[Value, Value]:
     code = (exponent + above.to(I32) + BIAS).max(0).min(254)
     factor = select(code.eq(0), 2.0, exact.power_of_two(BIAS + 1 - code))
     nan = exact.is_nan(block.largest)
-    return select(nan, 255, code).to(I8), select(nan, math.nan, factor)
+    return select(nan, NAN_SCALE, code).to(I8), select(nan, math.nan, factor)
+
+
+def _fitting(block: _Block) -> tuple[Value, Value]:
+    """The rule of Arm's reference model. The OCP's is one binade lower where rounding overflows."""
+    largest, encoding = block.largest.bitcast(I32), block.rule.element.encoding
+    kept_bits = encoding.mantissa_bits if encoding else 6  # those of a byte below its highest one and its sign
+    significand, exponent = math.frexp(block.rule.top)
+    room = int((1 - significand) * (2 << kept_bits)) - 1  # codes of the top binade that lie above the largest value
+    code = (exact.round_off(largest, MANTISSA_BITS - kept_bits) + room >> kept_bits) - (exponent - 1)
+    code = select((largest >> MANTISSA_BITS).eq(NAN_SCALE), NAN_SCALE, code.max(0).min(NAN_SCALE - 1))
+    return code.to(I8), code.to(F32, signed=True)
+
+
+def _divided_by_halves(x: Value, code: Value) -> Value:
+    """The factor is the scale's code, since neither every scale nor every reciprocal is a normal float32."""
+    first, second = codecs.halves(code.to(I32, signed=True))
+    return x / first / second
 
 
 def _e4m3(value: Value) -> tuple[Value, Value]:
@@ -165,6 +178,7 @@ _METHODS = {
     Method.POWER_OF_TWO_RATIO: _Arithmetic(_power_of_two_ratio, _divided),
     **dict.fromkeys(BY_EXPONENT, _Arithmetic(_power_of_two, _multiplied)),
     Method.MX_RATIO_CEIL: _Arithmetic(_ratio_ceil, _multiplied_by_half),
+    Method.MX_FITTING: _Arithmetic(_fitting, _divided_by_halves),
     Method.NV_RECIPROCAL: _Arithmetic(_nv_reciprocal, _multiplied),
     Method.NV_DIVIDED: _Arithmetic(_nv_divided, _divided),
     Method.NV_MULTIPLIED: _Arithmetic(_nv_multiplied, _divided),

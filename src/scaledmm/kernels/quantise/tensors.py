@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from scaledmm.formats.layouts import ceil_div
-from scaledmm.formats.operands import Operand, Quantiser
+from scaledmm.formats.operands import Quantiser
+from scaledmm.formats.packing import pack
+from scaledmm.formats.rules import rule_of
 from scaledmm.ir import tensors
 from scaledmm.ir.types import F32, I8, I32, INDEX, Type, tensor
 from scaledmm.ir.values import Value, select
@@ -27,22 +29,22 @@ def with_quantised_operands(matmul: Matmul, arguments: dict[Role, Value]) -> dic
     """The arguments of `matmul.without_quantiser()`, from those of `matmul`."""
     made = dict(arguments)
     for elements, scales, calibration in QUANTISED_SIDES:
-        if quantiser := (operand := matmul.operand(elements)).quantiser:
-            made[elements], made[scales] = quantise(arguments[elements], quantiser, operand, arguments.get(calibration))
+        if quantiser := matmul.operand(elements).quantiser:
+            made[elements], made[scales] = quantise(arguments[elements], quantiser, arguments.get(calibration))
     needed = matmul.without_quantiser().arguments
     return {role: tensors.cast(made[role], tensor(item.shape, item.dtype)) for role, item in needed.items()}
 
 
 def quantise(
-    x: Value, quantiser: Quantiser, operand: Operand, calibration: Value | None, groups: Groups | None = None
+    x: Value, quantiser: Quantiser, calibration: Value | None, groups: Groups | None = None
 ) -> tuple[Value, Value]:
     """The elements [M, stored K] and the flat plain scales of `x` [M, K]. `calibration` has the shape [1].
 
     Each of `groups` is quantised as a tensor of its own. There is then a calibration a group, and a scale a row.
     """
-    scale, (rows, k) = operand.scale, tensors.sizes(x)
-    assert scale is not None and isinstance(k, int)
-    block, per_byte = scale.block_k or k, operand.element.per_byte
+    scale, element, (rows, k) = rule_of(quantiser).scale, rule_of(quantiser).element, tensors.sizes(x)
+    assert isinstance(k, int)
+    block, size = scale.block_k or k, element.stored_size(element.group)
     per_row = scale.block_rows is not None or groups is not None
     largest = _largest(x, quantiser, block, per_row)
     if groups is not None and scale.block_rows is None:
@@ -60,14 +62,16 @@ def quantise(
     factors = tensors.elementwise([largest], F32, lambda magnitude: scale_of(magnitude)[1])
 
     def byte(row: Value, column: Value) -> Value:
-        first = column * per_byte
+        first = column // size * element.group
         factor = tensors.extract(factors, row if per_row else 0, first // block)
-        values = [codecs.decode(tensors.extract(x, row, first + i), quantiser.source) for i in range(per_byte)]
-        low, *high = (rules.element_code(quantiser, value, factor) for value in values)
-        return low | high[0] << 4 if high else low
+        values = [codecs.decode(tensors.extract(x, row, first + i), quantiser.source) for i in range(element.group)]
+        found, *later = pack([rules.element_code(quantiser, value, factor) for value in values], element)
+        for index, other in enumerate(later, 1):
+            found = select((column % size).eq(index), other, found)
+        return found
 
     scale_rows, blocks = tensors.sizes(stored)
-    return tensors.generate([rows, k // per_byte], I8, byte), tensors.reshape(stored, [scale_rows * blocks])
+    return tensors.generate([rows, element.stored_size(k)], I8, byte), tensors.reshape(stored, [scale_rows * blocks])
 
 
 def _largest(x: Value, quantiser: Quantiser, block: int, per_row: bool) -> Value:

@@ -9,9 +9,9 @@ from scaledmm.formats.operands import Operand
 from scaledmm.ir import tensors
 from scaledmm.ir.control import loop
 from scaledmm.ir.tensors import Size
-from scaledmm.ir.types import F32, Type
+from scaledmm.ir.types import F32
 from scaledmm.ir.values import Value, as_value, select
-from scaledmm.kernels import codecs
+from scaledmm.kernels import epilogue
 from scaledmm.ops.matmul import SIDES, Matmul, Role
 
 Arguments = Mapping[Role, Value]
@@ -36,12 +36,7 @@ def product(
         ]
 
     (total,) = loop(0, k, piece.k, add_piece, [tensors.full(shape, 0, F32)])
-
-    def finish(value: Value, *rest: Value) -> Value:
-        return codecs.encode(value + codecs.decode(rest[0], matmul.bias) if matmul.bias else value, matmul.result)
-
-    inputs = [(tensors.known_as(total, shape), "mn"), *([(arguments[Role.BIAS], "n")] if matmul.bias else [])]
-    return tensors.generic(inputs, (tensors.empty(shape, Type(matmul.result.storage)), "mn"), finish)
+    return epilogue.finished_tensor(matmul, shape, tensors.known_as(total, shape), arguments.get(Role.BIAS))
 
 
 @dataclass(frozen=True)
@@ -55,13 +50,12 @@ class _Cut:
     length: int
 
     def elements(self, whole: Value, start: Size) -> Value:
-        per_byte = self.operand.element.per_byte
-        first, left = (self.at + start) // per_byte, (self.k - self.at) // per_byte
+        first, left, length = map(self.operand.element.stored_size, (self.at + start, self.k - self.at, self.length))
 
         def element(row: Value, column: Value) -> Value:
             return select(column < left, tensors.extract(whole, row, first + column.min(left - 1)), 0)
 
-        return tensors.generate([self.rows, self.length // per_byte], whole.type.element, element)
+        return tensors.generate([self.rows, length], whole.type.element, element)
 
     def scales(self, stored: Value) -> Value:
         """Flat, in the plain layout, with a row for each of the operand's."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from scaledmm.formats.operands import Operand
 from scaledmm.formats.rules import RULES
 from scaledmm.ir import tensors
 from scaledmm.ir.program import Program, before, replace
@@ -21,7 +20,7 @@ def lower_quantisers(program: Program) -> None:
         with before(operation):
             x = to_builtin(call.x)
             calibration = None if call.calibration is None else tensors.reshape(to_builtin(call.calibration), [1])
-            elements, scales = quantise(x, call.quantiser, Operand(rule.element, rule.scale), calibration)
+            elements, scales = quantise(x, call.quantiser, calibration)
             scales = tensors.reshape(scales, rule.scale.grid(tensors.dim(x, 0), x.type.shape[1] or 0))
             pairs = zip((elements, scales), operation.results, strict=True)
             replace(operation, [from_builtin(value, result.type) for value, result in pairs])

@@ -26,7 +26,7 @@ from scaledmm.ops.attention import Attention
 
 def select(attention: Attention, target: Target) -> Kernel | NoKernel:
     chosen = isa.best_for(target)
-    engine = Pairs(chosen) if chosen.pair_dot and attention.dtype == BF16 else Floats(chosen)
+    engine = Pairs(chosen, row) if attention.dtype == BF16 and (row := chosen.dot(BF16)) else Floats(chosen)
     panels = Panels(engine, attention.dtype, attention.head_dim, attention.value_dim)
     if not queries_at_once(panels, attention.query[-2] or 2**31):
         return NoKernel("its heads do not fit on a kernel's stack")

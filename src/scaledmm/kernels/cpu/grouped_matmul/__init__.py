@@ -22,11 +22,10 @@ from scaledmm.targets import Target
 
 
 def select(grouped: GroupedMatmul, target: Target) -> Kernel | NoKernel:
-    plain = matmul.select(grouped.each, target)
-    if isinstance(plain, NoKernel):
-        return plain
-    assert grouped.matmul.n is not None
-    plan = CpuPlan(grouped.each, grouped.matmul.n, isa.best_for(target))
+    plan = matmul.make_plan(grouped.each, isa.best_for(target))
+    if isinstance(plan, NoKernel):
+        return plan
+    plain = matmul.kernel_of(plan)
     packing = plain.packing and _stacked(plain.packing, grouped.groups, packed_stride(plan))
     return replace(plain, build=functools.partial(_build, plan, grouped.groups), packing=packing)
 

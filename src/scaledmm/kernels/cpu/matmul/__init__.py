@@ -11,6 +11,8 @@ from scaledmm.ir import tensors
 from scaledmm.ir.values import Value
 from scaledmm.kernels.cpu import isa
 from scaledmm.kernels.cpu.matmul import multiply, packing, prepare, quantising_b
+from scaledmm.kernels.cpu.matmul.decoders import decoder_for
+from scaledmm.kernels.cpu.matmul.engines import engine_of
 from scaledmm.kernels.cpu.matmul.plan import CpuPlan
 from scaledmm.kernels.kernel import Kernel, NoKernel
 from scaledmm.ops.matmul import Matmul, Role
@@ -21,14 +23,31 @@ _INT8_BY_FP4 = ([(F32, 32), (E8M0, 32)], [(F32, 32), (E4M3, 16)])  # the block s
 
 
 def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
+    plan = make_plan(matmul, isa.best_for(target))
+    return plan if isinstance(plan, NoKernel) else kernel_of(plan)
+
+
+def make_plan(matmul: Matmul, instructions: isa.Isa) -> CpuPlan | NoKernel:
+    """With the first `Dot` that holds A's elements and has a decoder for B's."""
+    a, b = matmul.a, matmul.b
     if matmul.n is None:
         return NoKernel("N is dynamic")
-    plan = CpuPlan(matmul, matmul.n, isa.best_for(target))
+    for engine in (engine_of(instructions, row) for row in instructions.dots):
+        if engine.holds(a) and (decoder := decoder_for(b.element, engine, a.element)):
+            plan = CpuPlan(matmul, matmul.n, engine, decoder)
+            break
+    else:
+        return NoKernel(f"{instructions.name} has no decoder for {b.element}")
     kinds = [(scale.dtype, scale.block_k) for scale in plan.block_scales]
-    if len(set(kinds)) > 1 and not (matmul.a.element == I8 and kinds in _INT8_BY_FP4):
+    if len(set(kinds)) > 1 and not (a.element == I8 and kinds in _INT8_BY_FP4):
         return NoKernel("the operands' block scales differ in type or size")
     if plan.block not in _BLOCKS:
         return NoKernel(f"its blocks have {plan.block} values along K, not a power of two from 16 to 256")
+    return plan
+
+
+def kernel_of(plan: CpuPlan) -> Kernel:
+    matmul = plan.matmul
     remarks = ", fused quantiser" * bool(matmul.a.quantiser) + _how_b_is_packed(matmul.b)
     name = f"{plan.isa.name} {plan.engine.name}{remarks}"
     return Kernel(name, functools.partial(_build, plan), packing.ahead_of_time(plan) if matmul.b.constant else None)

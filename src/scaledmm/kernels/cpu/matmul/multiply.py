@@ -14,7 +14,7 @@ from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import F32, F64, I32, Type, vector
 from scaledmm.ir.values import Value, as_value, constant
-from scaledmm.kernels import codecs
+from scaledmm.kernels import codecs, epilogue
 from scaledmm.kernels.cpu.access import load_padded, store_clipped
 from scaledmm.kernels.cpu.matmul.plan import CHUNK, SHORT, CpuPlan, outer_scale, prepared_rows
 from scaledmm.kernels.cpu.matmul.sources import Packed, Source, Staged
@@ -129,7 +129,7 @@ class Band:
             self.sums.store(at, self.sums.load(at, self.plan.panel) + sums)
 
     def _finish(self, panel: Value) -> None:
-        """Applies the factors, in float64 since their product may lie outside float32, then the bias and the cast."""
+        """The factors are float64, since their product may lie outside float32."""
         plan, matmul, width = self.plan, self.plan.matmul, self.plan.panel
         column, shared, bias = panel * width, self._column_factor(panel), None
         if matmul.bias:
@@ -139,10 +139,7 @@ class Band:
             values, factors = self.sums.load((row - self.first) * width, width), list(shared)
             if outer_scale(matmul.a) or plan.row_exponents:
                 factors.append(self._wide(self.prepared.item(plan.row_factor_at(row, self.m)).bitcast(F32)))
-            if factors:
-                values = functools.reduce(operator.mul, factors, values.to(F64)).to(F32)
-            values = values if bias is None else values + bias
-            store_clipped(self.result, row * plan.n, column, codecs.encode(values, matmul.result), plan.n)
+            store_clipped(self.result, row * plan.n, column, epilogue.finished(matmul, values, factors, bias), plan.n)
 
         loop(self.first, (self.first + self.rows).min(self.m), 1, finish_row)
 

@@ -93,7 +93,7 @@ def _column(plan: CpuPlan, within_panel: Value) -> Value:
 def _pack_elements(plan: CpuPlan, elements: Buffer, packed: Buffer, nans: Buffer, first: Value) -> None:
     """Transposes squares of units, and notes in `nans` which of these columns hold a NaN that the decoder misses."""
     side, unit, missed = plan.isa.lanes, Type(f"i{8 * plan.decoder.unit}"), plan.decoder.missed
-    length, per_unit = plan.matmul.k // plan.matmul.b.element.per_byte, unit.bits // elements.element.bits
+    length, per_unit = plan.matmul.b.element.stored_size(plan.matmul.k), unit.bits // elements.element.bits
     starts = [_column(plan, first + column) * length for column in range(side)]
 
     def store(strip: Value, units: Value) -> None:

@@ -19,14 +19,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scaledmm.formats.dtypes import BF16, E2M1, E4M3, F32, DType
+from scaledmm.formats.dtypes import BF16, E4M3, F32, DType
 from scaledmm.formats.layouts import ceil_div, round_up
 from scaledmm.formats.operands import Operand, Scale
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.values import select
 from scaledmm.kernels.cpu.isa import Isa
-from scaledmm.kernels.cpu.matmul.decoders import Decoder, decoder_for
-from scaledmm.kernels.cpu.matmul.engines import Bytes, Engine, Pairs, engine_for
+from scaledmm.kernels.cpu.matmul.decoders import Decoder
+from scaledmm.kernels.cpu.matmul.engines import Bytes, Engine, Pairs
 from scaledmm.kernels.cpu.matmul.scalings import BlockScaling, scaling_for
 from scaledmm.ops.matmul import Matmul
 
@@ -58,21 +58,18 @@ def bits_above_one(dtype: DType) -> int:
 class CpuPlan:
     matmul: Matmul
     n: int
-    isa: Isa
+    engine: Engine
+    decoder: Decoder
 
-    @functools.cached_property
-    def engine(self) -> Engine:
-        return engine_for(self.matmul, self.isa)
-
-    @functools.cached_property
-    def decoder(self) -> Decoder:
-        return decoder_for(self.matmul, self.engine)
+    @property
+    def isa(self) -> Isa:
+        return self.engine.isa
 
     @property
     def a_gain(self) -> float:
         """A prepared value of A over the true one. As far as float32 allows, it cancels the decoder's gain."""
         if isinstance(self.engine, Bytes):
-            return 2.0 if self.matmul.a.element == E2M1 else 1.0
+            return 1 / self.matmul.a.element.least
         return min(1 / self.decoder.gain, _MOST_GAIN)
 
     @property
@@ -227,7 +224,7 @@ class CpuPlan:
 
     @property
     def has_starts(self) -> bool:
-        return isinstance(self.engine, Bytes) and self.engine.offset != 0
+        return self.decoder.offset != 0
 
     def part_at(self, part: int) -> int:
         """Within a record. The words that sums start from follow the last part."""

@@ -101,10 +101,7 @@ class _Rows:
         plan, quantiser = self.plan, self.plan.matmul.a.quantiser
         if quantiser is None:
             return self.given[Role.A_SCALE].item(scale.offset(row, 0, self.m, plan.matmul.k))
-        if scale.block_rows:
-            largest = self.reader.largest(self.given[Role.A], row, 0, plan.k)
-        else:
-            largest = self.given[Role.A_SCALE].item(0) if self.reader.needs_largest_of_all else constant(0, I32)
+        largest = self.reader.largest_under_scale(self.given[Role.A], self.given.get(Role.A_SCALE), row, 0, plan.k)
         return vectors.lane(self._quantiser_scales(quantiser, vectors.splat(largest, self.slots)), 0)
 
     @property
@@ -169,7 +166,7 @@ class _Rows:
         elements = vectors.shuffle(engine.narrow(values * vectors.splat(gain, plan.grain)), order)
         self.prepared.store(at // engine.depth + record, elements)
         if isinstance(engine, Bytes) and plan.has_starts:
-            self.prepared.store(at // plan.block + record + plan.starts_at, engine.start(elements))
+            self.prepared.store(at // plan.block + record + plan.starts_at, engine.start(elements, plan.decoder.offset))
 
     def _without_padding(self, values: Value, at: Value) -> Value:
         """A scale of zero turns the padding's zeros into NaN."""

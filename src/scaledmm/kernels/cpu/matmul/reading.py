@@ -25,8 +25,8 @@ class Reader:
     def values(self, operand: Buffer, row: Value, at: Value) -> Value:
         """One grain of a row."""
         dtype = self.plan.matmul.arguments[self.role].dtype
-        length, count = self.plan.matmul.k // dtype.per_byte, self.plan.grain // dtype.per_byte
-        return widen(load_padded(operand, row * length, at // dtype.per_byte, count, length), dtype)
+        length, at, count = map(dtype.stored_size, (self.plan.matmul.k, at, self.plan.grain))
+        return widen(load_padded(operand, row * length, at, count, length), dtype)
 
     def largest(self, operand: Buffer, row: Value, start: Size, stop: Size) -> Value:
         def step(at: Value, largest: Value) -> list[Value]:
@@ -34,6 +34,12 @@ class Reader:
 
         grain = self.plan.grain
         return vectors.reduce("maxsi", loop(start, stop, grain, step, [constant(0, vector(grain, I32))])[0])
+
+    def largest_under_scale(self, operand: Buffer, of_all: Buffer | None, row: Value, start: Size, stop: Size) -> Value:
+        """What the quantiser takes for this part of a row. `of_all` is there if it `needs_largest_of_all`."""
+        if (scale := self.plan.matmul.operand(self.role).scale) and scale.block_rows:
+            return self.largest(operand, row, start, stop)
+        return of_all.item(0) if of_all else constant(0, I32)
 
     def largest_of_rows(self, operand: Buffer, rows: Size) -> Value:
         def step(row: Value, largest: Value) -> list[Value]:

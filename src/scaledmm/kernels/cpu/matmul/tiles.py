@@ -49,7 +49,7 @@ class Tile:
     def _sums(self, start: Value, stop: Value) -> list[Value]:
         """The unscaled sums of one block."""
         plan, engine = self.plan, self.plan.engine
-        by_pairs = isinstance(engine, Bytes) and plan.isa.byte_matrix and self.height % 2 == 0
+        by_pairs = isinstance(engine, Bytes) and engine.row.matrix and self.height % 2 == 0
         if isinstance(engine, Bytes):
             zero = constant(0, vector(plan.panel, I32))
             rows = range(self.height)
@@ -62,7 +62,8 @@ class Tile:
         step = self._step_by_pairs if by_pairs else self._step
         sums = step(start, *sums) if self._run == plan.block else loop(start, stop, self._run, step, sums)
         sums = _rows_of_pairs(sums) if by_pairs else sums
-        sums = [engine.total(functools.reduce(operator.add, sums[row :: self.height])) for row in range(self.height)]
+        sums = [functools.reduce(operator.add, sums[row :: self.height]) for row in range(self.height)]
+        sums = list(map(engine.total, sums)) if isinstance(engine, Bytes) else sums
         # A's block scales, if it has any, undo the gain for free.
         return sums if plan.parts or plan.sum_gain == 1 else [row * (1 / plan.sum_gain) for row in sums]
 
@@ -81,14 +82,15 @@ class Tile:
 
     def _step_by_pairs(self, at: Value, *carried: Value) -> list[Value]:
         """Two rows and two words at a time. Their sums lie in 2 x 2 matrices, one for each two columns."""
-        panel, sums, words = self.plan.panel, list(carried), self.b.words(at, self._run)
+        engine, panel, sums, words = self.plan.engine, self.plan.panel, list(carried), self.b.words(at, self._run)
+        assert isinstance(engine, Bytes)
         self._prefetch_next_tile(at)
         for index, pair in enumerate(zip(words, words, strict=True)):
-            b, first = vectors.interleave(*pair), at // self.plan.engine.depth + self.record + 2 * index
+            b, first = vectors.interleave(*pair), at // engine.depth + self.record + 2 * index
             for row in range(0, self.height, 2):
                 a = vectors.concatenate([self.prepared.load(first + (row + i) * self.plan.record, 2) for i in (0, 1)])
                 a = vectors.shuffle(a, (lane % 4 for lane in range(2 * panel)))
-                total = self.plan.isa.multiply_byte_matrices(vectors.concatenate(sums[row : row + 2]), a, b)
+                total = engine.multiply_matrices(vectors.concatenate(sums[row : row + 2]), a, b)
                 sums[row : row + 2] = vectors.split(total, panel)
         return sums
 

@@ -48,7 +48,7 @@ def arrange_a(grouped: GroupedMatmul, plan: GpuPlan, arguments: Arguments) -> De
     if a.quantiser:
         by_group = a.quantiser.calibrated or (a.scale is not None and a.scale.block_rows is None)
         groups = Groups(grouped.groups, _over_earlier_groups(arguments, lambda *_: as_value(1))) if by_group else None
-        elements, scales = quantise(elements, a.quantiser, a, arguments.get(Role.A_CALIBRATION), groups)
+        elements, scales = quantise(elements, a.quantiser, arguments.get(Role.A_CALIBRATION), groups)
     elif a.scale and scales is not None and not _is_by_row(a.scale):
         operand = _laid_out(operand, _swizzled_by_group(a.scale, grouped.matmul.k, arguments))
     return operands.arrange(plan, operand, elements, scales)

@@ -9,7 +9,7 @@ from scaledmm.formats.operands import Scale
 from scaledmm.ir import tensors, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.control import fill_region
-from scaledmm.ir.types import F32, INDEX, Type
+from scaledmm.ir.types import INDEX, Type
 from scaledmm.ir.values import Value, as_value, create, segments, select
 from scaledmm.kernels import codecs
 from scaledmm.kernels.portable.matmul import interface
@@ -22,7 +22,7 @@ def enter(matmul: Matmul, arguments: Mapping[Role, Value]) -> list[Value]:
     for operand, wanted, (elements, scales, _) in zip((matmul.a, matmul.b), (inner.a, inner.b), SIDES, strict=True):
         rows = tensors.dim(arguments[elements], 0)
         found[elements] = _padded(
-            _as(found[elements], operand.element, wanted.element), inner.k // wanted.element.per_byte
+            _as(found[elements], operand.element, wanted.element), wanted.element.stored_size(inner.k)
         )
         if operand.scale and wanted.scale:
             plain = _plain(found[scales], operand.scale, wanted.scale, rows, matmul.k, inner.k)
@@ -40,7 +40,7 @@ def leave(matmul: Matmul, result: Value) -> Value:
 
 
 def _as(value: Value, dtype: DType, wanted: DType) -> Value:
-    return value if dtype == wanted else tensors.elementwise([value], F32, lambda x: codecs.decode(x, dtype))
+    return value if dtype == wanted else codecs.decoded(value, dtype)
 
 
 def _padded(matrix: Value, columns: int) -> Value:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from scaledmm.ir import tensors
-from scaledmm.ir.types import Type
+from scaledmm.ir.types import F32, Type
 from scaledmm.ir.values import Value
-from scaledmm.kernels import codecs
+from scaledmm.kernels import epilogue
 from scaledmm.kernels.kernel import Kernel
 from scaledmm.ops.matmul import Matmul, Role
 
@@ -15,15 +15,8 @@ from scaledmm.ops.matmul import Matmul, Role
 def empty_kernel(matmul: Matmul) -> Kernel:
     def result(arguments: Mapping[Role, Value]) -> Value:
         shape = [tensors.dim(arguments[Role.A], 0), tensors.dim(arguments[Role.B], 0)]
-        element, bias = Type(matmul.result.storage), matmul.bias
         if 0 in (matmul.m, matmul.n):
-            return tensors.empty(shape, element)
-        if bias is None:
-            return tensors.full(shape, 0, element)
-        return tensors.generic(
-            [(arguments[Role.BIAS], "n")],
-            (tensors.empty(shape, element), "mn"),
-            lambda value, _: codecs.encode(codecs.decode(value, bias), matmul.result),
-        )
+            return tensors.empty(shape, Type(matmul.result.storage))
+        return epilogue.finished_tensor(matmul, shape, tensors.full(shape, 0, F32), arguments.get(Role.BIAS))
 
     return Kernel("empty", lambda _, arguments: [result(arguments)])
