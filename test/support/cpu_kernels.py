@@ -23,14 +23,19 @@ def instruction_set(name):
     return row
 
 
-def compile_for(name, program):
-    """Natively, for the least target that has this instruction set, so that no other instruction slips in."""
+@contextlib.contextmanager
+def forced(name):
+    """Gives the least target that has this instruction set, so that no other instruction slips in, or else a twin."""
     row = instruction_set(name)
-    least = (key for key, target in cpu.TARGETS.items() if isa.best_for(target) == row)
-    forced = contextlib.nullcontext() if row.native else mock.patch.object(isa, "best_for", lambda target: row)
-    with forced:
-        model = scaledmm.compile(program, target=next(least, "cpu"), threads=1)
-    assert all(kernel.startswith(f"{row.name} ") for kernel in kernels_of(model)), kernels_of(model)
+    target = next((key for key, target in cpu.TARGETS.items() if isa.best_for(target) == row), "cpu")
+    with contextlib.nullcontext() if row.native else mock.patch.object(isa, "best_for", lambda target: row):
+        yield target
+
+
+def compile_for(name, program):
+    with forced(name) as target:
+        model = scaledmm.compile(program, target=target, threads=1)
+    assert all(kernel.split()[0] == name.split()[0] for kernel in kernels_of(model)), kernels_of(model)
     return model
 
 

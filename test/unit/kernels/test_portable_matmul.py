@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 import iree.runtime as rt
-import ml_dtypes
 import numpy as np
 import pytest
+from support.operands import draw_arguments
 
 from scaledmm import targets
 from scaledmm.core.options import Options
 from scaledmm.driver import iree_compile
-from scaledmm.formats import dtypes, layouts
+from scaledmm.formats import dtypes
 from scaledmm.formats.dtypes import BF16, E2M1, E2M3, E3M2, E4M3, E4M3FNUZ, E5M2, E8M0, F16, F32, MXINT8
 from scaledmm.formats.operands import Operand, Scale
 from scaledmm.ir import control
@@ -19,7 +19,7 @@ from scaledmm.ir.program import Program
 from scaledmm.ir.types import tensor
 from scaledmm.kernels.portable.matmul import portable_kernel
 from scaledmm.lowering.tosa import lower_tosa
-from scaledmm.ops.matmul import Matmul, Role
+from scaledmm.ops.matmul import Matmul
 
 MX, NV, ROWS = Scale(E8M0, 1, 32), Scale(E4M3, 1, 16), Scale(F32, 1, None)
 M, N = 5, 7  # at run time, where the description leaves them open
@@ -50,42 +50,6 @@ CASES = {
     "weight-only rows": Matmul(Operand(F32), Operand(E4M3, Scale(BF16, 1, None)), M, 1, 33, F32),
     "weight-only e8m0 tiles": Matmul(Operand(F32), Operand(E4M3, Scale(E8M0, 4, 16)), M, N, 40, F32),
 }
-
-
-def numpy_type(dtype):
-    name = dtype.name.removesuffix("_x2")
-    return np.dtype(getattr(ml_dtypes, name, name))
-
-
-def draw(rng, dtype, shape, positive=False):
-    """Random values of `dtype`, as stored and as float64."""
-    if dtype == MXINT8:
-        codes = rng.integers(-128, 128, shape, np.int8)
-        return codes, codes / 64
-    values = (2 ** rng.uniform(-3, 3, shape) if positive else 2 * rng.normal(size=shape)).astype(numpy_type(dtype))
-    codes = values.view(dtype.numpy)
-    return codes[:, ::2] | codes[:, 1::2] << 4 if dtype == E2M1 else codes, values.astype(np.float64)
-
-
-def draw_arguments(matmul, m, n):
-    """The kernel's arguments, the exact result, and the sum of its terms' magnitudes."""
-    rng, arguments, factors = np.random.default_rng(0), {}, []
-    for side, operand, rows in ("a", matmul.a, m), ("b", matmul.b, n):
-        arguments[Role(side)], values = draw(rng, operand.element, (rows, matmul.k))
-        if scale := operand.scale:
-            assert scale.layout == layouts.PLAIN
-            codes, scales = draw(rng, scale.dtype, scale.grid(rows, matmul.k), positive=True)
-            arguments[Role(f"{side}_scale")] = codes.ravel()
-            values *= scales.repeat(scale.block_rows, 0).repeat(scale.block_k or matmul.k, 1)[:rows, : matmul.k]
-        if operand.global_scale:
-            arguments[Role(f"{side}_global")], outer = draw(rng, F32, (1,), positive=True)
-            values *= outer
-        factors.append(values)
-    bias = 0
-    if matmul.bias:
-        arguments[Role.BIAS], bias = draw(rng, matmul.bias, (n,))
-    a, b = factors
-    return [arguments[role] for role in matmul.arguments], a @ b.T + bias, abs(a) @ abs(b).T + abs(bias)
 
 
 def lowered(matmuls, options):
