@@ -51,7 +51,7 @@ func.func @dequantise(%a: tensor<?x32xf6E2M3FN>, %b: tensor<?x1xf8E8M0FNU>) -> (
 
 // CHECK-LABEL: @quantise(
 // CHECK-SAME: -> (tensor<2x32xi8>, tensor<2x2xi8>)
-// CHECK: "reduction"]} ins({{.*}} : tensor<4x32xf32>) outs({{.*}} : tensor<4xi32>)
+// CHECK: "reduction"]} ins({{.*}} : tensor<4x1x32xf32>) outs({{.*}} : tensor<4x1xi32>)
 func.func @quantise(%a: tensor<2x64xf32>) -> (tensor<2x64xf4E2M1FN>, tensor<2x2xf8E8M0FNU>) {
   %r0, %r1 = "tosa.cast_to_block_scaled"(%a) {block_size = #tosa.block_size<BLOCK_SIZE_32>}
     : (tensor<2x64xf32>) -> (tensor<2x64xf4E2M1FN>, tensor<2x2xf8E8M0FNU>)
