@@ -146,7 +146,7 @@ MXINT8 = DType("mxint8", "!tosa.mxint8", "int8", "I8", step=1 / 64, family="INT8
 
 # Every row above is in these tables.
 BY_NAME = {row.name: row for row in list(globals().values()) if isinstance(row, DType)}
-BY_MLIR = {dtype.mlir: dtype for dtype in BY_NAME.values()}
+BY_MLIR = {dtype.mlir: dtype for dtype in reversed(BY_NAME.values())}  # of two packings of a type, the first
 SCALAR_TYPES = {dtype: dtype.scalar_type for dtype in BY_NAME.values() if dtype.scalar_type is not None}
 BY_SCALAR_TYPE = {number: dtype for dtype, number in SCALAR_TYPES.items()}
 TORCH_DTYPES = tuple(SCALAR_TYPES)
