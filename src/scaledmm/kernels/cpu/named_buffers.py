@@ -1,4 +1,4 @@
-"""What the CPU kernels of the cached ops share: dispatches whose buffers go by name, and the shape of the registers."""
+"""What the CPU kernels of the cached ops share: dispatches whose buffers go by name."""
 
 from __future__ import annotations
 
@@ -10,16 +10,8 @@ from scaledmm.ir.types import Type
 from scaledmm.ir.values import Value
 from scaledmm.kernels.places import clamped
 from scaledmm.ops.cached import Cached
-from scaledmm.targets import Target
 
 Buffers = Mapping[str, Buffer]
-# By CPU feature: the lanes of a vector, and how many vectors each of four rows can have in registers.
-_REGISTERS = {"avx512f": (16, 4), "avx2": (8, 2), "neon": (4, 4), "sse2": (4, 2)}
-
-
-def registers_of(target: Target) -> tuple[str, int, int]:
-    feature = next((feature for feature in _REGISTERS if feature in target.features), "sse2")
-    return feature, *_REGISTERS[feature]
 
 
 def dispatch_named(

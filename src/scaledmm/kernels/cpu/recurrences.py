@@ -11,7 +11,8 @@ from scaledmm.ir.dispatch import workgroup
 from scaledmm.ir.types import F32, vector
 from scaledmm.ir.values import Value, constant, fma, select
 from scaledmm.kernels import codecs
-from scaledmm.kernels.cpu.named_buffers import Buffers, dispatch_named, position_of, registers_of, sequence_of
+from scaledmm.kernels.cpu.isa import best_for
+from scaledmm.kernels.cpu.named_buffers import Buffers, dispatch_named, position_of, sequence_of
 from scaledmm.kernels.kernel import Kernel
 from scaledmm.ops.description import Argument
 from scaledmm.ops.recurrences import CausalConvolution, DeltaRule
@@ -22,8 +23,8 @@ _VECTORS = 8  # the most columns of a matrix in one workgroup of the delta rule
 
 
 def convolution_kernel(op: CausalConvolution, target: Target) -> Kernel:
-    feature, lanes, _ = registers_of(target)
-    lanes, width = math.gcd(op.channels, lanes), math.gcd(op.channels, _CHANNELS)
+    isa = best_for(target)
+    lanes, width = math.gcd(op.channels, isa.lanes), math.gcd(op.channels, _CHANNELS)
 
     def convolve(buffers: Buffers, token: Value) -> None:
         position, first_slot = position_of(op, buffers, token), sequence_of(op, buffers, token) * op.slots
@@ -48,12 +49,12 @@ def convolution_kernel(op: CausalConvolution, target: Target) -> Kernel:
         result = shape, given["x"].type.element
         return dispatch_named(f"{symbol}_convolve", grid, shape[0], given, result, body, in_place=["history"])
 
-    return Kernel(f"{feature} f32", build, state={"history": Argument(op.dtype, (op.rows * op.slots * op.channels,))})
+    return Kernel(f"{isa.name} f32", build, state={"history": Argument(op.dtype, (op.rows * op.slots * op.channels,))})
 
 
 def delta_rule_kernel(op: DeltaRule, target: Target) -> Kernel:
-    feature, lanes, _ = registers_of(target)
-    lanes, width = math.gcd(op.value_dim, lanes), math.gcd(op.value_dim, lanes * _VECTORS)
+    isa = best_for(target)
+    lanes, width = math.gcd(op.value_dim, isa.lanes), math.gcd(op.value_dim, isa.lanes * _VECTORS)
     columns = range(0, width, lanes)
 
     def update(buffers: Buffers, token: Value) -> None:
@@ -96,4 +97,4 @@ def delta_rule_kernel(op: DeltaRule, target: Target) -> Kernel:
         shape, grid = tensors.sizes(given["value"]), [op.value_dim // width, op.heads]
         return dispatch_named(f"{symbol}_update", grid, shape[0], given, (shape, F32), body, in_place=["matrices"])
 
-    return Kernel(f"{feature} f32", build, state=op.state)
+    return Kernel(f"{isa.name} f32", build, state=op.state)

@@ -113,10 +113,9 @@ def header(tensors: Mapping[str, Weight], metadata: Mapping[str, str]) -> bytes:
     entries: dict[str, object] = {_METADATA: dict(metadata)} if metadata else {}
     offset = 0
     for name, tensor in tensors.items():
-        shape = [
-            int(size) for size in (*tensor.shape[:-1], *(size * tensor.dtype.per_byte for size in tensor.shape[-1:]))
-        ]
-        dtype = tensor.dtype.safetensors if shape or tensor.dtype.per_byte == 1 else U8.safetensors
+        per_byte = 1 if tensor.dtype.safetensors == U8.safetensors else tensor.dtype.per_byte
+        shape = [int(size) for size in (*tensor.shape[:-1], *(size * per_byte for size in tensor.shape[-1:]))]
+        dtype = tensor.dtype.safetensors if shape or per_byte == 1 else U8.safetensors
         entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + tensor.nbytes]}
         offset += tensor.nbytes
     # IREE's reader compares names without decoding their escapes.

@@ -11,7 +11,7 @@ from scaledmm.ir.values import Value, as_value
 from scaledmm.kernels.cpu import isa
 from scaledmm.kernels.cpu.cached_attention import attending, storing
 from scaledmm.kernels.cpu.cached_attention.layout import Layout
-from scaledmm.kernels.cpu.named_buffers import dispatch_named, registers_of
+from scaledmm.kernels.cpu.named_buffers import dispatch_named
 from scaledmm.kernels.kernel import Kernel
 from scaledmm.ops.cached_attention import CachedAttention
 from scaledmm.ops.description import Argument
@@ -19,8 +19,7 @@ from scaledmm.targets import Target
 
 
 def kernel_for(op: CachedAttention, target: Target) -> Kernel:
-    feature, lanes, vectors = registers_of(target)
-    layout = Layout(op, lanes, vectors, isa.best_for(target))
+    layout = Layout(op, isa.best_for(target))
 
     def build(symbol: str, given: Mapping[str, Value]) -> list[Value]:
         tokens = as_value(tensors.dim(given["query"], 0))
@@ -45,4 +44,5 @@ def kernel_for(op: CachedAttention, target: Target) -> Kernel:
         return [result, keys, values]
 
     slots, sizes = op.rows * op.kv_heads * layout.slots, {"keys": op.head_dim, "values": op.value_dim}
-    return Kernel(f"{feature} f32", build, state={n: Argument(op.cache_dtype, (slots * d,)) for n, d in sizes.items()})
+    state = {name: Argument(op.cache_dtype, (slots * size,)) for name, size in sizes.items()}
+    return Kernel(f"{layout.isa.name} f32", build, state=state)

@@ -19,9 +19,16 @@ SPAN = 256  # the positions of one step of the running softmax; a multiple of ev
 @dataclass(frozen=True)
 class Layout:
     op: CachedAttention
-    lanes: int
-    vectors: int
     isa: Isa
+
+    @property
+    def lanes(self) -> int:
+        return self.isa.lanes
+
+    @property
+    def vectors(self) -> int:
+        """That each of four rows can have in half of the registers."""
+        return self.isa.registers // 8
 
     @property
     def block(self) -> int:
