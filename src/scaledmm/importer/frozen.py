@@ -41,7 +41,8 @@ def exported(
         program = export.export(module, args, kwargs, dynamic_shapes)
         changed += before.written()
     written = _written(program)
-    carried = [name for name, kind in written.items() if kind is not InputKind.CONSTANT_TENSOR]
+    kept = (name for name, kind in written.items() if kind is not InputKind.CONSTANT_TENSOR)
+    carried = [name for name in kept if f"self.{name}" not in changed]
     sets_data = any(node.target is aten._has_compatible_shallow_copy_type.default for node in program.graph.nodes)
     if changed or before.opaque or sets_data or len(carried) < len(written):
         _check_calls(module, program, carried, changed, before.opaque)
@@ -137,5 +138,5 @@ def _refuse(paths: Sequence[str]) -> NoReturn:
     raise FrozenStateError(
         f"a call of the module changes {listed}, and later calls may depend on that. A compiled model keeps only its "
         "buffers between calls, and would repeat the first call. Keep such state in a buffer (register_buffer) and "
-        "assign it or write to it without .data, pass it in and return it, or use torch.compile"
+        "write to it in place, as with copy_, and not through .data; pass it in and return it; or use torch.compile"
     )

@@ -35,6 +35,7 @@ class Holds(nn.Module):
         self.first, self.nothing, self.history, self.seen = True, None, [], collections.defaultdict(int)
         self.total, self.parts, self.array = torch.zeros(3), [torch.zeros(3)], np.zeros(3, np.float32)
         self.settings, self.slots = types.SimpleNamespace(gain=1.0), Slots()
+        self.inner.buffer = nn.Buffer(torch.ones(3))
         self.slots.count, self.names = 0, {0}
         self.buffer, self.weight = nn.Buffer(torch.zeros(3)), nn.Parameter(torch.zeros(3), requires_grad=False)
 
@@ -78,6 +79,8 @@ CARRIED = [
     ("self.slots.count", "self.slots.count += 1", "x * self.slots.count"),
     ("self.array", "self.array += 1", "x * float(self.array[0])"),
     ("self.buffer", "self.buffer.data = self.buffer + x", "x * self.buffer"),
+    ("self.inner.buffer", "self.inner.buffer = self.inner.buffer + x", "x * self.inner.buffer"),
+    ("self.inner.buffer", "self.inner.buffer = self.inner.buffer.mul_(2) + x", "x * self.inner.buffer"),
     ("self.weight", "self.weight = nn.Parameter(self.weight + 1, requires_grad=False)", "x * self.weight"),
     ("Holds.shared", "Holds.shared += 1", "x * Holds.shared"),
     ("CALLS", "CALLS += 1", "x * CALLS"),
@@ -125,6 +128,8 @@ HARMLESS = [
     ("self.last = x * 2; self.log.info('called')", "self.last + 1"),
     ("self.first = False; self.buffer = self.buffer + x", "x * self.buffer"),
     ("self.first = self.first and not self.inner.register_forward_hook(lambda *_: None)", "self.inner(x) + 1"),
+    ("self.inner.buffer += x", "x * self.inner.buffer"),
+    ("self.inner.buffer = x * 2", "x * self.inner.buffer"),
     ("self.first = False; self.weight.add_(x)", "x * self.weight"),
 ]
 

@@ -82,11 +82,11 @@ class Snapshot:
         return [path for path, copy in self._copies.items() if copy.differs(self._arrays[path])]
 
     def changed(self) -> list[str]:
-        """The paths that were set or written to since. Export follows a buffer that is given another tensor."""
+        """The paths that were set or written to since. Export follows an assignment only to the root's buffers."""
         paths = self.written()
         for path, holder, old in self._contents:
-            keys = _changed_keys(old, holder.read())
-            paths += [holder.path(key, path) for key in keys if not (holder.holds_buffers and old.get(key) is not None)]
+            keys, followed = _changed_keys(old, holder.read()), holder.holds_buffers and path == "self"
+            paths += [holder.path(key, path) for key in keys if not (followed and old.get(key) is not None)]
         return paths
 
     def restore(self) -> None:
