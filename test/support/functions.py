@@ -1,5 +1,7 @@
 """Modules whose methods are the functions of one model."""
 
+from unittest import mock
+
 import torch
 from support import torchao_models
 from torch.export import Dim
@@ -7,12 +9,10 @@ from torch.export import Dim
 WIDTH = 64
 
 
-class Method(torch.nn.Module):
+def exported(method, *inputs, **options):
     """Export takes only a module's `forward`."""
-
-    def __init__(self, method):
-        super().__init__()
-        self.module, self.forward = method.__self__, method
+    with mock.patch.object(method.__self__, "forward", method):
+        return torch.export.export(method.__self__, inputs, **options)
 
 
 class Memory(torch.nn.Module):
@@ -35,10 +35,7 @@ class Memory(torch.nn.Module):
     def clear(self):
         self.memory.copy_(torch.ones(8, WIDTH))
 
-    def exported(self):
+    def programs(self):
         x, rows = torchao_models.activations(4, WIDTH), ({0: Dim("rows")},)
-        programs = {name: torch.export.export(Method(getattr(self, name)), (x,), dynamic_shapes=rows) for name in CALLS}
-        return programs | {"clear": torch.export.export(Method(self.clear), ())}
-
-
-CALLS = ("encode", "decode")
+        programs = {method.__name__: exported(method, x, dynamic_shapes=rows) for method in (self.encode, self.decode)}
+        return programs | {"clear": exported(self.clear)}

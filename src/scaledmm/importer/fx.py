@@ -45,11 +45,10 @@ def to_program(
     program = Program(mlir.Module.create(mlir.Location.unknown(new_context())))
     for name, trace in traces.items():
         caches = sharing.caches(trace)
-        program.functions[name] = Function(
-            dataclasses.replace(trace.signature, stateful=trace.signature.stateful or bool(caches))
-        )
+        stateful = trace.signature.stateful or bool(caches)
+        program.functions[name] = Function(dataclasses.replace(trace.signature, stateful=stateful))
         program.refusals += _rewrite(trace, is_core)
-        _name_apart(trace, name, names)
+        sharing.name_apart(trace, name, names)
         with program.editing():
             function = _import(program, trace.graph, name)
             function.attributes[STRICT_SHAPES] = mlir.UnitAttr.get()
@@ -75,17 +74,6 @@ def _rewrite(trace: Trace, is_core: decompositions.IsCore) -> list[Diagnostic]:
         if not node.users and (node in trace.constants or not _is_argument(node)):
             trace.graph.erase_node(node)
     return refusals
-
-
-def _name_apart(trace: Trace, function: str, names: dict[str, str]) -> None:
-    """Gives each tensor one name in the whole program, and each name one tensor. `names` has them by identity."""
-    taken = set(names.values())
-    for node, constant in trace.constants.items():
-        name = constant.name
-        while constant.identity not in names and name in taken:
-            name = f"{function}:{name}"
-        taken.add(names.setdefault(constant.identity, name))
-        trace.constants[node] = dataclasses.replace(constant, name=names[constant.identity])
 
 
 def _is_argument(node: Node) -> bool:

@@ -47,7 +47,8 @@ def declared_state(program: Program) -> dict[str, mlir.Type]:
 
 def caches_of(operation: mlir.Operation) -> tuple[str, ...]:
     """The names of the state that a described op keeps, in the order of its kernel's."""
-    return tuple(_plain(operation.attributes["caches"]))
+    found = _plain(operation.attributes["caches"]) if "caches" in operation.attributes else None
+    return records.decode(tuple[str, ...], found, str(Diagnostic(origin(operation), "its caches are wrong")))
 
 
 def described(description: Description, arguments: Mapping[Any, Value], result: AnyType, **attributes: Any) -> Value:

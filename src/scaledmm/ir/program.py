@@ -53,14 +53,14 @@ class Program:
     def definitions(self, public: bool = False) -> dict[str, mlir.Operation]:
         """The module's functions by name: all, or only those that a user or the runtime can call."""
         found = self.at_top("func.func")
-        return {each.attributes["sym_name"].value: each for each in found if not public or _is_public(each)}
+        return {each.attributes["sym_name"].value: each for each in found if not public or is_public(each)}
 
     def text(self, generic: bool = False, locations: bool = False) -> str:
         """Only the generic form means the same to every build of MLIR."""
         return str(self.module.operation.get_asm(print_generic_op_form=generic, enable_debug_info=locations))
 
 
-def _is_public(function: mlir.Operation) -> bool:
+def is_public(function: mlir.Operation) -> bool:
     return "sym_visibility" not in function.attributes or function.attributes["sym_visibility"].value == "public"
 
 

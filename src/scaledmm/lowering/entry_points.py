@@ -54,9 +54,7 @@ def add_decode_entry(program: Program, options: Options) -> None:
     for form in forms.values():
         block = form.regions[0].blocks[0]
         for argument in block.arguments:
-            type = TorchTensor.of(argument.type)
-            if type is not None and type.shape is not None and None in type.shape:
-                _make_static(block, argument, type)
+            _make_static(block, argument)
         control.set_types(form, inputs=block.arguments.types)
 
 
@@ -74,9 +72,11 @@ def _add_form(program: Program, name: str, made_for: Purpose, suffix: str) -> tu
     return symbol, copy
 
 
-def _make_static(block: mlir.Block, argument: mlir.Value, type: TorchTensor) -> None:
+def _make_static(block: mlir.Block, argument: mlir.Value) -> None:
     """The cast is one of builtin tensors. torch-mlir would fold its own into some users, and then fail on them."""
-    assert type.shape is not None
+    type = TorchTensor.of(argument.type)
+    if type is None or type.shape is None or None not in type.shape:
+        return
     uses = [(use.owner, use.operand_number) for use in argument.uses]
     with mlir.InsertionPoint.at_block_begin(block):
         argument.set_type(TorchTensor(tuple(1 if size is None else size for size in type.shape), type.element).build())

@@ -14,13 +14,10 @@ def protect_inputs(program: Program) -> None:
     So each input gets a second user, which does nothing. IREE then copies an input only where it is written to.
     """
     for function in program.definitions(public=True).values():
-        _protect(function.regions[0].blocks[0])
-
-
-def _protect(block: mlir.Block) -> None:
-    with mlir.InsertionPoint.at_block_begin(block):
-        for argument in block.arguments:
-            has_builtin_form = not str(argument.type).startswith("!torch.tensor")
-            if is_used(argument) and has_builtin_form:
-                tensor = to_builtin(Value(argument))
-                emit("util.optimization_barrier", [tensor], tensor.type)
+        block = function.regions[0].blocks[0]
+        with mlir.InsertionPoint.at_block_begin(block):
+            for argument in block.arguments:
+                has_builtin_form = not str(argument.type).startswith("!torch.tensor")
+                if is_used(argument) and has_builtin_form:
+                    tensor = to_builtin(Value(argument))
+                    emit("util.optimization_barrier", [tensor], tensor.type)

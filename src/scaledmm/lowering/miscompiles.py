@@ -11,7 +11,7 @@ from __future__ import annotations
 from scaledmm.core import views
 from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, before, operands, producer, replace, results, wrap_result
+from scaledmm.ir.program import Program, before, is_public, operands, producer, replace, results, wrap_result
 from scaledmm.ir.torch_calls import TorchCall
 from scaledmm.ir.torch_ops import family, integer, is_none, shape_of
 from scaledmm.ir.torch_types import TorchTensor, from_builtin, to_builtin
@@ -159,7 +159,7 @@ class _Loads:
         source = producer(tensor)
         if source is None:
             function = tensor.raw.owner.owner.operation
-            return function.name == "func.func" and "sym_visibility" not in function.attributes
+            return function.name == "func.func" and is_public(function)
         if is_view(source) or family(source) in _SELECTIONS:
             return self.reach(operands(source)[0], depth)
         if source.name != _GENERIC:

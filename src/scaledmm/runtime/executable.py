@@ -138,15 +138,15 @@ class Executable:
         with contexts.turn:
             if callee.signature.stateful:
                 self._state_owner = self._process
-            empty = plan.empty_results
-            views = (
-                self._invoke(contexts, callee, taken, plan, checked) if empty is None else self._nothing(callee, empty)
-            )
+            views = self._invoke(contexts, callee, taken, plan, checked)
             return boundary.deliver(views, callee.outputs, max(places), tensors), plan.symbols
 
     def _invoke(
         self, contexts: Contexts, callee: _Callee, taken: list[Taken], plan: CallShapes, checked: bool
     ) -> list[iree.HalBufferView]:
+        if plan.empty_results is not None:
+            empty = zip(plan.empty_results, callee.outputs, strict=True)
+            return [iree.HalBufferView(self._device.allocate(0), shape, types.element) for shape, types in empty]
         views: Iterable[iree.HalBufferView] = map(self.boundary.view, taken, callee.inputs, plan.input_bytes)
         form = plan.form
         if checked and plan.token_form:
@@ -161,10 +161,6 @@ class Executable:
         if self._compares_times:
             plan.times.record(contexts is not self._contexts, time.perf_counter() - start)
         return results
-
-    def _nothing(self, callee: _Callee, shapes: list[Shape]) -> list[iree.HalBufferView]:
-        all_types = zip(shapes, callee.outputs, strict=True)
-        return [iree.HalBufferView(self._device.allocate(0), shape, types.element) for shape, types in all_types]
 
 
 def _plan(

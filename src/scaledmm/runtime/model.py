@@ -29,9 +29,8 @@ class Model:
     @functools.cached_property
     def functions(self) -> Mapping[str, Model]:
         """Each function by name, called as its own program was. They share this model's weights and state."""
-        return _Functions(
-            {name: Model(self._executable, name) for name in self._executable.folder.manifest.signatures()}
-        )
+        names = self._executable.folder.manifest.signatures()
+        return _Functions({name: Model(self._executable, name) for name in names})
 
     @functools.cached_property
     def _signature(self) -> Signature:

@@ -20,6 +20,7 @@ import scaledmm
 from scaledmm.cli.main import main
 from scaledmm.runtime.artifact import folder
 from scaledmm.runtime.executable import Executable
+from scaledmm.targets import cpu
 
 LIGHT = ("dacite", "iree-base-runtime", "ml-dtypes", "numpy")
 CALL = calls.draw("mxfp4", 5, 32, 64, result=torch.float32)
@@ -68,6 +69,23 @@ assert main(["compile", "m.pt2", "-o", "out"]) == 2
     assert done.returncode == 0, done.stderr
     assert re.fullmatch(r"scaledmm: error: [^\n]*install[^\n]*\n", done.stderr)
     calls.assert_within_bound(torch.from_numpy(np.load(tmp_path / "y.npy")), call)
+
+
+@pytest.mark.skipif("avx2" not in cpu.host_features(), reason="needs an x86-64 CPU with AVX2")
+def test_the_light_install_calls_functions_that_share_state(tmp_path):
+    link_light_packages(tmp_path / "site")
+    stored = Path(__file__).parents[2] / "fixtures" / "format_3"
+    eager = safetensors.torch.load_file(stored / "expected.safetensors")
+    np.save(tmp_path / "x.npy", eager["x"].view(torch.uint16).numpy())
+    script = """
+import numpy, scaledmm, sys
+functions, x = scaledmm.load(sys.argv[1]).functions, numpy.load("x.npy")
+functions["encode"](x)
+numpy.save("y.npy", functions["decode"](x)[0])
+"""
+    command = [sys.executable, "-S", "-c", script, stored / "model"]
+    subprocess.run(command, cwd=tmp_path, env={"PYTHONPATH": "site"}, check=True)
+    torch.testing.assert_close(torch.from_numpy(np.load(tmp_path / "y.npy")), eager["decoded"])
 
 
 def test_the_command_that_inspect_prints_runs_the_model_with_irees_own_tool(model, tmp_path, capsys):

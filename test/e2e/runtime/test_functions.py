@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 from support import cached_ops
 from support.checkpoints import error
-from support.functions import WIDTH, Memory, Method
-from support.torchao_models import activations
+from support.functions import WIDTH, Memory, exported
+from support.torchao_models import activations, quantise
 from torch.export import Dim
 
 import scaledmm
@@ -25,7 +25,7 @@ OPTIONS = Options(targets.resolve("cpu"))
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     path = tmp_path_factory.mktemp("functions")
-    scaledmm.compile(Memory().exported()).save(path)
+    scaledmm.compile(Memory().programs()).save(path)
     return path
 
 
@@ -43,7 +43,7 @@ def test_functions_that_are_called_in_turn_share_a_buffer(saved, threads):
 def test_a_shared_weight_is_packed_once_and_state_never(saved):
     stored = safetensors.torch.load_file(saved / "weights.safetensors")
     large = {name: tensor for name, tensor in stored.items() if tensor.nbytes > 1024}
-    assert torch.equal(large.pop("module.memory"), Memory().memory)
+    assert torch.equal(large.pop("memory"), Memory().memory)
     assert [tensor.nbytes // WIDTH**2 for tensor in large.values()] == [1]
 
 
@@ -52,7 +52,8 @@ def test_the_commands_list_and_run_each_function(saved, tmp_path, capsys):
     report = json.loads(capsys.readouterr().out)
     assert list(report["functions"]) == ["encode", "decode", "clear"]
     assert report["functions"]["decode"]["inputs"] == ["x: bfloat16[rows, 64]"]
-    assert report["state"] == ["module.memory: float32[8, 64]"]
+    assert [call["function"] for call in report["calls"]][:2] == ["encode", "decode"]
+    assert report["state"] == ["memory: float32[8, 64]"]
     assert main(["inspect", str(saved)]) == 0
     assert "--function=decode" in capsys.readouterr().out
     safetensors.torch.save_file({"x": (x := activations(3, WIDTH))}, tmp_path / "x.safetensors")
@@ -90,11 +91,37 @@ class Layer(torch.nn.Module):
 
 def test_different_tensors_of_one_name_stay_apart():
     first, second, x = Layer(torch.randn(4, 4)), Layer(torch.randn(4, 4)), torch.randn(2, 4)
-    eager = {"main": first, "other": second, "doubled": Method(first.doubled), "tripled": Method(first.tripled)}
-    model = scaledmm.compile({name: torch.export.export(module, (x,)) for name, module in eager.items()})
+    eager = {"main": first.forward, "other": second.forward, "doubled": first.doubled, "tripled": first.tripled}
+    model = scaledmm.compile({name: exported(method, x) for name, method in eager.items()})
     for name in "main", "other", "main", "doubled", "tripled", "other":
         torch.testing.assert_close(model.functions[name](x), eager[name](x))
     torch.testing.assert_close(model(x), first(x))
+
+
+class Doubling(torch.nn.Module):
+    """Without `doubled`, the buffer `weight` would be a constant, to fold and repack."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = quantise(torch.nn.Linear(128, 128, bias=False).bfloat16(), "mxfp4")
+        self.weight = torch.nn.Buffer(torch.randn(16, 128).to(torch.float8_e4m3fn), persistent=False)
+
+    def forward(self, x):
+        return torch.nn.functional.linear(self.linear(x).float(), self.weight.float() * torch.ones(16, 1))
+
+    def doubled(self, x):
+        self.weight = (self.weight.float() * 2).to(self.weight.dtype)
+        return self.linear(x)
+
+
+def test_a_quantised_buffer_that_another_function_assigns_is_no_constant():
+    module, x = Doubling(), activations(4, 128)
+    eager = {"main": module.forward, "double": module.doubled}
+    model = scaledmm.compile({name: exported(method, x) for name, method in eager.items()})
+    assert sum(weight.nbytes > 4096 for weight in model._executable.folder.weights.tensors.values()) == 1
+    for name in "main", "double", "main":
+        with scaledmm.emulate():
+            assert error(model.functions[name](x).float(), eager[name](x).float()) < 1e-2
 
 
 def test_a_view_of_what_another_function_changes_is_refused():
@@ -163,15 +190,19 @@ def test_functions_share_a_kv_cache_and_keep_their_own():
         executable.run(cached_ops.inputs_of({1: (9, 10)}), function="main")
 
 
-class Peeking(cached_ops.Attention):
-    def peek(self, x, positions, sequences):
+class Peeking(torch.nn.Module):
+    def __init__(self, keys):
+        super().__init__()
+        self.keys = torch.nn.Buffer(keys)
+
+    def forward(self, x, positions, sequences):
         return self.keys.sum()
 
 
 def test_a_cache_is_left_to_operators_that_lay_it_out_alike():
-    first, second = Peeking(4, 2, (16, 16)), cached_ops.Attention(2, 2, (16, 16))
+    first, second = cached_ops.Attention(4, 2, (16, 16)), cached_ops.Attention(2, 2, (16, 16))
     second.keys, second.values = first.keys, first.values
-    others = {"only its operator may read": Method(first.peek), "cache '0.keys' differ": cached_ops.Together([second])}
+    others = {"only its operator may read": Peeking(first.keys), "cache '0.keys' differ": cached_ops.Together([second])}
     for message, other in others.items():
         traces = {"first": traced(cached_ops.Together([first])), "second": traced(other)}
         with pytest.raises(scaledmm.UnsupportedProgramError, match=message):

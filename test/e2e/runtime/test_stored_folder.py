@@ -2,7 +2,8 @@
 
 `model` holds an MXFP4 and a row-wise FP8 matmul with dynamic rows, beside the reference's exact results and their
 bounds. `language_model` is one random Llama layer, or in format 2 a Mistral one with a window, beside
-transformers' results. All are for cpu:x86-64-v3.
+transformers' results. Format 3's `model` is `support.functions.Memory`, beside eager's results. All are
+for cpu:x86-64-v3.
 """
 
 import json
@@ -14,6 +15,7 @@ import torch
 
 import scaledmm
 from scaledmm.cli.main import main
+from scaledmm.runtime.artifact import folder
 from scaledmm.targets import cpu
 
 STORED = Path(__file__).parents[2] / "fixtures" / "format_1"
@@ -66,15 +68,36 @@ def test_emitted_tosa_reads_back_with_its_tuned_kernels(op, capsys):
 
 
 @needs_avx2
-def test_a_language_model_of_format_2_decodes_two_rows_together():
-    stored = STORED.with_name("format_2")
+@pytest.mark.parametrize("format", ["format_2", "format_3"])
+def test_a_language_model_decodes_two_rows_together(format):
+    stored = STORED.with_name(format)
     ids, logits = map(
         safetensors.torch.load_file(stored / "language_model.expected.safetensors").get, ("ids", "logits")
     )
     llm = scaledmm.load(stored / "language_model", check_weights=True)
     assert torch.equal(llm.generate(ids[:, :-6], 6), ids)
-    assert torch.equal(llm.generate(ids[:1, :-6], 6), ids[:1])  # through the decode entry point
+    assert torch.equal(llm.generate(ids[:1, :-6], 6), ids[:1])  # through the form for one token
     torch.testing.assert_close(llm(ids), logits)
+
+
+@needs_avx2
+def test_the_functions_of_format_3_share_their_state():
+    stored = STORED.with_name("format_3")
+    model = scaledmm.load(stored / "model", check_weights=True)
+    eager = safetensors.torch.load_file(stored / "expected.safetensors")
+    torch.testing.assert_close(model.functions["encode"](eager["x"]), eager["encoded"])
+    torch.testing.assert_close(model.functions["decode"](eager["x"]), (eager["decoded"], eager["memory"]))
+    model.functions["clear"]()
+    assert model.functions["decode"](eager["x"])[1].eq(1).all()
+
+
+@pytest.mark.parametrize(("format", "form"), [("format_1", "main_single"), ("format_2", "decode")])
+def test_an_older_folder_is_saved_as_one_function_with_its_form(format, form, tmp_path):
+    older = folder.read(STORED.with_name(format) / "language_model")
+    older.copy_to(tmp_path)
+    assert json.loads((tmp_path / "manifest.json").read_text())["format_version"] == 3
+    assert folder.read(tmp_path).manifest == older.manifest
+    assert older.manifest.forms("main") == {"any call": "main", "one token": form}
 
 
 def eager_results_of_release_0_1():

@@ -1,7 +1,8 @@
-"""Finds the state that the functions of one program have in common."""
+"""Finds the weights and the state that the functions of one program have in common."""
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Collection
 
@@ -39,6 +40,17 @@ def _refuse_overlap(state: Constant, other: Constant) -> None:
             f"one function changes {state.name!r}, which shares memory with another function's {other.name!r}; "
             "let both hold the same buffer, and take the view in the call"
         )
+
+
+def name_apart(trace: Trace, function: str, names: dict[str, str]) -> None:
+    """Gives each tensor one name in the whole program, and each name one tensor. `names` has them by identity."""
+    taken = set(names.values())
+    for node, constant in trace.constants.items():
+        name = constant.name
+        while constant.identity not in names and name in taken:
+            name = f"{function}:{name}"
+        taken.add(names.setdefault(constant.identity, name))
+        trace.constants[node] = dataclasses.replace(constant, name=names[constant.identity])
 
 
 def constant_of(name: str, tensor: torch.Tensor) -> Constant:

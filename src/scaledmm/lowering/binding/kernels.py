@@ -56,6 +56,7 @@ def chosen_kernels(program: Program, options: Options) -> list[dict[str, Any]]:
     return [
         {
             "op": registry.BY_IR_NAME[each.name].name,
+            **({"function": function_of(each)} if len(program.functions) > 1 else {}),
             "layer": origin(each).layer,
             **summary(dialect.description_of(each)),
         }

@@ -10,7 +10,7 @@ from scaledmm.formats.scale_shapes import Shape, ShapeRule, needed, shape_text
 from scaledmm.importer.dialect.call_sites import Site, Tensor
 from scaledmm.ir import control
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import replace
+from scaledmm.ir.program import is_public, replace
 from scaledmm.ir.torch_ops import size_of
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.values import Value, emit
@@ -71,7 +71,7 @@ def replace_result(operation: mlir.Operation, inferred: Value) -> None:
 def _return_directly(operation: mlir.Operation, inferred: Value) -> None:
     """A model's results need a rank and a dtype, so an entry point takes those that were inferred."""
     function = operation.parent
-    if function.name != "func.func" or "sym_visibility" in function.attributes:
+    if function.name != "func.func" or not is_public(function):
         return
     for use in list(operation.result.uses):
         user = use.owner.operation
