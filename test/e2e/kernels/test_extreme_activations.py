@@ -89,3 +89,9 @@ def test_no_sum_overflows_on_a_gpu(target, rows, tmp_path):
     made = build(tmp_path, torch.export.export(Layers(ON_GPUS), (x,)), target)
     for layer, got in zip(ON_GPUS, simulation.run(made.folder, [(x,)], target).results[0], strict=True):
         layer.check(x, simulation.as_tensor(got, layer.dtype))
+
+
+def test_a_gpu_decodes_a_low_precision_scale_that_spans_k(tmp_path):
+    layer, x = Layer(BF16, E4M3, E8M0), activations(65)
+    made = build(tmp_path, torch.export.export(layer, (x,)), "cuda:sm_80")
+    layer.check(x, simulation.as_tensor(simulation.run(made.folder, [(x,)], "cuda:sm_80").results[0], BF16))

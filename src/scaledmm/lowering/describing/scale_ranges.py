@@ -17,7 +17,7 @@ from scaledmm.ir import dialect
 from scaledmm.ir.program import Program
 from scaledmm.kernels.codecs import NAN_SCALE
 from scaledmm.kernels.exact import BIAS
-from scaledmm.kernels.gpu.matmul.plan import ScalePlacement, make_plans
+from scaledmm.kernels.gpu.matmul.plan import ScalePlacement, make_plans, refusal
 from scaledmm.ops import registry
 from scaledmm.ops.grouped_matmul import GroupedMatmul
 from scaledmm.ops.matmul import SIDES, Matmul, Role
@@ -35,7 +35,7 @@ def mark_extreme_scales(program: Program, options: Options) -> None:
         description, arguments = dialect.description_of(operation), dialect.arguments_of(operation)
         is_grouped = isinstance(description, GroupedMatmul)
         matmul = description.each if is_grouped else description
-        plans = make_plans(matmul, gpu.units)
+        plans = {} if refusal(matmul) else make_plans(matmul, gpu.units)
         if description.is_empty or not any(plan.e8m0_sides(ScalePlacement.ELEMENTS) for plan in plans.values()):
             continue
         weights = {role: program.weights[name] for role, x in arguments.items() if (name := dialect.weight_name(x))}

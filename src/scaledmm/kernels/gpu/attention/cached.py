@@ -8,12 +8,13 @@ from collections.abc import Mapping
 
 from scaledmm.formats import dtypes
 from scaledmm.formats.layouts import ceil_div
+from scaledmm.formats.operands import Operand
 from scaledmm.ir import tensors
 from scaledmm.ir.dispatch import Buffer
 from scaledmm.ir.types import F32, Type
 from scaledmm.ir.values import Value, emit, select
 from scaledmm.kernels import codecs
-from scaledmm.kernels.gpu import grids, rows, triton
+from scaledmm.kernels.gpu import elements, grids, rows, triton
 from scaledmm.kernels.gpu.attention import tiles
 from scaledmm.kernels.kernel import Inline, Kernel, NoKernel, Rows, Site
 from scaledmm.kernels.places import clamped
@@ -28,7 +29,7 @@ _QUERY, _KEY, _VALUE = range(3)
 
 def select_kernel(op: CachedAttention, target: Target) -> Kernel | NoKernel:
     gpu, sizes = BY_NAME[target.name], {"keys": op.head_dim, "values": op.value_dim}
-    if refusal := tiles.refusal(gpu, op.dtype, max(sizes.values())):
+    if refusal := tiles.refusal(gpu, op.dtype, max(sizes.values())) or elements.refusal(Operand(op.cache_dtype)):
         return refusal
     if op.group > _LARGEST_GROUP:
         return NoKernel(f"more than {_LARGEST_GROUP} heads share their keys")
@@ -63,7 +64,7 @@ def _attend(
         outputs = {name: triton.Output([tokens, *shape], dtypes.F32) for name, shape in shapes.items()}
     sizes = ("rows", "context", "window", "slots", "kv_heads", "group", "head_dim", "value_dim", "softcap")
     constants = {name.upper(): getattr(op, name) for name in sizes} | {"SCALE": op.scaling, "ROTATED": op.rotates}
-    constants |= {"FORMAT": op.cache_dtype.name if op.scaled else None, "DTYPE": op.dtype.name}
+    constants |= {"FORMAT": elements.fields(op.cache_dtype), "DTYPE": op.dtype.name}
     results = triton.launch(
         "cached_attention",
         triton.Source("attention", "cached_attention"),

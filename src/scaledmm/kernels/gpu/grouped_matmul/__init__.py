@@ -15,7 +15,7 @@ from scaledmm.kernels.gpu.grouped_matmul import stacking
 from scaledmm.kernels.gpu.matmul import by_triton, operands, tiles
 from scaledmm.kernels.gpu.matmul.labels import remark, sum_error
 from scaledmm.kernels.gpu.matmul.operands import DeviceOperand
-from scaledmm.kernels.gpu.matmul.plan import GpuPlan, make_plan
+from scaledmm.kernels.gpu.matmul.plan import GpuPlan, make_plan, refusal
 from scaledmm.kernels.kernel import Inline, Kernel, NoKernel, Packing, Rows, Site
 from scaledmm.ops.grouped_matmul import OFFSETS, GroupedMatmul, GroupedRole
 from scaledmm.ops.matmul import Role
@@ -28,12 +28,10 @@ _DECODING_TILES = {True: Tile(64, 16, 64, 4, 3), False: Tile(128, 64, 64, 4, 2)}
 
 def select(grouped: GroupedMatmul, target: Target) -> Kernel | NoKernel:
     gpu, matmul = BY_NAME[target.name], grouped.matmul
-    if missing := triton.refusal(gpu):
-        return missing
+    if refused := triton.refusal(gpu) or refusal(matmul):
+        return refused
     if matmul.n is None:
         return NoKernel("N is dynamic")
-    if not all(side.element.encoding for side in (matmul.a, matmul.b)):
-        return NoKernel("GPU kernels do not take int8")
     plan = make_plan(stacking.stacked(grouped), gpu.units)
     name = f"{plan.unit.name} by Triton" if plan.unit and not plan.decoded else f"decoded to {plan.decoded} by Triton"
     name += " (quantised in a pass of its own)" * bool(matmul.a.quantiser) + remark(matmul)
@@ -71,10 +69,8 @@ def _launch(
     last_resort: bool,
 ) -> list[Value]:
     (a, b), m, n = sides, tensors.dim(inputs["a"].tensor, 0), grouped.matmul.n or 0
-    constants = by_triton.constants(plan, tile, *((b, a) if few_rows else (a, b)))
-    constants |= (
-        {"TRANSPOSED": few_rows, "GROUPS": grouped.groups, "N": n} | _row_lengths("A", a) | _row_lengths("B", b)
-    )
+    constants = {"GROUPS": grouped.groups, "N": n, "PLAN": by_triton.constants(plan, tile, a, b, few_rows)}
+    constants |= _row_lengths("A", a) | _row_lengths("B", b)
     tile_m, tile_n = (tile.y, tile.x) if few_rows else (tile.x, tile.y)
     most = m // tile_m + grouped.groups + 1
     tasks = grids.blocks(min(most, m) if isinstance(m, int) else as_value(most).min(m), 1, "tasks")

@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 
-from scaledmm.formats.dtypes import I8
 from scaledmm.ir.values import Value
 from scaledmm.kernels.gpu import triton
 from scaledmm.kernels.gpu.matmul import activations, by_triton, operands, streaming, tiles
 from scaledmm.kernels.gpu.matmul.labels import remark, sum_error, unit_names
-from scaledmm.kernels.gpu.matmul.plan import GpuPlan, make_plans
+from scaledmm.kernels.gpu.matmul.plan import GpuPlan, make_plans, refusal
 from scaledmm.kernels.gpu.matmul.product import Product
 from scaledmm.kernels.kernel import Inline, Kernel, NoKernel, Rows, Site
 from scaledmm.ops.matmul import Matmul, Role
@@ -20,10 +19,8 @@ from scaledmm.targets.gpu import BY_NAME
 
 def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
     gpu = BY_NAME[target.name]
-    if missing := triton.refusal(gpu):
-        return missing
-    if I8 in (matmul.a.element, matmul.b.element):
-        return NoKernel("GPU kernels do not take int8")
+    if refused := triton.refusal(gpu) or refusal(matmul):
+        return refused
     plans = make_plans(matmul, gpu.units)
     if matmul.b.quantiser or (matmul.a.quantiser and not all(map(activations.can_quantise, plans.values()))):
         return NoKernel("this kernel does not quantise")

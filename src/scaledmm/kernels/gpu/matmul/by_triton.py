@@ -7,8 +7,9 @@ from dataclasses import replace
 from scaledmm.core.tuning import Tile
 from scaledmm.formats import dtypes
 from scaledmm.formats.layouts import ceil_div
+from scaledmm.formats.operands import Operand
 from scaledmm.ir.values import Value
-from scaledmm.kernels.gpu import grids, triton
+from scaledmm.kernels.gpu import elements, grids, triton
 from scaledmm.kernels.gpu.matmul import operands
 from scaledmm.kernels.gpu.matmul.operands import DeviceOperand
 from scaledmm.kernels.gpu.matmul.plan import GpuPlan, ScalePlacement
@@ -17,7 +18,6 @@ from scaledmm.kernels.kernel import Rows
 from scaledmm.ops.matmul import Role
 
 _PAIRS = ("cuda", dtypes.BF16)  # where one instruction multiplies two values
-_FORMATS = {dtypes.E4M3: "e4m3", dtypes.E5M2: "e5m2", dtypes.E2M1: "e2m1"}  # for a unit that applies scales
 
 
 def build(product: Product, last_resort: bool) -> Value:
@@ -29,7 +29,7 @@ def build(product: Product, last_resort: bool) -> Value:
     splits = ceil_div(steps, steps_each)
     finishes = splits == 1 and matmul.result in dtypes.HIGH_PRECISION
     scales = finishes or plan.leads_with_scale
-    sides = [product.a, product.b] if scales else [_unscaled(plan, side) for side in (product.a, product.b)]
+    sides = (product.a, product.b) if scales else (_unscaled(plan, product.a), _unscaled(plan, product.b))
     names, extras = "yx" if transposed else "xy", arguments if scales else {}
     a = pointers(plan, names[0], sides[0], extras.get(Role.A_GLOBAL))
     b = pointers(plan, names[1], sides[1], extras.get(Role.B_GLOBAL))
@@ -37,19 +37,17 @@ def build(product: Product, last_resort: bool) -> Value:
         b[f"{names[1]}_bias"] = triton.Input(arguments[Role.BIAS], matmul.bias)
     order = slice(None, None, -1 if transposed else 1)
     (x_rows, x_name), (y_rows, y_name) = [(m, "M"), (n, "N")][order]
-    known = constants(plan, tile, *sides[order]) | {"TRANSPOSED": transposed, "SPLIT_K": steps_each * step}
-    if plan.interleaved:
-        known["X_FORMAT"] = "pairs of bfloat16" if (product.gpu.backend, plan.decoded) == _PAIRS else "pairs of float16"
+    pairs = ("bfloat16" if (product.gpu.backend, plan.decoded) == _PAIRS else "float16") if plan.interleaved else None
     (result,) = triton.launch(
         "many_rows" if product.rows is Rows.MANY else "few_rows",
-        triton.Source("plain_matmul", "plain_matmul"),
+        triton.Source("matmul", "plain_matmul"),
         product.gpu,
         inputs=b | a if transposed else a | b,
         outputs={
             "out": triton.Output([m, n], matmul.result) if finishes else triton.Output([splits, m, n], dtypes.F32)
         },
         integers={"x_rows": x_rows, "y_rows": y_rows},
-        constants=known,
+        constants={"SPLIT_K": steps_each * step, "PLAN": constants(plan, tile, *sides, transposed, pairs)},
         grid=[grids.blocks(x_rows, tile.x, x_name) * grids.blocks(y_rows, tile.y, y_name), grids.blocks(splits)],
         warps=tile.warps,
         stages=tile.stages,
@@ -77,28 +75,34 @@ def pointers(plan: GpuPlan, name: str, side: DeviceOperand, global_scale: Value 
     return found
 
 
-def constants(plan: GpuPlan, tile: Tile, x: DeviceOperand, y: DeviceOperand) -> dict[str, object]:
-    def of_side(name: str, side: DeviceOperand) -> dict[str, object]:
-        scale = side.operand.scale
-        types = {"FORMAT": side.operand.element, "SCALE_FORMAT": scale.dtype if scale else dtypes.F32}
-        coded = {key: type for key, type in types.items() if plan.decoded and type not in dtypes.HIGH_PRECISION}
-        formats = {f"{name}_{key}": type.name for key, type in coded.items()}
-        single = scale and operands.is_single(scale)
-        return {f"{name}_SCALING": "SINGLE" if single else plan.scaling(side.operand).name, **formats}
+def constants(
+    plan: GpuPlan, tile: Tile, a: DeviceOperand, b: DeviceOperand, transposed: bool, pairs: str | None = None
+) -> dict[str, object]:
+    """The kernels' PLAN. If A is interleaved, B is decoded in the same order, as `pairs` of that 16-bit type."""
 
-    per_byte = 1 if plan.decoded else x.operand.element.per_byte
+    def side(operand: Operand, shift: float, leads: bool = False, pairs: str | None = None) -> dict[str, object]:
+        scale = operand.scale
+        return {
+            "element": elements.fields(operand.element),
+            "per_byte": operand.element.per_byte,
+            "scale": scale and elements.fields(scale.dtype),
+            "scaling": "SINGLE" if scale and operands.is_single(scale) else plan.scaling(operand).name,
+            "shift": shift,
+            "leads": leads,
+            "pairs": pairs,
+        }
+
+    sides = side(a.operand, 1 / plan.shift), side(b.operand, plan.shift, plan.leads_with_scale, pairs)
     return {
-        "K": plan.padded_k,
-        "BLOCK": plan.block,
-        "FORMAT": _FORMATS.get(x.operand.element),
-        "PER_BYTE": per_byte,
-        "DECODED": plan.decoded and plan.decoded.name,
-        **of_side("X", x),
-        **of_side("Y", y),
-        "LEAD": plan.leads_with_scale,
-        "SHIFT": plan.shift,
-        "PROMOTE": plan.promotes,
-        "TILE_X": tile.x,
-        "TILE_Y": tile.y,
-        "TILE_K": tile.depth * per_byte,
+        **dict(zip("yx" if transposed else "xy", sides, strict=True)),
+        "transposed": transposed,
+        "k": plan.padded_k,
+        "block": plan.block,
+        "decoded": plan.decoded and plan.decoded.name,
+        "sums_blocks": plan.sums_blocks,
+        "scales_by_halves": plan.e8m0_sides(ScalePlacement.BLOCK_SUMS) == 2,
+        "promotes": plan.promotes,
+        "tile_x": tile.x,
+        "tile_y": tile.y,
+        "tile_k": tile.depth * (1 if plan.decoded else a.operand.element.per_byte),
     }

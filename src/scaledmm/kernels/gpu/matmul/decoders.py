@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 
 from scaledmm.formats import dtypes
-from scaledmm.formats.dtypes import DType
+from scaledmm.formats.dtypes import DType, Encoding
 from scaledmm.ir import vectors
 from scaledmm.ir.types import F16, F32, I8, I16, I32
 from scaledmm.ir.values import Value, as_value, select
@@ -52,11 +52,11 @@ def decoded_pairs(
         return [word]
     if gain is not None and (scale is not None or element != dtypes.E4M3):
         scale, gain = gain if scale is None else scale * gain, None
-    if element == dtypes.E2M1:
+    if element.bits == 4 and (encoding := element.encoding):
         pairs = [word << shift for shift in (12, 8, 4, 0)]
         if (backend, decoded) == ("cuda", dtypes.BF16):
-            return [_fp4_in_bfloat16(pair, scale) for pair in pairs]
-        values = [_halves(pair & _SIGNS | pair >> 3 & 0x0E000E00, 2.0**14) for pair in pairs]
+            return [_fp4_in_bfloat16(pair, encoding, scale) for pair in pairs]
+        values = [_halves(_fp4_in_fields(pair, encoding, 10), 2.0 ** (15 - encoding.bias)) for pair in pairs]
     else:
         values = [_bytes(word >> shift & 0xFF | (word >> shift & 0xFF00) << 8, element, gain) for shift in (0, 16)]
     return [_word([narrowed(x if scale is None else x * scale, decoded) for x in pair]) for pair in values]
@@ -77,9 +77,15 @@ def _bytes(codes: Value, element: DType, gain: Value | None) -> list[Value]:
     return [codecs.decode(code.to(I8), element) for code in (codes, codes >> 16)]
 
 
-def _fp4_in_bfloat16(pair: Value, scale: Value | None) -> Value:
-    """With its three bits at the bottom of the exponent and the top of the mantissa, a code is its value * 2^-126."""
-    values = _multiplied(pair & _SIGNS | pair >> 6 & 0x01C001C0, as_value(0x7E807E80, I32))
+def _fp4_in_fields(pair: Value, encoding: Encoding, mantissa_bits: int) -> Value:
+    """Moves the code at the top of each half to the bottom of a 16-bit type's exponent and the top of its mantissa."""
+    lowest = mantissa_bits - encoding.mantissa_bits
+    return pair & _SIGNS | pair >> 12 - lowest & 0x00070007 << lowest
+
+
+def _fp4_in_bfloat16(pair: Value, encoding: Encoding, scale: Value | None) -> Value:
+    """Set into a bfloat16's fields, a code is its value times 2^(bias - 127)."""
+    values = _multiplied(_fp4_in_fields(pair, encoding, 7), as_value((254 - encoding.bias << 7) * 0x00010001, I32))
     return values if scale is None else _multiplied(values, _word([narrowed(scale, dtypes.BF16)] * 2))
 
 

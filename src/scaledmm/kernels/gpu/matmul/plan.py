@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from scaledmm.core.signature import FEW_ROWS
-from scaledmm.formats.dtypes import BF16, E2M1, E4M3, E8M0, F16, F32, HIGH_PRECISION, DType
+from scaledmm.formats.dtypes import BF16, E2M1, E4M3, E8M0, F16, F32, HIGH_PRECISION, I8, DType
 from scaledmm.formats.layouts import round_up
 from scaledmm.formats.operands import Operand
+from scaledmm.kernels.gpu import elements
+from scaledmm.kernels.kernel import NoKernel
 from scaledmm.ops.matmul import Matmul
 from scaledmm.targets.gpu import Unit
 
@@ -76,7 +78,7 @@ class GpuPlan:
     @property
     def interleaved(self) -> bool:
         """Whether each eight values along K are taken in the order 0, 4, 1, 5 and so on, as FP4 decodes fastest."""
-        return self.matmul.b.element == E2M1 and self.decoded in (BF16, F16)
+        return self.matmul.b.element.bits == 4 and self.decoded in (BF16, F16)
 
     @property
     def promotes(self) -> bool:
@@ -85,6 +87,13 @@ class GpuPlan:
     @property
     def padded_k(self) -> int:
         return round_up(self.matmul.k, math.lcm(_K_MULTIPLE, self.block or 1))
+
+
+def refusal(matmul: Matmul) -> NoKernel | None:
+    """Why no plan suits these operands."""
+    if I8 in (matmul.a.element, matmul.b.element):
+        return NoKernel("GPU kernels do not take int8")
+    return elements.refusal(matmul.a, matmul.b)
 
 
 def make_plans(matmul: Matmul, units: tuple[Unit, ...]) -> dict[bool, GpuPlan]:

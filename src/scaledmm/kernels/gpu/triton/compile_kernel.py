@@ -5,6 +5,7 @@ This is a script for a child process, and imports nothing of scaledmm's:
     python compile_kernel.py FOLDER PACKAGE.MODULE FUNCTION SPEC.json CODE FACTS.json
 """
 
+import collections
 import importlib
 import json
 import re
@@ -24,13 +25,18 @@ _PTX_VERSIONS = {"sm_89": (78, 84), "sm_90": (80,), "sm_100": (86, 88), "sm_120"
 _PLACEHOLDER = "unnamed_entry"  # Triton's cache would return a kernel under the first name that it had
 
 
+def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        return collections.namedtuple("Record", value)(*map(_frozen, value.values()))
+    return tuple(value) if isinstance(value, list) else value
+
+
 def _specialised(kernel: Any, spec: dict) -> Any:
     names, given = kernel.arg_names, spec["parameters"]
     if list(given) != [name for name in names if name in given]:
         sys.exit(f"{kernel.__name__} must take {', '.join(given)} in this order")
     signature = {name: given.get(name, "constexpr") for name in names}
-    found = {name: spec["constants"].get(name) for name in names if name not in given}
-    constants = {name: tuple(value) if isinstance(value, list) else value for name, value in found.items()}
+    constants = {name: _frozen(spec["constants"].get(name)) for name in names if name not in given}
     aligned = {(names.index(name),): [["tt.divisibility", divisor]] for name, divisor in spec["divisors"].items()}
     return triton.compiler.ASTSource(kernel, signature, constants, aligned)
 

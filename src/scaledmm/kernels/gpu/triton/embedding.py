@@ -32,8 +32,6 @@ _FLOAT_TYPES = {
     dtypes.E5M2: "fp8e5",
     dtypes.E4M3FNUZ: "fp8e4b8",
     dtypes.E5M2FNUZ: "fp8e5b16",
-    dtypes.E8M0: "u8",
-    dtypes.E2M1: "u8",
 }
 
 
@@ -112,7 +110,7 @@ def first_that_fits(tiles: Sequence[_T], build: Callable[[_T, bool], _R]) -> _R:
 
 
 def _pointer_type(dtype: dtypes.DType) -> str:
-    return f"*{_FLOAT_TYPES.get(dtype, dtype.storage)}"
+    return "*" + _FLOAT_TYPES.get(dtype, "u8" if dtype.low_precision else dtype.storage)
 
 
 def _alignment(type: Type) -> int:

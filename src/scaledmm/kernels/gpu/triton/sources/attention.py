@@ -5,7 +5,7 @@
 import triton
 import triton.language as tl
 
-from .decoding_matmul import decode
+from .decoding import decode
 
 _NO_SCORE = tl.constexpr(float("-inf"))
 

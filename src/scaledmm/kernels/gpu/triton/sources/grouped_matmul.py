@@ -5,23 +5,18 @@
 import triton
 import triton.language as tl
 
-from .decoding_matmul import decoding_matmul
 from .matmul import matmul
 
 
 @triton.jit
 def grouped_matmul(
     a, a_scale, a_global, b, b_scale, b_global, bias, offsets, out, m,
-    GROUPS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr,
+    GROUPS: tl.constexpr, N: tl.constexpr, PLAN: tl.constexpr,
     A_WIDTH: tl.constexpr, A_SCALES: tl.constexpr, B_WIDTH: tl.constexpr, B_SCALES: tl.constexpr,
-    FORMAT: tl.constexpr, PER_BYTE: tl.constexpr, PROMOTE: tl.constexpr, DECODED: tl.constexpr, LEAD: tl.constexpr,
-    X_FORMAT: tl.constexpr, X_SCALE_FORMAT: tl.constexpr, Y_FORMAT: tl.constexpr, Y_SCALE_FORMAT: tl.constexpr,
-    X_SCALING: tl.constexpr, Y_SCALING: tl.constexpr, TRANSPOSED: tl.constexpr,
-    SHIFT: tl.constexpr, TILE_X: tl.constexpr, TILE_Y: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
-    """A row of an operand has WIDTH elements and SCALES scales. X is A and Y is B, unless TRANSPOSED swaps them."""
-    TILE_M: tl.constexpr = TILE_Y if TRANSPOSED else TILE_X
-    TILE_N: tl.constexpr = TILE_X if TRANSPOSED else TILE_Y
+    """A row of an operand has WIDTH elements and SCALES scales. X is A and Y is B, unless the plan is transposed."""
+    TILE_M: tl.constexpr = PLAN.tile_y if PLAN.transposed else PLAN.tile_x
+    TILE_N: tl.constexpr = PLAN.tile_x if PLAN.transposed else PLAN.tile_y
     # 1. Find this block's rows.
     group, first, rows = _task(offsets, m, GROUPS, TILE_M)
     out += first * N
@@ -42,20 +37,10 @@ def grouped_matmul(
         if bias is not None:
             bias += group * N
         # 3. Multiply them as a plain matmul.
-        if TRANSPOSED:
-            operands = b, b_scale, b_global, bias, a, a_scale, a_global, None, out, N, rows
+        if PLAN.transposed:
+            matmul(b, b_scale, b_global, bias, a, a_scale, a_global, None, out, N, rows, 0, PLAN.k, PLAN)
         else:
-            operands = a, a_scale, a_global, None, b, b_scale, b_global, bias, out, rows, N
-        if DECODED is None:
-            matmul(
-                *operands, 0, K, K, BLOCK, FORMAT, PER_BYTE, X_SCALING, Y_SCALING, TRANSPOSED, PROMOTE,
-                TILE_X, TILE_Y, TILE_K,
-            )  # fmt: skip
-        else:
-            decoding_matmul(
-                *operands, 0, K, K, BLOCK, DECODED, LEAD, X_FORMAT, X_SCALE_FORMAT, Y_FORMAT, Y_SCALE_FORMAT,
-                X_SCALING, Y_SCALING, TRANSPOSED, SHIFT, TILE_X, TILE_Y, TILE_K,
-            )  # fmt: skip
+            matmul(a, a_scale, a_global, None, b, b_scale, b_global, bias, out, rows, N, 0, PLAN.k, PLAN)
 
 
 @triton.jit
