@@ -9,6 +9,8 @@ from scaledmm.core.target import Target
 from scaledmm.errors import InputError
 
 TOSA_OPS = ("matmul_t_block_scaled", "matmul_t")  # what emitted TOSA is built on: the usual op, or its successor
+# What the passes make: a compiled folder, the TOSA of the whole program, or that of its matmuls alone.
+FOLDER, PROGRAM, MATMULS = GOALS = "folder", "program", "matmuls"
 KERNELS = ("tuned", "portable")
 V1_SCALES = ("swizzled", "unswizzled")
 
@@ -22,6 +24,8 @@ class Options:
     decode_entry: bool = False  # whether calls whose dynamic sizes are all 1 get a function of their own
     verify_passes: bool = True  # whether IREE verifies its IR after each of its passes, as well as on reading it
     fuses_b: bool = True  # whether a CPU's kernel may take in the quantiser of B; emitted TOSA has only A's
+    goal: str = FOLDER
+    uses_matmul_t: bool = False  # whether emitted TOSA is built on the second of TOSA_OPS
 
     def __post_init__(self) -> None:
         if self.kernels not in KERNELS:

@@ -6,20 +6,14 @@ import dataclasses
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from scaledmm.core.options import TOSA_OPS, Options
-from scaledmm.driver import pipeline
+from scaledmm.core.options import MATMULS, PROGRAM, TOSA_OPS, Options
+from scaledmm.driver import passes, pipeline
 from scaledmm.errors import UnsupportedProgramError
-from scaledmm.exporter import emit_tosa
-from scaledmm.exporter.notes import CHANGED
+from scaledmm.exporter.notes import CHANGED, text_with_notes
 from scaledmm.exporter.torch_conversion import is_converted
 from scaledmm.exporter.validation import SUGGESTION
-from scaledmm.exporter.whole import OPS
-from scaledmm.ir import dialect
+from scaledmm.ir import dialect, tosa
 from scaledmm.ir.program import origin
-from scaledmm.lowering.describing.calls import describe_calls
-from scaledmm.lowering.describing.grouped_calls import describe_grouped_calls
-from scaledmm.lowering.describing.linears import describe_weight_only
-from scaledmm.lowering.describing.quantised import absorb_quantisers
 from scaledmm.ops.description import Description
 
 if TYPE_CHECKING:
@@ -43,13 +37,15 @@ def to_tosa(source: Source, options: Options, tosa_op: str | None = None, matmul
             "a checkpoint keeps a KV cache between calls, which TOSA cannot; quantise the transformers model with "
             f"torchao and export it with use_cache=False. {SUGGESTION}"
         )
-    options = dataclasses.replace(options, kernels="portable" if matmuls_only else "tuned", fuses_b=False)
+    kernels, goal = ("portable", MATMULS) if matmuls_only else ("tuned", PROGRAM)
+    successor = tosa_op == TOSA_OPS[1]
+    options = dataclasses.replace(options, kernels=kernels, fuses_b=False, goal=goal, uses_matmul_t=successor)
     program = pipeline.read(source, options, is_converted)
     with program.editing():
-        describe_calls(program)
-        describe_grouped_calls(program)
-        if not matmuls_only:
-            absorb_quantisers(program, options)
-            describe_weight_only(program)
-        matmuls = [(origin(op).layer, dialect.description_of(op)) for op in program.operations(*OPS)]
-        return Emitted(emit_tosa(program, matmuls_only, successor=tosa_op == TOSA_OPS[1]), matmuls)
+        if successor and not matmuls_only and tosa.operations(program):
+            raise UnsupportedProgramError(f"the source is TOSA, whose ops are not rewritten; {SUGGESTION}")
+        passes.run_stage("described", program, options)
+        matmuls = [(origin(op).layer, dialect.description_of(op)) for op in dialect.described_operations(program)]
+        passes.run_stage("tosa", program, options)
+        passes.run(passes.EXPORT, program, options)
+        return Emitted(text_with_notes(program), matmuls)

@@ -17,7 +17,6 @@ from scaledmm.formats.recipes import UNQUANTISED
 from scaledmm.importer.dialect import mlir_text
 from scaledmm.ir.program import Program
 from scaledmm.kernels.gpu import grids
-from scaledmm.lowering.binding.kernels import chosen_kernels
 from scaledmm.lowering.files import admit, compiles
 from scaledmm.runtime import opening, workers
 from scaledmm.runtime.artifact import folder, staging
@@ -99,8 +98,6 @@ def build(
         dump = Dumps(program, options.dump_dir)
         dump(first)
         for stage in later:
-            if stage == "kernels":  # before linears are merged and functions are copied
-                program.calls = chosen_kernels(program, options)
             passes.run_stage(stage, program, options)
             dump(stage, generic=stage == later[-1])  # so that iree-compile reads the last
         dumped = Path(scratch, "dumps")

@@ -12,7 +12,7 @@ from scaledmm.ir import tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.types import Type
 from scaledmm.ir.values import Value, emit
-from scaledmm.kernels.portable.matmul import interface
+from scaledmm.kernels.tosa import interface
 from scaledmm.ops.matmul import Matmul, Role
 
 

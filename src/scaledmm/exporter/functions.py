@@ -3,71 +3,65 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
-from scaledmm.exporter import grouped, matmuls
-from scaledmm.exporter.notes import argument_note
-from scaledmm.ir import control, dialect
+from scaledmm.core.options import Options
+from scaledmm.errors import InputError
+from scaledmm.exporter import notes
+from scaledmm.ir import control, dialect, tosa_checksums
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program
+from scaledmm.ir.program import Program, origin
 from scaledmm.ir.types import Type
-from scaledmm.ir.values import Value
-from scaledmm.kernels.portable.matmul import interface
+from scaledmm.ir.values import Value, attribute
+from scaledmm.kernels.catalogue import KERNELS
+from scaledmm.kernels.tosa import interface
+from scaledmm.ops import registry
 from scaledmm.ops.grouped_matmul import GroupedMatmul
 from scaledmm.ops.matmul import Matmul, recipe_name
 
-_Product = TypeVar("_Product", Matmul, GroupedMatmul)
 Product = Matmul | GroupedMatmul
 
 
-def without_constants(matmul: _Product) -> _Product:
-    if isinstance(matmul, GroupedMatmul):
-        return replace(matmul, matmul=without_constants(matmul.matmul))
-    return matmuls.without_constants(matmul)
-
-
-def parameters_of(matmul: Product, successor: bool) -> Mapping[Any, Type]:
-    if isinstance(matmul, GroupedMatmul):
-        return grouped.parameters(matmul, successor)
-    return matmuls.parameters(matmul, successor)
-
-
-def note_on(matmul: Product, key: Any, type: Type) -> str:
-    return grouped.note(matmul, key, type) if isinstance(matmul, GroupedMatmul) else argument_note(matmul, key, type)
-
-
-def checksummed_body(matmul: Product, given: Mapping[Any, Value], successor: bool, layer: str) -> Value:
-    if isinstance(matmul, GroupedMatmul):
-        return grouped.build(matmul, given, lambda own: checksummed_body(matmul.matmul, own, successor, layer))
-    return matmuls.checksummed_body(matmul, given, successor, layer)
-
-
-def of_matmuls(layers: Mapping[Product, Sequence[str]], successor: bool) -> tuple[Program, list[str]]:
-    """The module, and its notes. Several functions get a `@main` that calls each, so that it can be compiled."""
-    program, notes, functions = Program(mlir.Module.create()), [], []
-    with mlir.InsertionPoint(program.module.body):
-        for index, (matmul, names) in enumerate(layers.items()):
-            parameters = parameters_of(matmul, successor)
-            functions.append(_define(f"matmul_{index}", matmul, parameters, successor, names[0]))
-            notes += _notes(f"matmul_{index}", matmul, parameters, names)
-        if len(functions) > 1:
+def extract_matmuls(program: Program, options: Options) -> None:
+    """Leaves only the TOSA functions. Several get a `@main` that calls each, so that the module can be compiled."""
+    module, functions, lines = mlir.Module.create(), list[mlir.Operation](), []
+    for index, (matmul, layers) in enumerate(_layers_by_matmul(program).items()):
+        tosa = KERNELS[registry.of_description(matmul)].tosa
+        assert tosa is not None
+        with mlir.InsertionPoint(program.module.body):
+            functions.append(_published(tosa.function(matmul, options.uses_matmul_t), f"matmul_{index}", layers[0]))
+        lines += _notes(f"matmul_{index}", matmul, tosa.parameters(matmul, options.uses_matmul_t), layers)
+    if len(functions) > 1:
+        with mlir.InsertionPoint(module.body):
             functions.append(_main(functions))
-            notes.append(
-                "@main calls each function in turn. It takes all their arguments, and returns all their results."
-            )
+        lines.append("@main calls each function in turn. It takes all their arguments, and returns all their results.")
     for function in functions:
-        program.module.body.append(function)
-    return program, notes
+        module.body.append(function)
+    program.module, program.weights = module, {}
+    notes.attach(program, lines)
 
 
-def _define(
-    symbol: str, matmul: Product, parameters: Mapping[Any, Type], successor: bool, layer: str
-) -> mlir.Operation:
-    def compute(*values: Value) -> list[Value]:
-        return [checksummed_body(matmul, dict(zip(parameters, values, strict=True)), successor, layer)]
+def _layers_by_matmul(program: Program) -> dict[Product, list[str]]:
+    """A dynamic K has no function, and is represented by that of one piece."""
+    found: dict[Product, list[str]] = {}
+    for operation in program.operations(dialect.TO_TOSA, dialect.MATMUL, registry.GROUPED_MATMUL.ir_name):
+        matmul, layer = dialect.description_of(operation), origin(operation).layer
+        if not matmul.is_empty:
+            layer = layer if matmul.piece == matmul else f"each piece of K in {layer or 'a call'}"
+            found.setdefault(matmul.piece.meaning, []).append(layer)
+    if not found:
+        raise InputError("the program has no scaled matmul to write, other than empty ones")
+    return found
 
-    return control.function(symbol, list(parameters.values()), compute, public=True, **dialect.tag(matmul))
+
+def _published(function: mlir.Operation, symbol: str, layer: str) -> mlir.Operation:
+    function.attributes["sym_name"] = attribute(symbol)
+    for name in "sym_visibility", tosa_checksums.CHECKSUM:
+        del function.attributes[name]
+    for operation in (each.operation for each in function.regions[0].blocks[0].operations):
+        if tosa_checksums.CHECKSUM in operation.attributes:
+            tosa_checksums.name_layer(operation, layer)
+    return function
 
 
 def _main(functions: Sequence[mlir.Operation]) -> mlir.Operation:
@@ -88,7 +82,8 @@ def _notes(symbol: str, matmul: Product, parameters: Mapping[Any, Type], layers:
         plain, kind = matmul, ""
     lines = [f"@{symbol}: {recipe_name(plain)}{kind}" + (named and f", for {named}")]
     lines += [
-        f"  argument {i}, {type}: {note_on(matmul, role, type)}" for i, (role, type) in enumerate(parameters.items())
+        f"  argument {i}, {type}: {notes.note_on(matmul, role, type)}"
+        for i, (role, type) in enumerate(parameters.items())
     ]
     if interface.expressible(plain).result != plain.result:
         lines.append(f"  The result is float32; the caller rounds it to {plain.result}, which TOSA lacks.")

@@ -5,14 +5,44 @@ from __future__ import annotations
 from scaledmm.formats.layouts import PLAIN
 from scaledmm.formats.operands import Operand
 from scaledmm.ir import tosa
+from scaledmm.ir.program import Program
 from scaledmm.ir.types import Type
-from scaledmm.kernels.portable.matmul import interface
+from scaledmm.ir.values import attribute
+from scaledmm.kernels.tosa import interface
+from scaledmm.kernels.tosa.grouped import Key, OfGroup
+from scaledmm.ops.grouped_matmul import OFFSETS, GroupedMatmul
 from scaledmm.ops.matmul import Matmul, Role
 
 CHANGED = "CHANGED"  # marks an input that the caller must convert
+_NOTES = "scaledmm.notes"  # of the module, until it is written
+_FIRST_LINE = "TOSA written by scaledmm. It is in generic form, which every build of MLIR reads alike."
 
 
-def argument_note(matmul: Matmul, role: Role, type: Type) -> str:
+def attach(program: Program, notes: list[str]) -> None:
+    program.module.operation.attributes[_NOTES] = attribute(notes)
+
+
+def text_with_notes(program: Program) -> str:
+    """The notes leave the module, and become comments at its top."""
+    attributes = program.module.operation.attributes
+    lines = "\n".join([_FIRST_LINE, "", *(note.value for note in attributes[_NOTES]), ""]).splitlines()
+    del attributes[_NOTES]
+    return "".join(f"// {line}".rstrip() + "\n" for line in lines) + program.text(generic=True)
+
+
+def note_on(matmul: Matmul | GroupedMatmul, key: Key, type: Type) -> str:
+    if isinstance(matmul, Matmul):
+        return _argument_note(matmul, Role(str(key)), type)
+    if isinstance(key, OfGroup):
+        return f"{_argument_note(matmul.matmul, key.role, type)}, of group {key.group} alone"
+    if isinstance(key, Role):
+        return _argument_note(matmul.matmul, key, type).replace(
+            "unswizzled", "each group's rows unswizzled on their own"
+        )
+    return "the end of each group" if key == OFFSETS else "the numbers from 0 to M - 1"
+
+
+def _argument_note(matmul: Matmul, role: Role, type: Type) -> str:
     """What an argument of the TOSA is, and how it differs from the one that PyTorch's op takes."""
     inner = interface.expressible(matmul)
     operand, wanted = matmul.operand(role), inner.operand(role)

@@ -8,7 +8,7 @@ from typing import Any
 
 from scaledmm.core import views
 from scaledmm.core.weights import Array
-from scaledmm.exporter import constants, grouped
+from scaledmm.exporter import constants
 from scaledmm.formats import dtypes
 from scaledmm.ir import dialect, tosa
 from scaledmm.ir.bindings import mlir
@@ -16,7 +16,7 @@ from scaledmm.ir.program import Program, operands, producer
 from scaledmm.ir.torch_ops import family
 from scaledmm.ir.types import Type
 from scaledmm.ir.values import Value
-from scaledmm.kernels.portable.matmul import interface
+from scaledmm.kernels.tosa import grouped, interface
 from scaledmm.ops.grouped_matmul import GroupedMatmul
 from scaledmm.ops.matmul import Matmul, Role
 

@@ -13,13 +13,14 @@ from scaledmm.exporter import blame, rows
 from scaledmm.exporter.bridge import builtin_type, replace_by_tosa, to_tosa
 from scaledmm.exporter.validation import refusal
 from scaledmm.formats import dtypes
-from scaledmm.ir import tosa, tosa_faults
+from scaledmm.ir import control, dialect, tosa, tosa_checksums, tosa_faults
 from scaledmm.ir.bindings import mlir, run_passes
 from scaledmm.ir.program import Program, before, erase_dead, operands, origin, replace, results
 from scaledmm.ir.torch_calls import TorchCall
 from scaledmm.ir.torch_ops import CASTS, argument_index, dtype_of, is_none, shape_of, tensor_operands, tensor_type
-from scaledmm.ir.values import Value, emit
-from scaledmm.kernels.portable.matmul.body import rounded
+from scaledmm.ir.torch_types import TorchTensor
+from scaledmm.ir.values import Value, create, emit
+from scaledmm.kernels.tosa.body import rounded
 from scaledmm.lowering.torch.moves import only_moves
 from scaledmm.lowering.torch.pointwise import retype
 from scaledmm.lowering.torch.table import row_of
@@ -33,6 +34,7 @@ _PLUMBING = ("torch.constant.", "torch.prim.", "torch_c.", "tosa.", "func.", "bu
 # TOSA has these as ops of its own, so they are not decomposed into the table's rows.
 _POOLS = ("aten.max_pool2d", "aten.avg_pool2d")
 _LOOPS = ("aten.searchsorted.Tensor",)  # rows that TOSA gets by their decomposition
+_CHECKS = ("cf.assert", "torch.runtime.assert", "torch.aten._assert_scalar", "torch.bind_symbolic_shape")
 _HALVES = (dtypes.BF16, dtypes.F16)
 _FOLDED = ("arith.constant", "torch.vtensor.literal")  # what torch-mlir's folders make of TOSA's constants
 _ERROR = re.compile(r"^(?P<place>.*?)error: (?P<message>.*)", re.MULTILINE)
@@ -44,8 +46,46 @@ def is_converted(call: TorchCall) -> bool:
     return call.name in _POOLS or (call.name not in _LOOPS and row_of(call) is not None)
 
 
-def convert(program: Program) -> None:
-    """Afterwards the module holds TOSA, and the operations of scaledmm that it had on builtin tensors."""
+def convert_torch_ops(program: Program) -> None:
+    """Afterwards the module holds TOSA, with its calls and its weights."""
+    if is_tosa(program):
+        return
+    for check in program.operations(*_CHECKS):
+        check.erase()
+    erase_dead(program)
+    _isolate_weights(program)
+    functions = [_set_aside(function) for function in tosa_checksums.sealed_functions(program)]
+    _convert(program)
+    declarations = program.definitions()
+    for function in functions:
+        program.module.body.append(function)
+        if (symbol := control.symbol_of(function)) in declarations:
+            declarations[symbol].erase()
+
+
+def is_tosa(program: Program) -> bool:
+    return all(operation.name.startswith(("tosa.", "func.", "builtin.module")) for operation in program.operations())
+
+
+def _isolate_weights(program: Program) -> None:
+    """Gives the weights builtin types, so that the conversion lets them be, and never has to print them."""
+    for operation in program.operations(dialect.WEIGHT):
+        if TorchTensor.of(operation.result.type):
+            with before(operation):
+                type = builtin_type(operation.result, operation)
+                replace_by_tosa(operation, dialect.weight(operation.attributes["name"].value, type))
+
+
+def _set_aside(function: mlir.Operation) -> mlir.Operation:
+    """Leaves a declaration, since the conversion would fold the steps that a quantiser takes for their rounding."""
+    with before(function):
+        kept = {name: function.attributes[name] for name in ("sym_name", "function_type", "sym_visibility")}
+        create("func.func", regions=1, **kept)
+    function.detach_from_parent()
+    return function
+
+
+def _convert(program: Program) -> None:
     blame.mark(program)
     rows.convert(program)
     _refuse_uint8(program)

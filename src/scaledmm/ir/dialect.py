@@ -3,6 +3,8 @@
 `scaledmm.weight {name}` is a constant of `Program.weights`.
 `scaledmm.matmul {description}` is a verified call, and each other op of the registry has its like. The operands are
 the description's `arguments`, in order, except that a matmul's scales and bias may have any shape.
+`scaledmm.to_tosa {op, description}` takes such an op's operands, and gives the arguments of its TOSA function.
+`scaledmm.from_tosa {dtype}` makes the op's result from that function's.
 `scaledmm.state {name, type}`, at module level, declares a tensor that lasts between calls, and that all functions
 share. `scaledmm.state.load {name}` and `scaledmm.state.store {name}` read and write it, and it starts as the weight of
 that name. A cache has no such weight: only the described ops that list it in their `caches` use it.
@@ -15,6 +17,7 @@ from typing import Any
 
 from scaledmm.core import records
 from scaledmm.errors import Diagnostic, InputError
+from scaledmm.formats.dtypes import DType
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, operands, origin, producer
 from scaledmm.ir.values import AnyType, Value, attribute, emit
@@ -23,6 +26,7 @@ from scaledmm.ops.description import Description
 
 WEIGHT = "scaledmm.weight"
 MATMUL = registry.MATMUL.ir_name
+TO_TOSA, FROM_TOSA = "scaledmm.to_tosa", "scaledmm.from_tosa"
 STATE = "scaledmm.state"
 STATE_LOAD = "scaledmm.state.load"
 STATE_STORE = "scaledmm.state.store"
@@ -62,10 +66,21 @@ def described_operations(program: Program) -> list[mlir.Operation]:
 
 def arguments_of(operation: mlir.Operation) -> dict[Any, Value]:
     roles, given = description_of(operation).arguments, operands(operation)
-    if len(roles) != len(given) or len(operation.results) != 1:
+    if len(roles) != len(given) or (len(operation.results) != 1 and operation.name != TO_TOSA):
         fault = f"{operation.name} must have one result, and by its description the operands {', '.join(roles)}"
         raise InputError(str(Diagnostic(origin(operation), fault)))
     return dict(zip(roles, given, strict=True))
+
+
+def op_of(operation: mlir.Operation) -> registry.Op:
+    """Of any operation that has a description."""
+    name = f"scaledmm.{_plain(operation.attributes.get('op'))}" if operation.name == TO_TOSA else operation.name
+    return registry.BY_IR_NAME.get(name, registry.MATMUL)
+
+
+def dtype_left(from_tosa: mlir.Operation) -> DType:
+    fault = Diagnostic(origin(from_tosa), "its dtype is wrong")
+    return records.decode(DType, _plain(from_tosa.attributes.get("dtype")), str(fault))
 
 
 def tag(description: Description) -> dict[str, mlir.Attribute]:
@@ -74,9 +89,8 @@ def tag(description: Description) -> dict[str, mlir.Attribute]:
 
 
 def description_of(operation: mlir.Operation) -> Any:
-    """Of a described op, or of the TOSA operation that gives a matmul's result."""
-    kind = registry.BY_IR_NAME.get(operation.name, registry.MATMUL).description
-    found = _plain(operation.attributes[DESCRIPTION]) if DESCRIPTION in operation.attributes else None
+    """Of a described op, of a `to_tosa`, or of the TOSA operation that gives a matmul's result."""
+    kind, found = op_of(operation).description, _plain(operation.attributes.get(DESCRIPTION))
     return records.decode(kind, found, str(Diagnostic(origin(operation), f"its {DESCRIPTION} is wrong")))
 
 

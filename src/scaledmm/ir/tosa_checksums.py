@@ -1,7 +1,7 @@
-"""Marks the TOSA of a matmul that leaves the compiler, so that it can be read back as one matmul.
+"""Marks the TOSA that was built for a matmul, so that edited TOSA is never taken for what it was.
 
-The mark is on the operation that gives the result. Its checksum covers the description and every operation between
-the arguments and the result, so edited TOSA is never taken for what it was.
+A TOSA function's checksum covers all its text. Emitted TOSA has no calls, so the operation that gives a matmul's result
+has a mark too, which covers the description and every operation between the arguments and the result.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from scaledmm.errors import InputError
 from scaledmm.ir import dialect
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import operands, producer
+from scaledmm.ir.program import Program, operands, producer
 from scaledmm.ir.values import Value, attribute
 from scaledmm.ops.matmul import Matmul, Role
 
@@ -28,6 +28,27 @@ class Checksummed:
     layer: str
 
 
+def seal_function(function: mlir.Operation) -> None:
+    function.attributes[CHECKSUM] = attribute("")
+    function.attributes[CHECKSUM] = attribute(_digest(_text(function)))
+
+
+def is_intact(function: mlir.Operation) -> bool:
+    found = function.attributes.get(CHECKSUM)
+    return isinstance(found, mlir.StringAttr) and found.value == _digest(_text(function).replace(found.value, ""))
+
+
+def sealed_functions(program: Program) -> list[mlir.Operation]:
+    return [function for function in program.at_top("func.func") if CHECKSUM in function.attributes]
+
+
+def disown_edited_functions(program: Program) -> None:
+    """They lose their descriptions, and so mean only what they say."""
+    for function in program.at_top("func.func"):
+        if dialect.DESCRIPTION in function.attributes and not is_intact(function):
+            del function.attributes[dialect.DESCRIPTION]
+
+
 def add_checksum(result: Value, contents: Checksummed) -> None:
     root = producer(result)
     assert root is not None
@@ -38,6 +59,13 @@ def add_checksum(result: Value, contents: Checksummed) -> None:
     places = attribute({str(role): numbers[value.raw] for role, value in contents.arguments.items()})
     checksum = _checksum(root, places, lines)
     root.attributes[CHECKSUM] = attribute({"arguments": places, "checksum": checksum, "layer": contents.layer})
+
+
+def name_layer(root: mlir.Operation, layer: str) -> None:
+    """The checksum does not cover it."""
+    root.attributes[CHECKSUM] = attribute(
+        {item.name: item.attr for item in root.attributes[CHECKSUM]} | {"layer": layer}
+    )
 
 
 def read_checksummed(root: mlir.Operation) -> Checksummed | None:
@@ -84,5 +112,12 @@ def _walk(result: Value, is_argument: Callable[[int, Value], bool]) -> tuple[lis
 
 
 def _checksum(root: mlir.Operation, places: mlir.Attribute, lines: list[str]) -> str:
-    text = "\n".join([str(root.attributes[dialect.DESCRIPTION]), str(places), *lines])
+    return _digest("\n".join([str(root.attributes[dialect.DESCRIPTION]), str(places), *lines]))
+
+
+def _text(function: mlir.Operation) -> str:
+    return str(function.get_asm(print_generic_op_form=True, use_local_scope=True))
+
+
+def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]

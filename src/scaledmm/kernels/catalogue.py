@@ -1,4 +1,4 @@
-"""The kernels of each op in the registry."""
+"""The kernels and the TOSA of each op in the registry."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from scaledmm.kernels.gpu import matmul as gpu_matmul
 from scaledmm.kernels.gpu.attention import cached as gpu_cached_attention
 from scaledmm.kernels.kernel import Kernel, NoKernel
 from scaledmm.kernels.portable import cached_attention, grouped_matmul, matmul, recurrences
+from scaledmm.kernels.tosa import grouped, matmuls
+from scaledmm.kernels.tosa.functions import Tosa
 from scaledmm.ops import registry
 
 Select = Callable[[Any, Any], Kernel | NoKernel]  # of a description and a target
@@ -28,15 +30,16 @@ class Kernels:
     portable: Callable[[Any], Kernel] | None  # serves every target; None: the table of ops does
     cpu: Select
     gpu: Select | None = None  # for CUDA and ROCm
+    tosa: Tosa | None = None  # what the op means; None: it stays a described op in the stage `tosa`
 
     def tuned(self, backend: str) -> Select | None:
         return {"cpu": self.cpu, "cuda": self.gpu, "rocm": self.gpu}.get(backend)
 
 
 KERNELS: Mapping[registry.Op, Kernels] = {
-    registry.MATMUL: Kernels(matmul.portable_kernel, cpu_matmul.select, gpu_matmul.select),
+    registry.MATMUL: Kernels(matmul.portable_kernel, cpu_matmul.select, gpu_matmul.select, matmuls.TOSA),
     registry.GROUPED_MATMUL: Kernels(
-        grouped_matmul.portable_kernel, cpu_grouped_matmul.select, gpu_grouped_matmul.select
+        grouped_matmul.portable_kernel, cpu_grouped_matmul.select, gpu_grouped_matmul.select, grouped.TOSA
     ),
     registry.CACHED_ATTENTION: Kernels(
         cached_attention.portable_kernel, cpu_cached_attention.kernel_for, gpu_cached_attention.select_kernel

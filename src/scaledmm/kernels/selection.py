@@ -46,6 +46,11 @@ def choose(description: Description, options: Options) -> Choice:
     return Choice(kernel, plain, "quantised in a pass of its own" if description != plain else "")
 
 
+def as_written(description: Description) -> Choice:
+    """For a call of TOSA that no longer means its description. It stays a call, so nothing builds this kernel."""
+    return Choice(Kernel("portable", lambda *_: []), description, "its TOSA was edited, and is lowered as written")
+
+
 def is_tuned(description: Description, options: Options) -> bool:
     """For an op without a portable kernel of its own."""
     return choose(description, options).kernel.name != IREES_OWN

@@ -40,6 +40,11 @@ class Description(abc.ABC):
         """What one call of a kernel computes. Where that is not the whole op, binding calls the kernel in a loop."""
         return self
 
+    @property
+    def meaning(self) -> Self:
+        """Without the facts that only guide a kernel. Descriptions of one meaning share a TOSA function."""
+        return self
+
     def without_quantiser(self) -> Self:
         """The op that is left once its activations have been quantised by a pass of their own."""
         return self

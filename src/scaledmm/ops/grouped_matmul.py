@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, Final, Literal
 
-from scaledmm.formats.dtypes import I32
+from scaledmm.formats.dtypes import I32, DType
 from scaledmm.formats.operands import Operand, Quantiser
 from scaledmm.ops.description import Argument, Description
 from scaledmm.ops.matmul import Matmul, Role
@@ -37,6 +37,14 @@ class GroupedMatmul(Description):
     @property
     def a(self) -> Operand:
         return self.matmul.a
+
+    @property
+    def result(self) -> DType:
+        return self.matmul.result
+
+    @property
+    def meaning(self) -> GroupedMatmul:
+        return replace(self, matmul=self.matmul.meaning)
 
     @property
     def each(self) -> Matmul:

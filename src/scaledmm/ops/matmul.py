@@ -88,6 +88,11 @@ class Matmul(Description):
             return self
         return replace(self, a=_of_piece(self.a), b=_of_piece(self.b), result=F32, bias=None, dynamic_k=False)
 
+    @property
+    def meaning(self) -> Matmul:
+        a, b = (replace(operand, constant=False) for operand in (self.a, self.b))
+        return replace(self, a=a, b=b, fast_accum=False, extreme_scales=False)
+
     def with_dynamic_k(self) -> Matmul:
         return replace(self, k=PIECE, dynamic_k=True)
 

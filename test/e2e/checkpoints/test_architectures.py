@@ -52,7 +52,7 @@ def test_a_deep_model_s_next_token_replays_its_command_buffers(tmp_path):
     model.save_pretrained(tmp_path)
     checkpoints.compile_to(tmp_path, tmp_path / "compiled", Options(target, dump_dir=tmp_path / "dumps"))
     flags = [*target.iree_flags, "--iree-input-type=torch", "--compile-to=hal"]
-    hal = iree.compiler.compile_file(str(tmp_path / "dumps" / "5-iree.mlir"), extra_args=flags).decode()
+    hal = iree.compiler.compile_file(str(tmp_path / "dumps" / "6-iree.mlir"), extra_args=flags).decode()
     recording = re.findall(
         r"util.func public @(\w+)\$async(?:(?!util.func).)*hal.command_buffer.create", hal, re.DOTALL
     )

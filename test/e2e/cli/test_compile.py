@@ -52,7 +52,7 @@ def test_no_command_replaces_a_file_of_another_kind_or_an_edited_dump(saved, tmp
 def test_portable_kernels_compile_the_tosa(saved, tmp_path):
     saved(CALL)
     assert main(["compile", "m.pt2", "-o", "model", "--kernels", "portable", "--dump-dir", "dumps"]) == 0
-    assert "tosa.matmul_t_block_scaled" in (tmp_path / "dumps/4-kernels.mlir").read_text()
+    assert "tosa.matmul_t_block_scaled" in (tmp_path / "dumps/5-kernels.mlir").read_text()
     assert_within_bound(scaledmm.load("model")(CALL.a, CALL.scale_a[0])[0], CALL)
 
 

@@ -9,7 +9,7 @@ from support.checkpoints import FIXTURES
 
 import scaledmm
 from scaledmm.cli.main import main
-from scaledmm.exporter import arithmetic
+from scaledmm.kernels.tosa import arithmetic
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def test_linears_that_share_an_input_quantise_it_once(tmp_path):
     scaledmm.save_program(program, tmp_path / "qkv.pt2")
     assert main(["compile", str(tmp_path / "qkv.pt2"), "-o", str(tmp_path / "qkv"), "--dump-dir", str(tmp_path)]) == 0
     flags = ["--iree-input-type=torch", "--compile-to=stream", *targets.resolve("cpu").iree_flags]
-    command = [Path(sys.executable).with_name("iree-compile"), tmp_path / "5-iree.mlir", *flags]
+    command = [Path(sys.executable).with_name("iree-compile"), tmp_path / "6-iree.mlir", *flags]
     stream = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     launches = re.findall(r"stream.cmd.dispatch @scaledmm_(prepare|matmul)", stream)
     assert launches == ["prepare", "matmul", "matmul", "matmul"]

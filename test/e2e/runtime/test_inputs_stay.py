@@ -61,6 +61,6 @@ def test_an_input_that_is_only_read_is_not_copied(tmp_path):
     scaledmm.save_program(exported_mlp("fp8_per_row", dynamic=True), tmp_path / "mlp.pt2")
     assert main(["compile", str(tmp_path / "mlp.pt2"), "-o", str(tmp_path / "mlp"), "--dump-dir", str(tmp_path)]) == 0
     flags = ["--iree-input-type=torch", "--compile-to=stream", *targets.resolve("cpu").iree_flags]
-    command = [Path(sys.executable).with_name("iree-compile"), tmp_path / "5-iree.mlir", *flags]
+    command = [Path(sys.executable).with_name("iree-compile"), tmp_path / "6-iree.mlir", *flags]
     stream = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "stream.cmd.dispatch" in stream and "stream.cmd.copy" not in stream

@@ -1,14 +1,14 @@
 // RUN: scaledmm-opt %s --split-input-file --bind-kernels --kernels portable | FileCheck %s
 
 // MX is the one op. The boundary pads K from 40 to 64 and unswizzles.
-// CHECK-LABEL: func.func private @scaledmm_matmul_0_tosa(
+// CHECK-LABEL: func.func private @scaledmm_tosa_0(
 // CHECK-SAME: %[[A:.*]]: tensor<1x2x64xf4E2M1FN>, %[[SA:.*]]: tensor<1x2x2xf8E8M0FNU>, %[[B:.*]]: tensor<1x3x64xf4E2M1FN>, %[[SB:.*]]: tensor<1x3x2xf8E8M0FNU>)
 // CHECK-SAME: scaledmm.description
 // CHECK-NEXT: %[[SUM:.*]] = tosa.matmul_t_block_scaled %[[A]], %[[SA]], %[[B]], %[[SB]]
 // CHECK-NEXT: return %[[SUM]]
 // CHECK: tensor.pad {{.*}} high[0, 12]
 // CHECK: tensor.extract {{.*}} : tensor<512xi8>
-// CHECK: call @scaledmm_matmul_0_tosa
+// CHECK: call @scaledmm_tosa_0
 func.func @mxfp4(%a: tensor<2x20xi8>, %sa: tensor<512xi8>, %b: tensor<3x20xi8>, %sb: tensor<512xi8>) -> tensor<2x3xf32> {
   %0 = "scaledmm.matmul"(%a, %sa, %b, %sb) {scaledmm.description = {
     a = {element = "float4_e2m1fn_x2", scale = {layout = "32_4_4", dtype = "float8_e8m0fnu", block_rows = 1, block_k = 32}},
@@ -21,7 +21,7 @@ func.func @mxfp4(%a: tensor<2x20xi8>, %sa: tensor<512xi8>, %b: tensor<3x20xi8>, 
 // -----
 
 // Row-wise scales multiply the result, before the bias. An E4M3 result saturates.
-// CHECK-LABEL: func.func private @scaledmm_matmul_0_tosa(
+// CHECK-LABEL: func.func private @scaledmm_tosa_0(
 // CHECK: dense<1.000000e+00> : tensor<1x2x1xf8E8M0FNU>
 // CHECK: %[[SUM:.*]] = tosa.matmul_t_block_scaled
 // CHECK: %[[SCALES:.*]] = tosa.mul {{.*}} (tensor<1x2x1xf32>, tensor<1x1x3xf32>
@@ -41,7 +41,7 @@ func.func @row_wise(%a: tensor<2x32xi8>, %sa: tensor<2xf32>, %b: tensor<3x32xi8>
 // -----
 
 // A dynamic number of unit scales comes from quantising a tiled constant.
-// CHECK-LABEL: func.func private @scaledmm_matmul_0_tosa(
+// CHECK-LABEL: func.func private @scaledmm_tosa_0(
 // CHECK: tosa.dim
 // CHECK: %[[TILED:.*]] = tosa.tile
 // CHECK: tosa.cast_to_block_scaled %[[TILED]]
@@ -58,7 +58,7 @@ func.func @dynamic_tensor_wise(%a: tensor<?x32xi8>, %sa: tensor<1xf32>, %b: tens
 // -----
 
 // NVFP4 dequantises each operand, so nothing grows with M x N x K.
-// CHECK-LABEL: func.func private @scaledmm_matmul_0_tosa(
+// CHECK-LABEL: func.func private @scaledmm_tosa_0(
 // CHECK: tosa.cast_from_block_scaled {{.*}} -> tensor<1x2x64xf32>
 // CHECK: tosa.mul {{.*}} (tensor<2x4x16xf32>, tensor<2x4x1xf32>
 // CHECK: tosa.mul {{.*}} (tensor<3x4x16xf32>, tensor<3x4x1xf32>
@@ -75,7 +75,7 @@ func.func @nvfp4(%a: tensor<2x32xi8>, %sa: tensor<8xi8>, %b: tensor<3x32xi8>, %s
 // -----
 
 // A 128 x 128 scale is repeated for each of its rows.
-// CHECK-LABEL: func.func private @scaledmm_matmul_0_tosa(
+// CHECK-LABEL: func.func private @scaledmm_tosa_0(
 // CHECK-SAME: tensor<1x130x256xf8E4M3FN>, %{{.*}}: tensor<1x130x2xf32>)
 // CHECK: tosa.mul {{.*}} (tensor<130x2x128xf32>, tensor<130x2x1xf32>
 // CHECK: tosa.matmul %
@@ -91,7 +91,7 @@ func.func @tiles(%a: tensor<2x256xi8>, %sa: tensor<4xf32>, %b: tensor<130x256xi8
 // -----
 
 // The one op takes one element type, so a mixed pair uses tosa.matmul.
-// CHECK-LABEL: func.func private @scaledmm_matmul_0_tosa(
+// CHECK-LABEL: func.func private @scaledmm_tosa_0(
 // CHECK: tosa.cast_from_block_scaled {{.*}} (tensor<1x2x32xf8E4M3FN>
 // CHECK: tosa.cast_from_block_scaled {{.*}} (tensor<1x3x32xf8E5M2>
 // CHECK: tosa.matmul %
@@ -107,10 +107,10 @@ func.func @mixed(%a: tensor<2x32xi8>, %sa: tensor<2xi8>, %b: tensor<3x32xi8>, %s
 // -----
 
 // TOSA has no fnuz types, so they are decoded and encoded at the boundary.
-// CHECK-LABEL: func.func private @scaledmm_matmul_0_tosa(
+// CHECK-LABEL: func.func private @scaledmm_tosa_0(
 // CHECK-SAME: tensor<1x2x5xf32>{{.*}} -> tensor<1x2x3xf32>
 // CHECK: tosa.matmul %
-// CHECK: call @scaledmm_matmul_0_tosa
+// CHECK: call @scaledmm_tosa_0
 // CHECK: linalg.generic {{.*}} outs(%{{.*}} : tensor<2x3xi8>)
 func.func @fnuz(%a: tensor<2x5xi8>, %sa: tensor<2xf32>, %b: tensor<3x5xi8>, %sb: tensor<3xf32>) -> tensor<2x3xi8> {
   %0 = "scaledmm.matmul"(%a, %sa, %b, %sb) {scaledmm.description = {
@@ -124,7 +124,7 @@ func.func @fnuz(%a: tensor<2x5xi8>, %sa: tensor<2xf32>, %b: tensor<3x5xi8>, %sb:
 // -----
 
 // A wide A is only cast.
-// CHECK-LABEL: func.func private @scaledmm_matmul_0_tosa(
+// CHECK-LABEL: func.func private @scaledmm_tosa_0(
 // CHECK: tosa.cast {{.*}} (tensor<1x2x32xbf16>) -> tensor<1x2x32xf32>
 // CHECK: tosa.cast_from_block_scaled {{.*}} (tensor<1x3x32xf4E2M1FN>
 // CHECK: tosa.matmul %

@@ -7,7 +7,6 @@ import math
 import operator
 from collections.abc import Callable
 
-from scaledmm.exporter.arithmetic import Numbers
 from scaledmm.exporter.rows import division, powers
 from scaledmm.exporter.rows.operands import (
     Declined,
@@ -27,6 +26,7 @@ from scaledmm.ir.program import operands
 from scaledmm.ir.torch_ops import dtype_of, family, is_none, items, literal, shape_of, tensor_operands
 from scaledmm.ir.types import I32, tensor
 from scaledmm.ir.values import Value, emit, scalar_attribute
+from scaledmm.kernels.tosa.arithmetic import Numbers
 from scaledmm.lowering.torch.pointwise import axis_of, text
 
 

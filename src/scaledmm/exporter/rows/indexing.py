@@ -6,7 +6,6 @@ import functools
 import math
 from collections.abc import Sequence
 
-from scaledmm.exporter.arithmetic import Numbers
 from scaledmm.exporter.bridge import to_tosa
 from scaledmm.exporter.rows.operands import Declined, Rule, converted, known_type, operand, result_of, static
 from scaledmm.formats.dtypes import BOOL, I32, I64
@@ -16,6 +15,7 @@ from scaledmm.ir.program import operands
 from scaledmm.ir.torch_ops import LIST, dtype_of, family, items, shape_of
 from scaledmm.ir.types import tensor
 from scaledmm.ir.values import Value, emit
+from scaledmm.kernels.tosa.arithmetic import Numbers
 
 
 def _gathered(operation: mlir.Operation, x: Value, indices: Sequence[Value]) -> Value:

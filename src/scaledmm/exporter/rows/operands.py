@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from scaledmm.exporter.arithmetic import Numbers
 from scaledmm.exporter.bridge import to_tosa
 from scaledmm.formats import dtypes
 from scaledmm.formats.dtypes import BOOL, F32, I8, I16, I32, I64, U8, DType
@@ -14,6 +13,7 @@ from scaledmm.ir.bindings import mlir
 from scaledmm.ir.torch_ops import dtype_of, literal, shape_of
 from scaledmm.ir.types import tensor
 from scaledmm.ir.values import Value, emit
+from scaledmm.kernels.tosa.arithmetic import Numbers
 
 Rule = Callable[[mlir.Operation], Value]  # gives the op's result, or raises Declined
 _TYPES = (BOOL, U8, I8, I16, I32, I64, *dtypes.HIGH_PRECISION)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
-from scaledmm.exporter.arithmetic import Numbers
+from scaledmm.kernels.tosa.arithmetic import Numbers
 
 _HALVINGS = (64, 32, 16, 8, 4, 2, 1)
 

@@ -10,12 +10,12 @@ from collections.abc import Mapping
 
 from scaledmm.ir import tensors
 from scaledmm.ir.control import loop, when
-from scaledmm.ir.tensors import Size
-from scaledmm.ir.types import INDEX, Type, tensor
+from scaledmm.ir.types import INDEX, Type
 from scaledmm.ir.values import Value, as_value
 from scaledmm.kernels.kernel import Kernel
 from scaledmm.kernels.portable import matmul
 from scaledmm.kernels.quantise.tensors import with_quantised_operands
+from scaledmm.kernels.tosa.grouped import slices
 from scaledmm.ops.grouped_matmul import OFFSETS, GroupedMatmul, GroupedRole
 from scaledmm.ops.matmul import Role
 
@@ -47,26 +47,12 @@ def _build(grouped: GroupedMatmul, symbol: str, arguments: Arguments) -> list[Va
         fits = used + scales <= (tensors.dim(arguments[Role.A_SCALE], 0) if scale else 0)
 
         def multiply() -> list[Value]:
-            given = _slices(grouped, arguments, group, {Role.A: (start, rows), Role.A_SCALE: (used, scales)})
+            given = slices(grouped, arguments, group, {Role.A: (start, rows), Role.A_SCALE: (used, scales)})
             given = with_quantised_operands(each, given) if each.a.quantiser else given
-            (product,) = matmul.build(each.without_quantiser(), symbol, given)
-            return [tensors.with_rows(result, start, product)]
+            return [tensors.with_rows(result, start, matmul.product(each.without_quantiser(), given))]
 
         (updated,) = when((rows > 0) & fits, multiply, lambda: [result], [result.type])
         return [tensors.known_as(updated, [m, n]), end, used + scales]
 
     result, *_ = loop(0, grouped.groups, 1, visit, [_zeros(grouped, arguments), as_value(0), as_value(0)])
     return [tensors.known_as(result, [m, n])]
-
-
-def _slices(
-    grouped: GroupedMatmul, arguments: Arguments, group: Value, spans: Mapping[Role, tuple[Size, Size]]
-) -> dict[Role, Value]:
-    """One group's arguments. `spans` has the start and the length of those whose size depends on its rows."""
-    found = {}
-    for role, argument in grouped.each.arguments.items():
-        share = tensors.dim(arguments[role], 0) // grouped.groups
-        part = tensors.rows_of(arguments[role], *spans.get(role, (group * share, share)))
-        part = tensors.reshape(part, tensors.sizes(part)[1:]) if role is Role.B else part
-        found[role] = tensors.cast(part, tensor(argument.shape, argument.dtype))
-    return found

@@ -24,13 +24,9 @@ Arguments = dict[GroupedRole, Value]
 
 def bind(binding: Binding) -> Value:
     grouped, packing = binding.description, binding.choice.kernel.packing
-    arguments = _checked(grouped, binding)
+    arguments = checked(binding)
     if grouped.is_empty:
         return binding.call(arguments)[0]
-    if grouped.checks_offsets:
-        check_offsets(binding, arguments)
-    m, n = tensors.dim(arguments[Role.A], 0), _n(arguments)
-    require_addressable(binding, m, n, grouped.each.k)
     if grouped.cut == "K":
         return _along_k(grouped, binding, arguments)
     if packing:
@@ -43,9 +39,9 @@ def _n(arguments: Arguments) -> Size:
     return tensors.sizes(arguments[Role.B])[-2]
 
 
-def _checked(grouped: GroupedMatmul, binding: Binding) -> Arguments:
+def checked(binding: Binding) -> Arguments:
     """The arguments in the kernel's shapes. A size that only a call tells is checked on each call."""
-    given = {role: to_builtin(value) for role, value in binding.given.items()}
+    grouped, given = binding.description, {role: to_builtin(value) for role, value in binding.given.items()}
     arguments: Arguments = {}
     for role, argument in grouped.arguments.items():
         value, wanted = given[role], list[Size | None](argument.shape)
@@ -59,6 +55,10 @@ def _checked(grouped: GroupedMatmul, binding: Binding) -> Arguments:
                 require_size(found, size, binding.where, f"{role} has the wrong size for the other operands")
         shape = [found if size is None else size for found, size in zip(value.type.shape, argument.shape, strict=True)]
         arguments[role] = tensors.cast(value, tensor(tuple(shape), argument.dtype))
+    if not grouped.is_empty:
+        if grouped.checks_offsets:
+            check_offsets(binding, arguments)
+        require_addressable(binding, tensors.dim(arguments[Role.A], 0), _n(arguments), grouped.each.k)
     return arguments
 
 

@@ -8,18 +8,23 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from scaledmm.core.options import Options
+from scaledmm.errors import Diagnostic, InputError
 from scaledmm.ir import dialect, tensors
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, before, erase_dead, function_of, origin, replace
+from scaledmm.ir.program import Program, before, erase_dead, function_of, operands, origin, replace, results
 from scaledmm.ir.torch_types import TorchTensor, from_builtin
 from scaledmm.ir.types import Type, tensor
 from scaledmm.ir.values import Value
+from scaledmm.kernels.catalogue import KERNELS
 from scaledmm.kernels.kernel import Site
-from scaledmm.kernels.selection import choose
+from scaledmm.kernels.selection import Choice, as_written, choose
+from scaledmm.kernels.tosa import boundary
 from scaledmm.lowering import entry_points
 from scaledmm.lowering.binding import cached, grouped_matmul, layers, matmul
 from scaledmm.lowering.binding.uses import Binding
+from scaledmm.lowering.tosa_calls import erase_unused_functions
 from scaledmm.ops import registry
+from scaledmm.ops.description import Description
 
 # Each checks sizes, repacks constants, and gives the result of a call of the kernel.
 BINDERS: Mapping[registry.Op, Callable[[Binding], Value]] = {
@@ -31,37 +36,70 @@ BINDERS: Mapping[registry.Op, Callable[[Binding], Value]] = {
     registry.BATCHED_MATMUL: layers.bind_batched_matmul,
     registry.NORMALISATION: layers.bind,
 }
+# For the ops that have TOSA: the operands in a kernel's shapes, with their sizes checked.
+_CHECKS: Mapping[registry.Op, Callable[[Binding], Mapping[Any, Value]]] = {
+    registry.MATMUL: matmul.checked,
+    registry.GROUPED_MATMUL: grouped_matmul.checked,
+}
 
 
 def bind_kernels(program: Program, options: Options) -> None:
-    choice_for = functools.cache(lambda description: choose(description, options))
+    choice_for = functools.cache(lambda name, description: _choice(name, description, options))
     functions: dict[registry.Op, dict[object, mlir.Operation]] = defaultdict(dict)
-    found = [(each, function_of(each), each.name) for each in dialect.described_operations(program)]
+    found = [(each, function_of(each), each.name) for each in _uses(program)]
     totals, uses, built = Counter(use[1:] for use in found), Counter[tuple[str, str]](), dict[Any, Any]()
     for operation, entry, name in found:
-        op, number = registry.BY_IR_NAME[name], uses[entry, name]
+        op, number = dialect.op_of(operation), uses[entry, name]
         description, given = dialect.description_of(operation), dialect.arguments_of(operation)
         site = Site(operation, entry_points.expected_rows(program, entry), number + 1 == totals[entry, name], built)
-        how = choice_for(description), functions[op], site
+        how = choice_for(name, description), functions[op], site
         with before(operation):
-            result = BINDERS[op](Binding(program, options, description, given, origin(operation), *how))
-            replace(operation, [_as_type(result, operation.result.type)])
+            binding = Binding(program, options, description, given, origin(operation), *how)
+            if name == dialect.TO_TOSA:
+                replace(operation, _tosa_arguments(op, binding))
+            else:
+                replace(operation, [_as_type(BINDERS[op](binding), operation.result.type)])
         uses[entry, name] += 1
+    for operation in program.operations(dialect.FROM_TOSA):
+        with before(operation):
+            result = boundary.leave(operands(operation)[0], dialect.dtype_left(operation))
+            replace(operation, [_as_type(result, operation.result.type)])
+    erase_unused_functions(program)
     erase_dead(program)
 
 
-def chosen_kernels(program: Program, options: Options) -> list[dict[str, Any]]:
-    """A row for each described op, which a compiled folder keeps for `inspect`."""
-    summary = functools.cache(lambda description: description.summary() | choose(description, options).summary())
-    return [
+def record_kernels(program: Program, options: Options) -> None:
+    """A row for each op that has kernels, which a compiled folder keeps for `inspect`."""
+    summary = functools.cache(lambda name, each: each.summary() | _choice(name, each, options).summary())
+    program.calls = [
         {
-            "op": registry.BY_IR_NAME[each.name].name,
+            "op": dialect.op_of(each).name,
             **({"function": function_of(each)} if len(program.functions) > 1 else {}),
             "layer": origin(each).layer,
-            **summary(dialect.description_of(each)),
+            **summary(each.name, dialect.description_of(each)),
         }
-        for each in dialect.described_operations(program)
+        for each in _uses(program)
     ]
+
+
+def _uses(program: Program) -> list[mlir.Operation]:
+    return program.operations(*registry.BY_IR_NAME, dialect.TO_TOSA)
+
+
+def _choice(name: str, description: Description, options: Options) -> Choice:
+    return as_written(description) if name == dialect.TO_TOSA else choose(description, options)
+
+
+def _tosa_arguments(op: registry.Op, binding: Binding) -> list[Value]:
+    tosa, wanted = KERNELS[op].tosa, [result.type for result in results(binding.site.operation)]
+    if (
+        tosa is None
+        or tosa.fault(binding.description)
+        or wanted != [*tosa.parameters(binding.description, False).values()]
+    ):
+        fault = f"the results of {dialect.TO_TOSA} do not follow from its description; undo the edit of either"
+        raise InputError(str(Diagnostic(binding.where, fault)))
+    return tosa.enter(binding.description, _CHECKS[op](binding))
 
 
 def _as_type(result: Value, type: mlir.Type) -> Value:

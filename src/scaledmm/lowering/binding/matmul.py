@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from scaledmm.core.weights import Array, Weight
-from scaledmm.errors import Diagnostic, Origin, UnsupportedProgramError
+from scaledmm.errors import Diagnostic, UnsupportedProgramError
 from scaledmm.formats import dtypes
 from scaledmm.ir import control, dialect, tensors
 from scaledmm.ir.program import Program
@@ -23,9 +23,7 @@ Arguments = dict[Role, Value]
 
 
 def bind(binding: Binding) -> Value:
-    matmul, given, where, choice = binding.description, binding.given, binding.where, binding.choice
-    arguments = _checked(matmul, {role: to_builtin(value) for role, value in given.items()}, where)
-    require_addressable(binding, tensors.dim(arguments[Role.A], 0), tensors.dim(arguments[Role.B], 0), matmul.k)
+    matmul, given, choice, arguments = binding.description, binding.given, binding.choice, checked(binding)
     if matmul.dynamic_k and not matmul.is_empty:
         return pieces.product(matmul, arguments, 0, _k(matmul, arguments), binding.call)
     if choice.computes != matmul:
@@ -40,8 +38,10 @@ def _k(matmul: Matmul, arguments: Arguments) -> tensors.Size:
     return tensors.dim(arguments[Role.A], 1) * matmul.a.element.per_byte if matmul.dynamic_k else matmul.k
 
 
-def _checked(matmul: Matmul, given: Arguments, where: Origin) -> Arguments:
+def checked(binding: Binding) -> Arguments:
     """The arguments in the kernel's shapes. A size that the verifier could not know is checked on each call."""
+    matmul, where = binding.description, binding.where
+    given = {role: to_builtin(value) for role, value in binding.given.items()}
     m = tensors.dim(given[Role.A], 0) if matmul.m is None else matmul.m
     n = tensors.dim(given[Role.B], 0) if matmul.n is None else matmul.n
     arguments, k = {}, _k(matmul, given)
@@ -60,6 +60,7 @@ def _checked(matmul: Matmul, given: Arguments, where: Origin) -> Arguments:
             require_size(found, count, where, f"{role} has the wrong number of elements for the operands' sizes")
             value = tensors.reshape(value, [count])
         arguments[role] = tensors.cast(value, type)
+    require_addressable(binding, tensors.dim(arguments[Role.A], 0), tensors.dim(arguments[Role.B], 0), matmul.k)
     return arguments
 
 

@@ -74,7 +74,7 @@ def with_an_axis(tensor: Value) -> Value:
 
 def shaped_as(builtin: Value, result: mlir.Value) -> Value:
     """Undoes `with_an_axis`."""
-    return builtin if to_builtin(Value(result)).type.shape else reshaped(builtin, [])
+    return builtin if shape_of(Value(result)) else reshaped(builtin, [])
 
 
 def index_list(indices: Value) -> list[Value | None]:

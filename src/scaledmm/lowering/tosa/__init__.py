@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from scaledmm.core.options import Options
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
-from scaledmm.ir import tosa, tosa_faults
+from scaledmm.ir import tosa, tosa_checksums, tosa_faults
 from scaledmm.ir.bindings import mlir, run_passes
 from scaledmm.ir.program import Program, before, origin, replace
 from scaledmm.lowering.tosa import block_casts, elementwise, matmuls, moves, reductions, shapes, storage, windows
@@ -25,6 +25,7 @@ _UPSTREAM_PASSES = (
 
 
 def lower_tosa(program: Program, options: Options) -> None:
+    tosa_checksums.disown_edited_functions(program)
     windows.compute_in_float32(program)
     # Users come first, so that a rule still sees the TOSA that makes its operands.
     for operation in reversed(tosa.operations(program)):

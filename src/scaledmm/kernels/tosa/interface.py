@@ -12,7 +12,7 @@ from scaledmm.formats.operands import Operand, Scale
 from scaledmm.formats.recipes import MX_SCALE
 from scaledmm.ir import tosa
 from scaledmm.ir.types import Type, tensor
-from scaledmm.ops.matmul import SIDES, Matmul, Role
+from scaledmm.ops.matmul import QUANTISED_SIDES, SIDES, Matmul, Role
 
 
 def expressible(matmul: Matmul) -> Matmul:
@@ -56,15 +56,19 @@ def is_one_op(a: Operand, b: Operand) -> bool:
     return fit and a.element == b.element and a.element in tosa.MX_ELEMENTS
 
 
-def parameters(matmul: Matmul, successor: bool = False) -> dict[Role, Type]:
-    """The arguments of an expressible matmul's function. With `successor`, MX scales are part of their operand."""
-    found = {}
-    for operand, rows, (elements, scales, outer) in zip((matmul.a, matmul.b), (matmul.m, matmul.n), SIDES, strict=True):
-        carries_scales = successor and needs_block_cast(operand)
-        found[elements] = tensor(
-            (1, rows, matmul.k), (tosa.block_scaled if carries_scales else tosa.element)(operand.element)
-        )
-        if operand.scale and not (carries_scales and is_mx(operand)):
+def parameters(described: Matmul, successor: bool = False) -> dict[Role, Type]:
+    """The arguments of a matmul's function. With `successor`, MX scales are part of their operand."""
+    matmul, found = expressible(described), {}
+    for rows, (elements, scales, outer), (*_, calibration) in zip(
+        (matmul.m, matmul.n), SIDES, QUANTISED_SIDES, strict=True
+    ):
+        operand, quantiser = matmul.operand(elements), described.operand(elements).quantiser
+        carries_scales = successor and needs_block_cast(operand) and not quantiser
+        dtype = quantiser.source if quantiser else operand.element
+        found[elements] = tensor((1, rows, matmul.k), (tosa.block_scaled if carries_scales else tosa.element)(dtype))
+        if quantiser:
+            found |= {calibration: tensor((1, 1, 1), dtypes.F32)} if quantiser.calibrated else {}
+        elif operand.scale and not (carries_scales and is_mx(operand)):
             shape = (1, rows if operand.scale.block_rows else 1, operand.scale.grid(1, matmul.k)[1])
             found[scales] = tensor(shape, tosa.element(operand.scale.dtype))
         if operand.global_scale:

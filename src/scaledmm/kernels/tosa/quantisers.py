@@ -9,8 +9,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from scaledmm.exporter import arithmetic
-from scaledmm.exporter.arithmetic import Numbers, divide, divide_by_number
 from scaledmm.formats import dtypes
 from scaledmm.formats.dtypes import DType
 from scaledmm.formats.operands import Quantiser
@@ -18,6 +16,8 @@ from scaledmm.formats.recipes import MX_SCALE
 from scaledmm.formats.rules import BY_EXPONENT, RULES, Method, Rule
 from scaledmm.ir import tosa
 from scaledmm.ir.values import Value, emit
+from scaledmm.kernels.tosa import arithmetic
+from scaledmm.kernels.tosa.arithmetic import Numbers, divide, divide_by_number
 
 _LEAST_E8M0 = 2.0**-127
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from scaledmm.exporter import quantisers, reference_model, validation
+from scaledmm.exporter import reference_model, validation
 from scaledmm.formats import dtypes
 from scaledmm.formats.operands import Quantiser
 from scaledmm.formats.recipes import MX_SCALE
@@ -12,6 +12,7 @@ from scaledmm.ir import control, tosa
 from scaledmm.ir.bindings import mlir, new_context, within
 from scaledmm.ir.program import Program
 from scaledmm.ir.types import tensor
+from scaledmm.kernels.tosa import quantisers
 from scaledmm.reference import floats
 from scaledmm.reference.quantisers import quantise
 

@@ -12,7 +12,7 @@ from scaledmm.ir.control import fill_region
 from scaledmm.ir.types import INDEX, Type
 from scaledmm.ir.values import Value, as_value, create, segments, select
 from scaledmm.kernels import codecs
-from scaledmm.kernels.portable.matmul import interface
+from scaledmm.kernels.tosa import interface
 from scaledmm.ops.matmul import SIDES, Matmul, Role
 
 
@@ -20,6 +20,9 @@ def enter(matmul: Matmul, arguments: Mapping[Role, Value]) -> list[Value]:
     """The arguments of the TOSA function, from those of the kernel."""
     inner, found = interface.expressible(matmul), dict(arguments)
     for operand, wanted, (elements, scales, _) in zip((matmul.a, matmul.b), (inner.a, inner.b), SIDES, strict=True):
+        if operand.quantiser:
+            found[elements] = _padded(found[elements], inner.k)
+            continue
         rows = tensors.dim(arguments[elements], 0)
         found[elements] = _padded(
             _as(found[elements], operand.element, wanted.element), wanted.element.stored_size(inner.k)
@@ -27,16 +30,16 @@ def enter(matmul: Matmul, arguments: Mapping[Role, Value]) -> list[Value]:
         if operand.scale and wanted.scale:
             plain = _plain(found[scales], operand.scale, wanted.scale, rows, matmul.k, inner.k)
             found[scales] = _as(plain, operand.scale.dtype, wanted.scale.dtype)
-    return [_as_parameter(found[role], type) for role, type in interface.parameters(inner).items()]
+    return [as_parameter(found[role], type) for role, type in interface.parameters(matmul).items()]
 
 
-def leave(matmul: Matmul, result: Value) -> Value:
+def leave(result: Value, dtype: DType) -> Value:
     """The kernel's [M, N] result, from that of the TOSA function."""
-    result = tosa.stored(result)
+    is_rounded, result = tosa.dtype_of(result.type) == dtype, tosa.stored(result)
     result = tensors.reshape(result, tensors.sizes(result)[1:])
-    if interface.expressible(matmul).result == matmul.result:
+    if is_rounded:
         return result
-    return tensors.elementwise([result], Type(matmul.result.storage), lambda x: codecs.encode(x, matmul.result))
+    return tensors.elementwise([result], Type(dtype.storage), lambda x: codecs.encode(x, dtype))
 
 
 def _as(value: Value, dtype: DType, wanted: DType) -> Value:
@@ -75,6 +78,6 @@ def _plain(flat: Value, scale: Scale, wanted: Scale, rows: tensors.Size, k: int,
     return tensors.generate(shape, flat.type.element, entry)
 
 
-def _as_parameter(value: Value, type: Type) -> Value:
+def as_parameter(value: Value, type: Type) -> Value:
     sizes = tensors.sizes(value)
     return tosa.retyped(tensors.reshape(value, [1] * (3 - len(sizes)) + sizes), type)

@@ -12,8 +12,8 @@ from scaledmm.formats.operands import Operand
 from scaledmm.formats.recipes import MX_SCALE
 from scaledmm.ir import tosa
 from scaledmm.ir.values import Value
-from scaledmm.kernels.portable.matmul import interface
-from scaledmm.kernels.portable.matmul.interface import is_mx, needs_block_cast, scales_along_k
+from scaledmm.kernels.tosa import interface
+from scaledmm.kernels.tosa.interface import is_mx, needs_block_cast, scales_along_k
 from scaledmm.ops.matmul import SIDES, Matmul, Role
 
 

@@ -1,0 +1,1 @@
+"""What each matmul means, as a function of pure TOSA."""
