@@ -32,7 +32,8 @@ GPUS = [row.target.name for row in gpu.GPUS if row.units]
 
 RECORDS = {name: row for name, row in vars(formats).items() if isinstance(row, formats.Format)}
 _IN_BLOCKS = {f"MX {x}": formats.Format(x, BLOCK_1X32, BLOCK_1X32) for x in dtypes.BY_NAME.values() if x.family}
-FORMATS = RECORDS | {name: row for name, row in _IN_BLOCKS.items() if row not in RECORDS.values()}
+# One compile each: the records of formats, and every other element type under MX scales.
+GROUPS = {"formats": RECORDS, "elements": {name: x for name, x in _IN_BLOCKS.items() if x not in RECORDS.values()}}
 
 _INT8 = RULES[formats.INT8_ACTIVATIONS]
 ACTIVATIONS = {
@@ -45,10 +46,10 @@ TUNED = {"FP8_TENSOR", "FP8_ROW", "FP8_BLOCK", "MXFP8", "MXFP4", "NVFP4"}
 DECODED_ON_GPUS = {"MX float6_e2m3fn", "MX float6_e3m2fn", "MX mxint8"}
 
 
-def matmuls_of(activations):
+def matmuls_of(group, activations):
     """B is a constant in some, and an argument in the others."""
     found = {}
-    for index, (name, row) in enumerate(FORMATS.items(), list(ACTIVATIONS).index(activations)):
+    for index, (name, row) in enumerate(GROUPS[group].items(), list(ACTIVATIONS).index(activations)):
         b = Operand(row.element, row.scale, row.global_scale, constant=index % 3 > 0)
         found[name] = Matmul(ACTIVATIONS[activations](row), b, None, N, K, F32, BF16 if index % 2 else None)
     return found
@@ -122,33 +123,37 @@ def assert_tuned_or_explained(labels, activations):
 
 
 @pytest.mark.parametrize("activations", ACTIVATIONS)
-@pytest.mark.always("alike")
-def test_the_portable_kernel(activations, tmp_path):
+@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.always("elements-alike")
+def test_the_portable_kernel(group, activations, tmp_path):
     options = Options(targets.resolve("cpu"), "portable")
-    labels = check(matmuls_of(activations), options, tmp_path / "model", on_this_cpu(tmp_path / "model"))
+    labels = check(matmuls_of(group, activations), options, tmp_path / "model", on_this_cpu(tmp_path / "model"))
     assert set(labels.values()) == {"portable"}
 
 
 @pytest.mark.parametrize("activations", ACTIVATIONS)
+@pytest.mark.parametrize("group", GROUPS)
 @pytest.mark.parametrize("name", ISAS)
-@pytest.mark.always("avx2-alike")
-def test_each_instruction_set_or_its_twin(name, activations, tmp_path):
+@pytest.mark.always("avx2-elements-alike")
+def test_each_instruction_set_or_its_twin(name, group, activations, tmp_path):
     is_native = cpu.host_features().issuperset(ISAS[name].needs.split())
     with forced(name if is_native else f"{name} emulated") as target:
         options = Options(targets.resolve(target))
-        labels = check(matmuls_of(activations), options, tmp_path / "model", on_this_cpu(tmp_path / "model"))
+        labels = check(matmuls_of(group, activations), options, tmp_path / "model", on_this_cpu(tmp_path / "model"))
     assert all(label.startswith((f"{name} ", "portable")) for label in labels.values()), labels
     assert_tuned_or_explained(labels, activations)
 
 
 @pytest.mark.parametrize("activations", ACTIVATIONS)
+@pytest.mark.parametrize("group", GROUPS)
 @pytest.mark.parametrize("target", GPUS)
-@pytest.mark.exhaustive
-def test_each_gpu_in_its_interpreter(target, activations, tmp_path):
+@pytest.mark.always("sm_80-elements-alike")
+def test_each_gpu_in_its_interpreter(target, group, activations, tmp_path):
     def run(batches):
         script = "model = scaledmm.load(value[0]); result = [model(*inputs) for inputs in value[1]]"
         return simulation.Machine(target).python(script, (tmp_path / "model", batches))
 
-    labels = check(matmuls_of(activations), Options(targets.resolve(target)), tmp_path / "model", run)
+    labels = check(matmuls_of(group, activations), Options(targets.resolve(target)), tmp_path / "model", run)
     assert_tuned_or_explained(labels, activations)
-    assert activations != "alike" or all("bf16" in labels[name] for name in DECODED_ON_GPUS), labels
+    if (group, activations) == ("elements", "alike"):
+        assert all("bf16" in labels[name] for name in DECODED_ON_GPUS), labels

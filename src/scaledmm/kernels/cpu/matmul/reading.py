@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from scaledmm.formats.rules import RULES, Method
+from scaledmm.formats.rules import Method, rule_of
 from scaledmm.ir import vectors
 from scaledmm.ir.control import loop
 from scaledmm.ir.dispatch import Buffer, dispatch
@@ -51,7 +51,7 @@ class Reader:
     def needs_largest_of_all(self) -> bool:
         operand = self.plan.matmul.operand(self.role)
         quantiser, scale = operand.quantiser, operand.scale
-        return bool(quantiser and scale and not scale.block_rows and RULES[quantiser.rule].method != Method.STATIC)
+        return bool(quantiser and scale and not scale.block_rows and rule_of(quantiser).method != Method.STATIC)
 
     def largest_of_all(self, symbol: str, operand: Value, rows: Size) -> Value:
         def body(rows: Size, operand: Buffer, result: Buffer) -> None:

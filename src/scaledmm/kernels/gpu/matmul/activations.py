@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from scaledmm.formats.dtypes import DType
 from scaledmm.formats.layouts import round_up
 from scaledmm.formats.operands import Operand, Scale
-from scaledmm.formats.rules import RULES, Method
+from scaledmm.formats.packing import pack
+from scaledmm.formats.rules import Method, rule_of
 from scaledmm.ir import control, tensors, vectors
 from scaledmm.ir.dispatch import Buffer
 from scaledmm.ir.tensors import Size
@@ -98,8 +99,7 @@ def _converted(plan: GpuPlan, form: _Form, elements: Value, scales: Value | None
 
     def element(row: Value, place: Value) -> Value:
         column = form.column(place).min(form.k - 1)
-        code = tensors.extract(elements, row, column // a.element.per_byte)
-        value = codecs.decode(code >> (column % 2 * 4).to(code.type) if a.element.per_byte > 1 else code, a.element)
+        value = codecs.decoded_at(elements, row, column, a.element)
         if form.folded and a.scale and a.scale.block_k and scales is not None:
             offset = a.scale.offset(row, column // a.scale.block_k, as_value(count), form.k)
             value *= codecs.decode(tensors.extract(scales, offset), a.scale.dtype) * (1 / form.shift)
@@ -123,7 +123,7 @@ class _Quantiser:
     @property
     def is_static(self) -> bool:
         assert self.form.given.quantiser is not None
-        return RULES[self.form.given.quantiser.rule].method is Method.STATIC
+        return rule_of(self.form.given.quantiser).method is Method.STATIC
 
     def launch(self, x: Value, calibration: Value | None = None) -> DeviceOperand:
         form, scale, count = self.form, self.scale, tensors.dim(x, 0)
@@ -132,7 +132,7 @@ class _Quantiser:
         if operands.is_single(scale) and not self.is_static and self.site.rows.given(count) is Rows.MANY:
             x, inputs["maxima"] = self._with_maxima_of_rows(x)
         element = form.operand.element
-        outputs = {"elements": ([count, form.padded_k // element.per_byte], storage(element))}
+        outputs = {"elements": ([count, element.stored_size(form.padded_k)], storage(element))}
         if not form.folded:
             shape: list[Size] = [count if scale.block_rows else 1, form.padded_k // (scale.block_k or form.padded_k)]
             outputs["scales"] = shape, storage(scale.dtype)
@@ -182,6 +182,7 @@ class _Quantiser:
 
     def _quantise(self, work: rows.Work, buffers: Mapping[str, Buffer]) -> None:
         form, scale, quantiser, row = self.form, self.scale, self.form.given.quantiser, work.row.index
+        element = form.operand.element
         assert quantiser is not None
         calibration = buffers["calibration"].item(0) if "calibration" in buffers else None
         scale_of: Callable[[Value], tuple[Value, Value]] = functools.partial(
@@ -201,10 +202,10 @@ class _Quantiser:
             # 3. Round, and store.
             codes = [rules.element_code(quantiser, value, factor) for value in values]
             made = [select(x < form.k, self._for_unit(code, stored), 0) for x, code in zip(columns, codes, strict=True)]
-            if (per_byte := form.operand.element.per_byte) > 1:
-                made = [low | high << 4 for low, high in zip(made[::2], made[1::2], strict=True)]
+            made = pack(made, element) if element.group > 1 else made
             place, inside = row * form.padded_k + first, first < form.padded_k
-            control.when(inside, lambda: buffers["elements"].store(place // per_byte, vectors.from_lanes(made)))
+            at = element.stored_size(place)
+            control.when(inside, lambda: buffers["elements"].store(at, vectors.from_lanes(made)))
             if "scales" in buffers:
                 stored = select(first < form.k, stored, 0)
                 is_first = (first % block).eq(0) if scale.block_rows else (row + first).eq(0)

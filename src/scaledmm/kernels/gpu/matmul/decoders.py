@@ -56,7 +56,7 @@ def decoded_pairs(
         pairs = [word << shift for shift in (12, 8, 4, 0)]
         if (backend, decoded) == ("cuda", dtypes.BF16):
             return [_fp4_in_bfloat16(pair, encoding, scale) for pair in pairs]
-        values = [_halves(_fp4_in_fields(pair, encoding, 10), 2.0 ** (15 - encoding.bias)) for pair in pairs]
+        values = [_halves(_fp4_in_fields(pair, encoding, 10), 1 / codecs.float16_gain(element)) for pair in pairs]
     else:
         values = [_bytes(word >> shift & 0xFF | (word >> shift & 0xFF00) << 8, element, gain) for shift in (0, 16)]
     return [_word([narrowed(x if scale is None else x * scale, decoded) for x in pair]) for pair in values]

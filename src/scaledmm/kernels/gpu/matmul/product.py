@@ -12,24 +12,17 @@ from scaledmm.formats.layouts import ceil_div
 from scaledmm.ir import tensors
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.values import Value
-from scaledmm.kernels import codecs
+from scaledmm.kernels import codecs, epilogue
 from scaledmm.kernels.gpu.matmul import operands
 from scaledmm.kernels.gpu.matmul.decoders import without_lead
 from scaledmm.kernels.gpu.matmul.operands import DeviceOperand
 from scaledmm.kernels.gpu.matmul.plan import GpuPlan, ScalePlacement
 from scaledmm.kernels.gpu.matmul.tiles import Tile
 from scaledmm.kernels.kernel import Rows
-from scaledmm.ops.matmul import Matmul, Role
+from scaledmm.ops.matmul import Role
 from scaledmm.targets.gpu import Gpu
 
 _MOST_SPLITS = 24
-
-
-def stored_result(matmul: Matmul, total: Value, terms: list[Value]) -> Value:
-    """The bias comes last. The factors meet first, so that a huge one and a tiny one cancel."""
-    if factors := terms[:-1] if matmul.bias else terms:
-        total *= functools.reduce(operator.mul, factors)
-    return codecs.encode(total + terms[-1] if matmul.bias else total, matmul.result)
 
 
 @dataclass(frozen=True)
@@ -84,7 +77,8 @@ class Product:
     def finished(self, total: Value, terms: list[Term], read: Callable[[int, Size], Value], *at: Value) -> Value:
         """The stored result `at` a row and a column. `read(i, index)` gives an element of `terms[i]`."""
         values = [x.value(read(i, 0 if x.axis is None else at[x.axis])) for i, x in enumerate(terms)]
-        return stored_result(self.plan.matmul, total, values)
+        bias = values.pop() if self.plan.matmul.bias else None
+        return epilogue.finished(self.plan.matmul, total, values, bias)
 
     def from_partial_sums(self, sums: Value, scaled: bool = False) -> Value:
         """The result, from float32 sums [splits, M, N]. They are added in one order, so every run gives the same."""
