@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from scaledmm import targets
-from scaledmm.core.options import KERNELS, V1_SCALES, Options
+from scaledmm.core.options import KERNELS, STAGES, V1_SCALES, Options
 from scaledmm.errors import InputError
 
 if TYPE_CHECKING:
     from scaledmm.driver.pipeline import Source
+    from scaledmm.driver.stopped import Stopped
 
 
 def add_source(parser: argparse.ArgumentParser, help: str = "a .pt2 file, an .mlir file, or a checkpoint") -> None:
@@ -38,15 +41,13 @@ def add_cache(parser: argparse.ArgumentParser) -> None:
 
 def choices(arguments: argparse.Namespace) -> dict[str, object]:
     """The keywords of `checkpoints.Choices.of`."""
-    return {name: getattr(arguments, name) for name in ("quantize", "context", "rows", "activations", "head")}
+    return {name: getattr(arguments, name, None) for name in ("quantize", "context", "rows", "activations", "head")}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", default="cpu", help="a name that `scaledmm targets` lists (default: this CPU)")
+    parser.add_argument("--target", help="a name that `scaledmm targets` lists (default: this CPU)")
     parser.add_argument("--tuning", metavar="FILE", type=Path, help="the table of tiles that the GPU check wrote")
-    parser.add_argument(
-        "--kernels", choices=KERNELS, default=KERNELS[0], help="portable compiles each matmul's TOSA itself"
-    )
+    parser.add_argument("--kernels", choices=KERNELS, help="portable compiles each matmul's TOSA itself")
     parser.add_argument(
         "--v1-scales",
         choices=V1_SCALES,
@@ -54,10 +55,37 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def options(arguments: argparse.Namespace) -> Options:
-    dump_dir = getattr(arguments, "dump_dir", None)
-    target = targets.resolve(arguments.target, tuning=arguments.tuning)
-    return Options(target, arguments.kernels, arguments.v1_scales, dump_dir)
+def options(arguments: argparse.Namespace, stopped: Stopped | None = None) -> Options:
+    """Where SOURCE is `stopped`, those that are not given are its own."""
+    own = stopped.options if stopped else None
+    target = own.target if own and not (arguments.target or arguments.tuning) else None
+    target = target or targets.resolve(arguments.target or (own.target.name if own else "cpu"), tuning=arguments.tuning)
+    given = {name: getattr(arguments, name, None) for name in ("kernels", "v1_scales", "dump_dir", "stop_after")}
+    found = dataclasses.replace(own or Options(target), target=target, **{k: v for k, v in given.items() if v})
+    if stopped and stopped.stage != STAGES[0] and found != stopped.options:
+        raise InputError(
+            f"{arguments.source} stopped after the stage {stopped.stage}, which was made for its own target and "
+            f"options; leave them out, or stop after {STAGES[0]}"
+        )
+    return found
+
+
+def stopped(arguments: argparse.Namespace) -> Stopped | None:
+    """SOURCE, if it is a folder that --stop-after wrote."""
+    from scaledmm.runtime.artifact import folder
+
+    if not folder.is_stopped(Path(arguments.source)):
+        return None
+    _refuse(arguments, ("revision", *choices(arguments)), "stopped after a stage")
+    from scaledmm.driver.stopped import read
+
+    return read(Path(arguments.source))
+
+
+def _refuse(arguments: argparse.Namespace, names: Iterable[str], state: str) -> None:
+    for name in names:
+        if getattr(arguments, name, None) is not None:
+            raise InputError(f"{arguments.source} is {state}; --{name.replace('_', '-')} is for a source")
 
 
 def is_compiled(arguments: argparse.Namespace) -> bool:
@@ -66,12 +94,8 @@ def is_compiled(arguments: argparse.Namespace) -> bool:
 
     if not folder.is_model(Path(arguments.source)):
         return False
-    defaults = argparse.ArgumentParser()
-    add_source(defaults)
-    add_options(defaults)
-    for name in "target", "tuning", "kernels", "v1_scales", "revision", *choices(arguments):
-        if getattr(arguments, name) != defaults.get_default(name):
-            raise InputError(f"{arguments.source} is compiled already; --{name.replace('_', '-')} is for a source")
+    names = "target", "tuning", "kernels", "v1_scales", "revision", *choices(arguments)
+    _refuse(arguments, names, "compiled already")
     return True
 
 

@@ -1,6 +1,7 @@
 """Compile a program or a checkpoint to a folder that the IREE runtime runs.
 
-The folder holds module.vmfb, weights.safetensors and manifest.json. With --emit, OUT is an MLIR file instead.
+The folder holds module.vmfb, weights.safetensors and manifest.json. With --emit, OUT is an MLIR file instead. With
+--stop-after, it holds program.mlir in place of the module, and is a SOURCE again.
 
 Example:
   scaledmm compile mlp.pt2 -o mlp
@@ -14,15 +15,16 @@ from pathlib import Path
 
 from scaledmm.cli import common
 from scaledmm.core import documents
-from scaledmm.core.options import TOSA_OPS
+from scaledmm.core.options import STAGES, TOSA_OPS
 from scaledmm.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    common.add_source(parser)
+    common.add_source(parser, "a .pt2 file, an .mlir file, a checkpoint, or a folder that --stop-after wrote")
     parser.add_argument("-o", "--output", metavar="OUT", type=Path, required=True, help="the folder or file to write")
     common.add_options(parser)
     parser.add_argument("--dump-dir", metavar="DIR", type=Path, help="keep each stage's IR and the assembly here")
+    parser.add_argument("--stop-after", choices=STAGES, help="write the IR after this stage, with its weights")
     parser.add_argument("--emit", choices=("torch", "tosa"), help="write this stage's MLIR instead of compiling")
     parser.add_argument("--matmuls-only", action="store_true", help="with --emit tosa: only the matmuls' functions")
     parser.add_argument("--tosa-op", choices=TOSA_OPS, help="with --emit tosa: matmul_t is the draft's successor op")
@@ -31,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.emit != "tosa" and (arguments.matmuls_only or arguments.tosa_op):
         raise InputError("--matmuls-only and --tosa-op apply only with --emit tosa")
+    if arguments.emit and arguments.stop_after:
+        raise InputError("--emit writes a file and --stop-after a folder; give one of them")
     if arguments.emit:
         _emit(arguments)
     else:
@@ -39,8 +43,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def to_folder(arguments: argparse.Namespace, output: Path) -> None:
-    options = common.options(arguments)
-    if common.is_checkpoint(arguments):
+    options = common.options(arguments, stopped := common.stopped(arguments))
+    if stopped:
+        from scaledmm.driver import pipeline
+
+        if output.exists() and output.samefile(arguments.source):
+            raise InputError(f"{output} is the source, which would be lost; give -o another folder")
+        pipeline.resume(stopped, options, output)
+    elif common.is_checkpoint(arguments):
         from scaledmm import checkpoints
 
         checkpoints.compile_to(common.checkpoint(arguments), output, options, **common.choices(arguments))
@@ -49,16 +59,18 @@ def to_folder(arguments: argparse.Namespace, output: Path) -> None:
 
         program = pipeline.read(Path(arguments.source), options)
         pipeline.build(program, options, output)
-        pipeline.warn_if_unquantised(program.calls)
+        if not options.stop_after:
+            pipeline.warn_if_unquantised(program.calls)
 
 
 def _emit(arguments: argparse.Namespace) -> None:
     from scaledmm import verifiers
     from scaledmm.driver import emitting, pipeline
-    from scaledmm.importer.dialect.mlir_text import printed
+    from scaledmm.importer.dialect.mlir_text import of_stage
     from scaledmm.runtime.artifact.staging import replacing_file
 
-    source, output, options = common.source(arguments), arguments.output, common.options(arguments)
+    output, options = arguments.output, common.options(arguments, stopped := common.stopped(arguments))
+    source = Path(arguments.source) if stopped else common.source(arguments)
     if output.is_dir() or (isinstance(source, Path) and output.exists() and output.samefile(source)):
         raise InputError(f"{output} is a folder or the source itself; with --emit, -o names a new MLIR file")
     if output.is_file() and not _is_mlir(output):
@@ -71,7 +83,7 @@ def _emit(arguments: argparse.Namespace) -> None:
         program = pipeline.read(source, dataclasses.replace(options, kernels="portable"), is_known_to_torch_mlir)
         with program.editing():
             verifiers.verify(program)
-            text = printed(program)
+            text = of_stage(program, STAGES[0])
     with replacing_file(output) as file:
         file.write_text(text, encoding="utf-8")
 

@@ -15,13 +15,17 @@ import math
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from scaledmm.cli import common, compile
+from scaledmm.core.options import STAGES
 from scaledmm.core.signature import MAIN
 from scaledmm.core.tables import aligned
 from scaledmm.errors import InvalidProgramError, Origin, UnsupportedProgramError
 from scaledmm.ops import registry
+
+if TYPE_CHECKING:
+    from scaledmm.driver.stopped import Stopped
 
 Report = dict[str, Any]
 _KEYS = {op.name: op.name for op in registry.OPS} | {registry.MATMUL.name: "calls"}  # of each op's rows in a report
@@ -30,7 +34,7 @@ _REFUSALS = {"invalid": InvalidProgramError, "unsupported": UnsupportedProgramEr
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    common.add_source(parser, "a .pt2 file, an .mlir file, a checkpoint, or a compiled folder")
+    common.add_source(parser, "a .pt2 file, an .mlir file, a checkpoint, or a folder that compile wrote")
     common.add_options(parser)
     parser.add_argument(
         "--resources", action="store_true", help="compile, and show each GPU kernel's grid, registers and the like"
@@ -39,8 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    compiled = common.is_compiled(arguments)
-    report = _of_model(arguments) if compiled else _of_source(arguments)
+    stopped = common.stopped(arguments)
+    compiled = not stopped and common.is_compiled(arguments)
+    report = _of_model(arguments) if compiled else _of_source(arguments, stopped)
     verdicts = {call.get("verdict") for rows in _tables(report) for call in rows}
     status = next((error._exit_status for verdict, error in _REFUSALS.items() if verdict in verdicts), 0)
     if arguments.resources and not status:
@@ -63,10 +68,13 @@ def _resources(arguments: argparse.Namespace, compiled: bool) -> list[Report]:
         return [dataclasses.asdict(each) for each in resources.of_kernels(opened)]
 
 
-def _of_source(arguments: argparse.Namespace) -> Report:
+def _of_source(arguments: argparse.Namespace, stopped: Stopped | None) -> Report:
     from scaledmm.driver import inspection
 
-    options, source = common.options(arguments), common.source(arguments)
+    options = common.options(arguments, stopped)
+    if stopped and stopped.stage != STAGES[0]:
+        return {"target": options.target.name, **_by_op(inspection.rows_after(stopped))}
+    source = Path(arguments.source) if stopped else common.source(arguments)
     skipped = _skipped(getattr(source, "generation", None))
     return {"target": options.target.name, **_by_op(inspection.rows(source, options)), **skipped}
 

@@ -1,5 +1,7 @@
 """Runs scaledmm's passes on an MLIR file, in the order given, and prints the result. It works like mlir-opt.
 
+On the folder of a compile that stopped after a stage, the passes have its weights and its options.
+
 Example:
   scaledmm-opt calls.mlir --upgrade-legacy-calls --describe-calls --split-input-file
 """
@@ -18,6 +20,7 @@ from scaledmm.cli.main import guarded
 from scaledmm.core.options import Options
 from scaledmm.driver.passes import PASSES
 from scaledmm.errors import Diagnostic, InputError, InvalidProgramError, Origin, UnsupportedProgramError
+from scaledmm.ir.program import Program
 
 _SEPARATOR = "// -----"
 
@@ -32,7 +35,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="scaledmm-opt", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("file", metavar="FILE", nargs="?", default="-", help="MLIR text (default: standard input)")
+    source = "MLIR text, or a folder that `compile --stop-after` wrote (default: standard input)"
+    parser.add_argument("source", metavar="SOURCE", nargs="?", default="-", help=source)
     parser.add_argument("-o", "--output", metavar="OUT", type=Path, help="where to write (default: standard output)")
     parser.add_argument("--split-input-file", action="store_true", help=f"treat the parts between `{_SEPARATOR}` apart")
     parser.add_argument(
@@ -48,17 +52,21 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from scaledmm.importer.dialect.mlir_text import decoded
+    from scaledmm.importer.dialect.mlir_text import decoded, parse
+    from scaledmm.runtime.artifact.manifest import PROGRAM
     from scaledmm.runtime.artifact.staging import replacing_file
 
-    options = dataclasses.replace(common.options(arguments), decode_entry=True)  # for the pass of that name
-    name = "<stdin>" if arguments.file == "-" else arguments.file
-    text = decoded(sys.stdin.buffer.read() if arguments.file == "-" else Path(name).read_bytes(), name)
+    stopped = common.stopped(arguments)
+    options = common.options(arguments, stopped)
+    options = dataclasses.replace(options, decode_entry=options.decode_entry or not stopped)  # for that pass
+    source = Path(arguments.source, PROGRAM) if stopped else arguments.source
+    name = "<stdin>" if source == "-" else str(source)
+    text = decoded(sys.stdin.buffer.read() if arguments.source == "-" else Path(name).read_bytes(), name)
     outputs, status = [], 0
     for part in _parts(text) if arguments.split_input_file else [text]:
         output, faults, failure = "", [], 0
         try:
-            output = _transformed(part, name, arguments, options)
+            output = _transformed(stopped.program if stopped else parse(part, name), arguments, options)
         except (InputError, InvalidProgramError, UnsupportedProgramError) as error:
             faults, failure = _diagnostics(error, name), error._exit_status
         if arguments.verify_diagnostics:
@@ -85,10 +93,9 @@ def _parts(text: str) -> Iterator[str]:
         lines += part.count("\n")
 
 
-def _transformed(text: str, name: str, arguments: argparse.Namespace, options: Options) -> str:
+def _transformed(program: Program, arguments: argparse.Namespace, options: Options) -> str:
     from scaledmm.importer.dialect import mlir_text
 
-    program = mlir_text.parse(text, name)
     with program.editing():
         for entry in arguments.passes or ():
             entry.run(program, options)

@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     from scaledmm.comparison.report import as_json
     from scaledmm.driver import pipeline
 
-    tosa_op = arm.chosen_op(arguments.tosa_op or arguments.tosa, arguments.target, arguments.kernels)
+    tosa_op = arm.chosen_op(arguments.tosa_op or arguments.tosa, arguments.target or "cpu", options.kernels)
     options = dataclasses.replace(options, fuses_b=not tosa_op)
     program = loaded(source) if isinstance(source, Path) else None  # a checkpoint comes as a trace
     trace = pipeline.trace(program or source, options)

@@ -11,6 +11,7 @@ from scaledmm.errors import InputError
 TOSA_OPS = ("matmul_t_block_scaled", "matmul_t")  # what emitted TOSA is built on: the usual op, or its successor
 # What the passes make: a compiled folder, the TOSA of the whole program, or that of its matmuls alone.
 FOLDER, PROGRAM, MATMULS = GOALS = "folder", "program", "matmuls"
+STAGES = ("torch", "described", "tosa", "bytes", "kernels", "iree")  # those of the table of passes
 KERNELS = ("tuned", "portable")
 V1_SCALES = ("swizzled", "unswizzled")
 
@@ -21,6 +22,7 @@ class Options:
     kernels: str = "tuned"
     v1_scales: str | None = None  # the layout of the block scales of `aten._scaled_mm`, which cannot name its own
     dump_dir: Path | None = field(default=None, compare=False)  # it changes no result, and so no cache key
+    stop_after: str | None = field(default=None, compare=False)  # a stage, whose IR is written in place of a module
     decode_entry: bool = False  # whether calls whose dynamic sizes are all 1 get a function of their own
     verify_passes: bool = True  # whether IREE verifies its IR after each of its passes, as well as on reading it
     fuses_b: bool = True  # whether a CPU's kernel may take in the quantiser of B; emitted TOSA has only A's

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import json
 import os
 from pathlib import Path
 
 from scaledmm.core import documents
+from scaledmm.core.options import STAGES
 from scaledmm.errors import InputError
-from scaledmm.importer.dialect.mlir_text import printed
+from scaledmm.importer.dialect.mlir_text import of_stage
 from scaledmm.ir.program import Program
 from scaledmm.runtime.artifact import safetensors, staging
 
@@ -19,11 +19,11 @@ _RECORD = ".scaledmm-dumps.json"  # the hash of each dump in the folder
 
 class Dumps:
     def __init__(self, program: Program, folder: Path | None) -> None:
-        self._program, self._folder, self._numbers = program, folder, itertools.count(1)
+        self._program, self._folder = program, folder
 
-    def __call__(self, stage: str, generic: bool = False) -> None:
+    def __call__(self, stage: str) -> None:
         if self._folder is not None:
-            _keep(self._folder, {f"{next(self._numbers)}-{stage}.mlir": printed(self._program, generic).encode()})
+            _keep(self._folder, {f"{STAGES.index(stage) + 1}-{stage}.mlir": of_stage(self._program, stage).encode()})
 
     def collect(self, scratch: Path) -> None:
         """Takes the files that IREE dumped there. It would itself overwrite anything."""

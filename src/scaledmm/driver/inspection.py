@@ -6,8 +6,9 @@ import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any
 
-from scaledmm.core.options import Options
-from scaledmm.driver import pipeline
+from scaledmm.core.options import STAGES, Options
+from scaledmm.driver import passes, pipeline
+from scaledmm.driver.stopped import Stopped
 from scaledmm.importer.tosa import describe_tosa_calls
 from scaledmm.ir import dialect
 from scaledmm.ir.bindings import mlir
@@ -54,6 +55,13 @@ def rows(source: Source, options: Options) -> list[dict[str, Any]]:
             next(refused) if operation.name == _STAND_IN else row(operation)
             for operation in program.operations(*registry.BY_IR_NAME, _STAND_IN)
         ]
+
+
+def rows_after(found: Stopped) -> list[dict[str, Any]]:
+    """Of a compile that stopped after a later stage than the first, as its compiled folder will have them."""
+    for stage in STAGES[STAGES.index(found.stage) + 1 : -1]:
+        passes.run_stage(stage, found.program, found.options)
+    return found.program.calls
 
 
 def _described_call(operation: mlir.Operation) -> Call:

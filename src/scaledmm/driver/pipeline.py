@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 
-from scaledmm.core.options import Options
+from scaledmm.core.options import STAGES, Options
 from scaledmm.core.signature import MAIN
-from scaledmm.driver import iree_compile, passes
+from scaledmm.driver import iree_compile, passes, stopped
 from scaledmm.driver.dumps import Dumps
+from scaledmm.errors import InputError
 from scaledmm.formats.recipes import UNQUANTISED
 from scaledmm.importer.dialect import mlir_text
 from scaledmm.ir.program import Program
@@ -42,15 +43,25 @@ def read(source: Source, options: Options, keeps: IsCore | None = None) -> Progr
     Torch ops are decomposed until `keeps` holds for them: by default, until IREE can be given them.
     """
     keeps = keeps or (lambda call: compiles(call, options))
+    if isinstance(source, Path) and folder.is_stopped(source):
+        if (found := stopped.read(source)).stage != STAGES[0]:
+            raise InputError(f"{source} stopped after the stage {found.stage}; for this, stop after {STAGES[0]}")
+        return _admitted(found.program, options, keeps)
     if is_mlir(source):
-        program = mlir_text.read(source)
-        with program.editing():
-            admit(program, keeps)
-    else:
-        from scaledmm.importer import fx  # imports torch, which MLIR sources can do without
+        return _admitted(mlir_text.read(source), options, keeps)
+    from scaledmm.importer import fx  # imports torch, which MLIR sources can do without
 
-        program = fx.to_program(traces(source, options), keeps)
-    passes.run_stage("torch", program, options)
+    program = fx.to_program(traces(source, options), keeps)
+    passes.run_stage(STAGES[0], program, options)
+    return program
+
+
+def _admitted(program: Program, options: Options, keeps: IsCore) -> Program:
+    """A first stage that may hold any op, as a file may."""
+    with program.editing():
+        admit(program, keeps)
+    for entry in passes.STAGES[STAGES[0]]:
+        entry.run(program, options)
     return program
 
 
@@ -90,16 +101,19 @@ def build(
     output: Path,
     extra_files: Mapping[str, Path] = {},
     compile_module: Callable[[Program, Options, Path], Path] = iree_compile.compile_module,
+    after: str = STAGES[0],
 ) -> None:
-    """Compiles what `read` returned into the folder `output`."""
+    """Compiles what `read` returned, or what a later stage left, into the folder `output`."""
     staging.check_destination(output, extra_files)
-    first, *later = passes.STAGES
     with program.editing(), tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
         dump = Dumps(program, options.dump_dir)
-        dump(first)
-        for stage in later:
-            passes.run_stage(stage, program, options)
-            dump(stage, generic=stage == later[-1])  # so that iree-compile reads the last
+        for stage in STAGES[STAGES.index(after) :]:
+            if stage != after:
+                passes.run_stage(stage, program, options)
+            dump(stage)
+            if stage == options.stop_after:
+                stopped.write(stopped.Stopped(stage, program, options, extra_files), output)
+                return
         dumped = Path(scratch, "dumps")
         try:
             module = compile_module(
@@ -109,6 +123,15 @@ def build(
             dump.collect(dumped)
         described = extra_files, program.calls, program.state, grids.of_kernels(program)
         folder.write(output, module, program.weights, program.functions, options.target, *described)
+
+
+def resume(found: stopped.Stopped, options: Options, output: Path) -> None:
+    """Goes on from a stage. Only the first serves other options than its own."""
+    if options.stop_after and STAGES.index(options.stop_after) < STAGES.index(found.stage):
+        raise InputError(f"the source is past the stage {options.stop_after} already; start from an earlier one")
+    if found.stage == STAGES[0] and (found.is_edited or options != found.options):
+        _admitted(found.program, options, lambda call: compiles(call, options))
+    build(found.program, options, output, found.extra_files, after=found.stage)
 
 
 def warn_if_unquantised(calls: Iterable[Mapping[str, Any]]) -> None:

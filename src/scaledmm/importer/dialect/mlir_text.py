@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from scaledmm import subprocesses
+from scaledmm.core.options import STAGES
 from scaledmm.errors import InputError
 from scaledmm.importer.dialect.call_sites import ARGUMENTS, EXAMPLE_SHAPES, V1_SWIZZLE
 from scaledmm.ir.bindings import mlir, new_context, within
@@ -27,6 +28,9 @@ _CALLS = re.compile(
       :(?P<types>[^%]*?)->""",
     re.VERBOSE,
 )
+# The names of weights and state. `torch.operator` has an attribute `name` of its own.
+_NAMED = re.compile(r'(?P<op>"scaledmm\.(?:weight|state|state\.load|state\.store)"\([^)]*\) \{)name\b')
+_OPAQUE_NAMED = re.compile(rf'{OPAQUE}\s+(?P<op>"scaledmm\.[a-z.]+"\s*\([^)]*\)\s*\{{\s*)scaledmm\.name\b')
 _UNSIGNED_CAST = re.compile(
     r'(?P<op>"tosa\.cast"\s*\([^)]*\)\s*)<\{(?P<flag>\s*input_unsigned\s*=\s*\w+\s*)\}>(?P<others>\s*\{)?'
 )
@@ -52,7 +56,7 @@ def read(file: Path) -> Program:
 
 def parse(text: str, filename: str) -> Program:
     """Raises InputError, naming `filename` and the line, if the text is not well-formed IR."""
-    text = _in_older_tosa(_with_opaque_calls(text))
+    text = _in_older_tosa(_with_opaque_calls(_OPAQUE_NAMED.sub(r"\g<op>name", text)))
     with within(new_context()):
         try:
             module = mlir.Module.parse(text)
@@ -82,6 +86,19 @@ def printed(program: Program, generic: bool = False, locations: bool = False) ->
         print_generic_op_form=generic, enable_debug_info=locations, assume_verified=has_calls
     )
     return str(asm).rstrip("\n") + "\n"
+
+
+def of_stage(program: Program, stage: str, locations: bool = False) -> str:
+    """The first is for `torch-mlir-opt`, so what that would refuse is a `torch.operator`. The last is for IREE."""
+    text = printed(program, stage == STAGES[-1], locations)
+    if stage != STAGES[0]:
+        return text
+    text = _NAMED.sub(rf"{OPAQUE} \g<op>scaledmm.name", text)
+    try:
+        program.module.operation.verify()
+    except mlir.MLIRError:
+        return _with_opaque_calls(text)
+    return text
 
 
 def _with_opaque_calls(text: str) -> str:

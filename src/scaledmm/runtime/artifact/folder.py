@@ -15,8 +15,17 @@ from scaledmm.core import documents, versions
 from scaledmm.core.signature import Function, TensorSpec
 from scaledmm.core.weights import Weight
 from scaledmm.errors import InputError
-from scaledmm.runtime.artifact import manifest, safetensors, staging
-from scaledmm.runtime.artifact.manifest import MANIFEST, MODULE, SUGGESTION, WEIGHTS, File, Manifest, Requirements
+from scaledmm.runtime.artifact import manifest, ownership, safetensors, staging
+from scaledmm.runtime.artifact.manifest import (
+    MANIFEST,
+    MODULE,
+    PROGRAM,
+    SUGGESTION,
+    WEIGHTS,
+    File,
+    Manifest,
+    Requirements,
+)
 from scaledmm.targets import Target
 
 PARAMETER_SCOPE = "model"
@@ -82,6 +91,11 @@ def is_model(path: Path) -> bool:
     return module or (record and weights)
 
 
+def is_stopped(path: Path) -> bool:
+    """Whether `path` is the folder of a compile that stopped after a stage."""
+    return PROGRAM in ownership.listed(staging.current(path, MANIFEST))
+
+
 def write(
     folder: Path,
     module: Path,
@@ -97,19 +111,25 @@ def write(
     assert all(map(manifest.is_plain_name, extra_files)) and not {MANIFEST, MODULE, WEIGHTS} & extra_files.keys()
     copied = {MODULE: module, **extra_files}
     with staging.replacing_model(Path(folder), [*copied, WEIGHTS, MANIFEST]) as stage:
-        files = {name: _write(stage / name, [safetensors.map_file(source)]) for name, source in copied.items()}
-        tensors = safetensors.aligned(weights)
-        # The id depends on the data, so the header is written last, into the space left for it.
-        space = len(safetensors.header(tensors, {manifest.ID_KEY: "0" * manifest.ID_LENGTH}))
-        files[WEIGHTS] = _write(stage / WEIGHTS, safetensors.data(tensors), start=space)
-        compile_id = manifest.compile_id(files[MODULE].sha256, files[WEIGHTS].sha256)
-        header = safetensors.header(tensors, {manifest.ID_KEY: compile_id})
-        with (stage / WEIGHTS).open("r+b") as file:
-            file.write(header)
+        files = {name: write_file(stage / name, [safetensors.map_file(source)]) for name, source in copied.items()}
+        files[WEIGHTS], compile_id, header = write_weights(stage / WEIGHTS, weights, files[MODULE])
         needs = Requirements(target.name, cast("Any", target.backend), tuple(sorted(target.features)))
         interface = dict(functions), tuple(calls), tuple(state), dict(launches)
         record = Manifest(compile_id, needs, versions.installed(), files, _sha256(header), *interface)
         (stage / MANIFEST).write_text(record.text())
+
+
+def write_weights(path: Path, weights: Mapping[str, Weight], module: File) -> tuple[File, str, bytes]:
+    """Also gives the id that ties them to their module, and the header that holds it."""
+    tensors = safetensors.aligned(weights)
+    # The id depends on the data, so the header is written last, into the space left for it.
+    space = len(safetensors.header(tensors, {manifest.ID_KEY: "0" * manifest.ID_LENGTH}))
+    written = write_file(path, safetensors.data(tensors), start=space)
+    compile_id = manifest.compile_id(module.sha256, written.sha256)
+    header = safetensors.header(tensors, {manifest.ID_KEY: compile_id})
+    with path.open("r+b") as file:
+        file.write(header)
+    return written, compile_id, header
 
 
 def read(path: Path) -> Folder:
@@ -149,7 +169,7 @@ def _checked_weights(path: Path, contents: safetensors.Contents, record: Manifes
     return archive
 
 
-def _write(path: Path, pieces: Iterable[Any], start: int = 0) -> File:
+def write_file(path: Path, pieces: Iterable[Any], start: int = 0) -> File:
     digest = hashlib.sha256()
     with path.open("wb") as file:
         file.seek(start)

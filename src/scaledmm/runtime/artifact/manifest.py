@@ -16,6 +16,7 @@ from scaledmm.errors import InputError
 FORMAT = "scaledmm"
 FORMAT_VERSION = 3
 MANIFEST, MODULE, WEIGHTS = "manifest.json", "module.vmfb", "weights.safetensors"
+PROGRAM = "program.mlir"  # in place of the module, where a compile stopped after a stage
 ID_KEY, ID_LENGTH = "scaledmm_compile_id", 32  # in the weights' metadata
 _WRONG = "a field is wrong"
 SUGGESTION = "copy the whole folder again, or compile the model again"
@@ -101,6 +102,8 @@ def read(path: Path) -> Manifest:
         raise InputError(f"{error}; {SUGGESTION}") from None
     if document.get("format") != FORMAT:
         raise InputError(f"{path} is not the manifest of a compiled model; give a folder that `scaledmm compile` wrote")
+    if stage := document.get("stage"):
+        raise InputError(f"{path.parent} stopped after the stage {stage}; give it to `scaledmm compile` to finish it")
     version = document.get("format_version")
     if type(version) is int and version > FORMAT_VERSION:
         raise InputError(

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from scaledmm.errors import InputError
 from scaledmm.runtime.artifact import ownership, permissions
-from scaledmm.runtime.artifact.manifest import MANIFEST, MODULE, WEIGHTS
+from scaledmm.runtime.artifact.manifest import MANIFEST, MODULE, PROGRAM, WEIGHTS
 
 _STAGE_PREFIX = ".scaledmm-partial-"
 _COMMITTED = ".scaledmm-committed"
@@ -99,7 +99,8 @@ def check_destination(folder: Path, extra_files: Collection[str] = ()) -> None:
 
 def _check_files(folder: Path, names: Collection[str]) -> None:
     ours, waiting = _compiled_files(folder), (path.name for path in (folder / _COMMITTED).glob("*"))
-    for name in sorted({*names, *waiting} - ours):
+    stopped = ownership.listed(folder / MANIFEST).keys() & {PROGRAM}  # edited IR would lose its weights
+    for name in sorted({*names, *waiting, *stopped} - ours):
         if os.path.lexists(folder / name):
             raise InputError(
                 f"{folder / name} is not part of a compiled model, or was changed since, and is kept; "
