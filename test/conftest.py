@@ -5,12 +5,28 @@ import pytest
 import torch
 from support import expectations
 
+from scaledmm.driver import passes
+
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     """No test reads or fills the user's cache of compiled models."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SCALEDMM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def well_formed_stages():
+    """Any compile may stop after a stage, and only IR that verifies can be read again."""
+    run_stage = passes.run_stage
+
+    def verified(stage, program, options):
+        run_stage(stage, program, options)
+        assert stage == "torch" or program.module.operation.verify()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(passes, "run_stage", verified)
         yield
 
 
