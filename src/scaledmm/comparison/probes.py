@@ -6,15 +6,15 @@ Eager continues from each of these, so the operations between two probes have id
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from scaledmm.comparison import cached, grouped_matmuls, layers, matmuls
 from scaledmm.comparison.expectation import Reference
+from scaledmm.comparison.references import reference_of
 from scaledmm.core import views
 from scaledmm.formats.rules import RULES
 from scaledmm.importer import fusion
@@ -24,16 +24,6 @@ from scaledmm.ir import dialect
 from scaledmm.ops import registry
 from scaledmm.reference import floats
 
-# Each takes a node and the constant nodes, and says how to check the node if it is that op.
-_REFERENCES: Mapping[registry.Op, Callable[[Node, Set[Node]], Reference | None]] = {
-    registry.MATMUL: matmuls.reference_of,
-    registry.GROUPED_MATMUL: grouped_matmuls.reference_of,
-    registry.CACHED_ATTENTION: cached.attention_reference,
-    registry.CAUSAL_CONVOLUTION: cached.convolution_reference,
-    registry.DELTA_RULE: cached.delta_rule_reference,
-    registry.ATTENTION: layers.of_attention,
-    registry.CONVOLUTION: layers.of_convolution,
-}
 _QUANTISE = f"{dialect.QUANTISE}.default"
 # These have one right answer. Adding is not among them, because a compiler may fuse it with a product.
 _EXACT = views.SAME_ORDER.union(
@@ -64,8 +54,7 @@ def choose(trace: Trace) -> Probes:
     nodes, known = live(trace.graph), {node.name for node in trace.exported.graph.nodes}
     placeholders = trace.graph.find_nodes(op="placeholder")
     constant = _following_only(nodes, trace.constants.keys() - trace.state.keys())
-    ops = _REFERENCES.items()
-    references = {node.name: (op, found) for node in nodes for op, find in ops if (found := find(node, constant))}
+    references = {node.name: found for node in nodes if (found := reference_of(node, constant))}
     kernels = [node for node in nodes if node.name in references]
     fused = trace.copy()
     fusion.fuse_quantisers(fused, of_b=True)
