@@ -19,6 +19,7 @@ from scaledmm.core import views
 from scaledmm.formats.rules import RULES
 from scaledmm.importer import fusion
 from scaledmm.importer.exporting import signatures
+from scaledmm.importer.graphs.editing import following_only
 from scaledmm.importer.graphs.trace import Trace
 from scaledmm.ir import dialect
 from scaledmm.ops import registry
@@ -53,7 +54,7 @@ def choose(trace: Trace) -> Probes:
     assert trace.exported is not None
     nodes, known = live(trace.graph), {node.name for node in trace.exported.graph.nodes}
     placeholders = trace.graph.find_nodes(op="placeholder")
-    constant = _following_only(nodes, trace.constants.keys() - trace.state.keys())
+    constant = following_only(nodes, trace.constants.keys() - trace.state.keys())
     references = {node.name: found for node in nodes if (found := reference_of(node, constant))}
     kernels = [node for node in nodes if node.name in references]
     fused = trace.copy()
@@ -63,7 +64,7 @@ def choose(trace: Trace) -> Probes:
     takers = [*kernels, *(node for node in outside if str(node.target) == _QUANTISE)]
     chosen = inexact | {source.name for node in takers for source in _sources(node, known)}
     probed = [node for node in nodes if node.name in chosen & known and (node in kernels or node not in constant)]
-    exact = _following_only([node for node in nodes if node.name not in inexact], constant | set(placeholders))
+    exact = following_only([node for node in nodes if node.name not in inexact], constant | set(placeholders))
     operands: list[Any] = [node.args[0] for node in kernels]
     requantises = any(a not in exact and a.meta["val"].dtype not in floats.HIGH_PRECISION for a in operands)
     requantises |= any(
@@ -97,15 +98,6 @@ def live(graph: Graph) -> list[Node]:
         if not live.isdisjoint(node.users):
             live.add(node)
     return [node for node in graph.nodes if node in live and node.op != "output"]
-
-
-def _following_only(nodes: Sequence[Node], roots: Set[Node]) -> set[Node]:
-    """Those of `nodes` that follow from the roots through `nodes` alone."""
-    found = set(roots)
-    for node in nodes:
-        if node.op != "placeholder" and found.issuperset(node.all_input_nodes):
-            found.add(node)
-    return found
 
 
 def _sources(node: Node, known: Set[str]) -> Iterator[Node]:

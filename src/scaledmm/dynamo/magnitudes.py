@@ -7,7 +7,7 @@ import operator
 from torch.fx import Graph, Node
 
 from scaledmm.core import views
-from scaledmm.importer.graphs.editing import Inserter, aten, example, hint
+from scaledmm.importer.graphs.editing import Inserter, aten, example, family, hint
 
 _SAME_ELEMENTS = views.SAME_ORDER | views.PERMUTATIONS
 
@@ -28,11 +28,7 @@ def shorten(graph: Graph) -> None:
 
 def _behind_views(node: Node) -> Node:
     is_view = getattr(node.target, "is_view", False) and node.target is not aten.view.dtype
-    return _behind_views(node.all_input_nodes[0]) if is_view and _name(node) in _SAME_ELEMENTS else node
-
-
-def _name(node: Node) -> str:
-    return str(getattr(node.target, "_opname", ""))
+    return _behind_views(node.all_input_nodes[0]) if is_view and family(node) in _SAME_ELEMENTS else node
 
 
 def _largest_magnitude(insert: Inserter, x: Node) -> Node:

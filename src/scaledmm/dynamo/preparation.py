@@ -13,7 +13,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from scaledmm.dynamo import magnitudes
 from scaledmm.importer.fusion import swizzle
-from scaledmm.importer.graphs.editing import aten, is_grouped_mm, is_scaled_mm, named_arguments
+from scaledmm.importer.graphs.editing import aten, following_only, is_grouped_mm, is_scaled_mm, named_arguments
 
 _ROOT = re.compile(r"^L\['\w+'\]\.?")
 _A_SIDE, _B_SIDE = ("self",), ("mat2", "scale_b", "bias")
@@ -68,11 +68,7 @@ def input_index(node: Node) -> int | None:
 
 def with_views(graph: Graph, roots: Iterable[Node]) -> set[Node]:
     """The roots, and their views. Anything else that is made from them is made anew on each call."""
-    found = set(roots)
-    for node in graph.nodes:
-        if getattr(node.target, "is_view", False) and found.issuperset(node.all_input_nodes):
-            found.add(node)
-    return found
+    return following_only((node for node in graph.nodes if getattr(node.target, "is_view", False)), roots)
 
 
 def _is_matmul(node: Node) -> bool:

@@ -11,6 +11,7 @@ from torch.export import Dim
 from scaledmm.checkpoints.models.step import Step
 from scaledmm.core.options import Options
 from scaledmm.importer.exporting import export
+from scaledmm.importer.graphs.editing import mutates
 from scaledmm.importer.graphs.trace import Trace
 from scaledmm.runtime.llm import settings
 
@@ -24,13 +25,9 @@ def trace(step: Step, generation: settings.Settings) -> Trace:
     tokens, wanted = {0: Dim("tokens", min=1)}, {0: Dim("wanted", min=1)}
     sizes = [wanted if name == "wanted" else tokens for name in step.input_names]
     exported = export.export(step, inputs[: len(sizes)], None, sizes)
-    traced = export.trace(exported, functional=not any(map(_mutates, exported.graph.nodes)))
+    traced = export.trace(exported, functional=not any(map(mutates, exported.graph.nodes)))
     traced.generation = generation
     return traced
-
-
-def _mutates(node: torch.fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def with_decode_entry(options: Options) -> Options:

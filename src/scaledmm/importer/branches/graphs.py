@@ -11,9 +11,8 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from scaledmm.importer.graphs.editing import aten
+from scaledmm.importer.graphs.editing import SYMBOLIC, aten, mutates
 
-_SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 # Where one of these keeps the shape it does nothing, and export records it only at some sizes.
 _OPTIONAL = aten.alias.default, aten.contiguous.default, aten.slice.Tensor, aten.expand.default
 
@@ -39,7 +38,7 @@ def _input_sizes(exported: ExportedProgram) -> list[int | torch.SymInt]:
 
 
 def _expression(value: Any) -> sympy.Basic:
-    return value.node.expr if isinstance(value, _SYMBOLIC) else sympy.Integer(value)
+    return value.node.expr if isinstance(value, SYMBOLIC) else sympy.Integer(value)
 
 
 def _weight_names(exported: ExportedProgram) -> list[str | None]:
@@ -66,7 +65,7 @@ def _outline(module: GraphModule, substitutions: Mapping[sympy.Basic, sympy.Basi
             return item.dtype, [spelled(size) for size in item.shape]
         return (
             str(sympy.expand(sympy.sympify(item.node.expr.xreplace(substitutions))))
-            if isinstance(item, _SYMBOLIC)
+            if isinstance(item, SYMBOLIC)
             else repr(item)
         )
 
@@ -75,7 +74,7 @@ def _outline(module: GraphModule, substitutions: Mapping[sympy.Basic, sympy.Basi
         if node.op == "get_attr":
             inner = getattr(module, node.target)
             step: object = _outline(inner, substitutions) if isinstance(inner, GraphModule) else object()
-        elif node.op != "output" and not isinstance(value, torch.Tensor | tuple | list) and not _writes(node):
+        elif node.op != "output" and not isinstance(value, torch.Tensor | tuple | list) and not mutates(node):
             continue
         elif node.target in _OPTIONAL and source in places and spelled(source.meta["val"]) == spelled(value):
             places[node] = places[source]
@@ -85,7 +84,3 @@ def _outline(module: GraphModule, substitutions: Mapping[sympy.Basic, sympy.Basi
         places[node] = len(steps)
         steps.append(step)
     return steps
-
-
-def _writes(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable

@@ -25,7 +25,7 @@ from scaledmm.importer.decompositions import (  # noqa: F401
 from scaledmm.importer.decompositions.recorder import Recorder
 from scaledmm.importer.decompositions.rules import RefusedError, own_rule, rules_for
 from scaledmm.importer.decompositions.sizes import Sizes, spell_in_aten
-from scaledmm.importer.graphs.editing import aten, has_kernels, named_arguments
+from scaledmm.importer.graphs.editing import aten, has_kernels, mutates, named_arguments
 from scaledmm.importer.graphs.origins import origin_of
 from scaledmm.importer.graphs.trace import Trace
 from scaledmm.ir.bindings import new_context
@@ -135,9 +135,8 @@ def _foreign_types(node: Node) -> Iterator[str]:
 def _erase_unused(nodes: list[Node]) -> None:
     for node in reversed(nodes):
         is_check = getattr(node.target, "_opname", "").startswith(("_assert_scalar", "_assert_async"))
-        writes = isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
         is_computed = node.op in ("call_function", "get_attr")
-        if is_computed and not (node.users or node._erased or is_check or writes or _is_own(node)):
+        if is_computed and not (node.users or node._erased or is_check or mutates(node) or _is_own(node)):
             node.graph.erase_node(node)
 
 

@@ -16,8 +16,8 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from scaledmm.importer.decompositions.sizes import SYMBOLIC, Sizes
-from scaledmm.importer.graphs.editing import Inserter, aten, replace_uses
+from scaledmm.importer.decompositions.sizes import Sizes
+from scaledmm.importer.graphs.editing import SYMBOLIC, Inserter, aten, replace_uses
 from scaledmm.importer.graphs.trace import Constant, Trace
 
 # The sizes of these ops' results depend on comparisons. Other ops compare sizes only to check them, or for strides.

@@ -14,9 +14,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.utils._pytree import tree_any, tree_map_only
 
 from scaledmm.importer.decompositions.rules import RefusedError
-from scaledmm.importer.graphs.editing import Inserter, aten, replace_uses
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+from scaledmm.importer.graphs.editing import SYMBOLIC, Inserter, aten, replace_uses
 
 # By the names of the classes in which PyTorch keeps expressions.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {

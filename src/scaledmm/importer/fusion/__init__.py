@@ -20,6 +20,7 @@ from scaledmm.importer.graphs.editing import (
     Inserter,
     aten,
     example,
+    following_only,
     is_grouped_mm,
     is_scaled_mm,
     named_arguments,
@@ -35,9 +36,11 @@ def fuse_quantisers(trace: Trace, of_b: bool = False) -> None:
     """
     workarounds.rewrite(trace)
     keep_weights_quantised(trace)
-    fused, swizzled_rows, varying = False, set[Size](), _varying(trace) if of_b else set()
+    fused, swizzled_rows = False, set[Size]()
+    constant = following_only(trace.graph.nodes, trace.constants.keys() - trace.state.keys())
     for node in [node for node in trace.graph.nodes if is_scaled_mm(node) or is_grouped_mm(node)]:
-        b = recognise_b(trace, node) if is_scaled_mm(node) and named_arguments(node)["mat2"] in varying else None
+        takes_b = of_b and is_scaled_mm(node) and named_arguments(node)["mat2"] not in constant
+        b = recognise_b(trace, node) if takes_b else None
         if a := recognise(trace, node):
             _fuse(node, a)
             fused = True
@@ -50,15 +53,6 @@ def fuse_quantisers(trace: Trace, of_b: bool = False) -> None:
         _erase_unused(trace)
     if swizzled_rows:
         guards.lift_row_guards(trace, swizzled_rows)
-
-
-def _varying(trace: Trace) -> set[Node]:
-    """The nodes that follow from an input or from state."""
-    found = set(trace.graph.find_nodes(op="placeholder")) - (trace.constants.keys() - trace.state.keys())
-    for node in trace.graph.nodes:
-        if not found.isdisjoint(node.all_input_nodes):
-            found.add(node)
-    return found
 
 
 def _quantised(insert: Inserter, found: Quantised) -> tuple[Node, Node]:

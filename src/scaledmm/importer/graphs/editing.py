@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from scaledmm.reference import eager
 
 aten = torch.ops.aten
 V1, V2 = eager.V1, eager.V2
+SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 _PROVENANCE = ("stack_trace", "nn_module_stack")
 _SPELLINGS = {
     "__and__": "bitwise_and",
@@ -42,6 +43,19 @@ def is_scaled_mm(node: Node) -> bool:
 def is_grouped_mm(node: Node) -> bool:
     """Whether it is one of PyTorch's grouped matmuls."""
     return registry.of_target(node.target) is registry.GROUPED_MATMUL and str(node.target).startswith("aten.")
+
+
+def mutates(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def following_only(nodes: Iterable[Node], roots: Iterable[Node]) -> set[Node]:
+    """The roots, and those of `nodes` that follow from them through `nodes` alone."""
+    found = set(roots)
+    for node in nodes:
+        if node.op != "placeholder" and found.issuperset(node.all_input_nodes):
+            found.add(node)
+    return found
 
 
 def example(node: Node) -> torch.Tensor:

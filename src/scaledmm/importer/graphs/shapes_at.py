@@ -16,8 +16,8 @@ from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from scaledmm import patches
+from scaledmm.importer.graphs.editing import SYMBOLIC
 
-_SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 _FAKE = FakeTensorMode()
 
 
@@ -25,7 +25,7 @@ def symbols_of(node: Node) -> set[str]:
     """Those in the shapes that the node takes and gives."""
     values = pytree.tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
     sizes = [size for value in values for size in (value.shape if isinstance(value, torch.Tensor) else [value])]
-    return {symbol.name for size in sizes if isinstance(size, _SYMBOLIC) for symbol in size.node.expr.free_symbols}
+    return {symbol.name for size in sizes if isinstance(size, SYMBOLIC) for symbol in size.node.expr.free_symbols}
 
 
 def keeps_its_shape(node: Node, sizes: Mapping[str, int]) -> bool | None:
@@ -34,7 +34,7 @@ def keeps_its_shape(node: Node, sizes: Mapping[str, int]) -> bool | None:
         return True
 
     def number(traced: Any) -> Any:
-        if not isinstance(traced, _SYMBOLIC):
+        if not isinstance(traced, SYMBOLIC):
             return traced
         expression = traced.node.expr
         return traced.node.pytype(

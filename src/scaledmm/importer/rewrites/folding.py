@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -60,7 +60,7 @@ class _Deferred:
 
 
 def fold_constants(trace: Trace) -> None:
-    deferred = _defer(trace)
+    deferred = constant_values(trace)
     first = next(iter(trace.graph.nodes))
     kept = set(trace.state.values())
     for node in reversed(list(trace.graph.nodes)):
@@ -76,13 +76,8 @@ def fold_constants(trace: Trace) -> None:
             trace.graph.erase_node(node)
 
 
-def constant_values(trace: Trace) -> Mapping[Node, Callable[[], torch.Tensor]]:
-    """For each node that depends on constants alone, a function that computes it."""
-    return _defer(trace)
-
-
-def _defer(trace: Trace) -> dict[Node, _Deferred]:
-    """Every node that depends on constants alone. Equal computations share one name."""
+def constant_values(trace: Trace) -> dict[Node, _Deferred]:
+    """For each node that depends on constants alone, a function that computes it. Equal computations share one name."""
     deferred = {
         node: _Deferred(constant.name, constant.identity, Origin(), constant.load, (), {}, _bytes(node))
         for node, constant in trace.constants.items()
