@@ -14,6 +14,7 @@ from scaledmm.driver import emitting
 from scaledmm.errors import InputError, UnsupportedProgramError
 from scaledmm.exporter import reference_model
 from scaledmm.formats import dtypes
+from scaledmm.importer.exporting.snapshots import bytes_of
 from scaledmm.importer.graphs.trace import Trace
 from scaledmm.ops import registry
 
@@ -56,5 +57,5 @@ def run(
 
 
 def _array(tensor: Tensor) -> Array:
-    raw = tensor.contiguous().flatten().view(torch.uint8).numpy()
+    raw = bytes_of(tensor).numpy()
     return raw.view(number_type(dtypes.BY_NAME[dtypes.name_of(tensor.dtype)])).reshape(tensor.shape)

@@ -19,6 +19,7 @@ from scaledmm.driver import pipeline
 from scaledmm.errors import InputError
 from scaledmm.importer import files
 from scaledmm.importer.exporting import originals
+from scaledmm.importer.exporting.snapshots import bytes_of
 from scaledmm.importer.graphs.editing import is_scaled_mm
 from scaledmm.importer.graphs.trace import Trace
 
@@ -43,7 +44,7 @@ def compare_with_original(
     changed = [
         Row("input", spec.name, "changed by the call", tuple(before.shape), math.inf)
         for spec, before, after in zip(trace.signature.inputs, inputs, passed, strict=True)
-        if not torch.equal(_bytes(before), _bytes(after))
+        if not torch.equal(bytes_of(before), bytes_of(after))
     ]
     own = _own_results(trace, program, module, inputs, options.eager_v1_scales)
     rows = _rows(trace, Lockstep(trace, options.eager_v1_scales).outputs(inputs), own)
@@ -70,7 +71,3 @@ def _own_results(
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         raise InputError(f"the original fails on these inputs, inside scaledmm.emulate(): {cause}") from error
     return [leaf.cpu() for leaf in leaves if isinstance(leaf, Tensor)]
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().flatten().view(torch.uint8)

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
+from scaledmm.importer.exporting.snapshots import bytes_of
 from scaledmm.importer.graphs.editing import SYMBOLIC, aten, mutates
 
 # Where one of these keeps the shape it does nothing, and export records it only at some sizes.
@@ -48,9 +49,7 @@ def _weight_names(exported: ExportedProgram) -> list[str | None]:
 def _is_same_constant(first: Any, second: Any) -> bool:
     """A tensor that the call makes from Python numbers is a new constant in each export."""
     plain = type(first) is type(second) is torch.Tensor and first.dtype == second.dtype
-    return first is second or (
-        plain and torch.equal(first.flatten().view(torch.uint8), second.flatten().view(torch.uint8))
-    )
+    return first is second or (plain and torch.equal(bytes_of(first), bytes_of(second)))
 
 
 def _outline(module: GraphModule, substitutions: Mapping[sympy.Basic, sympy.Basic]) -> list[object]:

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 
 from scaledmm.core.signature import Signature
 from scaledmm.importer.exporting import originals
+from scaledmm.importer.exporting.snapshots import bytes_of
 from scaledmm.reference import floats
 
 _FLOAT32_NOISE = 2.0**-16  # of sums in another order
@@ -65,7 +66,7 @@ def _is_close(got: Any, expected: Any) -> bool:
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
         return False
     if expected.dtype not in (*floats.HIGH_PRECISION, torch.float64):
-        return torch.equal(*(each.contiguous().flatten().view(torch.uint8) for each in (got, expected)))
+        return torch.equal(bytes_of(got), bytes_of(expected))
     precision = max(torch.finfo(expected.dtype).eps, _FLOAT32_NOISE)
     typical = float(expected.double().nan_to_num(0, 0, 0).abs().nanmedian().nan_to_num(0))
     return torch.allclose(got.double(), expected.double(), 2 * precision, precision * typical, equal_nan=True)

@@ -127,13 +127,13 @@ class _Copy:
 
     def __init__(self, array: Any, values: bool) -> None:
         self._memory = array.data if isinstance(array, Tensor) else array
-        self._values = _bytes(array).clone() if values else None
+        self._values = bytes_of(array).clone() if values else None
 
     def equals(self, other: _Copy) -> bool:
         if self._memory.shape != other._memory.shape:
             return False
         if self._values is None or other._values is None:
-            return self._memory.is_set_to(other._memory) or torch.equal(_bytes(self._memory), _bytes(other._memory))
+            return self._memory.is_set_to(other._memory) or torch.equal(bytes_of(self._memory), bytes_of(other._memory))
         return torch.equal(self._values, other._values)
 
     def differs(self, array: Any) -> bool:
@@ -152,7 +152,7 @@ class _Copy:
         return isinstance(array, Tensor) and (array.device != self._memory.device or not array.is_set_to(self._memory))
 
     def _was_written(self) -> bool:
-        return self._values is not None and not torch.equal(self._values, _bytes(self._memory))
+        return self._values is not None and not torch.equal(self._values, bytes_of(self._memory))
 
 
 def _is_dense(array: Any) -> bool:
@@ -162,7 +162,8 @@ def _is_dense(array: Any) -> bool:
     return dense and not (array.is_meta or array.is_quantized or array.is_conj()) and array.numel() > 0
 
 
-def _bytes(array: Any) -> Tensor:
+def bytes_of(array: Any) -> Tensor:
+    """Of a tensor or a NumPy array, in row-major order."""
     if isinstance(array, np.ndarray):
         return torch.from_numpy(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
     flat = array.detach().contiguous().flatten()
