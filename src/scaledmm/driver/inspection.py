@@ -20,7 +20,7 @@ from scaledmm.lowering.describing import layers
 from scaledmm.lowering.torch.table import row_of
 from scaledmm.ops import registry
 from scaledmm.verifiers import examine, verify
-from scaledmm.verifiers.verdicts import Call, valid_call
+from scaledmm.verifiers.findings import Call, valid_call
 
 if TYPE_CHECKING:
     from scaledmm.driver.pipeline import Source

@@ -6,8 +6,7 @@ from typing import Any
 
 from scaledmm.ir.program import Program
 from scaledmm.verifiers import grouped_matmuls, matmuls
-from scaledmm.verifiers.findings import Finding, refuse, require_valid
-from scaledmm.verifiers.verdicts import Call
+from scaledmm.verifiers.findings import Call, Finding, refuse, require_valid
 
 __all__ = ["Call", "examine", "require_valid", "verify"]
 

@@ -13,11 +13,10 @@ from scaledmm.formats.scale_shapes import shape_text
 from scaledmm.importer.dialect.grouped_sites import GroupedSite, read_grouped_sites
 from scaledmm.ir.program import Program, origin
 from scaledmm.ops.grouped_matmul import UNSCALED
-from scaledmm.verifiers import limits, verdicts
-from scaledmm.verifiers.findings import Finding
+from scaledmm.verifiers import limits, matmuls
+from scaledmm.verifiers.findings import Call, Finding, Verdict
 from scaledmm.verifiers.grouped_rules import RULES, of_one_group
 from scaledmm.verifiers.rules import Faults, pair_of, swizzle_name
-from scaledmm.verifiers.verdicts import Call, Verdict
 
 
 def examine(program: Program) -> list[Finding[GroupedSite]]:
@@ -26,7 +25,7 @@ def examine(program: Program) -> list[Finding[GroupedSite]]:
 
 def operands_of(site: GroupedSite) -> tuple[Operand, Operand] | None:
     if site.op != UNSCALED:
-        return verdicts.operands_of(site.call)
+        return matmuls.operands_of(site.call)
     element = site.call.a.operand.dtype
     return (Operand(element), Operand(element)) if element in HIGH_PRECISION else None
 

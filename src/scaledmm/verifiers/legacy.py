@@ -16,7 +16,8 @@ from scaledmm.verifiers.rules import Faults
 def with_recipe(site: Site) -> Site:
     """The call as the shared rules should see it. Float32 scales are left out: their shapes chose the recipe."""
     possible = possible_recipes(site)
-    if has_fp4_operand(site) and (candidates := recipes_of_dtype(site)) and _scale_elements(site) == {F32.mlir}:
+    has_float_scales = {scale.element for scale in site.scales} == {F32.mlir}
+    if has_fp4_operand(site) and has_float_scales and (candidates := recipes_of_dtype(site)):
         possible = (possible or candidates)[:1]  # U1 or U2, whatever the sizes are
     if len(possible) != 1:
         return site
@@ -26,16 +27,11 @@ def with_recipe(site: Site) -> Site:
     return replace(site, a=replace(site.a, scales=None), b=replace(site.b, scales=None))
 
 
-def _scale_elements(site: Site) -> set[str | None]:
-    return {scale.element for side in site.sides for scale in side.scales or ()}
-
-
 def invalid(site: Site) -> Faults:
-    scales = [scale for side in site.sides for scale in side.scales or ()]
     if not recipes_of_dtype(site):
         yield (
             "R7: the scales of _scaled_mm must be both float32, both float8_e8m0fnu (MX) or both float8_e4m3fn "
-            f"(NVFP4), but scale_a is {scales[0].dtype_name} and scale_b is {scales[1].dtype_name}"
+            f"(NVFP4), but scale_a is {site.scales[0].dtype_name} and scale_b is {site.scales[1].dtype_name}"
         )
     elif not possible_recipes(site) and not has_fp4_operand(site):
         yield _no_recipe_fits(site.with_example_shapes())
@@ -47,7 +43,7 @@ def invalid(site: Site) -> Faults:
 
 
 def _no_recipe_fits(site: Site) -> str:
-    given = " and ".join(shape_text(scale.shape) for side in site.sides for scale in side.scales or ())
+    given = " and ".join(shape_text(scale.shape) for scale in site.scales)
     sizes = sizes_text({"M": site.a.rows, "N": site.b.rows, "K": site.k})
     choices = "; ".join(_choice_text(recipe, site) for recipe in recipes_of_dtype(site))
     return f"R9: scales of {given} fit no recipe of _scaled_mm ({sizes}). It takes: {choices}"

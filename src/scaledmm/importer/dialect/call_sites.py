@@ -102,6 +102,10 @@ class Site:
         return self.a, self.b
 
     @property
+    def scales(self) -> list[Tensor]:
+        return [scale for side in self.sides for scale in side.scales or ()]
+
+    @property
     def is_v1(self) -> bool:
         return self.v1_swizzle is not None
 

@@ -54,10 +54,9 @@ def _swizzle(site: Site, v1_scales: str | None) -> int | None:
 
 
 def _can_upgrade(site: Site, recipe: LegacyRecipe) -> bool:
-    scales = [scale for side in site.sides for scale in side.scales or ()]
     if site.k is None and (not site.has_dynamic_k or recipes.BLOCK_128X128 in (recipe.a, recipe.b)):
         return False
-    if any(scale.shape is None or scale.element is None or scale.mutable for scale in scales):
+    if any(scale.shape is None or scale.element is None or scale.mutable for scale in site.scales):
         return False
     if "scale_result" in site.not_literal or (has_fp4_operand(site) and not recipe.a.swizzles):
         return False

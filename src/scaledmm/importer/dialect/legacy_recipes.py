@@ -49,7 +49,7 @@ LEGACY_RECIPES = (
 
 
 def recipes_of_dtype(site: Site) -> list[LegacyRecipe]:
-    given = {scale.element for side in site.sides for scale in side.scales or ()} - {None}
+    given = {scale.element for scale in site.scales} - {None}
     return [recipe for recipe in LEGACY_RECIPES if given <= {recipe.a.scale.dtype.mlir}]
 
 
@@ -79,6 +79,6 @@ def _fits(recipe: LegacyRecipe, site: Site) -> bool:
 
 def _is_certain(recipe: LegacyRecipe, site: Site) -> bool:
     """Whether a recipe that may fit does fit, whatever the unknown sizes are."""
-    scales = [scale for side in site.sides for scale in side.scales or ()]
-    shapes = [need.shape for need in recipe.needs(site)] + [scale.shape for scale in scales]
-    return all(scale.element for scale in scales) and all(shape is not None and None not in shape for shape in shapes)
+    shapes = [need.shape for need in recipe.needs(site)] + [scale.shape for scale in site.scales]
+    is_static = all(shape is not None and None not in shape for shape in shapes)
+    return is_static and all(scale.element for scale in site.scales)

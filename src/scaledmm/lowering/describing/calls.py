@@ -16,7 +16,6 @@ from scaledmm.ir.values import Value
 from scaledmm.lowering.describing.deferred import check_at_run_time, replace_result
 from scaledmm.ops.matmul import Matmul, Role
 from scaledmm.verifiers import matmuls, require_valid
-from scaledmm.verifiers.verdicts import operands_of
 
 
 def describe_calls(program: Program) -> None:
@@ -32,7 +31,7 @@ def describe_calls(program: Program) -> None:
 
 
 def _describe(program: Program, operation: mlir.Operation, site: Site) -> None:
-    operands, k, scales_a, scales_b = operands_of(site), site.k, site.a.scales, site.b.scales
+    operands, k, scales_a, scales_b = matmuls.operands_of(site), site.k, site.a.scales, site.b.scales
     assert operands and scales_a and scales_b and site.out_element
     arguments = {Role.A: site.a.operand.value, Role.B: transposed(program, site.b.operand.value)}
     arguments |= zip((Role.A_SCALE, Role.A_GLOBAL), (scale.value for scale in scales_a), strict=False)
