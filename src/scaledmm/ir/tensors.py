@@ -150,9 +150,9 @@ def with_rows(target: Value, start: Size, source: Value) -> Value:
     return emit("flow.tensor.update", operands, target.type, operandSegmentSizes=segments(*map(len, groups)))
 
 
-def scatter(target: Value, indices: Value, rows: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """`target` with `combine(new, old)` in the rows at the distinct int32 `indices` [n, 1]. IREE does this in place."""
-    attributes = {"dimension_map": mlir.DenseI64ArrayAttr.get([0]), "unique_indices": True}
+def scatter(target: Value, indices: Value, rows: Value, combine: Callable[..., Value], distinct: bool = True) -> Value:
+    """`target` with `combine(new, old)` in the rows at the `indices` [n, 1]. IREE does this in place."""
+    attributes = {"dimension_map": mlir.DenseI64ArrayAttr.get([0]), "unique_indices": distinct}
     operation = create("iree_linalg_ext.scatter", [rows, indices, target], [target.type], regions=1, **attributes)
     elements = [target.type.element] * 2
     fill_region(operation.regions[0], elements, lambda new, old: [combine(new, old)], "iree_linalg_ext.yield")

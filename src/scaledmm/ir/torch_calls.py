@@ -9,7 +9,7 @@ from scaledmm.formats.dtypes import DType
 from scaledmm.formats.scale_shapes import Shape
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import operands, producer, results
-from scaledmm.ir.torch_ops import LIST, is_none, literal, name_of
+from scaledmm.ir.torch_ops import LIST, is_none, literal, name_of, text
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.values import Value
 
@@ -50,8 +50,8 @@ def _plain(value: Value) -> Any:
         return TensorType((), None) if type.shape is None else TensorType(type.shape, type.dtype)
     if (built := producer(value, LIST)) is not None:
         return list(map(_plain, operands(built)))
-    if (text := producer(value, "torch.constant.str")) is not None:
-        return text.attributes["value"].value
+    if (words := text(value)) is not None:
+        return words
     number = literal(value)
     if number is not None or is_none(value):
         return number

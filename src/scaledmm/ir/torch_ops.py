@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from scaledmm.formats.dtypes import DType
 from scaledmm.formats.scale_shapes import Shape
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, operands, producer
+from scaledmm.ir.program import operands, producer
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.types import I64
 from scaledmm.ir.values import Value, emit
@@ -71,6 +71,11 @@ def integer(value: Value) -> int | None:
     return int(number) if isinstance(number, int) else None
 
 
+def text(value: Value) -> str | None:
+    defined = producer(value, "torch.constant.str")
+    return None if defined is None else str(defined.attributes["value"].value)
+
+
 def is_none(value: Value) -> bool:
     return str(value.raw.type) == "!torch.none"
 
@@ -88,10 +93,6 @@ def family(operation: mlir.Operation) -> str:
     """Such as `add` for `aten.add.Tensor`, and the whole name outside ATen."""
     namespace, _, rest = name_of(operation).partition(".")
     return rest.partition(".")[0] if namespace in ("aten", "prims") else operation.name
-
-
-def of_families(program: Program, families: Collection[str]) -> list[mlir.Operation]:
-    return [operation for operation in program.operations() if family(operation) in families]
 
 
 def torch_int(number: int) -> Value:

@@ -8,9 +8,8 @@ from scaledmm.exporter.rows.powers import is_ordinary, scaled, split
 from scaledmm.formats.dtypes import F32, HIGH_PRECISION, I32, I64, DType
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, operands, results
-from scaledmm.ir.torch_ops import CASTS, dtype_of, family
+from scaledmm.ir.torch_ops import CASTS, dtype_of, family, text
 from scaledmm.kernels.tosa.arithmetic import Numbers, divide_moderate
-from scaledmm.lowering.torch.pointwise import text
 
 EXACT = "scaledmm.exact"  # on an op whose last place decides a later result
 

@@ -23,11 +23,11 @@ from scaledmm.formats.dtypes import BOOL, F32, I64, DType
 from scaledmm.ir import tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import operands
-from scaledmm.ir.torch_ops import dtype_of, family, is_none, items, literal, shape_of, tensor_operands
+from scaledmm.ir.torch_ops import dtype_of, family, is_none, items, literal, shape_of, tensor_operands, text
 from scaledmm.ir.types import I32, tensor
 from scaledmm.ir.values import Value, emit, scalar_attribute
 from scaledmm.kernels.tosa.arithmetic import Numbers
-from scaledmm.lowering.torch.pointwise import axis_of, text
+from scaledmm.lowering.torch.pointwise import axis_of
 
 
 def _computing(count: int, compute: Callable[..., Numbers], rounds_numbers: bool = False) -> Rule:

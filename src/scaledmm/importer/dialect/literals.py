@@ -13,7 +13,7 @@ from scaledmm.ir import dialect
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.literals import LARGEST_INLINE, LiteralReader
 from scaledmm.ir.program import Program, before, operands, origin, replace
-from scaledmm.ir.torch_ops import of_families
+from scaledmm.ir.torch_ops import family
 from scaledmm.ir.torch_types import TorchTensor
 
 
@@ -29,7 +29,7 @@ def hoist_literals(program: Program) -> None:
         if type.dtype.encoding is not None or math.prod(shape) > LARGEST_INLINE:
             elements = reader.read(operation.attributes["value"], type.dtype)
             _make_weight(program, operation, f"literal_{index}", Weight(type.dtype, shape, elements.view))
-    for index, operation in enumerate(of_families(program, views.RESHAPES)):
+    for index, operation in enumerate(each for each in program.operations() if family(each) in views.RESHAPES):
         _fold_view(program, operation, index)
 
 

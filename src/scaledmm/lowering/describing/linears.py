@@ -12,8 +12,8 @@ from scaledmm.formats.operands import Operand, Quantiser, Scale
 from scaledmm.formats.rules import RULES, Rule
 from scaledmm.ir import constants, dialect, tensors
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, before, operands, producer, replace
-from scaledmm.ir.torch_ops import OPAQUE, dtype_of, integer, is_none, literal, name_of, shape_of
+from scaledmm.ir.program import Program, before, operands, replace
+from scaledmm.ir.torch_ops import OPAQUE, dtype_of, integer, is_none, literal, name_of, shape_of, text
 from scaledmm.ir.torch_types import from_builtin, to_builtin
 from scaledmm.ir.types import tensor
 from scaledmm.ir.values import Value
@@ -75,8 +75,8 @@ def _read_weight_only(operation: mlir.Operation) -> _Linear | None:
     if _optional(scales) is None:
         return _Linear(x, weight, _optional(bias))
     scale = Scale(_dtype(scales), integer(block_rows), integer(block_k))
-    name = producer(optional[0], "torch.constant.str") if optional else None
-    rule = None if name is None else RULES[name.attributes["value"].value]
+    name = text(optional[0]) if optional else None
+    rule = None if name is None else RULES[name]
     return _Linear(x, weight, _optional(bias), False, scale, scales, _optional(global_scale), rule)
 
 

@@ -12,7 +12,7 @@ from scaledmm.formats.rules import RULES
 from scaledmm.ir import dialect
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, erase_dead, operands, origin, producer, replace
-from scaledmm.ir.torch_ops import name_of
+from scaledmm.ir.torch_ops import name_of, text
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.values import Value
 from scaledmm.ir.views import viewed
@@ -32,8 +32,7 @@ def read_quantise(operation: mlir.Operation) -> QuantiseCall | None:
     if name_of(operation) != dialect.QUANTISE:
         return None
     x, name, calibration = operands(operation)
-    named, type = producer(name, "torch.constant.str"), TorchTensor.of(x.raw.type)
-    rule = None if named is None else RULES.get(named.attributes["value"].value)
+    rule, type = RULES.get(text(name) or ""), TorchTensor.of(x.raw.type)
     if rule is None or type is None or type.dtype not in HIGH_PRECISION or len(type.shape or ()) != 2:
         message = "scaledmm.quantise takes a float32, bfloat16 or float16 matrix and the name of a known rule"
         raise InvalidProgramError(Diagnostic(origin(operation), message))

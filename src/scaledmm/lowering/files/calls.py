@@ -23,9 +23,8 @@ from scaledmm.formats import dtypes
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import operands, producer
 from scaledmm.ir.torch_calls import TensorType
-from scaledmm.ir.torch_ops import LIST, dtype_of, is_none, literal, name_of, shape_of
+from scaledmm.ir.torch_ops import LIST, dtype_of, is_none, literal, name_of, shape_of, text
 from scaledmm.ir.values import Value
-from scaledmm.lowering.torch.pointwise import text
 
 _KINDS = {"!torch.int": int, "!torch.float": float, "!torch.bool": bool}
 _ENUMERATIONS: dict[str, dict[int, Any]] = {

@@ -21,12 +21,12 @@ from scaledmm.ir import control, dialect
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, is_used, operands, origin, results
 from scaledmm.ir.torch_calls import TensorType, TorchCall
-from scaledmm.ir.torch_ops import LIST, dtype_of, name_of, shape_of, size_of
+from scaledmm.ir.torch_ops import LIST, dtype_of, name_of, shape_of, size_of, text
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.values import Value, attribute, emit
 from scaledmm.lowering.files import calls, sizes
 from scaledmm.lowering.files.calls import Call, Traced
-from scaledmm.lowering.torch.pointwise import number, text
+from scaledmm.lowering.torch.pointwise import number
 
 
 class Decomposer:

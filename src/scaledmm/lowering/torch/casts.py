@@ -26,11 +26,6 @@ def lower_cast(operation: mlir.Operation, source: Value, *_: Value) -> Value:
     return cast(source, type_of(result), shape_of(result))
 
 
-def lower_view(operation: mlir.Operation, source: Value, _: Value) -> Value:
-    result = Value(operation.result)
-    return _view(source, type_of(source), type_of(result), shape_of(result))
-
-
 def convert(element: Value, old: DType, new: DType) -> Value:
     """One stored element as another type, as eager converts it."""
     storage = Type(new.storage)
@@ -66,7 +61,9 @@ def cast(source: Value, new: DType, shape: Shape | None = None) -> Value:
     return pointwise([source], shape, new, lambda element: convert(element, old, new))
 
 
-def _view(source: Value, old: DType, new: DType, shape: Shape) -> Value:
+def lower_view(operation: mlir.Operation, source: Value, _: Value) -> Value:
+    result = Value(operation.result)
+    old, new, shape = type_of(source), type_of(result), shape_of(result)
     narrow, wide = Type(old.storage), Type(new.storage)
     if narrow == wide and shape == shape_of(source):
         return from_builtin(to_builtin(source), tensor_type(shape, new))

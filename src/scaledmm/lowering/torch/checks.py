@@ -177,7 +177,7 @@ class _Checks:
         if self._on_gpu and None in values.type.shape and producer(viewed(values)):
             # IREE would compute them in the same kernel, in shared memory that no dynamic size fits.
             hidden = emit("util.optimization_barrier", [values], values.type)
-            values = emit("flow.tensor.tie_shape", [hidden, *tensors.dynamic(tensors.sizes(values))], values.type)
+            values = tensors.known_as(hidden, tensors.sizes(values))
         elif None in values.type.shape:
             values = tensors.materialised(values)  # or on a CPU's stack
         self._messages.append(message)

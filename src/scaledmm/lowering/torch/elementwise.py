@@ -11,11 +11,11 @@ from scaledmm.formats import dtypes
 from scaledmm.formats.dtypes import BOOL, F32, F64, I8, I16, I32, I64, U8, DType
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import operands, producer
-from scaledmm.ir.torch_ops import dtype_of, family, is_none, literal, name_of, shape_of
+from scaledmm.ir.torch_ops import dtype_of, family, is_none, literal, name_of, shape_of, text
 from scaledmm.ir.values import Value
 from scaledmm.lowering.torch.arithmetic import CONSTANT_POWERS, FORMULAS, HARDWARE, SUBNORMAL_SAFE, Formula
 from scaledmm.lowering.torch.casts import convert
-from scaledmm.lowering.torch.pointwise import computing_type, number, pointwise, text, type_of
+from scaledmm.lowering.torch.pointwise import computing_type, number, pointwise, type_of
 
 KEEPS_SUBNORMALS = "scaledmm.keeps_subnormals"  # an attribute
 _WITH_ALPHA = ("add", "sub", "rsub")

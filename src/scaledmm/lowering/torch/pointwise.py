@@ -11,7 +11,7 @@ from scaledmm.formats.scale_shapes import Shape
 from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.control import enclosing_function, require
-from scaledmm.ir.program import origin, producer, wrap_result
+from scaledmm.ir.program import origin, wrap_result
 from scaledmm.ir.tensors import AXES
 from scaledmm.ir.torch_ops import STRICT_SHAPES, dtype_of, integer, literal, shape_of, tensor_type, torch_int
 from scaledmm.ir.torch_types import from_builtin, to_builtin
@@ -60,11 +60,6 @@ def axis_of(dim: Value, tensor: Value) -> int:
     known = integer(dim)
     assert known is not None
     return known % max(1, len(shape_of(tensor)))
-
-
-def text(value: Value) -> str | None:
-    defined = producer(value, "torch.constant.str")
-    return None if defined is None else str(defined.attributes["value"].value)
 
 
 def pointwise(inputs: Sequence[Value], shape: Shape, dtype: DType, body: Callable[..., Value]) -> Value:

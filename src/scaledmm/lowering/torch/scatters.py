@@ -9,14 +9,13 @@ from collections.abc import Callable, Sequence
 from scaledmm.formats.dtypes import BOOL
 from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.control import fill_region
 from scaledmm.ir.tensors import Size
-from scaledmm.ir.torch_ops import family, literal
+from scaledmm.ir.torch_ops import family, literal, text
 from scaledmm.ir.types import I64, Type
-from scaledmm.ir.values import Value, as_value, create
+from scaledmm.ir.values import Value, as_value
 from scaledmm.lowering.torch import gathers
 from scaledmm.lowering.torch.casts import cast, convert
-from scaledmm.lowering.torch.pointwise import axis_of, computing_type, text, type_of
+from scaledmm.lowering.torch.pointwise import axis_of, computing_type, type_of
 
 Combine = Callable[[Value, Value], Value]
 _COMBINES: dict[str | None, Combine] = {"sum": operator.add, "prod": operator.mul, "amax": Value.max, "amin": Value.min}
@@ -94,19 +93,8 @@ def _scatter(target: Value, depth: int, offsets: Value, values: Value, combine: 
     # and an axis of size 1 keeps each from being dropped.
     width = [math.prod(sizes[depth:]), 1]
     rows = tensors.reshape(target, [math.prod(sizes[:depth]), *width])
-    operation = create(
-        "iree_linalg_ext.scatter",
-        [tensors.reshape(values, [count, *width]), tensors.reshape(offsets, [count, 1]), rows],
-        [rows.type],
-        regions=1,
-        dimension_map=mlir.DenseI64ArrayAttr.get([0]),
-        unique_indices=False,
+    updates, indices = tensors.reshape(values, [count, *width]), tensors.reshape(offsets, [count, 1])
+    rows = tensors.scatter(
+        rows, indices, updates, lambda new, old: combine(old, new) if combine else new, distinct=False
     )
-    elements = [rows.type.element] * 2
-    fill_region(
-        operation.regions[0],
-        elements,
-        lambda new, old: [combine(old, new) if combine else new],
-        "iree_linalg_ext.yield",
-    )
-    return tensors.reshape(Value(operation.result), sizes)
+    return tensors.reshape(rows, sizes)
