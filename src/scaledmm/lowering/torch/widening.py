@@ -8,17 +8,10 @@ from __future__ import annotations
 
 import functools
 
-from scaledmm.formats.dtypes import BF16, E8M0, F16, F32, FP8, I32, SCALAR_TYPES, U8
+from scaledmm.formats.dtypes import BF16, E8M0, F16, F32, FP8, I32, U8
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import before, operands, producer, results
-from scaledmm.ir.torch_ops import (
-    LIST,
-    argument_index,
-    dtype_of,
-    is_none,
-    tensor_operands,
-    torch_int,
-)
+from scaledmm.ir.torch_ops import LIST, dtype_of, tensor_operands
 from scaledmm.ir.values import Value, emit
 from scaledmm.lowering.torch.casts import cast
 from scaledmm.lowering.torch.moves import only_moves
@@ -32,18 +25,11 @@ def widen(operation: mlir.Operation) -> None:
     values = (*tensor_operands(operation), *results(operation))
     if any(dtype_of(value) in WIDER for value in values) and not only_moves(operation):
         with before(operation):
-            _widen_operands(operation)
-        _narrow_results(operation)
-
-
-def _widen_operands(operation: mlir.Operation) -> None:
-    for index, operand in enumerate(operands(operation)):
-        operation.operands[index] = _widened(operand).raw
-    position = argument_index(operation, "dtype")
-    if position is not None and not is_none(operands(operation)[position]):
-        dtype = dtype_of(results(operation)[0])
-        if dtype in WIDER:
-            operation.operands[position] = torch_int(SCALAR_TYPES[WIDER[dtype]]).raw
+            for index, operand in enumerate(operands(operation)):
+                operation.operands[index] = _widened(operand).raw
+        for result in results(operation):
+            if (dtype := dtype_of(result)) in WIDER:
+                retype(result, WIDER[dtype], functools.partial(cast, new=dtype))
 
 
 def _widened(value: Value) -> Value:
@@ -52,10 +38,3 @@ def _widened(value: Value) -> Value:
         return emit(LIST, [_widened(item) for item in operands(built)], value.raw.type)
     dtype = dtype_of(value)
     return cast(value, WIDER[dtype]) if dtype in WIDER else value
-
-
-def _narrow_results(operation: mlir.Operation) -> None:
-    for result in results(operation):
-        dtype = dtype_of(result)
-        if dtype in WIDER:
-            retype(result, WIDER[dtype], functools.partial(cast, new=dtype))
