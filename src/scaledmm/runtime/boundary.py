@@ -78,14 +78,10 @@ class Boundary:
         parts = zip(buffers, taken, all_types, strict=True)
         return [iree.HalBufferView(buffer, shape, types.element) for buffer, (*_, shape), types in parts]
 
-    def wait_for_torch(self) -> None:
-        """Until its stream has written the inputs."""
-        resident.wait_for_torch(self._device)
-
     def to_device(self, value: Any, types: TensorTypes) -> DeviceTensor:
         def copied(taken: Taken) -> DeviceTensor:
             if taken[0] == TORCH_GPU:
-                self.wait_for_torch()
+                resident.wait_for_torch(self._device)
             view = self.view(taken, types, types.byte_count(taken[-1]))
             return resident.copy_of(self._device, view, types, host.is_torch(value))
 

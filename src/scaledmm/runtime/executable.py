@@ -16,7 +16,7 @@ import iree.runtime as iree
 from scaledmm.core import expressions
 from scaledmm.core.signature import FEW_ROWS, Purpose, Signature, TensorSpec
 from scaledmm.errors import DeviceError, InputError
-from scaledmm.runtime import opening, workers
+from scaledmm.runtime import opening, resident, workers
 from scaledmm.runtime.artifact.folder import Folder
 from scaledmm.runtime.artifact.manifest import Manifest
 from scaledmm.runtime.boundary import NUMPY, TORCH_GPU, Boundary, Taken
@@ -133,7 +133,7 @@ class Executable:
         places, _, _, shapes = zip(*taken, strict=True) if taken else ((default_place,), (), (), ())
         plan = callee.plan(shapes)
         if TORCH_GPU in places:
-            boundary.wait_for_torch()
+            resident.wait_for_torch(self._device)  # until its stream has written the inputs
         contexts = self._inline_contexts if plan.times.inline else self._contexts
         with contexts.turn:
             if callee.signature.stateful:

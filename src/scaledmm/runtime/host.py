@@ -50,15 +50,11 @@ class TensorTypes:
         return data.view(self.numpy_dtype).reshape(shape)
 
     def as_torch(self, data: Array, shape: Sequence[int]) -> Any:
-        return as_torch(data, self.torch_dtype, shape)
-
-
-def as_torch(data: Array, dtype: Any, shape: Sequence[int]) -> Any:
-    """A tensor of torch's `dtype` that shares the flat bytes `data`."""
-    torch = sys.modules["torch"]
-    if not len(data):
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.frombuffer(data, dtype=dtype).view(shape)
+        """A tensor that shares the flat bytes `data`."""
+        torch = sys.modules["torch"]
+        if not len(data):
+            return torch.empty(shape, dtype=self.torch_dtype, device="cpu")
+        return torch.frombuffer(data, dtype=self.torch_dtype).view(shape)
 
 
 def is_torch(value: Any) -> bool:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import iree.runtime as iree
 
@@ -45,10 +44,16 @@ def open_device(folder: Folder, threads: int, index: int | None = None) -> devic
     key = (os.getpid(), name, threads if needs.backend == "cpu" else index)  # a forked child has none of our threads
     with _opening:
         if key not in _open:
-            with _naming_failures(needs), workers.configured(threads):
-                iree._binding.disable_leak_checker()
-                kind = devices.Cpu if needs.backend == "cpu" else devices.Device
-                _open[key] = devices.immortal(_open_gpu(name, vendor) if vendor else kind(_create(name, index)))
+            iree._binding.disable_leak_checker()
+            kind = devices.Cpu if needs.backend == "cpu" else devices.Device
+            try:
+                with workers.configured(threads):
+                    _open[key] = devices.immortal(_open_gpu(name, vendor) if vendor else kind(_create(name, index)))
+            except devices.IREE_ERRORS as error:
+                raise DeviceError(
+                    f"the model needs {needs.name}, but no such device was found ({devices.reason(error)}); "
+                    "install its driver, or compile for another target"
+                ) from None
         return _open[key]
 
 
@@ -73,17 +78,6 @@ def _address_in_pool(handle: iree.HalDevice) -> int:
     buffer = devices.immortal(handle.queue_alloca(4, [], [(handle.create_semaphore(0), 1)]))
     structure = int(repr(buffer.ref).rpartition(" ")[2].rstrip(">"), 16)
     return ctypes.c_uint64.from_address(structure + _DEVICE_POINTER_OFFSET).value
-
-
-@contextlib.contextmanager
-def _naming_failures(needs: Requirements) -> Iterator[None]:
-    try:
-        yield
-    except devices.IREE_ERRORS as error:
-        raise DeviceError(
-            f"the model needs {needs.name}, but no such device was found ({devices.reason(error)}); "
-            "install its driver, or compile for another target"
-        ) from None
 
 
 def _check_cpu(needs: Requirements) -> None:

@@ -31,7 +31,8 @@ class Driver(abc.ABC):
 
     title: ClassVar[str]
     libraries: ClassVar[tuple[str, ...]]  # the last is the name that IREE opens
-    prefix: ClassVar[str]  # of its functions' names
+    starter: ClassVar[str]  # the function that starts it
+    counter: ClassVar[str]  # the one that counts its GPUs
 
     def __init__(self, index: int, needed: str) -> None:
         self.index, self._needed = index, needed
@@ -39,8 +40,8 @@ class Driver(abc.ABC):
         if found is None:
             raise DeviceError(f"{needed}, but {self.title} ({self.libraries[0]}) was not found on this machine")
         self.library_name, self._library = found
-        self._call(f"{self.prefix}Init", 0)
-        if index >= (count := self._count()):
+        self._call(self.starter, 0)
+        if index >= (count := self._integer(self.counter)):
             raise DeviceError(f"{needed} as device {index}, but {self.title} shows {count} GPU(s), numbered from 0")
 
     @abc.abstractmethod
@@ -49,9 +50,6 @@ class Driver(abc.ABC):
     @abc.abstractmethod
     def current(self) -> contextlib.AbstractContextManager[None]:
         """Makes this the calling thread's GPU. Afterwards the thread has its own again, which PyTorch also reads."""
-
-    @abc.abstractmethod
-    def _count(self) -> int: ...
 
     def _call(self, name: str, *arguments: Any) -> None:
         if status := getattr(self._library, name)(*arguments):
@@ -64,7 +62,8 @@ class Driver(abc.ABC):
 
 
 class Cuda(Driver):
-    title, libraries, prefix = "NVIDIA's driver", ("libcuda.so.1", "libcuda.so"), "cu"
+    title, libraries = "NVIDIA's driver", ("libcuda.so.1", "libcuda.so")
+    starter, counter = "cuInit", "cuDeviceGetCount"
     _context: ctypes.c_void_p | None = None
 
     def device(self) -> Device:
@@ -97,12 +96,10 @@ class Cuda(Driver):
         if pool:  # a virtual GPU may have no pools
             self._call("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, ctypes.byref(threshold))
 
-    def _count(self) -> int:
-        return self._integer("cuDeviceGetCount")
-
 
 class Hip(Driver):
-    title, libraries, prefix = "ROCm's HIP runtime", ("libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"), "hip"
+    title, libraries = "ROCm's HIP runtime", ("libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so")
+    starter, counter = "hipInit", "hipGetDeviceCount"
 
     def device(self) -> Device:
         properties = ctypes.create_string_buffer(8192)
@@ -119,9 +116,6 @@ class Hip(Driver):
             yield
         finally:
             self._library.hipSetDevice(before)
-
-    def _count(self) -> int:
-        return self._integer("hipGetDeviceCount")
 
 
 BACKENDS: dict[str, type[Cuda | Hip]] = {"cuda": Cuda, "rocm": Hip}
