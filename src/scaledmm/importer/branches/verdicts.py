@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from torch.export import ExportedProgram
@@ -11,6 +10,7 @@ from torch.export import ExportedProgram
 from scaledmm.core import expressions, records
 from scaledmm.core.signature import Region, Signature
 from scaledmm.errors import InputError
+from scaledmm.importer.exporting.dimension_names import with_symbols
 
 _ATTRIBUTE = "_scaledmm_verdicts"  # of a loaded program. One that is derived from it has none, and is checked anew
 
@@ -24,7 +24,8 @@ class Verdicts:
 
     @classmethod
     def of(cls, signature: Signature) -> Verdicts:
-        return cls(signature.traced, signature.other_branches)._renamed(_places(signature))
+        placed = with_symbols(signature, _places(signature))
+        return cls(placed.traced, placed.other_branches)
 
     @classmethod
     def read(cls, text: bytes) -> Verdicts:
@@ -40,17 +41,10 @@ class Verdicts:
         symbols = {place: symbol for symbol, place in _places(signature).items()}
         if not all(expressions.symbols(condition) <= symbols.keys() for condition in self._conditions()):
             raise InputError("the program's checked sizes do not fit its inputs; save it again with its module")
-        own = self._renamed(symbols)
-        return replace(signature, traced=own.traced, other_branches=own.other_branches)
+        return with_symbols(replace(signature, traced=self.traced, other_branches=self.other_branches), symbols)
 
     def _conditions(self) -> list[str]:
         return [condition for region in (*self.traced, *self.other_branches) for condition in region]
-
-    def _renamed(self, names: Mapping[str, str]) -> Verdicts:
-        def renamed(regions: tuple[Region, ...]) -> tuple[Region, ...]:
-            return tuple(tuple(expressions.renamed(condition, names) for condition in region) for region in regions)
-
-        return Verdicts(renamed(self.traced), renamed(self.other_branches))
 
 
 def keep(program: ExportedProgram, verdicts: Verdicts) -> None:

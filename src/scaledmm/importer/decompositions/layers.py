@@ -15,7 +15,7 @@ from scaledmm.importer.decompositions.rules import along, in_float32, rule, trai
 from scaledmm.importer.graphs.editing import aten
 
 
-@rule(aten.matmul)
+@rule(aten.matmul, aten.mv)
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
     """The recorder gives the result its op's shape."""
     if a.dim() == b.dim() == 1:
@@ -38,9 +38,6 @@ def _mm(a: Tensor, b: Tensor) -> Tensor:
 def _product_of_integers(a: Tensor, b: Tensor) -> Tensor:
     dtype = torch.int64 if a.dtype == torch.int64 else torch.int32
     return (a.to(dtype).unsqueeze(-1) * b.to(dtype).unsqueeze(-3)).sum(-2, dtype=dtype)
-
-
-rule(aten.mv)(_matmul)
 
 
 @rule(aten.dot, aten.vdot)

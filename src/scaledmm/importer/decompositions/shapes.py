@@ -52,11 +52,6 @@ def _eye(rows: Any, columns: Any = None, **_: Any) -> Tensor:
     return torch.arange(rows)[:, None] == torch.arange(rows if columns is None else columns)
 
 
-@rule(aten.lift_fresh_copy, aten.lift_fresh, aten.detach_, aten.resolve_conj, aten.resolve_neg, prims.view_of)
-def _same(x: Tensor) -> Tensor:
-    return x
-
-
 @rule(aten._to_copy, aten.to.dtype)
 def _same_type(x: Tensor, dtype: torch.dtype | None = None, *_: Any, **__: Any) -> Any:
     return x if dtype in (None, x.dtype) else NotImplemented
@@ -81,7 +76,8 @@ def _squeeze(x: Tensor, dims: int | Sequence[int] | None = None) -> Tensor:
 
 
 @rule(aten.flatten.using_ints, aten.unflatten.int, aten.view_as, aten.reshape_as, aten.view_copy.default)
-def _reshape(x: Tensor, *_: Any, **__: Any) -> Tensor:
+@rule(aten.lift_fresh_copy, aten.lift_fresh, aten.detach_, aten.resolve_conj, aten.resolve_neg, prims.view_of)
+def _same_elements(x: Tensor, *_: Any, **__: Any) -> Tensor:
     """The recorder gives a result its op's shape."""
     return x
 

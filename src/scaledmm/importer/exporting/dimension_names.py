@@ -25,10 +25,10 @@ def named(signature: Signature, exported: ExportedProgram) -> Signature:
         usable = name.isidentifier() and name.isascii() and not keyword.iskeyword(name)
         if (symbol := in_symbols(source, signature)) in symbols and usable and name not in (*symbols, *names.values()):
             names[symbol] = name
-    return _renamed(signature, names)
+    return with_symbols(signature, names)
 
 
-def _renamed(signature: Signature, names: Mapping[str, str]) -> Signature:
+def with_symbols(signature: Signature, names: Mapping[str, str]) -> Signature:
     def renamed(item: Any) -> Any:
         if isinstance(item, TensorSpec):
             return replace(item, shape=renamed(item.shape))
