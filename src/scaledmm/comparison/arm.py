@@ -15,6 +15,7 @@ from scaledmm.errors import InputError, UnsupportedProgramError
 from scaledmm.exporter import reference_model
 from scaledmm.formats import dtypes
 from scaledmm.importer.exporting.snapshots import bytes_of
+from scaledmm.importer.graphs.editing import outputs_of
 from scaledmm.importer.graphs.trace import Trace
 from scaledmm.ops import registry
 
@@ -43,8 +44,7 @@ def run(
             "the TOSA takes a low-precision input in another form than the program does, so verify cannot pass it on; "
             "quantise it inside the program, or make it a weight"
         )
-    outputs: Any = trace.graph.output_node().args[0]
-    examples = [node.meta["val"] for node in outputs]
+    examples = [node.meta["val"] for node in outputs_of(trace.graph)]
     results = reference_model.run(emitted.text, list(map(_array, inputs)), len(examples))
     rows: list[Mapping[str, Any]] = [
         {"op": registry.of_description(op).name, "layer": layer, "kernel": "TOSA", "sum_error": 0.0, **op.summary()}

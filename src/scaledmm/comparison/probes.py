@@ -19,7 +19,7 @@ from scaledmm.core import views
 from scaledmm.formats.rules import RULES
 from scaledmm.importer import fusion
 from scaledmm.importer.exporting import signatures
-from scaledmm.importer.graphs.editing import following_only
+from scaledmm.importer.graphs.editing import following_only, outputs_of
 from scaledmm.importer.graphs.trace import Trace
 from scaledmm.ir import dialect
 from scaledmm.ops import registry
@@ -74,22 +74,17 @@ def choose(trace: Trace) -> Probes:
 
 
 def output_names(trace: Trace) -> list[str]:
-    return [node.name for node in _outputs(trace.graph)]
+    return [node.name for node in outputs_of(trace.graph)]
 
 
 def returning(trace: Trace, names: Sequence[str]) -> Trace:
     """A copy whose outputs are followed by these nodes."""
     probed = trace.copy()
     nodes = {node.name: node for node in probed.graph.nodes}
-    probed.graph.output_node().args = ((*_outputs(probed.graph), *(nodes[name] for name in names)),)
+    probed.graph.output_node().args = ((*outputs_of(probed.graph), *(nodes[name] for name in names)),)
     specs = [signatures.tensor_spec(f"probe_{name}", nodes[name].meta["val"]) for name in names]
     probed.signature = trace.signature.with_outputs(specs)
     return probed
-
-
-def _outputs(graph: Graph) -> Sequence[Node]:
-    outputs: Any = graph.output_node().args[0]
-    return outputs
 
 
 def live(graph: Graph) -> list[Node]:

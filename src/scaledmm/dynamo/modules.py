@@ -6,7 +6,6 @@ import functools
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph, Node
@@ -17,6 +16,7 @@ from scaledmm.driver import cache, iree_compile, pipeline
 from scaledmm.dynamo import devices
 from scaledmm.importer import fusion
 from scaledmm.importer.exporting import signatures
+from scaledmm.importer.graphs.editing import outputs_of
 from scaledmm.importer.graphs.trace import Constant, Trace, copy_graph
 from scaledmm.ir.program import Program
 from scaledmm.runtime.artifact import folder
@@ -38,8 +38,7 @@ def _trace(source: Graph, constants: Mapping[Node, Tensor], options: Options) ->
     graph, copies = copy_graph(source)
     devices.move_to_cpu(graph)
     inputs = [node for node in source.find_nodes(op="placeholder") if node not in constants]
-    outputs: Any = source.output_node().args[0]
-    signature = Signature.flat([_spec(node) for node in inputs], [_spec(node) for node in outputs])
+    signature = Signature.flat([_spec(node) for node in inputs], [_spec(node) for node in outputs_of(source)])
     others = [copy for node, copy in copies.items() if node not in inputs]
     for index, copy in enumerate(others):
         copy.name = f"value_{index}"  # weights are named after their nodes, and equal layers must give equal IR

@@ -22,7 +22,7 @@ from scaledmm.dynamo import devices, modules
 from scaledmm.dynamo.partition import Partition
 from scaledmm.dynamo.snapshots import Snapshot, Watch, memory_of
 from scaledmm.errors import CompilerError, InputError, UnsupportedProgramError
-from scaledmm.importer.graphs.editing import has_kernels, hint
+from scaledmm.importer.graphs.editing import has_kernels, hint, outputs_of
 from scaledmm.runtime import workers
 from scaledmm.runtime.boundary import TORCH
 
@@ -142,7 +142,7 @@ class Piece:
         if unpacked := len(self._watches) - len(fixed):
             _log.info("torch.compile: passing %d weight(s) as arguments: they keep changing", unpacked)
         constants = {self._inputs[index]: tensor for index, tensor in fixed.items()}
-        outputs: Any = graph.output_node().args[0]
+        outputs = outputs_of(graph)
         device, options = outputs[0].meta["val"].device, self._settings.options
         options = replace(options, target=devices.target_for(device, options.target))
         call = modules.compile_graph(graph, constants, options, self._settings.threads, device.index).call

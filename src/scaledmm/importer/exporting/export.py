@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 from scaledmm import patches
 from scaledmm.errors import Error, UnsupportedProgramError
 from scaledmm.importer.exporting import export_failures, out_overloads, signatures, snapshots, writes
+from scaledmm.importer.graphs.editing import outputs_of
 from scaledmm.importer.graphs.sharing import constant_of
 from scaledmm.importer.graphs.trace import Constant, Trace, copy_graph
 
@@ -51,12 +52,11 @@ def trace(original: ExportedProgram, functional: bool = False) -> Trace:
         # This also makes the graph functional, and opens tensor subclasses: torchao's matmuls hide inside them.
         exported = original if functional else original.run_decompositions({})
     graph, _ = copy_graph(exported.graph)
-    results: Any = graph.output_node().args[0]
     constants = _constants(exported, graph)
     targets = {spec.target: spec.arg.name for spec in exported.graph_signature.input_specs}
     placeholders = {node.name: node for node in constants}
     outputs, state = [], {}
-    for spec, result in zip(exported.graph_signature.output_specs, results, strict=True):
+    for spec, result in zip(exported.graph_signature.output_specs, outputs_of(graph), strict=True):
         if spec.kind in _MUTATIONS:
             state[placeholders[targets[spec.target]]] = result
         elif spec.kind is OutputKind.USER_INPUT_MUTATION:

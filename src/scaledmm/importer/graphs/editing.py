@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from scaledmm.ops import registry
@@ -56,6 +56,11 @@ def following_only(nodes: Iterable[Node], roots: Iterable[Node]) -> set[Node]:
         if node.op != "placeholder" and found.issuperset(node.all_input_nodes):
             found.add(node)
     return found
+
+
+def outputs_of(graph: Graph) -> Sequence[Node]:
+    outputs: Any = graph.output_node().args[0]
+    return outputs
 
 
 def example(node: Node) -> torch.Tensor:
