@@ -41,9 +41,8 @@ class Probes:
 
     names: Sequence[str]
     references: Mapping[str, tuple[registry.Op, Reference]]  # of the ops with kernels
-    requantises: (
-        bool  # whether some matmul's low-precision operand follows from a result that may be rounded either way
-    )
+    # Whether some matmul's low-precision operand follows from a result that may be rounded either way.
+    requantises: bool
 
 
 def choose(trace: Trace) -> Probes:

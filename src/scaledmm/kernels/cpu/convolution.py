@@ -110,10 +110,8 @@ class _Planes:
     def fill(self, image: Buffer, planes: Buffer) -> None:
         """The workgroup's channel."""
         rows, columns, lanes, dtype = self.rows, self.columns, self.engine.isa.lanes, self.convolution.dtype
-        image, planes = (
-            image.window(workgroup() * self.height * self.width),
-            planes.window(workgroup() * self.channel_size),
-        )
+        image = image.window(workgroup() * self.height * self.width)
+        planes = planes.window(workgroup() * self.channel_size)
 
         def copy_row(row_phase: Value, phase: Value, row: Value) -> None:
             (first, last), start = columns.inside(phase), rows.source(row_phase, row) * self.width

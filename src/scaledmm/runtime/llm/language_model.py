@@ -59,10 +59,8 @@ class LanguageModel:
                 `do_sample` is False; `repetition_penalty`; `stop_strings`; and `eos_token_id`, which replaces the
                 checkpoint's stop tokens. `seed` makes sampling repeatable.
         """
-        rows, generation = (
-            self._checked(input_ids),
-            Generation.of(max_new_tokens, self._settings.stop_tokens, **options),
-        )
+        rows = self._checked(input_ids)
+        generation = Generation.of(max_new_tokens, self._settings.stop_tokens, **options)
         prompts = list(rows) if attention_mask is None else batches.unpadded(rows, attention_mask)
         self._check_room(prompts, generation)
         pad = self._pad_token(pad_token_id, generation)

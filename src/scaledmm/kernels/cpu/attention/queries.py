@@ -45,11 +45,8 @@ class Queries:
         self.attention, self.panels, self.stacks, self.buffers = attention, panels, stacks, buffers
         whole, self.isa = stacks["result"], panels.engine.isa
         self.matrices = {name: stack.matrix_for(workgroup(1), whole) for name, stack in stacks.items()}
-        self.height, self.keys, most = (
-            tile_height(self.isa, whole.rows),
-            stacks["key"].rows,
-            queries_at_once(panels, whole.rows),
-        )
+        self.height, self.keys = tile_height(self.isa, whole.rows), stacks["key"].rows
+        most = queries_at_once(panels, whole.rows)
         self.first = workgroup(0) * most
         self.count = (whole.rows - self.first).min(most)
         self.heads = scratch(most * panels.padded_words, I32)

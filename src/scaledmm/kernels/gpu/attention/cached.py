@@ -107,11 +107,8 @@ def _rotate_and_store(op: CachedAttention, gpu: Gpu, site: Site, given: Mapping[
         sequence = clamped(buffers["sequences"].item(token), op.rows)
 
         def rotated(source: int, column: Value) -> Value:
-            own, index, half = (
-                codecs.decode(work.read(source, column), op.dtype),
-                column % op.head_dim,
-                op.head_dim // 2,
-            )
+            own = codecs.decode(work.read(source, column), op.dtype)
+            index, half = column % op.head_dim, op.head_dim // 2
             if not op.rotates or source == _VALUE:
                 return own
             partner = codecs.decode(work.read(source, select(index < half, column + half, column - half)), op.dtype)
