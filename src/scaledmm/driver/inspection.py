@@ -61,7 +61,7 @@ def rows_after(found: Stopped) -> list[dict[str, Any]]:
     """Of a compile that stopped after a later stage than the first, as its compiled folder will have them."""
     for stage in STAGES[STAGES.index(found.stage) + 1 : -1]:
         passes.run_stage(stage, found.program, found.options)
-    return found.program.calls
+    return [{**row, "verdict": "valid", "reason": ""} for row in found.program.calls]
 
 
 def _described_call(operation: mlir.Operation) -> Call:

@@ -76,7 +76,11 @@ def read(path: Path) -> Stopped:
         files = {name: staging.current(path, name) for name in record.files}
         text, weights = files.pop(PROGRAM), safetensors.read(files.pop(WEIGHTS)).tensors
         parsed, is_edited = mlir_text.read(text), _sha256(text) != record.files[PROGRAM].sha256
-    weights |= {name: dataclasses.replace(weights[name], dtype=dtype) for name, dtype in record.dtypes.items()}
+    weights = {
+        name: dataclasses.replace(weight, dtype=record.dtypes.get(name, weight.dtype))
+        for name, weight in weights.items()
+        if not safetensors.is_padding(name)
+    }
     program = Program(parsed.module, weights, record.functions, list(record.calls), record.state)
     _check_interface(program, record, text)
     target = dataclasses.replace(targets.resolve(record.target), tuning=record.tuning)

@@ -13,6 +13,8 @@ from scaledmm.errors import Diagnostic, Origin
 from scaledmm.ir.bindings import mlir, within
 from scaledmm.ir.values import Value
 
+_PURE = ("torch.", "torch_c.", "scaledmm.", "tensor.", "flow.tensor.reshape")
+
 
 @dataclass
 class Program:
@@ -137,7 +139,7 @@ def erase_dead(program: Program) -> None:
 
 
 def _is_pure(operation: mlir.Operation) -> bool:
-    if len(operation.regions) or not operation.name.startswith(("torch.", "torch_c.", "scaledmm.")):
+    if len(operation.regions) or not operation.name.startswith(_PURE):
         return False
     mutates_list = operation.name.startswith(("torch.aten.append", "torch.aten._set_item", "torch.aten.insert"))
     return not mutates_list and not any(str(value.type).startswith("!torch.tensor") for value in operation.operands)

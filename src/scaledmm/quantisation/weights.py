@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-NV_RANGE = 6.0 * 448.0  # the largest FP4 value times the largest block scale
+from scaledmm.formats.dtypes import E2M1, E4M3
+
+NV_RANGE = E2M1.largest * E4M3.largest  # the largest element times the largest block scale
 
 
 @dataclass(frozen=True)

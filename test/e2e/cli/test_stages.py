@@ -101,6 +101,7 @@ def test_inspect_shows_the_kernel_that_the_compile_will_have(stage, stages, caps
         report = json.loads(capsys.readouterr().out)
         return [(call["layer"], call["recipe"], call["kernel"]) for call in report["calls"]]
 
+    assert run("inspect", stages / stage) == 0 and "MXFP4" in capsys.readouterr().out
     assert calls(stages / stage) == calls(stages / "whole") != []
 
 

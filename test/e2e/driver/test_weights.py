@@ -18,9 +18,9 @@ def stored_bytes(folder):
         return sum(file.get_tensor(name).nbytes for name in file.keys())  # noqa: SIM118
 
 
-@pytest.mark.parametrize("kernels", ["tuned", "portable"])
-def test_no_weight_is_in_the_module(kernels, tmp_path):
-    call = draw("mxfp4", 4, 1024, 2048)
+@pytest.mark.parametrize(("kernels", "swizzle"), [("tuned", 0), ("portable", 1)])
+def test_no_weight_is_in_the_module_or_stored_twice(kernels, swizzle, tmp_path):
+    call = draw("mxfp4", 4, 1024, 2048, swizzle=swizzle)
     module = Matmuls([call])
     scaledmm.compile(module.export(), kernels=kernels).save(tmp_path / "model")
     weight_bytes = call.b.nbytes + call.scale_b[0].nbytes

@@ -108,6 +108,10 @@ def aligned(tensors: Mapping[str, Weight]) -> dict[str, Weight]:
     return padded
 
 
+def is_padding(name: str) -> bool:
+    return name.startswith("__") and name.lstrip("_").startswith("padding.")
+
+
 def header(tensors: Mapping[str, Weight], metadata: Mapping[str, str]) -> bytes:
     """All that comes before the data, padded to a multiple of ALIGNMENT."""
     entries: dict[str, object] = {_METADATA: dict(metadata)} if metadata else {}
