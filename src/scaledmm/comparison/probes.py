@@ -17,7 +17,7 @@ from scaledmm.comparison.expectation import Reference
 from scaledmm.comparison.references import reference_of
 from scaledmm.core import views
 from scaledmm.formats.rules import RULES
-from scaledmm.importer import fusion
+from scaledmm.importer import rewriting
 from scaledmm.importer.exporting import signatures
 from scaledmm.importer.graphs.editing import following_only, outputs_of
 from scaledmm.importer.graphs.trace import Trace
@@ -57,7 +57,7 @@ def choose(trace: Trace) -> Probes:
     references = {node.name: found for node in nodes if (found := reference_of(node, constant))}
     kernels = [node for node in nodes if node.name in references]
     fused = trace.copy()
-    fusion.fuse_quantisers(fused, of_b=True)
+    rewriting.run(rewriting.FUSION, fused, of_b=True)
     outside = live(fused.graph)
     inexact = {node.name for node in outside if _is_inexact(node)} | references.keys()
     takers = [*kernels, *(node for node in outside if str(node.target) == _QUANTISE)]

@@ -14,7 +14,7 @@ from scaledmm.core.options import Options
 from scaledmm.core.signature import Signature, TensorSpec
 from scaledmm.driver import cache, iree_compile, pipeline
 from scaledmm.dynamo import devices
-from scaledmm.importer import fusion
+from scaledmm.importer import rewriting
 from scaledmm.importer.exporting import signatures
 from scaledmm.importer.graphs.editing import outputs_of
 from scaledmm.importer.graphs.trace import Constant, Trace, copy_graph
@@ -45,7 +45,7 @@ def _trace(source: Graph, constants: Mapping[Node, Tensor], options: Options) ->
     named = {copies[node]: Constant(copies[node].name, tensor.detach) for node, tensor in constants.items()}
     trace = Trace(None, graph, named, {}, signature)
     if options.kernels == "tuned":
-        fusion.fuse_quantisers(trace, of_b=options.quantises_b)
+        rewriting.run(rewriting.FUSION, trace, of_b=options.quantises_b)
     return trace
 
 

@@ -30,13 +30,12 @@ def extract_matmuls(program: Program, options: Options) -> None:
         assert tosa is not None
         with mlir.InsertionPoint(program.module.body):
             functions.append(_published(tosa.function(matmul, options.uses_matmul_t), f"matmul_{index}", layers[0]))
+        module.body.append(functions[-1])
         lines += _notes(f"matmul_{index}", matmul, tosa.parameters(matmul, options.uses_matmul_t), layers)
     if len(functions) > 1:
         with mlir.InsertionPoint(module.body):
-            functions.append(_main(functions))
+            module.body.append(_main(functions))
         lines.append("@main calls each function in turn. It takes all their arguments, and returns all their results.")
-    for function in functions:
-        module.body.append(function)
     program.module, program.weights = module, {}
     notes.attach(program, lines)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -16,17 +15,13 @@ from scaledmm.core.weights import Array, Weight
 from scaledmm.errors import Diagnostic, InputError, Origin, UnsupportedProgramError
 from scaledmm.formats import dtypes
 from scaledmm.formats.layouts import SWIZZLE_32_4_4
-from scaledmm.importer import decompositions
-from scaledmm.importer.decompositions.sizes import settle_sizes
+from scaledmm.importer import decompositions, rewriting
 from scaledmm.importer.dialect.call_sites import ARGUMENTS, EXAMPLE_SHAPES, V1_SWIZZLE
 from scaledmm.importer.fusion import swizzle
 from scaledmm.importer.graphs import sharing
 from scaledmm.importer.graphs.editing import example, hint, is_scaled_mm, named_arguments
 from scaledmm.importer.graphs.origins import origin_of
 from scaledmm.importer.graphs.trace import Constant, Trace
-from scaledmm.importer.rewrites import effects, workarounds
-from scaledmm.importer.rewrites.folding import fold_constants
-from scaledmm.importer.rewrites.idle_views import skip_views
 from scaledmm.ir import control, dialect
 from scaledmm.ir.bindings import mlir, new_context
 from scaledmm.ir.program import Program, before, erase_dead, function_of, location
@@ -47,7 +42,7 @@ def to_program(
         caches = sharing.caches(trace)
         stateful = trace.signature.stateful or bool(caches)
         program.functions[name] = Function(dataclasses.replace(trace.signature, stateful=stateful))
-        program.refusals += _rewrite(trace, is_core)
+        program.refusals += rewriting.run(rewriting.IMPORT, trace, is_core=is_core)
         sharing.name_apart(trace, name, names)
         with program.editing():
             function = _import(program, trace.graph, name)
@@ -56,39 +51,6 @@ def to_program(
             _record_what_the_ir_hides(program, name, trace.graph)
             erase_dead(program)
     return program
-
-
-def _rewrite(trace: Trace, is_core: decompositions.IsCore) -> list[Diagnostic]:
-    settle_sizes(trace.graph)
-    effects.refuse_random(trace.graph)
-    effects.keep_assertions(trace.graph)
-    swizzle.mark_swizzled_calls(trace.graph)
-    fold_constants(trace)
-    workarounds.rewrite(trace)
-    _return_state(trace)
-    with patches.losses_taking_their_schemas():
-        refusals = decompositions.decompose(trace, is_core)
-    skip_views(trace.graph)
-    effects.keep_assertions(trace.graph)  # those of the decompositions
-    for node in trace.graph.find_nodes(op="placeholder"):
-        if not node.users and (node in trace.constants or not _is_argument(node)):
-            trace.graph.erase_node(node)
-    return refusals
-
-
-def _is_argument(node: Node) -> bool:
-    """Export bakes plain Python inputs into the graph, and leaves their placeholders unused."""
-    return isinstance(node.meta.get("val"), torch.Tensor)
-
-
-def _changed(trace: Trace) -> dict[Node, Node]:
-    return {node: value for node, value in trace.state.items() if value is not node}
-
-
-def _return_state(trace: Trace) -> None:
-    output = trace.graph.output_node()
-    results: Any = output.args[0]
-    output.args = ((*results, *_changed(trace).values()),)
 
 
 class _Locations(ContextCache):
@@ -119,7 +81,7 @@ def _import(program: Program, graph: Graph, name: str) -> mlir.Operation:
 def _name_constants(program: Program, function: mlir.Operation, trace: Trace, caches: set[Node]) -> None:
     """Replaces the arguments that stand for constants, and the results that stand for state, by named accesses."""
     block = function.regions[0].blocks[0]
-    placeholders, changed = trace.graph.find_nodes(op="placeholder"), _changed(trace)
+    placeholders, changed = trace.graph.find_nodes(op="placeholder"), trace.changed
     for index, node in reversed(list(enumerate(placeholders))):
         if node in trace.constants:
             name, argument = trace.constants[node].name, block.arguments[index]

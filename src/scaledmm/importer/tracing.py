@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from torch.export import ExportedProgram
 
-from scaledmm.importer import fusion
+from scaledmm.importer import rewriting
 from scaledmm.importer.exporting import constraints, export
 from scaledmm.importer.graphs.sharing import share_state
 from scaledmm.importer.graphs.trace import Trace
@@ -21,5 +21,5 @@ def traced(programs: Sequence[ExportedProgram], fuses: bool = True, of_b: bool =
         if region := constraints.traced_region(trace.signature):
             trace.signature = replace(trace.signature, traced=(region,))
         if fuses:
-            fusion.fuse_quantisers(trace, of_b)
+            rewriting.run(rewriting.FUSION, trace, of_b=of_b)
     return traces

@@ -34,6 +34,8 @@ DESCRIPTION = "scaledmm.description"
 # The operators that scaledmm registers with PyTorch. They arrive as a `torch.operator` of this name.
 QUANTISE, WEIGHT_ONLY = "scaledmm.quantise", "scaledmm.linear"
 
+_DECODED: dict[tuple[type, str], Description] = {}  # by their text, since passes read each one many times
+
 
 def weight(name: str, type: AnyType) -> Value:
     return emit(WEIGHT, [], type, name=name)
@@ -90,8 +92,11 @@ def tag(description: Description) -> dict[str, mlir.Attribute]:
 
 def description_of(operation: mlir.Operation) -> Any:
     """Of a described op, of a `to_tosa`, or of the TOSA operation that gives a matmul's result."""
-    kind, found = op_of(operation).description, _plain(operation.attributes.get(DESCRIPTION))
-    return records.decode(kind, found, str(Diagnostic(origin(operation), f"its {DESCRIPTION} is wrong")))
+    kind, found = op_of(operation).description, operation.attributes.get(DESCRIPTION)
+    if (key := (kind, str(found))) not in _DECODED:
+        fault = Diagnostic(origin(operation), f"its {DESCRIPTION} is wrong")
+        _DECODED[key] = records.decode(kind, _plain(found), str(fault))
+    return _DECODED[key]
 
 
 def _plain(found: mlir.Attribute) -> Any:

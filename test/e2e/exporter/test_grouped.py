@@ -9,6 +9,8 @@ import torch
 from support.calls import FP4
 from support.grouped_calls import GroupedLayer, draw_grouped
 from support.tosa_tools import NUMPY, argument_types, run_reference_model, validate
+from torchao.quantization import Float8Tensor, PerRow
+from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
 
 import scaledmm
 from scaledmm.cli.main import main
@@ -59,3 +61,19 @@ def test_what_cannot_be_written_whole_has_a_function(tmp_path, cut, dynamic, fla
     call = draw_grouped("mxfp8", cut, [32, 64], tail=32)
     assert emit(tmp_path, call, dynamic=dynamic) == 3
     assert note in emit(tmp_path, call, "--matmuls-only", *flags, dynamic=dynamic)
+
+
+def test_the_groups_share_one_quantiser():
+    class Experts(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            weight, rows = torch.randn(3, 16, 32).bfloat16(), QuantizeTensorToFloat8Kwargs(granularity=PerRow())
+            quantised = Float8Tensor.from_hp(weight, granularity=PerRow(), act_quant_kwargs=rows)
+            self.weight = torch.nn.Parameter(quantised, requires_grad=False)
+
+        def forward(self, x, offs):
+            return torch._grouped_mm(x, self.weight.transpose(-2, -1), offs)
+
+    inputs = torch.randn(6, 32).bfloat16(), torch.tensor([2, 2, 6], dtype=torch.int32)
+    program = torch.export.export(Experts(), inputs)
+    assert scaledmm.verify(program, inputs, tosa=True).ok

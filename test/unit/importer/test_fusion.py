@@ -14,9 +14,9 @@ from torchao.prototype.mx_formats.utils import to_blocked
 from torchao.quantization import Float8Tensor, PerBlock, PerRow
 
 import scaledmm
+from scaledmm.importer import rewriting
 from scaledmm.importer.custom_ops.quantisers import QUANTISE
 from scaledmm.importer.exporting import export
-from scaledmm.importer.fusion import fuse_quantisers
 
 DYNAMIC = torch.export.Dim.DYNAMIC
 E4M3, FP4, E8M0 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
@@ -50,7 +50,7 @@ def traced(model, x, dynamic=None):
 
 def fused(model, x, dynamic=None):
     trace = traced(model, x, dynamic)
-    fuse_quantisers(trace)
+    rewriting.run(rewriting.FUSION, trace)
     return trace
 
 
@@ -182,7 +182,7 @@ def test_a_graph_that_differs_anywhere_is_left_alone(recipe):
         trace = original.copy()
         node, names = list(trace.graph.nodes)[index], {node.name: node for node in trace.graph.nodes}
         node.target, node.args = target, torch.fx.node.map_arg(args, lambda source, names=names: names[source.name])
-        fuse_quantisers(trace)
+        rewriting.run(rewriting.FUSION, trace)
         assert rules(trace) == [], node.format_node()
 
 

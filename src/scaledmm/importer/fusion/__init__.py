@@ -13,7 +13,6 @@ from scaledmm.importer.custom_ops.quantisers import QUANTISE
 from scaledmm.importer.exporting.signatures import size_of
 from scaledmm.importer.fusion import guards, swizzle
 from scaledmm.importer.fusion.matmuls import Quantised, first_scale, recognise, recognise_b
-from scaledmm.importer.fusion.weights import keep_weights_quantised
 from scaledmm.importer.graphs.editing import (
     V1,
     V2,
@@ -26,7 +25,6 @@ from scaledmm.importer.graphs.editing import (
     named_arguments,
 )
 from scaledmm.importer.graphs.trace import Trace
-from scaledmm.importer.rewrites import workarounds
 
 
 def fuse_quantisers(trace: Trace, of_b: bool = False) -> None:
@@ -34,8 +32,6 @@ def fuse_quantisers(trace: Trace, of_b: bool = False) -> None:
 
     `of_b` also takes the quantiser of a B that is computed on each call.
     """
-    workarounds.rewrite(trace)
-    keep_weights_quantised(trace)
     fused, swizzled_rows = False, set[Size]()
     constant = following_only(trace.graph.nodes, trace.constants.keys() - trace.state.keys())
     for node in [node for node in trace.graph.nodes if is_scaled_mm(node) or is_grouped_mm(node)]:

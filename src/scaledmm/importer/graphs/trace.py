@@ -32,6 +32,11 @@ class Trace:
     signature: Signature
     generation: Settings | None = None  # of a checkpoint
 
+    @property
+    def changed(self) -> dict[torch.fx.Node, torch.fx.Node]:
+        """The part of `state` that this function changes."""
+        return {node: value for node, value in self.state.items() if value is not node}
+
     def copy(self) -> Trace:
         graph, copies = copy_graph(self.graph)
         constants = {copies[node]: constant for node, constant in self.constants.items() if node in copies}

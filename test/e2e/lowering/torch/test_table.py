@@ -11,6 +11,7 @@ import torch
 from support.ops import cases, listing, sweep
 from support.ops.own_samples import OWN
 
+from scaledmm.importer import rewriting
 from scaledmm.lowering.torch.table import ROWS, SECTIONS
 
 ORDINARY = """pad.circular pad.reflect pad.replicate interpolate.bilinear interpolate.nearest interpolate.bicubic
@@ -27,7 +28,8 @@ def assert_right(outcomes):
 
 @pytest.mark.parametrize("section", SECTIONS)
 def test_the_samples_of_each_row_reach_it_and_are_right(section, monkeypatch):
-    monkeypatch.setattr("scaledmm.importer.fx.skip_views", lambda graph: None)  # an MLIR file keeps its copies too
+    kept = [each for each in rewriting.IMPORT if each.name != "skip-views"]  # an MLIR file keeps its copies too
+    monkeypatch.setattr(rewriting, "IMPORT", kept)
     names = dict.fromkeys(name for row in SECTIONS[section] for name in row.samples)
     own = [case for name in names if name in OWN for case in own_cases(name)]
     outcomes = sweep.outcomes(own, functional="assignment" not in names) if own else {}
