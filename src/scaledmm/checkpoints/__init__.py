@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -39,6 +40,9 @@ def from_pretrained(
     activations: str | None = None,
     head: str | None = None,
     tuning: Source | None = None,
+    calibration: str | Iterable[str | Iterable[int]] | None = None,
+    skip: Iterable[str] = (),
+    layers: Mapping[str, str] | None = None,
 ) -> LanguageModel:
     """Compiles a checkpoint of a causal language model, with its weights still packed. Compiles are cached.
 
@@ -56,8 +60,12 @@ def from_pretrained(
         activations: "int8" rounds the activations of a checkpoint's 4-bit linears to that, in place of its own choice.
         head: "int8" rounds the weight of the output head to that.
         tuning: The table of tiles that the GPU check wrote for this target.
+        calibration: Texts on which `quantize` rounds each layer to keep its output, or "self" to have the model
+            sample them.
+        skip: The names, or shell patterns, of layers that `quantize` leaves as they are.
+        layers: Other recipes for the layers of these names or patterns.
     """
-    choices = Choices.of(quantize, dtype, context, rows, activations, head)
+    choices = Choices.of(quantize, dtype, context, rows, activations, head, calibration, skip, layers)
     return LanguageModel(executable(folder_or_hub_id, target, choices, threads, device, revision, tuning))
 
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import numbers
+import operator
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from scaledmm.errors import InputError
 from scaledmm.formats import dtypes
 from scaledmm.formats.dtypes import HIGH_PRECISION, I8
-from scaledmm.quantisation.conversions import CONVERSIONS
+from scaledmm.quantisation.plans import Plan
 
+SELF = "self"  # the calibration on text that the model samples
 _MOST_ROWS = 512
 
 
@@ -18,12 +21,17 @@ _MOST_ROWS = 512
 class Choices:
     """None leaves a choice to the checkpoint."""
 
-    quantize: str | None = None
+    plan: Plan = Plan()  # noqa: RUF009 (it is frozen)
     dtype: str | None = None
     context: int | None = None
     rows: int | None = None
     activations: str | None = None
     head: str | None = None
+    calibration: str | tuple[str | tuple[int, ...], ...] | None = None  # SELF, or texts
+
+    @property
+    def quantize(self) -> str | None:
+        return self.plan.recipe
 
     @classmethod
     def of(
@@ -34,16 +42,32 @@ class Choices:
         rows: object = None,
         activations: object = None,
         head: object = None,
+        calibration: object = None,
+        skip: object = None,
+        layers: object = None,
     ) -> Choices:
         """From values as a user gives them."""
-        if quantize is not None and not (isinstance(quantize, str) and quantize.lower() in CONVERSIONS):
-            raise InputError(f"quantize is {quantize!r}; it must be one of {', '.join(CONVERSIONS)}")
+        plan = Plan.of(quantize, skip, layers)
+        if calibration is not None and plan.recipe is None:
+            raise InputError("calibration improves the rounding of a recipe; give quantize too")
         name, names = dtypes.name_of(dtype), [type.name for type in HIGH_PRECISION]
         if name not in (*names, "None", "auto"):
             raise InputError(f"dtype is {dtype!r}; it must be one of {', '.join(names)}")
         counts = _count("context", context, 2, 1 << 24), _count("rows", rows, 1, _MOST_ROWS)
         widths = _int8("activations", activations), _int8("head", head)
-        return cls(quantize and quantize.lower(), name if name in names else None, *counts, *widths)
+        return cls(plan, name if name in names else None, *counts, *widths, _texts(calibration))
+
+
+def _texts(given: Any) -> str | tuple[str | tuple[int, ...], ...] | None:
+    if given is None or (isinstance(given, str) and given.strip().lower() == SELF):
+        return given and SELF
+    try:
+        texts = tuple(text if isinstance(text, str) else tuple(map(operator.index, text)) for text in given)
+    except TypeError:
+        texts = ()
+    if isinstance(given, (str, Mapping)) or not any(text.strip() if isinstance(text, str) else text for text in texts):
+        raise InputError(f'calibration is {given!r:.80}; it must be "self", or a list of texts or of token ids')
+    return texts
 
 
 def _int8(name: str, value: object) -> str | None:

@@ -11,16 +11,17 @@ from pathlib import Path
 
 import torch
 
+from scaledmm.checkpoints.calibrating import calibrated
 from scaledmm.checkpoints.choices import Choices
 from scaledmm.checkpoints.files.tokenizer import text_files
 from scaledmm.checkpoints.models import trial
 from scaledmm.checkpoints.models.assembly import Assembly, assemble
 from scaledmm.checkpoints.models.screening import check_config as check_config
-from scaledmm.checkpoints.progress import Progress
 from scaledmm.checkpoints.tasks import generation
 from scaledmm.core import records
 from scaledmm.core.fields import Fields
 from scaledmm.core.options import Options
+from scaledmm.core.progress import Progress
 from scaledmm.driver import pipeline
 from scaledmm.importer.graphs.trace import Trace
 from scaledmm.quantisation.lazy import Lazy
@@ -32,17 +33,17 @@ _FEW_LAYERS = 4
 
 def trace(folder: Path, choices: Choices) -> Trace:
     """With every weight in memory, so that eager can run it too."""
-    assembly = _assembled(folder, choices)
+    assembly = assembled(folder, choices)
     return generation.trace(assembly.filled(lambda tensor: tensor.load()), assembly.settings)
 
 
 def compile(folder: Path, output: Path, options: Options, choices: Choices) -> None:
-    assembly = _assembled(folder, choices)
+    staging.check_destination(output)
+    assembly = assembled(folder, choices)
     # Tracing reads no data, and memory that is never written takes no space.
     step = assembly.filled(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype))
     # Verifying between passes is half of IREE's time, and shows nothing in many equal layers that it does not in a few.
     options = dataclasses.replace(generation.with_decode_entry(options), verify_passes=assembly.layers <= _FEW_LAYERS)
-    staging.check_destination(output)
     with Progress() as progress, tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
         files = text_files(folder, Path(scratch))
         files[settings.FILE] = Path(scratch, settings.FILE)
@@ -54,9 +55,12 @@ def compile(folder: Path, output: Path, options: Options, choices: Choices) -> N
         pipeline.build(pipeline.read(traced, options), options, output, files)
 
 
-def _assembled(folder: Path, choices: Choices) -> Assembly:
+def assembled(folder: Path, choices: Choices) -> Assembly:
     trial.refuse_unsupported(Fields.read(folder / "config.json"))
-    return assemble(folder, *dataclasses.astuple(choices))
+    sizes, widths = (choices.context, choices.rows), (choices.activations, choices.head)
+    with_weights = functools.partial(assemble, folder, choices.plan, choices.dtype, *sizes, *widths)
+    assembly = with_weights()  # finds every fault before a calibration takes its minutes
+    return with_weights(calibrated(folder, choices)) if choices.calibration else assembly
 
 
 def _stream_weights(traced: Trace, tensors: dict[str, Lazy], progress: Progress) -> None:

@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from scaledmm import targets
+from scaledmm.core import documents
 from scaledmm.core.options import KERNELS, STAGES, V1_SCALES, Options
 from scaledmm.errors import InputError
 
 if TYPE_CHECKING:
     from scaledmm.driver.pipeline import Source
     from scaledmm.driver.stopped import Stopped
+
+_CHOICES = ("quantize", "context", "rows", "activations", "head", "calibration", "skip", "layer")
 
 
 def add_source(parser: argparse.ArgumentParser, help: str = "a .pt2 file, an .mlir file, or a checkpoint") -> None:
@@ -28,6 +31,11 @@ def add_source(parser: argparse.ArgumentParser, help: str = "a .pt2 file, an .ml
 def add_widths(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--activations", metavar="int8", help="round the activations of stored 4-bit weights to int8")
     parser.add_argument("--head", metavar="int8", help="round the weight of a checkpoint's output head to int8")
+    parser.add_argument(
+        "--calibration", metavar="self|FILE", help="round by a text file, or by text that the model samples itself"
+    )
+    parser.add_argument("--skip", metavar="LAYER", action="append", help="a name or pattern that --quantize leaves")
+    parser.add_argument("--layer", metavar="LAYER=RECIPE", action="append", help="another recipe for a name or pattern")
 
 
 def add_revision(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +49,13 @@ def add_cache(parser: argparse.ArgumentParser) -> None:
 
 def choices(arguments: argparse.Namespace) -> dict[str, object]:
     """The keywords of `checkpoints.Choices.of`."""
-    return {name: getattr(arguments, name, None) for name in ("quantize", "context", "rows", "activations", "head")}
+    found = {name: getattr(arguments, name, None) for name in _CHOICES}
+    if (file := found["calibration"]) is not None and file.lower() != "self":
+        found["calibration"] = [documents.read_text(Path(file))]
+    named = [each.rpartition("=") for each in found.pop("layer") or ()]
+    if any(not name for name, _, _ in named):
+        raise InputError("--layer takes a layer's name and its recipe, as in --layer '*.down_proj=mxint8a8'")
+    return found | {"layers": {name: recipe for name, _, recipe in named}}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -76,7 +90,7 @@ def stopped(arguments: argparse.Namespace) -> Stopped | None:
 
     if not folder.is_stopped(Path(arguments.source)):
         return None
-    _refuse(arguments, ("revision", *choices(arguments)), "stopped after a stage")
+    _refuse(arguments, ("revision", *_CHOICES), "stopped after a stage")
     from scaledmm.driver.stopped import read
 
     return read(Path(arguments.source))
@@ -94,7 +108,7 @@ def is_compiled(arguments: argparse.Namespace) -> bool:
 
     if not folder.is_model(Path(arguments.source)):
         return False
-    names = "target", "tuning", "kernels", "v1_scales", "revision", *choices(arguments)
+    names = "target", "tuning", "kernels", "v1_scales", "revision", *_CHOICES
     _refuse(arguments, names, "compiled already")
     return True
 
@@ -110,8 +124,8 @@ def is_checkpoint(arguments: argparse.Namespace) -> bool:
         exists = Path(arguments.source).exists()
         fault = "is not a .pt2 file, an .mlir file or a checkpoint" if exists else "does not exist"
         raise InputError(f"{arguments.source} {fault}; check the path")
-    if arguments.quantize:
-        raise InputError("--quantize applies only to a checkpoint; quantise a program before exporting it")
+    if given := next((name for name in ("quantize", "calibration", "skip", "layer") if getattr(arguments, name)), None):
+        raise InputError(f"--{given} applies only to a checkpoint; quantise a program before exporting it")
     if arguments.context is not None or arguments.rows is not None:
         raise InputError("--context and --rows apply only to a checkpoint")
     if arguments.activations is not None or arguments.head is not None:

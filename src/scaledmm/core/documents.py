@@ -1,7 +1,8 @@
-"""JSON documents, read as people save them."""
+"""JSON documents and texts, read as people save them."""
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import stat
@@ -21,6 +22,14 @@ def open_file(path: Path) -> BinaryIO:
         return path.open("rb")
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def read_text(path: Path) -> str:
+    with io.TextIOWrapper(open_file(path), "utf-8-sig") as file:
+        try:
+            return file.read()
+        except UnicodeDecodeError:
+            raise InputError(f"{path} is not UTF-8 text; save it again in that encoding") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

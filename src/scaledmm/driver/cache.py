@@ -1,4 +1,4 @@
-"""Compiled folders on disk, by key: bounded in size, and safe for several processes at once.
+"""Compiled folders and calibrations on disk, by key: bounded in size, and safe for several processes at once.
 
 An entry is built beside the cache's others and renamed into place, so it is whole or absent. An opened folder is
 mapped, so evicting it harms nobody.
@@ -16,6 +16,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from scaledmm.core import records, versions
 from scaledmm.core.options import Options
@@ -28,7 +29,7 @@ _ENTRY = re.compile(r"[0-9a-f]{64}")
 _log = logging.getLogger("scaledmm")
 
 
-def key(options: Options, *parts: str | bytes) -> str:
+def key(options: Options | None, *parts: str | bytes) -> str:
     """`parts` identify the program and its weights. The options, the tools and scaledmm's own source are added."""
     digest = hashlib.sha256(_toolchain())
     for part in (repr(records.encode(options)), *parts):
@@ -36,32 +37,34 @@ def key(options: Options, *parts: str | bytes) -> str:
     return digest.hexdigest()
 
 
-def load_or_build(key: str, build: Callable[[Path], None]) -> folder.Folder:
-    """The cached model, or else the one that `build` writes into the empty folder that it is given."""
+def load_or_build(key: str, build: Callable[[Path], None], read: Callable[[Path], Any] = folder.read) -> Any:
+    """The cached entry, or else the one that `build` writes into the empty folder that it is given."""
     root, limit = place(), _limit()
     with contextlib.suppress(InputError):  # absent, or damaged: either way it is built
-        found = folder.read(root / key)
+        found = read(root / key)
         with contextlib.suppress(OSError):
             os.utime(root / key)
         return found
     if limit:
         try:
-            return _build_in_cache(root, key, build, limit)
+            return _build_in_cache(root, key, build, read, limit)
         except staging.WriteError as error:
             _log.warning("not caching (%s); set %s to another folder", error, PLACE_VARIABLE)
     with tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
         build(Path(scratch))
-        return folder.read(Path(scratch))
+        return read(Path(scratch))
 
 
-def _build_in_cache(root: Path, key: str, build: Callable[[Path], None], limit: float) -> folder.Folder:
+def _build_in_cache(
+    root: Path, key: str, build: Callable[[Path], None], read: Callable[[Path], Any], limit: float
+) -> Any:
     with contextlib.ExitStack() as stack:
         with staging.explained(root):
             root.mkdir(mode=0o700, parents=True, exist_ok=True)  # what is in it gets run
             entry = stack.enter_context(staging.stage(root)) / key
             entry.mkdir(mode=0o700)  # it may hold a copy of private weights
         build(entry)
-        built = folder.read(entry)
+        built = read(entry)
         if _size(entry) <= limit:
             _admit(entry, root, limit)
         return built

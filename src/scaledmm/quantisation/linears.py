@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +13,7 @@ from scaledmm.formats.formats import INT8_ACTIVATIONS, Format
 from scaledmm.quantisation import layers, rounding
 from scaledmm.quantisation.conversions import Conversion
 from scaledmm.quantisation.lazy import Lazy, torch_dtype
-from scaledmm.quantisation.weights import QuantisedWeight, global_scale
+from scaledmm.quantisation.weights import NV_RANGE, QuantisedWeight, global_scale
 
 
 @dataclass(frozen=True)
@@ -26,20 +27,35 @@ def unquantised(weight: Lazy, dtype: torch.dtype) -> Layer:
     return Layer(layers.WeightOnlyLinear(), {"weight": weight if dtype == torch.float32 else weight.to(dtype)})
 
 
-def quantised(weight: Lazy, name: str, conversion: Conversion) -> Layer:
-    """An ordinary linear, whose weight is quantised when it is written out."""
+def quantised(weight: Lazy, name: str, conversion: Conversion, calibrated: Mapping[str, Lazy] = {}) -> Layer:
+    """An ordinary linear. Its weight is rounded when it is written out, unless a calibration has done that."""
+    format, found = conversion.format, rounded(weight, name, conversion)
+    if is_calibrated := f"{name}.weight" in calibrated:
+        found = {key: calibrated[f"{name}.{key}"] for key in found}
+    input_scale = found.pop("calibration")
+    if format.global_scale:
+        found["global_scale"] = Lazy(torch.float32, (1,), lambda: global_scale(weight.load()))
+    if conversion.takes_calibration:
+        found["calibration"] = found["input_global_scale"] = input_scale
+    is_static = is_calibrated or not conversion.takes_calibration
+    return layer_of(format, conversion.rule, found, layers.ScaledLinear if is_static else layers.UncalibratedLinear)
+
+
+def rounded(weight: Lazy, name: str, conversion: Conversion) -> dict[str, Lazy]:
+    """What `from_calibration` gives, as it is without one."""
     (n, k), format = weight.shape, conversion.format
-    rounded = functools.partial(_rounded, weight, conversion)
-    found = {
-        "weight": Lazy(torch_dtype(format.element), (n, stored_k(name, k, format)), lambda: rounded().elements),
-        "scales": Lazy(torch_dtype(format.scale.dtype), format.scale.grid(n, k), lambda: rounded().scales),
+    made = functools.partial(_rounded, weight, conversion)
+    return {
+        "weight": Lazy(torch_dtype(format.element), (n, stored_k(name, k, format)), lambda: made().elements),
+        "scales": Lazy(torch_dtype(format.scale.dtype), format.scale.grid(n, k), lambda: made().scales),
+        "calibration": _ONE,
     }
-    if not format.global_scale:
-        return layer_of(format, conversion.rule, found, layers.ScaledLinear)
-    found["global_scale"] = Lazy(torch.float32, (1,), lambda: global_scale(weight.load()))
-    if conversion.lacks_calibration:
-        found["calibration"] = found["input_global_scale"] = _ONE
-    return layer_of(format, conversion.rule, found, layers.UncalibratedLinear)
+
+
+def from_calibration(weight: QuantisedWeight, largest: float) -> dict[str, torch.Tensor]:
+    """The activations' global scale leaves room for twice the largest that calibration saw."""
+    input_scale = torch.tensor([2 * largest / NV_RANGE if largest else 1.0])
+    return {"weight": weight.elements, "scales": weight.scales, "calibration": input_scale}
 
 
 _ONE = Lazy.of(torch.ones(1))
@@ -60,4 +76,4 @@ def stored_k(name: str, k: int, format: Format) -> int:
 
 @functools.lru_cache(maxsize=1)  # elements and scales are asked for one after the other
 def _rounded(weight: Lazy, conversion: Conversion) -> QuantisedWeight:
-    return rounding.method(conversion.rounding)(weight.load(), conversion)
+    return rounding.method(conversion.rounding)(weight.load(), conversion, None)

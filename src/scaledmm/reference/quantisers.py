@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from scaledmm.formats.dtypes import E2M1, I8
+from scaledmm.formats.dtypes import E2M1, I8, DType
 from scaledmm.formats.rules import Method, Rule
 
 Tensor = torch.Tensor
@@ -27,14 +27,16 @@ def quantise(x: Tensor, rule: Rule, calibration: Tensor | None = None) -> tuple[
         largest = largest.amax(0, keepdim=True) if rows else largest.new_zeros(1, 1, 1)
     g = torch.ones(()) if calibration is None else calibration.float().reshape(())
     scales, scaled = _METHODS[rule.method](rule, blocks.float(), largest, g)
-    return _elements(scaled.flatten(1)[:, :k].clamp(-rule.top, rule.top), rule), scales.squeeze(2).contiguous()
+    return stored_elements(scaled.flatten(1)[:, :k].clamp(-rule.top, rule.top), rule.element), scales.squeeze(
+        2
+    ).contiguous()
 
 
-def _elements(values: Tensor, rule: Rule) -> Tensor:
-    if rule.element == I8:  # a NaN has made its block's scale NaN or infinite
+def stored_elements(values: Tensor, element: DType) -> Tensor:
+    if element == I8:  # a NaN has made its block's scale NaN or infinite
         return values.nan_to_num(0).round().to(torch.int8).contiguous()
-    if rule.element != E2M1:
-        return values.to(getattr(torch, rule.element.name)).contiguous()
+    if element != E2M1:
+        return values.to(getattr(torch, element.name)).contiguous()
     size = values.abs()
     # A tie goes to the even code: down at 0.25, 1.25, 2.5 and 5, and up at the rest.
     steps = [size > point for point in (0.25, 1.25, 2.5, 5.0)] + [size >= point for point in (0.75, 1.75, 3.5)]

@@ -9,7 +9,7 @@ from typing import Any
 import tenacity
 from huggingface_hub import errors, snapshot_download
 
-from scaledmm.checkpoints.progress import DownloadBar
+from scaledmm.core.progress import DownloadBar
 from scaledmm.errors import InputError
 
 _PASSING_STATUSES = (500, 502, 503, 504)

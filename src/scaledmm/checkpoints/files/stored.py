@@ -30,12 +30,10 @@ class Tensors:
         self._tensors: dict[str, Lazy] = {}
         self._checked: dict[str, Lazy] = {}  # one for each name, so that tied weights stay one
         for path in weight_files(folder):
-            contents = safetensors.map_file(path)
-            for name, weight in safetensors.parse(contents, str(path)).tensors.items():
-                if name in self._tensors:
-                    raise InputError(f"{folder} has the tensor {name} in two files")
-                read = functools.partial(_read, weight, contents)
-                self._tensors[name] = Lazy(torch_dtype(weight.dtype), weight.shape, read)
+            found = as_lazy(path)
+            if twice := found.keys() & self._tensors.keys():
+                raise InputError(f"{folder} has the tensor {min(twice)} in two files")
+            self._tensors |= found
         self._unused = set(self._tensors)
         self.skip(r".*\.rotary_emb\.inv_freq$")  # old checkpoints hold these, and transformers computes them anew
 
@@ -96,6 +94,15 @@ class Tensors:
             raise InputError(
                 f"{self._folder} has unused tensors, which its config does not account for: {_listed(self._unused)}"
             )
+
+
+def as_lazy(path: Path) -> dict[str, Lazy]:
+    """The tensors of a safetensors file."""
+    contents = safetensors.map_file(path)
+    return {
+        name: Lazy(torch_dtype(weight.dtype), weight.shape, functools.partial(_read, weight, contents))
+        for name, weight in safetensors.parse(contents, str(path)).tensors.items()
+    }
 
 
 def _read(weight: Weight, contents: safetensors.Contents) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import transformers
 
@@ -21,13 +22,17 @@ def text_files(folder: Path, scratch: Path) -> dict[str, Path]:
     if not (folder / "tokenizer.json").is_file():
         return {}
     processor = Fields.read(folder / "chat_template.json", optional=True)  # older models with a vision tower have one
+    tokenizer = loaded(folder)
+    tokenizer.chat_template = tokenizer.chat_template or processor.get("chat_template", str, default=None)
+    tokenizer.save_pretrained(scratch, save_jinja_files=False)
+    return {name: scratch / name for name in _FILES if (scratch / name).is_file()}
+
+
+def loaded(folder: Path) -> Any:
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
     except Exception as error:  # transformers and tokenizers raise every kind
         raise InputError(
             f"transformers cannot load the tokenizer of {folder} without running its code, or at all ({error}); "
             "mend its files, or compile a copy without tokenizer.json and pass token ids"
         ) from error
-    tokenizer.chat_template = tokenizer.chat_template or processor.get("chat_template", str, default=None)
-    tokenizer.save_pretrained(scratch, save_jinja_files=False)
-    return {name: scratch / name for name in _FILES if (scratch / name).is_file()}

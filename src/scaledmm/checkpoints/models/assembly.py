@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,9 @@ from scaledmm.errors import InputError
 from scaledmm.formats.dtypes import HIGH_PRECISION
 from scaledmm.formats.formats import INT8_ACTIVATIONS
 from scaledmm.ops.cached import MOST_TOKENS
+from scaledmm.quantisation.calibration import Layer
 from scaledmm.quantisation.lazy import Lazy
+from scaledmm.quantisation.plans import Plan
 from scaledmm.runtime.llm import settings
 
 
@@ -32,6 +34,7 @@ class Assembly:
     tensors: dict[str, Lazy]  # by their names in `step`
     settings: settings.Settings
     layers: int
+    ordinary: dict[str, Layer]  # the linears that are stored unquantised; an expert's is under its index
 
     def filled(self, make: Callable[[Lazy], Tensor]) -> Step:
         """The module, holding `make` of each tensor. Tied tensors stay one."""
@@ -47,17 +50,19 @@ class Assembly:
 
 def assemble(
     folder: Path,
-    quantize: str | None,
+    quantize: Plan | str | None,
     dtype_name: str | None,
     context: int | None = None,
     rows: int | None = None,
     activations: str | None = None,
     head: str | None = None,
+    calibrated: Mapping[str, Lazy] = {},
 ) -> Assembly:
     """Checks the config against every tensor's name, type and shape. It reads no weight."""
     fields = Fields.read(folder / "config.json")
     config, quantisation = configs.read(fields), read_quantisation(folder, fields)
-    if quantisation and quantize:
+    plan = quantize if isinstance(quantize, Plan) else Plan.of(quantize)
+    if quantisation and plan.recipe:
         raise InputError(f"{folder} is quantised already; quantize applies only to an ordinary checkpoint")
     if quantisation and activations:
         quantisation = quantisation.with_int8_activations()
@@ -65,7 +70,11 @@ def assemble(
     if (layers := config.parsed.num_hidden_layers) > len(tensors):
         raise config.fields.invalid("num_hidden_layers", f"is {layers}, but there are only {len(tensors)} tensors")
     model = skeleton.build(config, dtype)
-    found = Reader(model, config, tensors, quantisation, quantize, dtype, head).read()
+    reader = Reader(model, config, tensors, quantisation, plan, dtype, head, calibrated)
+    found = reader.read()
+    if plan.recipe and not any(layer.conversion for layer in reader.ordinary.values()):
+        raise InputError(f"quantize would change no layer of {folder}; skip fewer of its linears, if it has any")
+    plan.check_patterns(reader.ordinary)
     if activations and not any(getattr(module, "rule", None) == INT8_ACTIVATIONS for module in model.modules()):
         raise InputError(
             f"activations applies only to stored 4-bit weights, and {folder} has none; "
@@ -89,7 +98,7 @@ def assemble(
     generation = settings.Settings(
         context, config.parsed.vocab_size, *tokens, rows, MOST_TOKENS, rewind, switch, skipped
     )
-    return Assembly(Step(model, context, switch, fused), found, generation, layers)
+    return Assembly(Step(model, context, switch, fused), found, generation, layers, reader.ordinary)
 
 
 def _dtype(whole: Fields, text: Fields, given: str | None) -> torch.dtype:

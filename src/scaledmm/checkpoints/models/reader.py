@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,9 +20,10 @@ from scaledmm.checkpoints.tools.quantisation import Quantisation
 from scaledmm.checkpoints.tools.schemes import Scheme
 from scaledmm.errors import InputError
 from scaledmm.formats.dtypes import HIGH_PRECISION
-from scaledmm.quantisation import linears
-from scaledmm.quantisation.conversions import CONVERSIONS, INT8_HEAD
+from scaledmm.quantisation import calibration, linears
+from scaledmm.quantisation.conversions import INT8_HEAD
 from scaledmm.quantisation.lazy import Lazy
+from scaledmm.quantisation.plans import Plan
 
 _HEAD, _EMBEDDING = "lm_head", "model.embed_tokens"
 # What `model.` and `lm_head` become within a wrapper: as it is published, and as transformers names it now.
@@ -38,9 +40,11 @@ class Reader:
     config: ModelConfig
     tensors: Tensors
     quantisation: Quantisation | None
-    quantize: str | None
+    plan: Plan
     dtype: torch.dtype
-    head: str | None = None
+    head: str | None
+    calibrated: Mapping[str, Lazy]
+    ordinary: dict[str, calibration.Layer] = field(default_factory=dict)  # those that were read
 
     def read(self) -> dict[str, Lazy]:
         """Every stored tensor that the model needs, by its name there."""
@@ -75,12 +79,13 @@ class Reader:
             if int8_head:
                 raise InputError("this checkpoint's head is quantised already; leave the option head out")
             return stored_linears.stored(self.tensors, self.stored(name), n, k, scheme)
-        weight = self.unquantised(f"{name}.weight", (n, k))
-        if int8_head:
-            return linears.quantised(weight, name, INT8_HEAD)
-        if self.quantize and not _NEVER_CONVERTED.fullmatch(name):
-            return linears.quantised(weight, name, CONVERSIONS[self.quantize])
-        return linears.unquantised(weight, self.dtype)
+        usual = INT8_HEAD if int8_head else None if _NEVER_CONVERTED.fullmatch(name) else self.plan.usual
+        weight, conversion = self.unquantised(f"{name}.weight", (n, k)), self.plan.conversion_of(name, usual)
+        # Calibration leaves the head alone, since an embedding may read the same weight.
+        self.ordinary[name] = calibration.Layer(weight, conversion, is_calibrated=name != _HEAD)
+        if conversion is None:
+            return linears.unquantised(weight, self.dtype)
+        return linears.quantised(weight, name, conversion, {} if name == _HEAD else self.calibrated)
 
     def scheme_of(self, name: str) -> Scheme | None:
         """A config spells a layer as it is stored, or as transformers did. Where that matters, the tensors tell."""

@@ -39,19 +39,20 @@ def attend(
     key_scale, value_scale = torch.ones(2) if scales is None else scales
     keys[sequences, positions % slots] = _stored(k / key_scale, keys.dtype)
     values[sequences, positions % slots] = _stored(value.float().unflatten(1, (kv_heads, -1)) / value_scale, keys.dtype)
-    results = []
-    for sequence, tokens in _runs(sequences):
-        own = positions[tokens]
+    results = q.new_empty(len(q), q.shape[1] * values.shape[3])
+    for rows, tokens in _runs(positions, sequences):
+        own = positions[tokens[0]]
         seen = torch.arange(max(0, int(own[0]) + 1 - window), int(own[-1]) + 1)
-        k, v = (cache[sequence, seen % slots].float() for cache in (keys, values))
-        scores = torch.einsum("thgd,shd->hgts", q[tokens].unflatten(1, (kv_heads, -1)), k * key_scale) * scaling
+        k, v = (cache[rows[:, None], seen % slots].float() for cache in (keys, values))
+        scores = torch.einsum("bthgd,bshd->bhgts", q[tokens].unflatten(2, (kv_heads, -1)), k * key_scale) * scaling
         scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
         age = own[:, None] - seen
         scores = scores.masked_fill((age < 0) | (age >= window), -torch.inf)
         if sinks is not None:
-            scores = torch.cat([scores, sinks.view(kv_heads, -1, 1, 1).expand(*scores.shape[:3], 1)], 3)
-        results.append(torch.einsum("hgts,shd->thgd", scores.softmax(3)[..., : len(seen)], v * value_scale))
-    return torch.cat(results).flatten(1).to(query.dtype).contiguous()
+            scores = torch.cat([scores, sinks.view(kv_heads, -1, 1, 1).expand(*scores.shape[:4], 1)], 4)
+        shares = scores.softmax(4)[..., : len(seen)]
+        results[tokens] = torch.einsum("bhgts,bshd->bthgd", shares, v * value_scale).flatten(2)
+    return results.to(query.dtype)
 
 
 @attend.register_fake
@@ -102,8 +103,12 @@ def _delta_rule_shape(query: Tensor, key: Tensor, value: Tensor, *_: object) -> 
     return value.new_empty(value.shape)
 
 
-def _runs(sequences: Tensor) -> Iterator[tuple[int, Tensor]]:
-    return ((sequence, sequences == sequence) for sequence in sequences.unique().tolist())
+def _runs(positions: Tensor, sequences: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Sequences, and the indices [sequences, tokens] of their tokens. Those that decode in step go together."""
+    rows = sequences.unique()
+    if len(rows) == len(sequences) and len(positions.unique()) == 1:
+        return iter([(sequences, torch.arange(len(rows))[:, None])])
+    return ((row[None], (sequences == row).nonzero().T) for row in rows)
 
 
 def _stored(x: Tensor, dtype: torch.dtype) -> Tensor:

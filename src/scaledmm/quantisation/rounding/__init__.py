@@ -10,11 +10,14 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from scaledmm.quantisation.conversions import Conversion
+    from scaledmm.quantisation.statistics import Statistics
     from scaledmm.quantisation.weights import QuantisedWeight
+
+    Method = Callable[[Tensor, Conversion, Statistics | None], QuantisedWeight]
 
 METHODS = tuple(module.name for module in pkgutil.iter_modules(__path__))
 
 
-def method(name: str) -> Callable[[Tensor, Conversion], QuantisedWeight]:
-    found: Callable[[Tensor, Conversion], QuantisedWeight] = pkgutil.resolve_name(f"{__name__}.{name}:rounded")
+def method(name: str) -> Method:
+    found: Method = pkgutil.resolve_name(f"{__name__}.{name}:rounded")
     return found

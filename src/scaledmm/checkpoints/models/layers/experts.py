@@ -14,10 +14,10 @@ from transformers.integrations.moe import _default_apply_gate
 from scaledmm.checkpoints.models.layers import stored_linears
 from scaledmm.checkpoints.models.layers.routing import Experts, GroupedLinear
 from scaledmm.checkpoints.tools.schemes import Scheme
-from scaledmm.errors import UnsupportedProgramError
+from scaledmm.errors import InputError, UnsupportedProgramError
 from scaledmm.formats.dtypes import U8
 from scaledmm.quantisation import linears
-from scaledmm.quantisation.conversions import CONVERSIONS
+from scaledmm.quantisation.calibration import Layer
 from scaledmm.quantisation.lazy import Lazy, torch_dtype
 
 if TYPE_CHECKING:
@@ -65,7 +65,9 @@ class ExpertsReader:
                 f"{other} is quantised otherwise than {names[0]}; a layer's experts must agree"
             )
         if scheme is None:
-            linear, found = self._ordinary([reader.unquantised(f"{name}.weight", (n, k)) for name in names])
+            linear, found = self._ordinary(
+                f"{self.name}.{part}", [reader.unquantised(f"{name}.weight", (n, k)) for name in names]
+            )
         else:
             plain = replace(scheme, rule=None)  # which leaves the scales as they are stored
             each = [stored_linears.stored(reader.tensors, reader.stored(name), n, k, plain).tensors for name in names]
@@ -79,7 +81,7 @@ class ExpertsReader:
         if reader.stored(name) in reader.tensors:
             transposed = self.original.is_transposed
             whole = reader.unquantised(name, (count, k, n) if transposed else (count, n, k))
-            linear, found = self._ordinary(_unstack(whole.map(lambda w: w.mT) if transposed else whole))
+            linear, found = self._ordinary(name, _unstack(whole.map(lambda w: w.mT) if transposed else whole))
         else:
             linear, found = self._packed(reader.stored(name), count, n, k)
         if self.original.has_bias:
@@ -101,14 +103,19 @@ class ExpertsReader:
             "scales": scales.map(lambda s: s.view(torch_dtype(format.scale.dtype))),
         }
 
-    def _ordinary(self, weights: Sequence[Lazy]) -> _Grouped:
-        if not self.reader.quantize:
-            each = [linears.unquantised(weight, self.reader.dtype).tensors for weight in weights]
+    def _ordinary(self, name: str, weights: Sequence[Lazy]) -> _Grouped:
+        reader, named = self.reader, {f"{name}.{index}": weight for index, weight in enumerate(weights)}
+        conversion = reader.plan.conversion_of(name, reader.plan.usual)
+        if other := next((each for each in named if reader.plan.conversion_of(each, conversion) != conversion), None):
+            raise InputError(f"{other} is one expert, but a layer's experts share their recipe; name {name} instead")
+        reader.ordinary.update({each: Layer(weight, conversion, is_routed=True) for each, weight in named.items()})
+        if conversion is None:
+            each = [linears.unquantised(weight, reader.dtype).tensors for weight in weights]
             return GroupedLinear(None, None), _stack_each(each)
-        conversion = CONVERSIONS[self.reader.quantize]
         plain = replace(conversion, rule=None)
-        found = _stack_each([linears.quantised(weight, self.name, plain).tensors for weight in weights])
-        if uncalibrated := conversion.lacks_calibration:
+        found = _stack_each([linears.quantised(w, each, plain, reader.calibrated).tensors for each, w in named.items()])
+        # An expert sees too few tokens for a calibrated range, so each token is brought into range by itself.
+        if uncalibrated := conversion.takes_calibration:
             found["calibration"] = found["input_global_scale"] = Lazy.of(torch.ones(len(weights)))
         return GroupedLinear(conversion.format.scale, conversion.rule, uncalibrated), found
 
