@@ -58,7 +58,7 @@ def from_pretrained(
         context: The most tokens in one sequence. By default the model's own, as far as 4 GiB of cache holds it.
         rows: How many sequences the cache holds, and so how many decode together. By default, up to 8 as they fit.
         activations: "int8" rounds the activations of a checkpoint's 4-bit linears to that, in place of its own choice.
-        head: "int8" rounds the weight of the output head to that.
+        head: "int8" rounds the weight of the output head to that, and a tied embedding with it.
         tuning: The table of tiles that the GPU check wrote for this target.
         calibration: Texts on which `quantize` rounds each layer to keep its output, or "self" to have the model
             sample them.

@@ -22,6 +22,7 @@ from scaledmm.importer.tosa import describe_tosa_calls
 from scaledmm.ir.program import Program
 from scaledmm.kernels.gpu.device import describe_device
 from scaledmm.lowering.binding.kernels import bind_kernels, record_kernels
+from scaledmm.lowering.binding.lookups import tie_lookups
 from scaledmm.lowering.binding.parameters import bind_weights
 from scaledmm.lowering.cache_guard import guard_cache
 from scaledmm.lowering.describing.attention_views import absorb_attention_views
@@ -94,6 +95,7 @@ STAGES = {
         Pass("record-kernels", record_kernels, "note each op's kernel for `inspect`"),
         Pass("guard-cache", guard_cache, "check each token's position and sequence"),
         Pass("merge-linears", merge_linears, "join the linears that read the same activations"),
+        Pass("tie-lookups", tie_lookups, "read a tied embedding's rows from its matmul's weight"),
         Pass("add-few-rows-entry", add_few_rows_entry, "copy each function for calls with few rows"),
         Pass("add-decode-entry", add_decode_entry, "copy each function for dynamic sizes of 1"),
         Pass("bind-kernels", bind_kernels, "call a kernel for each described op"),

@@ -21,6 +21,9 @@ class Packing:
     name: str  # two kernels with equal names here share one packed copy of a weight
     nbytes: int
     pack: Callable[[Array, Array | None], Array]  # B and B_SCALE, shaped as in Matmul.arguments, to flat uint8
+    # The first byte of a row's stored element, and of its scale for a block. None if `pack` does not keep their bits.
+    element_at: Callable[[Value, Value], Value] | None = None
+    scale_at: Callable[[Value, Value], Value] | None = None
 
 
 class Rows(enum.Enum):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from support.architectures import BY_NAME, saved_model, tokens, tool_s_logits
 from support.checkpoints import FIXTURES, error, in_eager
 
@@ -34,10 +35,16 @@ def test_quantize_with_int8_activations_is_near_the_weights_alone(kind, weights,
     assert 1e-4 < error(int8, torch.from_numpy(unquantised)) < 0.04
 
 
-def test_the_head_is_rounded_by_rows_and_a_tied_embedding_is_not(tmp_path):
-    model, ids = saved_model("llama", tmp_path, tie_word_embeddings=True), tokens(1, 6)
-    steps = model.lm_head.weight.abs().amax(1, keepdim=True) / 127
-    model.lm_head.weight = torch.nn.Parameter((model.lm_head.weight / steps).round() * steps)
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("stored", ["once", "twice", "unequal"])
+def test_the_head_is_rounded_by_rows_and_a_tied_embedding_with_it(kind, stored, tmp_path):
+    model, ids = saved_model(kind, tmp_path, tie_word_embeddings=True), tokens(1, 6)
+    if stored != "once":
+        model.lm_head.weight = model.lm_head.weight if stored == "twice" else torch.nn.Parameter(-model.lm_head.weight)
+        save_file({key: x.clone() for key, x in model.state_dict().items()}, tmp_path / "model.safetensors")
+    weight = model.lm_head.weight.detach()
+    steps = weight.abs().amax(1, keepdim=True) / 127
+    weight.copy_((weight / steps).round() * steps)
     assert error(in_eager(tmp_path, head="int8").logits(ids[0].numpy()), model(ids).logits[0]) < 2e-5
 
 

@@ -22,6 +22,7 @@ from scaledmm.errors import InputError
 from scaledmm.formats.dtypes import HIGH_PRECISION
 from scaledmm.quantisation import calibration, linears
 from scaledmm.quantisation.conversions import INT8_HEAD
+from scaledmm.quantisation.embeddings import Embedding
 from scaledmm.quantisation.lazy import Lazy
 from scaledmm.quantisation.plans import Plan
 
@@ -55,7 +56,8 @@ class Reader:
             own = {key: tensor for key, tensor in own.items() if f"{name}.{key}" in persistent}
             tensors: dict[str, Lazy] = {}
             if type(module) is torch.nn.Linear:  # a subclass, such as a router, has a forward of its own
-                layer = self.linear(name, *own.pop("weight").shape)
+                shape = own.pop("weight").shape
+                layer = self._head if name == _HEAD else self.linear(name, *shape)
                 self.model.set_submodule(name, layer.module)
                 tensors = layer.tensors
             elif skeleton.is_experts(module):
@@ -64,9 +66,9 @@ class Reader:
                 own = {}
             elif isinstance(module, KVCache):
                 tensors = self._cache_scales(name, module)
-            elif type(module) is torch.nn.Embedding:  # it stays as it is stored, so that a tied head can share it
-                module.register_forward_hook(lambda _, __, rows: rows.to(self.dtype))
-                tensors = {"weight": self.unquantised(f"{name}.weight", own.pop("weight").shape)}
+            elif type(module) is torch.nn.Embedding or type(module).__name__.endswith("ScaledWordEmbedding"):
+                embedding, tensors = self._embedding(name, own.pop("weight").shape)
+                self.model.set_submodule(name, _with_scaling(embedding, module))
             for key, like in own.items():
                 wide = skeleton.stays_float32(self.model, f"{name}.{key}", self.dtype)
                 tensors[key] = self.unquantised(f"{name}.{key}", like.shape).to(torch.float32 if wide else like.dtype)
@@ -86,6 +88,22 @@ class Reader:
         if conversion is None:
             return linears.unquantised(weight, self.dtype)
         return linears.quantised(weight, name, conversion, {} if name == _HEAD else self.calibrated)
+
+    @functools.cached_property
+    def _head(self) -> linears.Layer:
+        return self.linear(_HEAD, *self.model.get_submodule(_HEAD).weight.shape)
+
+    def _embedding(self, name: str, shape: tuple[int, ...]) -> tuple[Embedding, dict[str, Lazy]]:
+        """A tied one takes the head's tensors, so that both are stored once."""
+        weight = self.unquantised(f"{name}.weight", shape)
+        if self.stored(f"{name}.weight") in self._tied and not self.scheme_of(_HEAD):
+            # Some checkpoints store both. As in transformers, those are tied only if they are equal.
+            other = self.unquantised(f"{_HEAD}.weight", shape)
+            if other is weight or torch.equal(other.load(), weight.load()):
+                shared = {key: tensor for key, tensor in self._head.tensors.items() if key in Embedding.__annotations__}
+                conversion = self.ordinary[_HEAD].conversion
+                return Embedding(conversion.format if conversion else None, self.dtype), shared
+        return Embedding(None, self.dtype), linears.unquantised(weight, self.dtype).tensors
 
     def scheme_of(self, name: str) -> Scheme | None:
         """A config spells a layer as it is stored, or as transformers did. Where that matters, the tensors tell."""
@@ -131,6 +149,14 @@ class Reader:
         scales = scheme.scales(self.tensors, self.stored(name.removesuffix(".kv_cache")))
         cache.dtype = torch.float8_e4m3fn
         return {"scales": Lazy.of(torch.cat(scales))}
+
+
+def _with_scaling(embedding: Embedding, original: torch.nn.Module) -> Embedding:
+    """Gemma multiplies the rows by a factor, which it first rounds to their type."""
+    if isinstance(factor := getattr(original, "embed_scale", None), torch.Tensor):
+        embedding.register_buffer("embed_scale", factor.to(embedding.dtype), persistent=False)
+        embedding.register_forward_hook(lambda module, _, rows: rows * module.embed_scale)
+    return embedding
 
 
 def _within(wrapper: tuple[str, str], name: str) -> str:

@@ -7,6 +7,7 @@ import functools
 import numpy as np
 
 from scaledmm.core.weights import Array, number_type
+from scaledmm.formats import dtypes
 from scaledmm.formats.layouts import ceil_div, round_up
 from scaledmm.formats.operands import Scale
 from scaledmm.ir import vectors
@@ -25,7 +26,21 @@ _BYTES_AT_ONCE = 1 << 19  # of the source, so that temporaries stay in the cache
 def ahead_of_time(plan: CpuPlan) -> Packing:
     name = f"panel{plan.panel}.unit{plan.decoder.unit}.streams{plan.streams}x{plan.share}.k{plan.k}"
     name += ".factors" * plan.has_column_factors + ".nans" * bool(plan.decoder.missed)
-    return Packing(name, plan.packed_bytes, functools.partial(_pack, plan))
+    outer = outer_scale(plan.matmul.b)
+    keeps_scales = outer is None or (outer.dtype == dtypes.F32 and not plan.decoder.missed)
+    places = functools.partial(_element_at, plan), functools.partial(_scale_at, plan) if keeps_scales else None
+    return Packing(name, plan.packed_bytes, functools.partial(_pack, plan), *places)
+
+
+def _element_at(plan: CpuPlan, row: Value, column: Value) -> Value:
+    byte, unit = column * np.dtype(plan.matmul.b.element.numpy).itemsize, plan.decoder.unit
+    return row % plan.panel * unit + byte % unit + plan.strip_at(row // plan.panel, byte // unit)
+
+
+def _scale_at(plan: CpuPlan, row: Value, block: Value) -> Value:
+    if block_scale(plan.matmul.b):
+        return row % plan.panel * (plan.scale_bytes // plan.panel) + plan.scales_at(row // plan.panel, block)
+    return row % plan.panel * 4 + plan.column_factors_at(row // plan.panel)
 
 
 def _pack(plan: CpuPlan, elements: Array, scales: Array | None) -> Array:

@@ -124,6 +124,10 @@ class _Piece:
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype.numpy).itemsize
 
+    def offset(self, row: Value, column: Value) -> Value:
+        """In bytes."""
+        return (row * self.shape[1] + column) * np.dtype(self.dtype.numpy).itemsize + self.start
+
 
 def _pieces(plan: GpuPlan) -> list[_Piece]:
     assert plan.matmul.n is not None
@@ -161,4 +165,5 @@ def packing(plan: GpuPlan) -> Packing | None:
         return packed
 
     name = "gpu." + ".".join("x".join(map(str, piece.shape)) for piece in pieces)
-    return Packing(name, pieces[-1].start + pieces[-1].nbytes, pack)
+    scale_at = pieces[1].offset if scale and scale.block_k in (None, plan.block) else None
+    return Packing(name, pieces[-1].start + pieces[-1].nbytes, pack, pieces[0].offset, scale_at)
