@@ -47,6 +47,19 @@ def test_logits_and_greedy_tokens(kind, settings, options, tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize(("kind", "head", "size"), [("llama", None, 2), ("gemma2", "int8", 1)])
+def test_a_tied_embedding_is_stored_once(kind, head, size, tmp_path):
+    """Its 4096 rows outweigh all else. Each is whole steps of int8, which the head's rounding keeps."""
+    sizes = {"vocab_size": 4096, "num_hidden_layers": 1, "head_dim": 16, "intermediate_size": 32}
+    model = random_model(kind, torch.bfloat16, tie_word_embeddings=True, **sizes)
+    model.lm_head.weight.copy_(torch.randint(-127, 128, (4096, 96)).index_fill(1, torch.tensor(0), 127) / 512)
+    model.save_pretrained(tmp_path)
+    llm, ids = compiled(tmp_path, dtype="float32", head=head, context=16), tokens(1, 9) * 41
+    assert 1 < (tmp_path / "compiled" / "weights.safetensors").stat().st_size / (4096 * 96 * size) < 1.4
+    assert error(llm(ids), type(model).from_pretrained(tmp_path, dtype=torch.float32)(ids).logits) < 2e-5
+
+
+@pytest.mark.exhaustive
 def test_a_deep_model_s_next_token_replays_its_command_buffers(tmp_path):
     model, prompt, target = random_model("llama", num_hidden_layers=5), tokens(1, 20), targets.resolve("cpu")
     model.save_pretrained(tmp_path)
