@@ -19,7 +19,7 @@ import models
 from recipes import in_bfloat16, quantised
 
 import scaledmm
-from scaledmm.exporter.reference_model import find
+from scaledmm.importer.tosa.arm_tools import find
 
 
 class Prefill(torch.nn.Module):

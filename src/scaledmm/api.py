@@ -36,8 +36,8 @@ def compile(
     """Compiles a program, and returns a model that is called like the original and can be saved.
 
     Args:
-        program: An `ExportedProgram`, the path of a `.pt2` or `.mlir` file, or a module to export. A dict of
-            exported programs gives `model.functions` of those names, which share the tensors that the programs share.
+        program: An `ExportedProgram`, the path of a `.pt2`, `.mlir` or `.tosa` file, or a module to export. A dict
+            of exported programs gives `model.functions` of those names, which share the tensors that they share.
         args, kwargs, dynamic_shapes: For a module, as in `torch.export.export`.
         target: A name that `scaledmm targets` lists. The device is needed only to call the model.
         kernels: "tuned", or "portable" to compile each matmul's TOSA itself.

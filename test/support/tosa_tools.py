@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from scaledmm.exporter import reference_model
+from scaledmm.importer.tosa import arm_tools
 
 run_reference_model = reference_model.run
 
@@ -28,7 +29,7 @@ NUMPY = {
 
 def validate(text):
     """Holds a module to the target that it names."""
-    command = [reference_model.find("tosa-opt"), "--tosa-validate=strict-op-spec-alignment", "-o", "/dev/null"]
+    command = [arm_tools.find("tosa-opt"), "--tosa-validate=strict-op-spec-alignment", "-o", "/dev/null"]
     done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr[:2000]
 

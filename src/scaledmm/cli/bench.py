@@ -27,7 +27,7 @@ _HEADER = ("layer", "recipe", "MxNxK", "kernel", "ms", "eager unquantised ms", "
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    common.add_source(parser, "a .pt2 file, an .mlir file, a checkpoint, or a compiled folder")
+    common.add_source(parser, "a .pt2, .mlir or .tosa file, a checkpoint, or a compiled folder")
     common.add_options(parser)
     parser.add_argument("--input", metavar="IN", type=Path, action="append", help="inputs in a file, as for run")
     parser.add_argument("--threads", metavar="N", type=int, help="how many CPU threads to use (default: all cores)")

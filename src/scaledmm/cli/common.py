@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _CHOICES = ("quantize", "context", "rows", "activations", "head", "calibration", "skip", "layer")
 
 
-def add_source(parser: argparse.ArgumentParser, help: str = "a .pt2 file, an .mlir file, or a checkpoint") -> None:
+def add_source(parser: argparse.ArgumentParser, help: str = "a .pt2, .mlir or .tosa file, or a checkpoint") -> None:
     parser.add_argument("source", metavar="SOURCE", help=help)
     parser.add_argument("--quantize", metavar="RECIPE", help="quantise an ordinary checkpoint, as for generate")
     add_widths(parser)
@@ -115,14 +115,14 @@ def is_compiled(arguments: argparse.Namespace) -> bool:
 
 def is_checkpoint(arguments: argparse.Namespace) -> bool:
     """Whether SOURCE is a checkpoint. If it is not, it must be a file."""
-    if Path(arguments.source).suffix.lower() not in (".pt2", ".mlir") and not Path(arguments.source).is_file():
+    if Path(arguments.source).suffix.lower() not in (".pt2", ".mlir", ".tosa") and not Path(arguments.source).is_file():
         from scaledmm import checkpoints
 
         if checkpoints.is_checkpoint(arguments.source):
             return True
     if not Path(arguments.source).is_file():
         exists = Path(arguments.source).exists()
-        fault = "is not a .pt2 file, an .mlir file or a checkpoint" if exists else "does not exist"
+        fault = "is not a .pt2, .mlir or .tosa file or a checkpoint" if exists else "does not exist"
         raise InputError(f"{arguments.source} {fault}; check the path")
     if given := next((name for name in ("quantize", "calibration", "skip", "layer") if getattr(arguments, name)), None):
         raise InputError(f"--{given} applies only to a checkpoint; quantise a program before exporting it")

@@ -1,7 +1,7 @@
 """Compile a program or a checkpoint to a folder that the IREE runtime runs.
 
-The folder holds module.vmfb, weights.safetensors and manifest.json. With --emit, OUT is an MLIR file instead. With
---stop-after, it holds program.mlir in place of the module, and is a SOURCE again.
+The folder holds module.vmfb, weights.safetensors and manifest.json. With --emit, OUT is an .mlir or .tosa file instead.
+With --stop-after, it holds program.mlir in place of the module, and is a SOURCE again.
 
 Example:
   scaledmm compile mlp.pt2 -o mlp
@@ -11,6 +11,8 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import io
+from itertools import takewhile
 from pathlib import Path
 
 from scaledmm.cli import common
@@ -20,7 +22,7 @@ from scaledmm.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    common.add_source(parser, "a .pt2 file, an .mlir file, a checkpoint, or a folder that --stop-after wrote")
+    common.add_source(parser, "a .pt2, .mlir or .tosa file, a checkpoint, or a folder that --stop-after wrote")
     parser.add_argument("-o", "--output", metavar="OUT", type=Path, required=True, help="the folder or file to write")
     common.add_options(parser)
     parser.add_argument("--dump-dir", metavar="DIR", type=Path, help="keep each stage's IR and the assembly here")
@@ -67,6 +69,7 @@ def _emit(arguments: argparse.Namespace) -> None:
     from scaledmm import verifiers
     from scaledmm.driver import emitting, pipeline
     from scaledmm.importer.dialect.mlir_text import of_stage
+    from scaledmm.importer.tosa import arm_tools, flatbuffers
     from scaledmm.runtime.artifact.staging import replacing_file
 
     output, options = arguments.output, common.options(arguments, stopped := common.stopped(arguments))
@@ -75,6 +78,10 @@ def _emit(arguments: argparse.Namespace) -> None:
         raise InputError(f"{output} is a folder or the source itself; with --emit, -o names a new MLIR file")
     if output.is_file() and not _is_mlir(output):
         raise InputError(f"{output} holds something other than MLIR, and is kept; give -o another file")
+    if flatbuffers.is_named_so(output):
+        if arguments.emit != "tosa":
+            raise InputError(f"{output} can hold only TOSA; give --emit tosa, or name an .mlir file")
+        arm_tools.find("tosa-translate")  # fails before the work, not after
     if arguments.emit == "tosa":
         text = emitting.to_tosa(source, options, arguments.tosa_op, arguments.matmuls_only).text
     else:
@@ -85,13 +92,21 @@ def _emit(arguments: argparse.Namespace) -> None:
             verifiers.verify(program)
             text = of_stage(program, STAGES[0])
     with replacing_file(output) as file:
-        file.write_text(text, encoding="utf-8")
+        if flatbuffers.is_named_so(output):
+            flatbuffers.write(text, file)
+            print(*takewhile(lambda line: line.startswith("//"), io.StringIO(text)), sep="", end="")
+        else:
+            file.write_text(text, encoding="utf-8")
 
 
 def _is_mlir(path: Path) -> bool:
     """Whether the file is named as MLIR, is empty, or starts as what --emit writes."""
+    from scaledmm.importer.tosa.flatbuffers import is_flatbuffer
+
     with documents.open_file(path) as file:
         start = file.read(16)
+    if is_flatbuffer(start):
+        return True
     return (
         path.suffix.lower() == ".mlir" or not start or start.startswith((b"// TOSA", b"module ", b'"builtin.module"'))
     )

@@ -34,7 +34,7 @@ _REFUSALS = {"invalid": InvalidProgramError, "unsupported": UnsupportedProgramEr
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    common.add_source(parser, "a .pt2 file, an .mlir file, a checkpoint, or a folder that compile wrote")
+    common.add_source(parser, "a .pt2, .mlir or .tosa file, a checkpoint, or a folder that compile wrote")
     common.add_options(parser)
     parser.add_argument(
         "--resources", action="store_true", help="compile, and show each GPU kernel's grid, registers and the like"

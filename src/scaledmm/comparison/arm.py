@@ -17,6 +17,7 @@ from scaledmm.formats import dtypes
 from scaledmm.importer.exporting.snapshots import bytes_of
 from scaledmm.importer.graphs.editing import outputs_of
 from scaledmm.importer.graphs.trace import Trace
+from scaledmm.importer.tosa import arm_tools
 from scaledmm.ops import registry
 
 NAME = "Arm's TOSA reference model"
@@ -35,7 +36,7 @@ def run(
     trace: Trace, inputs: Sequence[Tensor], options: Options, tosa_op: str
 ) -> tuple[list[Tensor], list[Mapping[str, Any]]]:
     """The outputs, and for each matmul a row like a manifest's."""
-    reference_model.find("tosa_reference_model")
+    arm_tools.find("tosa_reference_model")
     emitted = emitting.to_tosa(trace, options, tosa_op)
     if any(not isinstance(size, int) for spec in trace.signature.inputs for size in spec.shape):
         raise InputError(f"{NAME} takes only static sizes; export the program without dynamic_shapes")

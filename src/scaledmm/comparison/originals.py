@@ -26,7 +26,9 @@ from scaledmm.importer.graphs.trace import Trace
 
 def loaded(source: ExportedProgram | Path) -> ExportedProgram:
     if pipeline.is_mlir(source):
-        raise InputError(f"{source} is MLIR, which eager PyTorch cannot run; verify the .pt2 file that it came from")
+        raise InputError(
+            f"{source} is MLIR or TOSA, which eager PyTorch cannot run; verify the .pt2 file that it came from"
+        )
     return files.load_program(source) if isinstance(source, Path) else source
 
 

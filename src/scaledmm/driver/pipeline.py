@@ -16,6 +16,7 @@ from scaledmm.driver.dumps import Dumps
 from scaledmm.errors import InputError
 from scaledmm.formats.recipes import UNQUANTISED
 from scaledmm.importer.dialect import mlir_text
+from scaledmm.importer.tosa import flatbuffers
 from scaledmm.ir.program import Program
 from scaledmm.kernels.gpu import grids
 from scaledmm.lowering.files import admit, compiles
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 
 
 def is_mlir(source: Source) -> TypeGuard[Path]:
-    return isinstance(source, Path) and source.suffix.lower() == ".mlir"
+    return isinstance(source, Path) and source.suffix.lower() in (".mlir", flatbuffers.SUFFIX)
 
 
 def read(source: Source, options: Options, keeps: IsCore | None = None) -> Program:
@@ -48,7 +49,8 @@ def read(source: Source, options: Options, keeps: IsCore | None = None) -> Progr
             raise InputError(f"{source} stopped after the stage {found.stage}; for this, stop after {STAGES[0]}")
         return _admitted(found.program, options, keeps)
     if is_mlir(source):
-        return _admitted(mlir_text.read(source), options, keeps)
+        reader = flatbuffers if flatbuffers.is_named_so(source) else mlir_text
+        return _admitted(reader.read(source), options, keeps)
     from scaledmm.importer import fx  # imports torch, which MLIR sources can do without
 
     program = fx.to_program(traces(source, options), keeps)

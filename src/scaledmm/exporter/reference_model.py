@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
-import shutil
-import sysconfig
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,18 +10,15 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from scaledmm import subprocesses
 from scaledmm.core.weights import Array
-from scaledmm.errors import CompilerError, InputError
-
-_LONGEST_LOG = 2000  # characters
+from scaledmm.importer.tosa import arm_tools
 
 
 def run(text: str, inputs: Sequence[Array], outputs: int) -> list[Array]:
     """The bytes of each of the `outputs` results. Inputs have their NumPy types, but FP4 is packed in uint8."""
     with tempfile.TemporaryDirectory(prefix="scaledmm-") as name:
         folder = Path(name)
-        _call("tosa-translate", "--serialize", "-o", folder / "graph.tosa", text=text)
+        arm_tools.call("tosa-translate", "--serialize", "-o", folder / "graph.tosa", text=text)
         for index, array in enumerate(inputs):
             np.save(folder / f"in{index}.npy", array.view(np.uint8) if array.dtype == ml_dtypes.float8_e5m2 else array)
         results = [f"out{index}.npy" for index in range(outputs)]
@@ -36,23 +30,8 @@ def run(text: str, inputs: Sequence[Array], outputs: int) -> list[Array]:
             "ofm_file": results,
         }
         (folder / "desc.json").write_text(json.dumps(description))
-        _call("tosa_reference_model", "--test_desc", folder / "desc.json")
+        arm_tools.call("tosa_reference_model", "--test_desc", folder / "desc.json")
         return [_payload((folder / file).read_bytes()) for file in results]
-
-
-def find(tool: str) -> str:
-    path = shutil.which(tool, path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
-    if path is None:
-        raise InputError(f"Arm's reference model needs {tool}; install scaledmm[tosa]")
-    return path
-
-
-def _call(tool: str, *arguments: str | Path, text: str = "") -> None:
-    done = subprocesses.run([find(tool), *arguments], text=text)
-    if done.returncode:
-        raise CompilerError(
-            f"{tool} failed ({subprocesses.ending(done)}): {(done.stderr + done.stdout)[:_LONGEST_LOG]}"
-        )
 
 
 def _payload(npy: bytes) -> Array:

@@ -46,10 +46,11 @@ def saved(tmp_path_factory):
 
 
 @pytest.mark.parametrize("tosa_op", ["matmul_t_block_scaled", "matmul_t"])
-@pytest.mark.always("block_scaled")
-def test_reading_back_fuses_each_quantiser(tosa_op, saved, capsys):
+@pytest.mark.parametrize("suffix", [".mlir", ".tosa"])
+@pytest.mark.always(".tosa-matmul_t_block_scaled")
+def test_reading_back_fuses_each_quantiser(tosa_op, suffix, saved, capsys):
     module, x, path = saved
-    emitted = path.with_suffix(".mlir")
+    emitted = path.with_suffix(suffix)
     assert main(["compile", str(path), "--emit", "tosa", "--tosa-op", tosa_op, "-o", str(emitted)]) == 0
     for target in "cpu", "cuda:sm_100", "rocm:gfx950":
         kernels = []

@@ -15,7 +15,7 @@ from scaledmm.runtime.artifact.folder import is_model
 Source = str | os.PathLike[str]
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_PROGRAM_SUFFIXES = (".pt2", ".mlir")
+_PROGRAM_SUFFIXES = (".pt2", ".mlir", ".tosa")
 # Data only: neither code nor pickles are fetched.
 DESCRIPTIONS = ("*.json", "chat_template.jinja", "additional_chat_templates/*.jinja")
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"

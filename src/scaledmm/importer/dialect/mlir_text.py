@@ -10,6 +10,7 @@ from scaledmm import subprocesses
 from scaledmm.core.options import STAGES
 from scaledmm.errors import InputError
 from scaledmm.importer.dialect.call_sites import ARGUMENTS, EXAMPLE_SHAPES, V1_SWIZZLE
+from scaledmm.importer.dialect.tosa_spellings import in_older_tosa
 from scaledmm.ir.bindings import mlir, new_context, within
 from scaledmm.ir.program import Program, before, operands, origin, replace
 from scaledmm.ir.torch_ops import OPAQUE
@@ -31,10 +32,6 @@ _CALLS = re.compile(
 # The names of weights and state. `torch.operator` has an attribute `name` of its own.
 _NAMED = re.compile(r'(?P<op>"scaledmm\.(?:weight|state|state\.load|state\.store)"\([^)]*\) \{)name\b')
 _OPAQUE_NAMED = re.compile(rf'{OPAQUE}\s+(?P<op>"scaledmm\.[a-z.]+"\s*\([^)]*\)\s*\{{\s*)scaledmm\.name\b')
-_UNSIGNED_CAST = re.compile(
-    r'(?P<op>"tosa\.cast"\s*\([^)]*\)\s*)<\{(?P<flag>\s*input_unsigned\s*=\s*\w+\s*)\}>(?P<others>\s*\{)?'
-)
-_TARGET_WITHOUT_EXTENSIONS = re.compile(r"#tosa\.target_env<[^>]*extensions\s*=\s*\[\s*\]\s*>")
 _TENSOR, _INT_LIST = r"v?tensor(<.*>)?", r"list<int>"
 _OPERAND_TYPES = {
     **dict.fromkeys(("recipe_a", "recipe_b", "swizzle_a", "swizzle_b", "contraction_dim"), _INT_LIST),
@@ -56,7 +53,7 @@ def read(file: Path) -> Program:
 
 def parse(text: str, filename: str) -> Program:
     """Raises InputError, naming `filename` and the line, if the text is not well-formed IR."""
-    text = _in_older_tosa(_with_opaque_calls(_OPAQUE_NAMED.sub(r"\g<op>name", text)))
+    text = in_older_tosa(_with_opaque_calls(_OPAQUE_NAMED.sub(r"\g<op>name", text)))
     with within(new_context()):
         try:
             module = mlir.Module.parse(text)
@@ -117,15 +114,6 @@ def _with_opaque_calls(text: str) -> str:
     return _CALLS.sub(opaque, _COMMENTS.sub(lambda match: match[1] or "", text))
 
 
-def _in_older_tosa(text: str) -> str:
-    """torch-mlir's TOSA lacks the property `input_unsigned`, and cannot parse its own empty list of extensions."""
-
-    def as_attribute(match: re.Match[str]) -> str:
-        return f"{match['op']}{{{match['flag']}" + (f",{match['others'][:-1]}" if match["others"] else "}")
-
-    return _UNSIGNED_CAST.sub(as_attribute, _TARGET_WITHOUT_EXTENSIONS.sub("unit", text))
-
-
 def _restore(operation: mlir.Operation) -> None:
     name = operation.attributes["name"].value
     if (fault := _signature_fault(name, operation)) is not None:
@@ -165,7 +153,7 @@ def _parse_as_iree(text: str) -> mlir.Module | None:
     command = [sys.executable, "-m", "iree.compiler.tools.scripts.iree_opt", *flags]
     printed = subprocesses.run(command, text=text)
     try:
-        return mlir.Module.parse(_in_older_tosa(printed.stdout)) if printed.returncode == 0 else None
+        return mlir.Module.parse(in_older_tosa(printed.stdout)) if printed.returncode == 0 else None
     except mlir.MLIRError:
         return None
 
