@@ -16,6 +16,8 @@ from scaledmm.core.options import Options
 from scaledmm.driver import inspection, pipeline
 from scaledmm.errors import InputError
 from scaledmm.importer import frozen
+from scaledmm.runtime.llm import settings
+from scaledmm.runtime.llm.language_model import LanguageModel
 
 Compilable = ExportedProgram | torch.nn.Module | str | os.PathLike[str]
 
@@ -32,8 +34,10 @@ def compile(
     v1_scales: str | None = None,
     device: int | str | None = None,
     tuning: str | os.PathLike[str] | None = None,
-) -> runtime.Model:
+) -> runtime.Model | LanguageModel:
     """Compiles a program, and returns a model that is called like the original and can be saved.
+
+    The TOSA of a checkpoint gives a language model, as `from_pretrained` does.
 
     Args:
         program: An `ExportedProgram`, the path of a `.pt2`, `.mlir` or `.tosa` file, or a module to export. A dict
@@ -53,7 +57,7 @@ def compile(
     traced = pipeline.trace(source, options, program) if isinstance(program, torch.nn.Module) else source
     executable = pipeline.compile_executable(traced, options, threads, index)
     pipeline.warn_if_unquantised(executable.folder.manifest.calls)
-    return runtime.Model(executable)
+    return LanguageModel(executable) if settings.is_language_model(executable.folder) else runtime.Model(executable)
 
 
 def check(

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
     from scaledmm.importer.graphs.trace import Trace
 
-__all__ = ["Choices", "compile_to", "executable", "from_pretrained", "is_checkpoint", "locate", "traced"]
+__all__ = ["Choices", "compile_to", "executable", "fixed_steps", "from_pretrained", "is_checkpoint", "locate", "traced"]
 
 
 def from_pretrained(
@@ -109,10 +109,18 @@ def executable(
     return Executable(built, threads, device=index)
 
 
-def traced(source: Source, **choices: object) -> Trace:
+def traced(source: Source, fixed: bool = False, **choices: object) -> Trace:
     """The checkpoint's program, with example inputs. The keywords are those of `Choices.of`."""
     chosen, folder = Choices.of(**choices), locate(source)
-    return _compiler().trace(folder, chosen)
+    return _compiler().trace(folder, chosen, fixed)
+
+
+def fixed_steps(
+    source: Source, prefill: int | None, function: str | None, **choices: object
+) -> tuple[dict[str, Trace], dict[str, bytes]]:
+    """The checkpoint as static functions, or only `function`, and the files that it needs to generate."""
+    chosen, folder = Choices.of(**choices), locate(source)
+    return _compiler().fixed_steps(folder, chosen, prefill, function)
 
 
 def compile_to(source: Source, folder: Path, options: Options, **choices: object) -> None:

@@ -7,6 +7,7 @@ import functools
 import json
 import math
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -31,28 +32,55 @@ from scaledmm.runtime.llm import settings
 _FEW_LAYERS = 4
 
 
-def trace(folder: Path, choices: Choices) -> Trace:
-    """With every weight in memory, so that eager can run it too."""
-    assembly = assembled(folder, choices)
-    return generation.trace(assembly.filled(lambda tensor: tensor.load()), assembly.settings)
+def trace(folder: Path, choices: Choices, fixed: bool = False) -> Trace:
+    """With every weight in memory, so that eager can run it too. `fixed` asks for the prefill of `fixed_steps`."""
+    assembly = assembled(folder, _for_static_sizes(choices) if fixed else choices)
+    count = generation.fixed_counts(assembly.settings, None, None)[settings.PREFILL] if fixed else None
+    return generation.trace(assembly.filled(lambda tensor: tensor.load()), assembly.settings, count)
 
 
 def compile(folder: Path, output: Path, options: Options, choices: Choices) -> None:
     staging.check_destination(output)
     assembly = assembled(folder, choices)
-    # Tracing reads no data, and memory that is never written takes no space.
-    step = assembly.filled(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype))
+    step = assembly.filled(_unwritten)
     # Verifying between passes is half of IREE's time, and shows nothing in many equal layers that it does not in a few.
     options = dataclasses.replace(generation.with_decode_entry(options), verify_passes=assembly.layers <= _FEW_LAYERS)
     with Progress() as progress, tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
-        files = text_files(folder, Path(scratch))
-        files[settings.FILE] = Path(scratch, settings.FILE)
-        files[settings.FILE].write_text(json.dumps(records.encode(assembly.settings)))
+        files = _files(folder, assembly, Path(scratch))
         progress.stage("tracing", 0)
         traced = generation.trace(step, assembly.settings)
         _stream_weights(traced, assembly.tensors, progress)
         progress.stage("compiling", 30)
         pipeline.build(pipeline.read(traced, options), options, output, files)
+
+
+def fixed_steps(
+    folder: Path, choices: Choices, prefill: int | None, function: str | None
+) -> tuple[dict[str, Trace], dict[str, bytes]]:
+    """With one weight in memory at a time."""
+    assembly = assembled(folder, _for_static_sizes(choices))
+    counts, step = generation.fixed_counts(assembly.settings, prefill, function), assembly.filled(_unwritten)
+    with tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
+        files = {name: path.read_bytes() for name, path in _files(folder, assembly, Path(scratch)).items()}
+    traces = {name: generation.trace(step, assembly.settings, count) for name, count in counts.items()}
+    for traced in traces.values():
+        _load_by(traced, assembly.tensors, lambda tensor: tensor.load())
+    return traces, files
+
+
+def _for_static_sizes(choices: Choices) -> Choices:
+    """Such a step computes over its whole cache, which therefore holds one sequence by default."""
+    return dataclasses.replace(choices, rows=choices.rows or 1)
+
+
+def _unwritten(tensor: Lazy) -> torch.Tensor:
+    """Tracing reads no data, and memory that is never written takes no space."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype)
+
+
+def _files(folder: Path, assembly: Assembly, scratch: Path) -> dict[str, Path]:
+    (scratch / settings.FILE).write_text(json.dumps(records.encode(assembly.settings)))
+    return text_files(folder, scratch) | {settings.FILE: scratch / settings.FILE}
 
 
 def assembled(folder: Path, choices: Choices) -> Assembly:
@@ -75,6 +103,10 @@ def _stream_weights(traced: Trace, tensors: dict[str, Lazy], progress: Progress)
         progress.advance(20 * sizes.pop(tensor, 0) / total)
         return tensor.load()
 
+    _load_by(traced, tensors, load)
+
+
+def _load_by(traced: Trace, tensors: dict[str, Lazy], load: Callable[[Lazy], torch.Tensor]) -> None:
     for node, constant in traced.constants.items():
         if constant.name in tensors:
             traced.constants[node] = dataclasses.replace(constant, load=functools.partial(load, tensors[constant.name]))

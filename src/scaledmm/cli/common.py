@@ -135,13 +135,13 @@ def is_checkpoint(arguments: argparse.Namespace) -> bool:
     return False
 
 
-def source(arguments: argparse.Namespace) -> Source:
-    """What `pipeline.read` takes."""
+def source(arguments: argparse.Namespace, fixed: bool = False) -> Source:
+    """What `pipeline.read` takes. `fixed` gives a checkpoint's step static sizes."""
     if not is_checkpoint(arguments):
         return Path(arguments.source)
     from scaledmm import checkpoints
 
-    return checkpoints.traced(checkpoint(arguments), **choices(arguments))
+    return checkpoints.traced(checkpoint(arguments), fixed, **choices(arguments))
 
 
 def checkpoint(arguments: argparse.Namespace) -> Path:

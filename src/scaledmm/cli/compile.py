@@ -11,14 +11,18 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import io
-from itertools import takewhile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from scaledmm.cli import common
 from scaledmm.core import documents
-from scaledmm.core.options import STAGES, TOSA_OPS
+from scaledmm.core.options import STAGES, TOSA_OPS, Options
 from scaledmm.errors import InputError
+
+if TYPE_CHECKING:
+    from scaledmm.driver.pipeline import Source
+
+_FOR_TOSA = ("matmuls_only", "tosa_op", "function", "prefill", "external_weights")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,13 +32,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dump-dir", metavar="DIR", type=Path, help="keep each stage's IR and the assembly here")
     parser.add_argument("--stop-after", choices=STAGES, help="write the IR after this stage, with its weights")
     parser.add_argument("--emit", choices=("torch", "tosa"), help="write this stage's MLIR instead of compiling")
-    parser.add_argument("--matmuls-only", action="store_true", help="with --emit tosa: only the matmuls' functions")
+    parser.add_argument(
+        "--matmuls-only", action="store_true", default=None, help="with --emit tosa: only the matmuls' functions"
+    )
     parser.add_argument("--tosa-op", choices=TOSA_OPS, help="with --emit tosa: matmul_t is the draft's successor op")
+    parser.add_argument("--function", metavar="NAME", help="with --emit tosa: only this one, as Arm's serialiser needs")
+    parser.add_argument(
+        "--prefill", metavar="N", type=int, help="with --emit tosa: the tokens of a checkpoint's @prefill"
+    )
+    parser.add_argument(
+        "--external-weights",
+        action="store_true",
+        default=None,
+        help="with --emit tosa: write the weights to a .resources file beside OUT",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.emit != "tosa" and (arguments.matmuls_only or arguments.tosa_op):
-        raise InputError("--matmuls-only and --tosa-op apply only with --emit tosa")
+    given = [f"--{name.replace('_', '-')}" for name in _FOR_TOSA if getattr(arguments, name) is not None]
+    if arguments.emit != "tosa" and given:
+        raise InputError(f"{' and '.join(given)} can be given only with --emit tosa")
     if arguments.emit and arguments.stop_after:
         raise InputError("--emit writes a file and --stop-after a folder; give one of them")
     if arguments.emit:
@@ -66,37 +83,62 @@ def to_folder(arguments: argparse.Namespace, output: Path) -> None:
 
 
 def _emit(arguments: argparse.Namespace) -> None:
-    from scaledmm import verifiers
-    from scaledmm.driver import emitting, pipeline
-    from scaledmm.importer.dialect.mlir_text import of_stage
-    from scaledmm.importer.tosa import arm_tools, flatbuffers
-    from scaledmm.runtime.artifact.staging import replacing_file
-
     output, options = arguments.output, common.options(arguments, stopped := common.stopped(arguments))
-    source = Path(arguments.source) if stopped else common.source(arguments)
-    if output.is_dir() or (isinstance(source, Path) and output.exists() and output.samefile(source)):
+    is_checkpoint = not stopped and common.is_checkpoint(arguments)
+    if output.is_dir() or (not is_checkpoint and output.exists() and output.samefile(arguments.source)):
         raise InputError(f"{output} is a folder or the source itself; with --emit, -o names a new MLIR file")
     if output.is_file() and not _is_mlir(output):
         raise InputError(f"{output} holds something other than MLIR, and is kept; give -o another file")
-    if flatbuffers.is_named_so(output):
-        if arguments.emit != "tosa":
-            raise InputError(f"{output} can hold only TOSA; give --emit tosa, or name an .mlir file")
-        arm_tools.find("tosa-translate")  # fails before the work, not after
     if arguments.emit == "tosa":
-        text = emitting.to_tosa(source, options, arguments.tosa_op, arguments.matmuls_only).text
-    else:
-        from scaledmm.importer.decompositions import is_known_to_torch_mlir
+        _emit_tosa(arguments, options, is_checkpoint)
+        return
+    from scaledmm import verifiers
+    from scaledmm.driver import pipeline
+    from scaledmm.importer.decompositions import is_known_to_torch_mlir
+    from scaledmm.importer.dialect.mlir_text import of_stage
+    from scaledmm.importer.tosa import flatbuffers
+    from scaledmm.runtime.artifact.staging import replacing_file
 
-        program = pipeline.read(source, dataclasses.replace(options, kernels="portable"), is_known_to_torch_mlir)
-        with program.editing():
-            verifiers.verify(program)
-            text = of_stage(program, STAGES[0])
+    if flatbuffers.is_named_so(output):
+        raise InputError(f"{output} can hold only TOSA; give --emit tosa, or name an .mlir file")
+    source = Path(arguments.source) if stopped else common.source(arguments)
+    program = pipeline.read(source, dataclasses.replace(options, kernels="portable"), is_known_to_torch_mlir)
+    with program.editing():
+        verifiers.verify(program)
+        text = of_stage(program, STAGES[0])
     with replacing_file(output) as file:
-        if flatbuffers.is_named_so(output):
-            flatbuffers.write(text, file)
-            print(*takewhile(lambda line: line.startswith("//"), io.StringIO(text)), sep="", end="")
-        else:
-            file.write_text(text, encoding="utf-8")
+        file.write_text(text, encoding="utf-8")
+
+
+def _emit_tosa(arguments: argparse.Namespace, options: Options, is_checkpoint: bool) -> None:
+    from scaledmm.driver import emitting
+    from scaledmm.importer.tosa import arm_tools, flatbuffers
+
+    is_whole, apart = not arguments.matmuls_only, bool(arguments.external_weights)
+    if arguments.prefill is not None and not (is_checkpoint and is_whole):
+        raise InputError("--prefill applies only to a checkpoint that is written whole")
+    if is_serialised := flatbuffers.is_named_so(arguments.output):  # these fail before the work, not after
+        arm_tools.find("tosa-translate")
+        if is_checkpoint and is_whole and arguments.function is None:
+            raise InputError(
+                "a .tosa file holds one function; give --function prefill or decode, or name an .mlir file"
+            )
+    if apart:
+        emitting.check_beside(arguments.output, Path(arguments.source))
+    source: Source = Path(arguments.source)
+    files: dict[str, bytes] = {}
+    if is_checkpoint and is_whole:
+        from scaledmm import checkpoints
+
+        folder, choices = common.checkpoint(arguments), common.choices(arguments)
+        source, files = checkpoints.fixed_steps(folder, arguments.prefill, arguments.function, **choices)
+    elif is_checkpoint:
+        source = common.source(arguments)
+    options = dataclasses.replace(options, uses_resources=apart or is_checkpoint)
+    emitted = emitting.to_tosa(source, options, arguments.tosa_op, not is_whole, arguments.function, files)
+    emitted.write(arguments.output, apart)
+    if is_serialised:  # which has no comments
+        print(emitted.notes, end="")
 
 
 def _is_mlir(path: Path) -> bool:

@@ -2,7 +2,7 @@
 
 Each matmul is compared on identical operands, and then each output. The exit status is 1 if any error is past its
 bound. Without --input, it runs on the inputs that the program was exported with. A checkpoint runs on a prompt, and
-then decodes one token.
+then decodes one token; with --tosa, it runs @prefill.
 
 Example:
   scaledmm verify mlp.pt2 --input x.safetensors
@@ -28,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options, source = common.options(arguments), common.source(arguments)
+    options, in_tosa = common.options(arguments), arguments.tosa_op or arguments.tosa
+    source = common.source(arguments, fixed=bool(in_tosa))
 
     from scaledmm.comparison import arm, inputs
     from scaledmm.comparison.compare import compare
@@ -36,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     from scaledmm.comparison.report import as_json
     from scaledmm.driver import pipeline
 
-    tosa_op = arm.chosen_op(arguments.tosa_op or arguments.tosa, arguments.target or "cpu", options.kernels)
+    tosa_op = arm.chosen_op(in_tosa, arguments.target or "cpu", options.kernels)
     options = dataclasses.replace(options, fuses_b=not tosa_op)
     program = loaded(source) if isinstance(source, Path) else None  # a checkpoint comes as a trace
     trace = pipeline.trace(program or source, options)

@@ -37,9 +37,9 @@ def run(
 ) -> tuple[list[Tensor], list[Mapping[str, Any]]]:
     """The outputs, and for each matmul a row like a manifest's."""
     arm_tools.find("tosa_reference_model")
-    emitted = emitting.to_tosa(trace, options, tosa_op)
     if any(not isinstance(size, int) for spec in trace.signature.inputs for size in spec.shape):
         raise InputError(f"{NAME} takes only static sizes; export the program without dynamic_shapes")
+    emitted = emitting.to_tosa(trace, options, tosa_op)
     if emitted.changes_inputs:
         raise UnsupportedProgramError(
             "the TOSA takes a low-precision input in another form than the program does, so verify cannot pass it on; "

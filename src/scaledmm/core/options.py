@@ -28,6 +28,7 @@ class Options:
     fuses_b: bool = True  # whether a CPU's kernel may take in the quantiser of B; emitted TOSA has only A's
     goal: str = FOLDER
     uses_matmul_t: bool = False  # whether emitted TOSA is built on the second of TOSA_OPS
+    uses_resources: bool = False  # whether emitted TOSA names its weights as resources, in place of holding them
 
     def __post_init__(self) -> None:
         if self.kernels not in KERNELS:

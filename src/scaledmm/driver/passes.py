@@ -12,9 +12,11 @@ from dataclasses import dataclass
 from scaledmm.core.options import FOLDER, GOALS, MATMULS, PROGRAM, Options
 from scaledmm.exporter.boundaries import order_inputs, resolve_boundaries
 from scaledmm.exporter.functions import extract_matmuls
+from scaledmm.exporter.state import bridge_state, write_variables
 from scaledmm.exporter.torch_conversion import convert_torch_ops
 from scaledmm.exporter.validation import attach_target_and_validate
-from scaledmm.exporter.whole import embed_weights, inline_tosa_calls, separate_results
+from scaledmm.exporter.weights import embed_weights
+from scaledmm.exporter.whole import inline_tosa_calls, separate_results
 from scaledmm.importer.dialect.entry_point import name_entry_point, read_signatures
 from scaledmm.importer.dialect.legacy import upgrade_legacy_calls
 from scaledmm.importer.dialect.literals import hoist_literals
@@ -76,7 +78,7 @@ STAGES = {
         Pass("describe-experts", describe_experts, "describe a checkpoint's experts", (FOLDER,)),
         Pass("absorb-quantisers", absorb_quantisers, "move quantisers into matmuls", (FOLDER, PROGRAM)),
         Pass("mark-extreme-scales", mark_extreme_scales, "check MX scales' range", (FOLDER,)),
-        Pass("describe-cached-ops", describe_cached_ops, "describe ops that keep a cache", (FOLDER,)),
+        Pass("describe-cached-ops", describe_cached_ops, "describe ops that keep a cache", (FOLDER, PROGRAM)),
         Pass("describe-layers", describe_layers, "describe attention, convolutions, norms", (FOLDER,)),
         Pass("absorb-attention-views", absorb_attention_views, "move views into attention", (FOLDER,)),
     ),
@@ -116,8 +118,10 @@ EXPORT = (
     Pass(
         "resolve-boundaries", resolve_boundaries, "make each argument of TOSA a constant, an input or TOSA", (PROGRAM,)
     ),
+    Pass("bridge-state", bridge_state, "keep the ops on state from the conversion", (PROGRAM,)),
     Pass("convert-torch-ops", convert_torch_ops, "convert the Torch ops around the calls to TOSA", (PROGRAM,)),
     Pass("inline-tosa-calls", inline_tosa_calls, "inline the TOSA functions", (PROGRAM,)),
+    Pass("write-variables", write_variables, "make changed buffers and caches TOSA's variables", (PROGRAM,)),
     Pass("embed-weights", embed_weights, "make weights tosa.const", (PROGRAM,)),
     Pass("separate-results", separate_results, "give each result a tensor of its own", (PROGRAM,)),
     Pass("order-inputs", order_inputs, "put each changed input in the place of its original", (PROGRAM,)),

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 from scaledmm.core.options import STAGES, Options
 from scaledmm.core.signature import MAIN
-from scaledmm.driver import iree_compile, passes, stopped
+from scaledmm.driver import carried_files, iree_compile, passes, stopped
 from scaledmm.driver.dumps import Dumps
 from scaledmm.errors import InputError
 from scaledmm.formats.recipes import UNQUANTISED
@@ -106,8 +106,9 @@ def build(
     after: str = STAGES[0],
 ) -> None:
     """Compiles what `read` returned, or what a later stage left, into the folder `output`."""
-    staging.check_destination(output, extra_files)
     with program.editing(), tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
+        extra_files = {**carried_files.unpack(program, Path(scratch)), **extra_files}
+        staging.check_destination(output, extra_files)
         dump = Dumps(program, options.dump_dir)
         for stage in STAGES[STAGES.index(after) :]:
             if stage != after:

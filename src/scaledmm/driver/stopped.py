@@ -19,7 +19,7 @@ from scaledmm.errors import InputError, UnsupportedProgramError
 from scaledmm.formats.dtypes import DType
 from scaledmm.importer.dialect import mlir_text
 from scaledmm.importer.dialect.entry_point import spec_of_type
-from scaledmm.ir import control, dialect
+from scaledmm.ir import blobs, control, dialect
 from scaledmm.ir.program import Program
 from scaledmm.runtime.artifact import folder, manifest, safetensors, staging
 from scaledmm.runtime.artifact.manifest import MANIFEST, PROGRAM, WEIGHTS, File
@@ -54,7 +54,7 @@ def write(stopped: Stopped, output: Path) -> None:
     if program.refusals:
         raise UnsupportedProgramError(*program.refusals)
     used = {each.attributes["name"].value for each in program.operations(dialect.WEIGHT, dialect.STATE)}
-    weights = {name: weight for name, weight in program.weights.items() if last or name in used}
+    weights = {name: weight for name, weight in program.weights.items() if last or name in used} | blobs.named(program)
     with staging.replacing_model(output, [PROGRAM, *stopped.extra_files, WEIGHTS, MANIFEST]) as scratch:
         text = mlir_text.of_stage(program, stopped.stage, locations=True).encode()
         contents = {PROGRAM: text} | {name: safetensors.map_file(path) for name, path in stopped.extra_files.items()}

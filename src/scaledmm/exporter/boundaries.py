@@ -1,42 +1,54 @@
-"""Removes the boundaries of the TOSA functions. Each argument becomes a constant, an input of `@main`, or TOSA."""
+"""Removes the boundaries of the TOSA functions. Each argument becomes a constant, an input of the program, or TOSA."""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from scaledmm.core.signature import MAIN
+from scaledmm.core.signature import MAIN, Function
 from scaledmm.core.weights import Array, Weight
-from scaledmm.errors import Diagnostic, Origin
-from scaledmm.exporter import bridge, constants, notes, sources
+from scaledmm.errors import Diagnostic
+from scaledmm.exporter import bridge, constants, notes, sources, state
 from scaledmm.exporter.torch_conversion import is_tosa
 from scaledmm.exporter.validation import refusal
 from scaledmm.formats import dtypes
 from scaledmm.ir import control, dialect, tosa
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, before, is_used, operands, origin, replace, results
+from scaledmm.ir.program import Program, before, function_of, is_used, operands, origin, replace, results
 from scaledmm.ir.types import I32, Type, tensor
 from scaledmm.ir.values import Value, attribute, emit
 from scaledmm.kernels.catalogue import KERNELS
 from scaledmm.kernels.tosa import interface
+from scaledmm.ops import registry
 from scaledmm.ops.grouped_matmul import GroupedMatmul
 from scaledmm.ops.matmul import Matmul, Role
 
-_CHANGED = "scaledmm.changed"  # of `@main`: for each input that was added, those that it is made from, and how
+_CHANGED = "scaledmm.changed"  # of a function: for each input that was added, those that it is made from, and how
 
 _Sources = dict[Any, tuple[sources.Source, Type]]
+_Calls = list[tuple[mlir.Operation, _Sources]]
 
 
 def resolve_boundaries(program: Program) -> None:
-    if MAIN not in program.definitions():
-        raise refusal(Diagnostic(Origin(), "the module has several functions, and no @main"))
     if is_tosa(program):
         return
-    main, made, changed = program.definitions()[MAIN], dict[object, Value](), list[object]()
-    block = main.regions[0].blocks[0]
-    for operation, found in _sources_of_all(program, main):
+    by_function, names = _sources_of_all(program), dict[object, dict[str, str]]()
+    for symbol, function in program.definitions(public=True).items():
+        _resolve(program, function, by_function[symbol], names)
+    for operation in program.operations(dialect.FROM_TOSA):
+        (result,) = operands(operation)
+        with before(operation):
+            bridge.replace_by_tosa(operation, tosa.reshape(result, [tosa.size(result, 1), tosa.size(result, 2)]))
+
+
+def _resolve(program: Program, function: mlir.Operation, calls: _Calls, names: dict[object, dict[str, str]]) -> None:
+    """`names` has the weights that stand for each constant so far, which all functions share."""
+    block, made, changed = function.regions[0].blocks[0], dict[object, Value](), list[object]()
+    for operation, found in calls:
         matmul, stored, given = dialect.description_of(operation), dialect.arguments_of(operation), dict[Any, Value]()
         with before(operation):
             for role, (source, type) in found.items():
@@ -44,42 +56,38 @@ def resolve_boundaries(program: Program) -> None:
                     value = _gathered(bridge.to_tosa(stored[role], operation), source)
                     given[role] = _shaped(value, _plain(matmul), role, type, given)
                     continue
-                key = source.key if isinstance(source, sources.Constant) else source
-                if key not in made and isinstance(source, sources.Constant):
-                    scales = {} if source.scales is None else {"scales": _stored(program, source.scales)}
-                    made[key] = emit(dialect.WEIGHT, [], type, name=_stored(program, source.codes), **scales)
-                elif key not in made and isinstance(source, sources.Input):
+                key = (source.key, operation.parent == function) if isinstance(source, sources.Constant) else source
+                if isinstance(source, sources.Constant):
+                    names[source.key] = names.get(source.key) or _weights_of(program, source, type)
+                    if key not in made or operation.parent != function:
+                        made[key] = emit(dialect.WEIGHT, [], type, **names[source.key])
+                elif key not in made:
                     made[key] = Value(block.add_argument(type.build(), operation.location))
                     changed.append({"inputs": source.indices, "note": notes.note_on(matmul, role, type)})
                 given[role] = made[key]
         replace(operation, list(given.values()))
-    for operation in program.operations(dialect.FROM_TOSA):
-        (result,) = operands(operation)
-        with before(operation):
-            bridge.replace_by_tosa(operation, tosa.reshape(result, [tosa.size(result, 1), tosa.size(result, 2)]))
-    main.attributes[_CHANGED] = attribute(changed)
-    control.set_types(main, inputs=block.arguments.types)
+    function.attributes[_CHANGED] = attribute(changed)
+    control.set_types(function, inputs=block.arguments.types)
 
 
-def _sources_of_all(program: Program, main: mlir.Operation) -> list[tuple[mlir.Operation, _Sources]]:
-    """For each `to_tosa`. Refuses all that TOSA cannot say at once."""
-    found, faults = [], []
-    for operation in program.operations(dialect.TO_TOSA, *(op.ir_name for op in KERNELS)):
+def _sources_of_all(program: Program) -> dict[str, _Calls]:
+    """For each `to_tosa`, by function. Refuses all that TOSA cannot say at once."""
+    found: dict[str, _Calls] = defaultdict(list)
+    faults, public = [], program.definitions(public=True)
+    for operation in program.operations(dialect.TO_TOSA, *(op.ir_name for op in KERNELS if op not in registry.CACHED)):
         try:
-            found.append((operation, _sources(program, operation, main)))
+            if function_of(operation) not in public:
+                raise sources.Inexpressible("this call is in a private function")
+            found[function_of(operation)].append((operation, _sources(program, operation)))
         except sources.Inexpressible as reason:
             faults.append(Diagnostic(origin(operation), str(reason)))
-    for operation in program.operations(dialect.STATE_STORE):
-        faults.append(Diagnostic(origin(operation), f"the program changes its buffer {operation.attributes['name']}"))
-    if faults := faults + program.refusals:
+    if faults := faults + state.faults(program) + program.refusals:
         raise refusal(*faults)
     return found
 
 
-def _sources(program: Program, operation: mlir.Operation, main: mlir.Operation) -> _Sources:
+def _sources(program: Program, operation: mlir.Operation) -> _Sources:
     whole, meaning = dialect.description_of(operation), KERNELS[dialect.op_of(operation)].tosa
-    if operation.parent != main:
-        raise sources.Inexpressible("this call is not directly in @main")
     if meaning is None or operation.name != dialect.TO_TOSA:
         raise sources.Inexpressible((meaning and meaning.fault(whole)) or f"{operation.name} has no TOSA function")
     if isinstance(whole, GroupedMatmul) and (whole.cut == "none" or whole.matmul.m is None):
@@ -96,11 +104,19 @@ def _plain(matmul: Matmul | GroupedMatmul) -> Matmul:
     return matmul.matmul if isinstance(matmul, GroupedMatmul) else matmul
 
 
-def _stored(program: Program, array: Array) -> str:
-    """The name of a new weight of these bytes."""
-    name = f"tosa/{len(program.weights)}"
-    program.weights[name] = Weight(dtypes.U8, (array.nbytes,), lambda: array.reshape(-1).view(np.uint8))
-    return name
+def _weights_of(program: Program, source: sources.Constant, type: Type) -> dict[str, str]:
+    """The attributes of its `scaledmm.weight`. A weight is converted only when it is written."""
+
+    def stored(nbytes: int, load: Callable[[], Array]) -> str:
+        name = f"{source.name}/tosa.{len(program.weights)}"
+        program.weights[name] = Weight(dtypes.U8, (nbytes,), lambda: load().reshape(-1).view(np.uint8))
+        return name
+
+    dtype, scales = tosa.block_element(type) or tosa.dtype_of(type), source.scales
+    assert dtype is not None
+    nbytes = math.prod(size or 0 for size in type.shape) * np.dtype(dtype.numpy).itemsize
+    names = {"name": source.name if source.codes is None else stored(nbytes, source.codes)}
+    return names if scales is None else names | {"scales": stored(scales.nbytes, lambda: scales)}
 
 
 def _gathered(value: Value, source: sources.Computed) -> Value:
@@ -128,16 +144,22 @@ def _shaped(value: Value, matmul: Matmul, role: Role | str, type: Type, given: d
 
 def order_inputs(program: Program) -> None:
     """Puts each changed input in the place of its original, which goes unless something else still reads it."""
-    main = program.definitions()[MAIN]
-    if _CHANGED not in main.attributes:
-        notes.attach(program, ["The source was TOSA already."])
-        return
-    block = main.regions[0].blocks[0]
-    changed = [([index.value for index in each["inputs"]], each["note"].value) for each in main.attributes[_CHANGED]]
-    del main.attributes[_CHANGED]
+    functions, lines = program.definitions(public=True), []
+    for symbol, function in functions.items():
+        if _CHANGED in function.attributes:
+            lines += [f"@{symbol}:"] * (symbol != MAIN or len(functions) > 1)
+            lines += _order(function, program.functions.get(symbol))
+    notes.attach(program, lines or ["The source was TOSA already."])
+
+
+def _order(function: mlir.Operation, record: Function | None) -> list[str]:
+    """Returns a note on each argument."""
+    block = function.regions[0].blocks[0]
+    changed = [(each["inputs"], each["note"]) for each in dialect.plain(function.attributes[_CHANGED])]
+    del function.attributes[_CHANGED]
     arguments = [Value(argument) for argument in block.arguments]
     originals, added = arguments[: len(arguments) - len(changed)], arguments[len(arguments) - len(changed) :]
-    names = [spec.name for spec in program.functions[MAIN].signature.inputs] if program.functions else []
+    names = [spec.name for spec in record.signature.inputs] if record else []
     names = names or [f"input_{index}" for index in range(len(originals))]
     replaced = {index for indices, _ in changed for index in indices}
     inputs = []
@@ -147,9 +169,10 @@ def order_inputs(program: Program) -> None:
         for (indices, note), value in zip(changed, added, strict=True):
             if indices[0] == index:
                 inputs.append((value, f"{' and '.join(names[i] for i in indices)}, {notes.CHANGED}: {note}"))
-    notes.attach(program, [f"Argument {i}, {value.type}, is {note}." for i, (value, note) in enumerate(inputs)])
+    lines = [f"Argument {i}, {value.type}, is {note}." for i, (value, note) in enumerate(inputs)]
     for value, _ in inputs:
         value.raw.replace_all_uses_with(block.add_argument(value.raw.type, value.raw.location))
     for _ in arguments:
         block.erase_argument(0)
-    control.set_types(main, inputs=block.arguments.types)
+    control.set_types(function, inputs=block.arguments.types)
+    return lines

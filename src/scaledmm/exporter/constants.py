@@ -47,14 +47,16 @@ def _padded(matrix: Array, columns: int) -> Array:
 
 
 def const(codes: Array, type: Type, scales: Array | None = None) -> Value:
+    return emit("tosa.const", [], type, values=literal(codes, type, scales))
+
+
+def literal(codes: Array, type: Type, scales: Array | None = None) -> mlir.Attribute:
     """`scales` are the E8M0 bytes of a block-scaled type, which are 1 by default. Its literal lists them as numbers."""
     if (dtype := tosa.block_element(type)) is not None:
         factors = np.ones(codes.size // tosa.BLOCK) if scales is None else _as(scales, dtypes.E8M0, dtypes.F32).ravel()
         listed = ", ".join(f"{factor:.8e}" for factor in factors.tolist())
         element = Type(f"{str(tosa.block_scaled(dtype))[:-1]}, {{{listed}}}>")
-        literal = mlir.Attribute.parse(f'dense<"0x{codes.tobytes().hex()}"> : {type.holding(element)}')
+        type = type.holding(element)
     elif type.scalar == "i1":
-        literal = mlir.DenseElementsAttr.get(np.array(codes, order="C"))
-    else:
-        literal = mlir.Attribute.parse(f'dense<"0x{codes.tobytes().hex()}"> : {type}')
-    return emit("tosa.const", [], type, values=literal)
+        return mlir.DenseElementsAttr.get(np.array(codes, order="C"))
+    return mlir.Attribute.parse(f'dense<"0x{codes.tobytes().hex()}"> : {type}')

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from scaledmm.formats.layouts import PLAIN
 from scaledmm.formats.operands import Operand
 from scaledmm.ir import tosa
@@ -15,11 +17,14 @@ from scaledmm.ops.matmul import Matmul, Role
 
 CHANGED = "CHANGED"  # marks an input that the caller must convert
 _NOTES = "scaledmm.notes"  # of the module, until it is written
+_NO_RESOURCES = re.compile(r"\{-#\s*#-\}\s*$")  # printed for those whose data MLIR was not given
 _FIRST_LINE = "TOSA written by scaledmm. It is in generic form, which every build of MLIR reads alike."
 
 
 def attach(program: Program, notes: list[str]) -> None:
-    program.module.operation.attributes[_NOTES] = attribute(notes)
+    """Before those that it has."""
+    attributes = program.module.operation.attributes
+    attributes[_NOTES] = attribute([*notes, *attributes.get(_NOTES, [])])
 
 
 def text_with_notes(program: Program) -> str:
@@ -27,7 +32,8 @@ def text_with_notes(program: Program) -> str:
     attributes = program.module.operation.attributes
     lines = "\n".join([_FIRST_LINE, "", *(note.value for note in attributes[_NOTES]), ""]).splitlines()
     del attributes[_NOTES]
-    return "".join(f"// {line}".rstrip() + "\n" for line in lines) + program.text(generic=True)
+    text = _NO_RESOURCES.sub("", program.text(generic=True))
+    return "".join(f"// {line}".rstrip() + "\n" for line in lines) + text
 
 
 def note_on(matmul: Matmul | GroupedMatmul, key: Key, type: Type) -> str:

@@ -12,25 +12,36 @@ import numpy as np
 
 from scaledmm.core.weights import Array
 from scaledmm.importer.tosa import arm_tools
+from scaledmm.ir.variables import DECLARE
+
+_FROM_FILES = "--initialize_variable_tensor_from_numpy"
 
 
-def run(text: str, inputs: Sequence[Array], outputs: int) -> list[Array]:
-    """The bytes of each of the `outputs` results. Inputs have their NumPy types, but FP4 is packed in uint8."""
+def run(text: str, inputs: Sequence[Array], outputs: int, state: Path | None = None) -> list[Array]:
+    """The bytes of each of the `outputs` results. Inputs have their NumPy types, but FP4 is packed in uint8.
+
+    The variables are kept in the folder `state`, from which a later run goes on, even one of another function.
+    """
     with tempfile.TemporaryDirectory(prefix="scaledmm-") as name:
         folder = Path(name)
         arm_tools.call("tosa-translate", "--serialize", "-o", folder / "graph.tosa", text=text)
         for index, array in enumerate(inputs):
             np.save(folder / f"in{index}.npy", array.view(np.uint8) if array.dtype == ml_dtypes.float8_e5m2 else array)
         results = [f"out{index}.npy" for index in range(outputs)]
+        variables = [f"Variable_{index}" for index in range(text.count(f'"{DECLARE}"'))]
+        files = [(state or folder).absolute() / f"{variable}.npy" for variable in variables]
+        goes_on = any(file.exists() for file in files)
         description = {
             "tosa_file": "graph.tosa",
             "ifm_name": [f"TosaInput_{index}" for index in range(len(inputs))],
             "ifm_file": [f"in{index}.npy" for index in range(len(inputs))],
             "ofm_name": [f"TosaOutput_{index}" for index in range(outputs)],
             "ofm_file": results,
+            "variable_name": variables,
+            "variable_file": list(map(str, files)),
         }
         (folder / "desc.json").write_text(json.dumps(description))
-        arm_tools.call("tosa_reference_model", "--test_desc", folder / "desc.json")
+        arm_tools.call("tosa_reference_model", "--test_desc", folder / "desc.json", f"{_FROM_FILES}={goes_on:d}")
         return [_payload((folder / file).read_bytes()) for file in results]
 
 

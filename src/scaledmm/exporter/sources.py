@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,8 @@ _PARTNERS = {Role.A: Role.A_SCALE, Role.B: Role.B_SCALE}
 @dataclass(frozen=True)
 class Constant:
     key: tuple[object, ...]  # equal for constants that are the same after conversion
-    codes: Array
+    name: str  # of the weight that it is made from
+    codes: Callable[[], Array] | None  # None if they are that weight's own
     scales: Array | None
 
 
@@ -88,7 +90,8 @@ def _of_plain(
 
     def load(name: str, of: Role) -> Array:
         whole = program.weights[name].load()
-        return whole if group is None else (whole if of is Role.B else whole.reshape(groups, -1))[group]
+        part = whole if group is None else (whole if of is Role.B else whole.reshape(groups, -1))[group]
+        return constants.converted(matmul, of, part)
 
     inner = interface.expressible(matmul)
     side, wanted = matmul.operand(role), inner.operand(role)
@@ -96,22 +99,29 @@ def _of_plain(
     reading = (type, group, side.scale) if roles[-1] in _PARTNERS.values() else (type, group)
     names = [dialect.weight_name(given[each]) for each in roles]
     if all(name in program.weights for name in names) and None not in type.shape:
-        codes, *scales = (constants.converted(matmul, r, load(str(n), r)) for r, n in zip(roles, names, strict=True))
+        scales = [load(str(name), partner) for partner, name in zip(roles[1:], names[1:], strict=True)]
         if scales and (scales[0] == 255).any():
             raise Inexpressible(f"a scale of {role} is NaN, which MLIR cannot read in a block-scaled constant")
-        return Constant((*names, *reading), codes, scales[0] if scales else None)
+        is_own = role in (Role.A, Role.B) and side.element == wanted.element and inner.k == matmul.k
+        is_own &= group is None and side.element.bits == 8
+        codes = None if is_own else functools.partial(load, str(names[0]), role)
+        return Constant((*names, *reading), str(names[0]), codes, scales[0] if scales else None)
     paths = [_views(given[each]) for each in roles]
     dtype = matmul.arguments[role].dtype
     is_movable = dtype in (*dtypes.HIGH_PRECISION, *tosa.ORDINARY_FP8) and tosa.dtype_of(type) == dtype
     is_movable &= group is None and all(view.name != _REINTERPRETS for view in paths[0][1])
     is_plain = role not in _PARTNERS.values() or side.scale == wanted.scale
-    if not (is_movable and is_plain) and all(isinstance(root.raw, mlir.BlockArgument) for root, _ in paths):
+    if not (is_movable and is_plain) and all(_is_input(root) for root, _ in paths):
         views = tuple(_signature(view) for _, path in paths for view in path)
         return Input(tuple(root.raw.arg_number for root, _ in paths), (*views, *reading))
     if is_movable and (is_plain or None not in type.shape):
         return Computed(None if is_plain else constants.scale_offsets(matmul, role))
     made = "is part constant" if any(names) else "is computed"
     raise Inexpressible(f"{role} {made}, and TOSA has no ops that would make it a {type} from its stored form")
+
+
+def _is_input(value: Value) -> bool:
+    return isinstance(value.raw, mlir.BlockArgument) and value.raw.owner.owner.operation.name == "func.func"
 
 
 def _views(value: Value) -> tuple[Value, list[mlir.Operation]]:

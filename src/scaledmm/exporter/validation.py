@@ -6,7 +6,7 @@ import re
 
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
 from scaledmm.exporter import blame
-from scaledmm.ir import tosa, tosa_faults
+from scaledmm.ir import tosa, tosa_faults, variables
 from scaledmm.ir.bindings import mlir, run_passes
 from scaledmm.ir.program import Program
 
@@ -20,6 +20,7 @@ _EXTENSIONS = {
     "mxfp": r"_block_scaled|x(f4|f6|f8E8M0|!tosa\.mxint8)",
     "shape": r"tosa\.dim|(?<!const)_shape",
     "controlflow": "cond_if|while_loop",
+    "variable": r"tosa\.variable",
     "mx_common": r"!tosa\.block_scaled",
     **{dtype.mx_extension: re.escape(f":{dtype.tosa}") for dtype in tosa.MX_ELEMENTS},
 }
@@ -32,12 +33,16 @@ def refusal(*faults: Diagnostic) -> UnsupportedProgramError:
     )
 
 
+def _keeps_bytes(program: Program) -> bool:
+    return any(variables.type_of(each).scalar == "i8" for each in program.at_top(variables.DECLARE))
+
+
 def attach_target_and_validate(program: Program) -> None:
     operations = tosa.operations(program)
     types = {str(value.type) for operation in operations for value in (*operation.operands, *operation.results)}
     words = " ".join({operation.name for operation in operations} | types)
     extensions = ",".join(name for name, sign in _EXTENSIONS.items() if re.search(sign, words))
-    profiles = "pro_int,pro_fp" if re.search(r"xi(16|32|64)>", words) else "pro_fp"
+    profiles = "pro_int,pro_fp" if re.search(r"xi(16|32|64)>", words) or _keeps_bytes(program) else "pro_fp"
     target = f"specification_version=1.1.draft profiles={profiles}" + (extensions and f" extensions={extensions}")
     try:
         run_passes(program.module, f"tosa-attach-target{{{target}}}", "tosa-validate{strict-op-spec-alignment}")

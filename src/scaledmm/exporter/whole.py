@@ -1,15 +1,13 @@
-"""The whole program as one function that holds its weights, which is what TOSA's serialiser takes."""
+"""Each function as one graph with no calls, which is what TOSA's serialiser takes."""
 
 from __future__ import annotations
 
 import dataclasses
 
-from scaledmm.exporter import constants
 from scaledmm.importer.tosa.inlining import inline
-from scaledmm.ir import control, dialect, tosa, tosa_checksums
+from scaledmm.ir import control, tosa_checksums
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, operands, origin, replace, results
-from scaledmm.ir.types import Type
 from scaledmm.ir.values import Value, emit
 from scaledmm.lowering.tosa_calls import erase_unused_functions
 
@@ -34,16 +32,6 @@ def _inline(function: mlir.Operation, call: mlir.Operation) -> None:
             renewed = dataclasses.replace(mark, arguments=given, layer=origin(call).layer)
             tosa_checksums.add_checksum(Value(copy.result), renewed)
     replace(call, returned)
-
-
-def embed_weights(program: Program) -> None:
-    """A weight of a block-scaled type may name another as its `scales`."""
-    for operation in program.operations(dialect.WEIGHT):
-        names = (operation.attributes[key].value for key in ("name", "scales") if key in operation.attributes)
-        codes, *scales = (program.weights[name].load() for name in names)
-        with before(operation):
-            replace(operation, [constants.const(codes, Type.of(operation.result.type), *scales)])
-    tosa.erase_dead(program)
 
 
 def separate_results(program: Program) -> None:

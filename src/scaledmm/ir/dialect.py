@@ -53,7 +53,7 @@ def declared_state(program: Program) -> dict[str, mlir.Type]:
 
 def caches_of(operation: mlir.Operation) -> tuple[str, ...]:
     """The names of the state that a described op keeps, in the order of its kernel's."""
-    found = _plain(operation.attributes["caches"]) if "caches" in operation.attributes else None
+    found = plain(operation.attributes["caches"]) if "caches" in operation.attributes else None
     return records.decode(tuple[str, ...], found, str(Diagnostic(origin(operation), "its caches are wrong")))
 
 
@@ -76,13 +76,13 @@ def arguments_of(operation: mlir.Operation) -> dict[Any, Value]:
 
 def op_of(operation: mlir.Operation) -> registry.Op:
     """Of any operation that has a description."""
-    name = f"scaledmm.{_plain(operation.attributes.get('op'))}" if operation.name == TO_TOSA else operation.name
+    name = f"scaledmm.{plain(operation.attributes.get('op'))}" if operation.name == TO_TOSA else operation.name
     return registry.BY_IR_NAME.get(name, registry.MATMUL)
 
 
 def dtype_left(from_tosa: mlir.Operation) -> DType:
     fault = Diagnostic(origin(from_tosa), "its dtype is wrong")
-    return records.decode(DType, _plain(from_tosa.attributes.get("dtype")), str(fault))
+    return records.decode(DType, plain(from_tosa.attributes.get("dtype")), str(fault))
 
 
 def tag(description: Description) -> dict[str, mlir.Attribute]:
@@ -95,13 +95,14 @@ def description_of(operation: mlir.Operation) -> Any:
     kind, found = op_of(operation).description, operation.attributes.get(DESCRIPTION)
     if (key := (kind, str(found))) not in _DECODED:
         fault = Diagnostic(origin(operation), f"its {DESCRIPTION} is wrong")
-        _DECODED[key] = records.decode(kind, _plain(found), str(fault))
+        _DECODED[key] = records.decode(kind, plain(found), str(fault))
     return _DECODED[key]
 
 
-def _plain(found: mlir.Attribute) -> Any:
+def plain(found: mlir.Attribute) -> Any:
+    """As JSON data."""
     if isinstance(found, mlir.DictAttr):
-        return {item.name: _plain(item.attr) for item in found}
+        return {item.name: plain(item.attr) for item in found}
     if isinstance(found, mlir.ArrayAttr):
-        return list(map(_plain, found))
+        return list(map(plain, found))
     return None if isinstance(found, mlir.UnitAttr) else getattr(found, "value", found)

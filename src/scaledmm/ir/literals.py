@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import math
 import re
+from collections.abc import Mapping
 
 import numpy as np
 
-from scaledmm.core.weights import Array, number_type
+from scaledmm.core.weights import Array, Weight, number_type
 from scaledmm.errors import InputError
 from scaledmm.formats.dtypes import DType
+from scaledmm.ir import blobs
 from scaledmm.ir.bindings import mlir
 
 _LITERAL = re.compile(r"dense(?P<resource>_resource)?<(?P<body>.*)> : (?:tensor|vector)<", re.DOTALL)
@@ -20,8 +22,10 @@ _ALIGNMENT_BYTES = 4  # what a resource starts with
 
 
 class LiteralReader:
-    def __init__(self, module: mlir.Module) -> None:
-        self._module = module
+    def __init__(self, module: mlir.Module, weights: Mapping[str, Weight] = {}) -> None:
+        """`weights` has the resources that MLIR was not given."""
+        self._module, self._weights = module, weights
+        self.resource = functools.cache(self._resource)
 
     def read(self, literal: mlir.Attribute, dtype: DType) -> Array:
         """The elements as `dtype.numpy`, in the literal's shape. An FP4 element takes a whole byte here."""
@@ -31,9 +35,7 @@ class LiteralReader:
             raise InputError(f"a constant is written as {str(literal)[:40]}...; only dense constants can be read")
         body = match["body"]
         if match["resource"]:
-            if body not in self._resources:
-                raise InputError(f"the constant {body} has no data; print the module without eliding its resources")
-            flat = np.frombuffer(bytes.fromhex(self._resources[body]), dtype.numpy, offset=_ALIGNMENT_BYTES)
+            flat = blobs.unpacked(self.resource(body), dtype, math.prod(shape))
         elif body.startswith('"0x') and dtype.numpy != "bool":
             flat = np.frombuffer(bytes.fromhex(body[3:-1]), dtype.numpy)
         elif body.startswith('"0x'):
@@ -43,6 +45,16 @@ class LiteralReader:
         if flat.size not in (1, math.prod(shape)):
             raise InputError(f"a constant of shape {list(shape)} holds {flat.size} elements")
         return np.broadcast_to(flat.reshape(()), shape) if flat.size == 1 else flat.reshape(shape)
+
+    def _resource(self, key: str) -> Array:
+        if key in self._weights:
+            return self._weights[key].load()
+        if key not in self._resources:
+            raise InputError(
+                f"the constant {key} has no data; print the module without eliding its resources, "
+                "or put the .resources file that was written with it beside it, under the same name"
+            )
+        return np.frombuffer(bytes.fromhex(self._resources[key]), np.uint8, offset=_ALIGNMENT_BYTES)
 
     @functools.cached_property
     def _resources(self) -> dict[str, str]:

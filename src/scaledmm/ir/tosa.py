@@ -90,7 +90,7 @@ def _literal(values: float | Sequence[float], type: Type) -> mlir.Attribute:
     return mlir.DenseElementsAttr.get_splat(type.build(), scalar_attribute(values, type))
 
 
-def const(number: float, type: Type) -> Value:
+def const(number: float | Sequence[float], type: Type) -> Value:
     return emit("tosa.const", [], type, values=_literal(number, type))
 
 

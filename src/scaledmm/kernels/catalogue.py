@@ -18,8 +18,9 @@ from scaledmm.kernels.gpu import matmul as gpu_matmul
 from scaledmm.kernels.gpu.attention import cached as gpu_cached_attention
 from scaledmm.kernels.kernel import Kernel, NoKernel
 from scaledmm.kernels.portable import cached_attention, grouped_matmul, matmul, recurrences
+from scaledmm.kernels.tosa import cached_attention as tosa_cached_attention
 from scaledmm.kernels.tosa import grouped, matmuls
-from scaledmm.kernels.tosa.functions import Tosa
+from scaledmm.kernels.tosa.functions import CachedTosa, Tosa
 from scaledmm.ops import registry
 
 Select = Callable[[Any, Any], Kernel | NoKernel]  # of a description and a target
@@ -31,6 +32,7 @@ class Kernels:
     cpu: Select
     gpu: Select | None = None  # for CUDA and ROCm
     tosa: Tosa | None = None  # what the op means; None: it stays a described op in the stage `tosa`
+    cached_tosa: CachedTosa | None = None  # what `--emit tosa` writes for an op that keeps a cache
 
     def tuned(self, backend: str) -> Select | None:
         return {"cpu": self.cpu, "cuda": self.gpu, "rocm": self.gpu}.get(backend)
@@ -42,7 +44,10 @@ KERNELS: Mapping[registry.Op, Kernels] = {
         grouped_matmul.portable_kernel, cpu_grouped_matmul.select, gpu_grouped_matmul.select, grouped.TOSA
     ),
     registry.CACHED_ATTENTION: Kernels(
-        cached_attention.portable_kernel, cpu_cached_attention.kernel_for, gpu_cached_attention.select_kernel
+        cached_attention.portable_kernel,
+        cpu_cached_attention.kernel_for,
+        gpu_cached_attention.select_kernel,
+        cached_tosa=tosa_cached_attention.TOSA,
     ),
     registry.CAUSAL_CONVOLUTION: Kernels(recurrences.convolution_kernel, cpu_recurrences.convolution_kernel),
     registry.DELTA_RULE: Kernels(recurrences.delta_rule_kernel, cpu_recurrences.delta_rule_kernel),

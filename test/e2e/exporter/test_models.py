@@ -92,10 +92,13 @@ def test_the_ops_that_have_tosa_of_our_own():
     assert report.ok, report
 
 
-def test_what_arm_s_model_cannot_run(capsys):
+def test_what_arm_s_model_cannot_run():
     with pytest.raises(scaledmm.InputError, match="only static sizes"):
         scaledmm.verify(torch.nn.ReLU(), (torch.ones(4),), dynamic_shapes=({0: torch.export.Dim("n")},), tosa=True)
     with pytest.raises(scaledmm.InputError, match="no target"):
         scaledmm.verify(torch.nn.ReLU(), (torch.ones(4),), kernels="portable", tosa=True)
-    assert main(["verify", str(FIXTURES / "modelopt-fp8"), "--tosa"]) == 3
-    assert "keeps a KV cache" in capsys.readouterr().err
+
+
+@pytest.mark.exhaustive
+def test_a_checkpoint_s_prefill_equals_eager():
+    assert main(["verify", str(FIXTURES / "modelopt-fp8"), "--context", "32", "--tosa"]) == 0

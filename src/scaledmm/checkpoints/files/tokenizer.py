@@ -9,8 +9,7 @@ import transformers
 
 from scaledmm.core.fields import Fields
 from scaledmm.errors import InputError
-
-_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+from scaledmm.runtime.llm.settings import TOKENIZER_FILES
 
 
 def text_files(folder: Path, scratch: Path) -> dict[str, Path]:
@@ -25,7 +24,7 @@ def text_files(folder: Path, scratch: Path) -> dict[str, Path]:
     tokenizer = loaded(folder)
     tokenizer.chat_template = tokenizer.chat_template or processor.get("chat_template", str, default=None)
     tokenizer.save_pretrained(scratch, save_jinja_files=False)
-    return {name: scratch / name for name in _FILES if (scratch / name).is_file()}
+    return {name: scratch / name for name in TOKENIZER_FILES if (scratch / name).is_file()}
 
 
 def loaded(folder: Path) -> Any:

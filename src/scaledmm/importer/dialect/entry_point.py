@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from scaledmm.core.signature import MAIN, Function, Signature, TensorSpec
 from scaledmm.errors import InputError, UnsupportedProgramError
 from scaledmm.formats.dtypes import DType
-from scaledmm.ir import control, tosa
+from scaledmm.ir import control, dialect, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program
 from scaledmm.ir.torch_types import TorchTensor
@@ -30,7 +32,11 @@ def read_signatures(program: Program) -> None:
     public, known = program.definitions(public=True), program.functions
     if not public:
         raise InputError("the module has no public function that no other calls; make one public")
-    program.functions = {name: known.get(name) or Function(signature_of(each)) for name, each in public.items()}
+    stateful = bool(dialect.declared_state(program))
+    program.functions = {
+        name: known.get(name) or Function(dataclasses.replace(signature_of(each), stateful=stateful))
+        for name, each in public.items()
+    }
 
 
 def signature_of(function: mlir.Operation) -> Signature:

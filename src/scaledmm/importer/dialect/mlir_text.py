@@ -11,11 +11,13 @@ from scaledmm.core.options import STAGES
 from scaledmm.errors import InputError
 from scaledmm.importer.dialect.call_sites import ARGUMENTS, EXAMPLE_SHAPES, V1_SWIZZLE
 from scaledmm.importer.dialect.tosa_spellings import in_older_tosa
+from scaledmm.ir import blobs
 from scaledmm.ir.bindings import mlir, new_context, within
 from scaledmm.ir.program import Program, before, operands, origin, replace
 from scaledmm.ir.torch_ops import OPAQUE
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.values import emit
+from scaledmm.runtime.artifact.safetensors import map_file
 
 _UNNAMED = "-"  # the file that the parser's locations are in
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
@@ -44,11 +46,16 @@ _OWN_ATTRIBUTES = {EXAMPLE_SHAPES: rf"\[{_SHAPE}(, {_SHAPE}){{3}}\]", V1_SWIZZLE
 
 
 def read(file: Path) -> Program:
-    try:
-        data = file.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from error
-    return parse(decoded(data, str(file)), str(file))
+    """The resources that scaledmm wrote, after the module or beside it, become weights without being parsed."""
+    contents = map_file(file)
+    start = contents.find(blobs.OPENING)
+    text = decoded(contents[:] if start < 0 else contents[:start], str(file))
+    program, beside = parse(text, str(file)), blobs.beside(file)
+    if start >= 0:
+        program.weights = blobs.read_section(contents, start, file)
+    elif "dense_resource<" in text and "dialect_resources" not in text and beside.exists():
+        program.weights = blobs.read_section(map_file(beside), 0, beside)
+    return program
 
 
 def parse(text: str, filename: str) -> Program:

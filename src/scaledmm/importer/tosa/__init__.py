@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
-from scaledmm.importer.tosa import matmuls, planes
+from scaledmm.importer.tosa import matmuls, planes, state
 from scaledmm.importer.tosa.constants import Constants
 from scaledmm.importer.tosa.inlining import inline_tosa_functions
 from scaledmm.ir import dialect, tosa, tosa_checksums
@@ -17,7 +17,7 @@ from scaledmm.ir.values import create
 
 
 def describe_tosa_calls(program: Program) -> None:
-    """Replaces each TOSA matmul of a transposed B by a `scaledmm.matmul`, and large constants by weights.
+    """Replaces matmuls of a transposed B by `scaledmm.matmul`, large constants by weights, and variables by state.
 
     A `!tosa.block_scaled` argument or result of a function becomes two: its elements, then its scales.
     """
@@ -28,6 +28,7 @@ def describe_tosa_calls(program: Program) -> None:
         if dialect.DESCRIPTION in function.attributes:  # nothing vouches for it
             del function.attributes[dialect.DESCRIPTION]
     _refuse_unreadable(program)
+    state.describe_cached_ops(program)
     marked = list(_checksummed(program))
     planes.split_producers(program)
     constants = Constants(program)
@@ -39,6 +40,7 @@ def describe_tosa_calls(program: Program) -> None:
     for operation in program.operations("tosa.matmul_t_block_scaled", "tosa.matmul_t"):
         matmuls.describe(operation, constants)
     planes.split_users(program)
+    state.declare_variables(program)
     constants.hoist()
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from scaledmm.core.weights import Array, Weight
 from scaledmm.formats.dtypes import DType
 from scaledmm.formats.packing import packed_array
-from scaledmm.ir import dialect, tosa
+from scaledmm.ir import blobs, dialect, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.literals import LARGEST_INLINE, LiteralReader
 from scaledmm.ir.program import Program, before, operands, producer, replace
@@ -21,9 +21,9 @@ _RESHAPES = ("tosa.reshape", "tosa.reshape_block_scaled", "tosa.identity", tosa.
 
 class Constants:
     def __init__(self, program: Program) -> None:
-        self._program, self._reader = program, LiteralReader(program.module)
+        self._program, self._reader = program, LiteralReader(program.module, program.weights)
         literals = program.operations("tosa.const")
-        self._names = {operation.result: f"constant_{index}" for index, operation in enumerate(literals)}
+        self._names = {operation.result: _name(operation, index) for index, operation in enumerate(literals)}
 
     def find(self, value: Value) -> tuple[str, Array] | None:
         """A name and the stored elements of a constant, even a reshaped or transposed one."""
@@ -62,6 +62,12 @@ class Constants:
             if tensor(found[1].shape, dtype) == tosa.stored_type(type) and type.scalar != "i1":
                 with before(operation):
                     replace(operation, [tosa.retyped(self.weight(*found, dtype), type)])
+
+
+def _name(literal: mlir.Operation, index: int) -> str:
+    """Functions that share a resource share its weight."""
+    key = blobs.key_in(literal)
+    return f"constant_{index}" if key is None else f"{key}/{Type.of(literal.result.type).scalar}"
 
 
 def _is_large(literal: mlir.Operation) -> bool:

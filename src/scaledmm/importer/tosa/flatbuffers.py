@@ -63,7 +63,7 @@ def write(text: str, file: Path) -> None:
     program = mlir_text.parse(text, str(file))
     if len(names := list(program.definitions())) > 1:
         raise UnsupportedProgramError(
-            f"a {SUFFIX} file holds one function, and this module has {len(names)}; write an .mlir file instead"
+            f"a {SUFFIX} file holds one function, and this module has {len(names)}; give --function, or name an .mlir file"
         )
     with program.editing():
         unknown = mlir.Location.unknown()

@@ -6,7 +6,7 @@ import re
 
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
 from scaledmm.formats import dtypes
-from scaledmm.ir import control, tosa
+from scaledmm.ir import blobs, control, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, operands, origin, producer, replace
 from scaledmm.ir.types import I8, Type, tensor
@@ -38,7 +38,9 @@ def split_producers(program: Program) -> None:
         with before(operation):
             if tosa.block_element(type):
                 replace(operation, [emit(tosa.RETYPE, _made_planes(operation, type), type)])
-            elif operation.name == "tosa.const" and tosa.dtype_of(type) == dtypes.MXINT8:
+            elif (
+                operation.name == "tosa.const" and tosa.dtype_of(type) == dtypes.MXINT8 and not blobs.key_in(operation)
+            ):
                 replace(operation, [_elements_of(_text(operation), type)])
 
 

@@ -11,7 +11,7 @@ from scaledmm.ir import control, dialect, tosa_checksums
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.types import Type
 from scaledmm.ir.values import Value
-from scaledmm.ops.description import Description
+from scaledmm.ops.description import Argument, Description
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,14 @@ class Tosa:
         function = control.function(symbol, types, compute, **tag)
         tosa_checksums.seal_function(function)
         return function
+
+
+@dataclass(frozen=True)
+class CachedTosa:
+    """The TOSA of an op that keeps a cache. It is written only for export, where each cache is a variable."""
+
+    caches: Callable[[Any], Mapping[str, Argument]]  # in the order of the op's own
+    build: Callable[[Any, Mapping[str, Value]], tuple[Value, dict[str, Value]]]  # the result, and the new caches
 
 
 def is_function_of(operation: mlir.Operation, description: Description) -> bool:

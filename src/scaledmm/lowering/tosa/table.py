@@ -25,9 +25,11 @@ _OPS = {
     "mode": "resize",
     "nan_mode": "maximum minimum max_pool2d_adaptive",
     "pad stride dilation acc_type local_bound": "conv2d conv3d depthwise_conv2d",
+    "name": "variable_read variable_write",
     "perms": "transpose",
     "round": "arithmetic_right_shift",
     "scale32 rounding_mode per_channel input_unsigned output_unsigned": "rescale",
+    "sym_name type var_shape initial_value": "variable",
     "values": "const const_shape",
 }
 ATTRIBUTES = {f"tosa.{name}": frozenset(known.split()) for known, names in _OPS.items() for name in names.split()}

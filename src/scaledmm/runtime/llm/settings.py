@@ -11,6 +11,9 @@ from scaledmm.errors import InputError
 from scaledmm.runtime.artifact.folder import Folder
 
 FILE = "generation.json"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+# A model that was written as TOSA has these in place of `main`: for a fixed number of tokens, and for one.
+PREFILL, DECODE = "prefill", "decode"
 
 
 @dataclass(frozen=True)
