@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+
 import numpy as np
 
 from scaledmm.core.weights import Array, number_type
@@ -39,7 +41,7 @@ def scale_offsets(matmul: Matmul, role: Role) -> Array:
 
 
 def _as(codes: Array, dtype: DType, wanted: DType) -> Array:
-    return codes if dtype == wanted else codes.view(number_type(dtype)).astype(np.float32)
+    return codes if dtype.in_tosa == wanted else codes.view(number_type(dtype)).astype(np.float32)
 
 
 def _padded(matrix: Array, columns: int) -> Array:
@@ -57,6 +59,10 @@ def literal(codes: Array, type: Type, scales: Array | None = None) -> mlir.Attri
         listed = ", ".join(f"{factor:.8e}" for factor in factors.tolist())
         element = Type(f"{str(tosa.block_scaled(dtype))[:-1]}, {{{listed}}}>")
         type = type.holding(element)
+    elif tosa.dtype_of(type) == dtypes.MXINT8:  # MLIR takes it for no number, so each byte is a string
+        strings = np.array([f"0x{byte:02X}" for byte in range(256)], object)[codes.view(np.uint8)]
+        listed = json.dumps(strings.reshape([size or 0 for size in type.shape]).tolist(), separators=(",", ":"))
+        return mlir.Attribute.parse(f"dense<{listed}> : {type}")
     elif type.scalar == "i1":
         return mlir.DenseElementsAttr.get(np.array(codes, order="C"))
     return mlir.Attribute.parse(f'dense<"0x{codes.tobytes().hex()}"> : {type}')

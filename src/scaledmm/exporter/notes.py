@@ -60,7 +60,7 @@ def _argument_note(matmul: Matmul, role: Role, type: Type) -> str:
     if role in (Role.A_SCALE, Role.B_SCALE):
         return ", ".join([f"the scales of {side}", *_scale_changes(operand, wanted, rows, matmul.k, inner.k)])
     parts = [f"{side} as [1, {rows}, K]"]
-    if operand.element.per_byte > 1:
+    if wanted.element.group > 1:
         parts.append("one FP4 value an element (a byte's low nibble first)")
     if operand.element != wanted.element:
         parts.append(f"converted from {operand.element}")

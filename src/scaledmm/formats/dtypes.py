@@ -67,6 +67,16 @@ class DType:
         return self.mlir.removeprefix("s").removeprefix("u")
 
     @property
+    def torch_name(self) -> str:
+        """Of the dtype of a torch tensor that holds it, which is plain bytes if torch lacks the type."""
+        return self.numpy if self.scalar_type is None else self.name
+
+    @property
+    def in_tosa(self) -> DType:
+        """The row of the same values as TOSA stores them. It is another only for packed FP6."""
+        return BY_MLIR[self.mlir]
+
+    @property
     def storage(self) -> str:
         """The builtin MLIR element type that IREE sees."""
         return "i8" if self.low_precision or self.step else self.tosa
@@ -139,9 +149,10 @@ I16 = DType("int16", "si16", "int16", "I16", 2)
 I32 = DType("int32", "si32", "int32", "I32", 3)
 I64 = DType("int64", "si64", "int64", "I64", 4)
 
-# Only TOSA has these. Its FP6 value takes a byte.
+# torch lacks these. In TOSA an FP6 value takes a byte, and in a quantised weight six bits.
 E2M3 = _small("float6_e2m3fn", "f6E2M3FN", "U8", None, Encoding(2, 3, 1, Specials.NONE), mx_extension="mx_fp6e2m3")
 E3M2 = _small("float6_e3m2fn", "f6E3M2FN", "U8", None, Encoding(3, 2, 3, Specials.NONE), mx_extension="mx_fp6e3m2")
+E2M3_PACKED = _small("float6_e2m3fn_x4", "f6E2M3FN", "U8", None, Encoding(2, 3, 1, Specials.NONE), bits=6)
 MXINT8 = DType("mxint8", "!tosa.mxint8", "int8", "I8", step=1 / 64, family="INT8", mx_extension="mx_int8")
 
 # Every row above is in these tables.

@@ -104,13 +104,14 @@ _ROWS = (
     Rule("scaledmm.int8_block", I8, Scale(F32, 1, 32), Method.RATIO, zero_scale=1.0),
     Rule("scaledmm.int8_row", I8, _ROW, Method.RATIO, zero_scale=1.0),
 )
-RULES = {rule.name: rule for rule in _ROWS}
-# Those of `tosa.cast_to_block_scaled`. No PyTorch program can name them.
+# Those of `tosa.cast_to_block_scaled`.
 TOSA_RULES = {
-    dtype: Rule(f"tosa.{dtype}", dtype, _MX, Method.MX_FITTING) for dtype in BY_NAME.values() if dtype.mx_extension
+    dtype: Rule(f"tosa.{dtype}", dtype, _MX, Method.MX_FITTING)
+    for dtype in BY_NAME.values()
+    if dtype.in_tosa.mx_extension
 }
-_BY_NAME = RULES | {rule.name: rule for rule in TOSA_RULES.values()}
+RULES = {rule.name: rule for rule in (*_ROWS, *TOSA_RULES.values())}
 
 
 def rule_of(quantiser: Quantiser) -> Rule:
-    return _BY_NAME[quantiser.rule]
+    return RULES[quantiser.rule]

@@ -12,7 +12,7 @@ import math
 from scaledmm.formats import dtypes
 from scaledmm.formats.dtypes import DType, Encoding, Specials
 from scaledmm.ir import tensors
-from scaledmm.ir.types import F32, I16, I32, Type
+from scaledmm.ir.types import F32, I8, I16, I32, Type
 from scaledmm.ir.values import Value, select
 from scaledmm.kernels.exact import BIAS, INFINITY, MAGNITUDE, MANTISSA_BITS, NAN, power_of_two, round_off
 
@@ -47,21 +47,36 @@ def halves(scale: Value) -> tuple[Value, Value]:
 def decoded(tensor: Value, dtype: DType) -> Value:
     """`decode` for a whole tensor. One of a packed type is a matrix."""
     if dtype.group > 1:
-        rows, size = tensors.sizes(tensor)
-        columns = size // dtype.stored_size(dtype.group) * dtype.group
-        return tensors.generate([rows, columns], F32, lambda row, column: decoded_at(tensor, row, column, dtype))
+        return tensors.generate(_opened(tensor, dtype), F32, lambda row, column: decoded_at(tensor, row, column, dtype))
     return tensor if dtype == dtypes.F32 else tensors.elementwise([tensor], F32, lambda stored: decode(stored, dtype))
+
+
+def unpacked(matrix: Value, dtype: DType) -> Value:
+    """The codes of a packed type, one a byte."""
+    mask = (1 << dtype.bits) - 1
+    return tensors.generate(
+        _opened(matrix, dtype), I8, lambda *at: (_code_at(matrix, at[0], at[1], dtype) & mask).to(I8)
+    )
+
+
+def _opened(matrix: Value, dtype: DType) -> list[tensors.Size]:
+    rows, size = tensors.sizes(matrix)
+    return [rows, size // dtype.stored_size(dtype.group) * dtype.group]
 
 
 def decoded_at(matrix: Value, row: Value, column: Value, dtype: DType) -> Value:
     """One value of a stored matrix, packed or not."""
-    if dtype.group == 1:
-        return decode(tensors.extract(matrix, row, column), dtype)
+    stored = tensors.extract(matrix, row, column) if dtype.group == 1 else _code_at(matrix, row, column, dtype)
+    return decode(stored, dtype)
+
+
+def _code_at(matrix: Value, row: Value, column: Value, dtype: DType) -> Value:
+    """Of a packed type, in the low bits of a word."""
     bit = column * dtype.bits
     word = tensors.extract(matrix, row, bit // 8).to(I32)
     if 8 % dtype.bits:  # then it may end in the next byte
         word |= tensors.extract(matrix, row, (bit + (dtype.bits - 1)) // 8).to(I32) << 8
-    return decode(word >> (bit % 8).to(I32), dtype)
+    return word >> (bit % 8).to(I32)
 
 
 def fits_float16_fields(dtype: DType) -> bool:

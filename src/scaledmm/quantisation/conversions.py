@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scaledmm.formats.formats import (
     FP8_ROW,
     INT8_ACTIVATIONS,
     INT8_ROW,
     MXFP4,
+    MXFP6,
     MXFP8,
+    MXINT8,
     NVFP4,
     Format,
 )
-from scaledmm.formats.rules import RULES
+from scaledmm.formats.recipes import MX_SCALE
+from scaledmm.formats.rules import RULES, TOSA_RULES
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,13 @@ class Conversion:
         """Whether the activations' rule wants a global scale, as NVFP4's does."""
         return self.rule is not None and RULES[self.rule].calibrated
 
+    @property
+    def for_tosa(self) -> Conversion:
+        """With MX activations rounded by TOSA's own rule, so that their quantiser is one op there."""
+        if self.rule is None or RULES[self.rule].scale != MX_SCALE:
+            return self
+        return replace(self, rule=TOSA_RULES[RULES[self.rule].element].name)
+
 
 CONVERSIONS = {
     "fp8": Conversion(FP8_ROW, "compressed-tensors.fp8_row", "compressed-tensors.fp8_row"),
@@ -40,5 +50,9 @@ CONVERSIONS = {
     "nvfp4a8": Conversion(NVFP4, "modelopt.nvfp4", INT8_ACTIVATIONS, "search"),
     "mxfp4a16": Conversion(MXFP4, "compressed-tensors.mxfp4", None),
     "nvfp4a16": Conversion(NVFP4, "modelopt.nvfp4", None, "search"),
+    "mxint8": Conversion(MXINT8, "tosa.mxint8", "tosa.mxint8"),
+    "mxfp6": Conversion(MXFP6, "tosa.float6_e2m3fn_x4", "tosa.float6_e2m3fn"),
+    "mxint8a8": Conversion(MXINT8, "tosa.mxint8", INT8_ACTIVATIONS),
+    "mxfp6a8": Conversion(MXFP6, "tosa.float6_e2m3fn_x4", INT8_ACTIVATIONS),
 }
 INT8_HEAD = Conversion(INT8_ROW, "scaledmm.int8_row", None)

@@ -39,15 +39,18 @@ class Linear(torch.nn.Module):
 
 
 class WeightOnlyLinear(Linear):
-    """Keeps its activations unquantised, or in int8 by `rule`. Without a scale, the weight is unquantised too."""
+    """Keeps its activations unquantised, or takes them by `rule` to a type that `F.scaled_mm` lacks.
 
-    def __init__(self, scale: Scale | None = None, rule: str | None = None) -> None:
+    Without a scale, the weight is unquantised too. `element` is the `named_element` of the weight's format.
+    """
+
+    def __init__(self, scale: Scale | None = None, rule: str | None = None, element: str | None = None) -> None:
         super().__init__()
-        self.rule = rule
+        self.rule, self.element = rule, element
         self.block = (scale.block_rows, scale.block_k) if scale else (None, None)
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.scales, self.global_scale, self.bias, *self.block, self.rule)
+        return linear(x, self.weight, self.scales, self.global_scale, self.bias, *self.block, self.rule, self.element)
 
 
 class ScaledLinear(Linear):

@@ -31,5 +31,5 @@ class Lazy:
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
-    found: torch.dtype = getattr(torch, dtype.name)
+    found: torch.dtype = getattr(torch, dtype.torch_name)
     return found

@@ -62,16 +62,18 @@ _ONE = Lazy.of(torch.ones(1))
 
 
 def layer_of(format: Format, rule: str | None, found: dict[str, Lazy], kind: type[layers.ScaledLinear]) -> Layer:
-    if rule is None or rule == INT8_ACTIVATIONS:
-        return Layer(layers.WeightOnlyLinear(format.scale, rule), found)
+    if rule is None or rule == INT8_ACTIVATIONS or format.named_element:
+        return Layer(layers.WeightOnlyLinear(format.scale, rule, format.named_element), found)
     scales = found["scales"].map(functools.partial(layers.scales_for_call, format))
     return Layer(kind(format, rule), found | {"scales": scales})
 
 
 def stored_k(name: str, k: int, format: Format) -> int:
-    if k % format.element.per_byte:
-        raise UnsupportedProgramError(f"{name} has {k} inputs, but 4-bit weights are packed in pairs")
-    return k // format.element.per_byte
+    element = format.element
+    if k % element.group:
+        groups = "pairs" if element.group == 2 else "fours"
+        raise UnsupportedProgramError(f"{name} has {k} inputs, but {element.bits}-bit weights are packed in {groups}")
+    return int(element.stored_size(k))
 
 
 @functools.lru_cache(maxsize=1)  # elements and scales are asked for one after the other

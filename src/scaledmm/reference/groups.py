@@ -59,6 +59,7 @@ def read_experts(
     rule: str | None,
     calibration: Tensor | None,
     input_global_scale: Tensor | None,
+    element: str | None = None,
 ) -> GroupedProduct:
     """Takes the arguments of `scaledmm.experts`."""
     groups = spans(ends, len(x), "M")
@@ -68,7 +69,9 @@ def read_experts(
             if rows.stop > rows.start:
                 stacked = scales, global_scale, bias, calibration, input_global_scale
                 own = [None if tensor is None else tensor[index] for tensor in stacked]
-                product = read_weight_only(x[rows], weight[index], own[0], own[1], own[2], block_rows, block_k)
+                product = read_weight_only(
+                    x[rows], weight[index], own[0], own[1], own[2], block_rows, block_k, None, element
+                )
                 yield (rows,), replace(product, a=quantised(x[rows], rule, own[3], own[4])) if rule else product
 
     (m, k), n = x.shape, weight.shape[1]

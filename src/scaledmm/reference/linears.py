@@ -24,17 +24,18 @@ def read_weight_only(
     block_rows: int | None,
     block_k: int | None,
     rule: str | None = None,
+    element: str | None = None,
 ) -> Product:
     """The scales are a plain matrix with one entry for each block of the weight. `rule` quantises `x`."""
     if scales is None:
         return read_linear(x, weight, bias)
     factors = floats.widen(scales).repeat_interleave(block_rows or len(weight), 0)[: len(weight)]
     factors = factors if global_scale is None else factors * global_scale.double()
-    return Product(quantised(x, rule) if rule else Factor(x), Factor(weight, factors, block_k), bias, x.dtype)
+    return Product(quantised(x, rule) if rule else Factor(x), Factor(weight, factors, block_k, element), bias, x.dtype)
 
 
 def quantised(x: Tensor, rule: str, calibration: Tensor | None = None, global_scale: Tensor | None = None) -> Factor:
     elements, scales = quantise(x, RULES[rule], calibration)
     factors = floats.widen(scales).expand(len(x), -1)
     factors = factors if global_scale is None else factors * global_scale.double()
-    return Factor(elements, factors, RULES[rule].scale.block_k)
+    return Factor(elements, factors, RULES[rule].scale.block_k, RULES[rule].element.name)

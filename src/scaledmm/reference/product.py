@@ -21,13 +21,14 @@ class Factor:
     elements: Tensor
     scales: Tensor | None = None
     block: int | None = None  # None spans K
+    element: str | None = None  # as `floats.widen` takes it
 
     @property
     def k(self) -> int:
-        return self.elements.shape[1] * (2 if self.elements.dtype == floats.FP4 else 1)
+        return floats.count(self.elements, self.element)
 
     def values(self, rows: slice = slice(None)) -> Tensor:
-        values = floats.widen(self.elements[rows].detach())
+        values = floats.widen(self.elements[rows].detach(), self.element)
         if self.scales is None:
             return values
         scales = self.scales[rows].detach()

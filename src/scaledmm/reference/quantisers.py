@@ -8,8 +8,9 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from scaledmm.formats.dtypes import E2M1, I8, DType
+from scaledmm.formats.dtypes import E2M1, DType
 from scaledmm.formats.rules import Method, Rule
+from scaledmm.reference import floats
 
 Tensor = torch.Tensor
 # Each method takes the rule, the blocks [rows, blocks, block], their largest magnitudes and the calibration.
@@ -27,21 +28,31 @@ def quantise(x: Tensor, rule: Rule, calibration: Tensor | None = None) -> tuple[
         largest = largest.amax(0, keepdim=True) if rows else largest.new_zeros(1, 1, 1)
     g = torch.ones(()) if calibration is None else calibration.float().reshape(())
     scales, scaled = _METHODS[rule.method](rule, blocks.float(), largest, g)
-    return stored_elements(scaled.flatten(1)[:, :k].clamp(-rule.top, rule.top), rule.element), scales.squeeze(
-        2
-    ).contiguous()
+    values = scaled.flatten(1)[:, :k].clamp(-rule.top, rule.top)
+    return stored_elements(values, rule.element), scales.squeeze(2).contiguous()
 
 
 def stored_elements(values: Tensor, element: DType) -> Tensor:
-    if element == I8:  # a NaN has made its block's scale NaN or infinite
-        return values.nan_to_num(0).round().to(torch.int8).contiguous()
+    name = element.name
+    if element.step:  # a NaN has made its block's scale NaN or infinite
+        counts = values / floats.MXINT8_STEP if name == floats.MXINT8 else values
+        return counts.nan_to_num(0).round().to(torch.int8).contiguous()
+    if name in floats.FP6_MANTISSA_BITS:
+        return floats.fp6_bytes(_fp6_codes(values, name), name)
     if element != E2M1:
-        return values.to(getattr(torch, element.name)).contiguous()
+        return values.to(getattr(torch, name)).contiguous()
     size = values.abs()
     # A tie goes to the even code: down at 0.25, 1.25, 2.5 and 5, and up at the rest.
     steps = [size > point for point in (0.25, 1.25, 2.5, 5.0)] + [size >= point for point in (0.75, 1.75, 3.5)]
     codes = torch.stack(steps).sum(0, dtype=torch.uint8) + 8 * values.signbit().to(torch.uint8)
     return (codes[:, 0::2] + 16 * codes[:, 1::2]).view(torch.float4_e2m1fn_x2)
+
+
+def _fp6_codes(values: Tensor, element: str) -> Tensor:
+    magnitudes = floats.fp6_magnitudes(element).to(values)
+    points, size = (magnitudes[:-1] + magnitudes[1:]) / 2, values.abs().contiguous()
+    down, up = (torch.bucketize(size, points, out_int32=True, right=right) for right in (False, True))
+    return (torch.where(down % 2 == 0, down, up) + 32 * values.signbit()).to(torch.uint8)
 
 
 def _static(rule: Rule, x: Tensor, largest: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,6 +108,17 @@ def _ratio_ceil(rule: Rule, x: Tensor, largest: Tensor, g: Tensor) -> tuple[Tens
     return _e8m0(exponent, largest), x / torch.exp2(exponent.masked_fill(exponent == -127, 0))
 
 
+def _fitting(rule: Rule, x: Tensor, largest: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    """A block with an infinity has a scale of NaN."""
+    encoding, top_exponent = rule.element.encoding, math.floor(math.log2(rule.top))
+    step = 2.0 ** (top_exponent - encoding.mantissa_bits) if encoding else floats.MXINT8_STEP
+    largest = largest.double().masked_fill(largest.isinf(), math.nan)
+    exponent = torch.frexp(largest.nan_to_num(0).clamp(min=2.0**-200)).exponent - 1 - top_exponent
+    overflows = (largest / torch.exp2(exponent.double()) / step).round() * step > rule.top
+    exponent = (exponent + overflows).clamp(-127, 127)
+    return _e8m0(exponent, largest), x / torch.exp2(exponent.double()).float().masked_fill(largest.isnan(), math.nan)
+
+
 def _e4m3(values: Tensor, least: float) -> Tensor:
     return values.clamp(least, 448).to(torch.float8_e4m3fn)
 
@@ -128,6 +150,7 @@ _METHODS: dict[Method, _Method] = {
     Method.MX_EVEN: _power_of_two(_half_a_step_below_two, -126),
     Method.MX_THREE_QUARTERS: _power_of_two(lambda rule: 1.75, -127),
     Method.MX_RATIO_CEIL: _ratio_ceil,
+    Method.MX_FITTING: _fitting,
     Method.NV_RECIPROCAL: _nv_reciprocal,
     Method.NV_DIVIDED: _nv_divided,
     Method.NV_MULTIPLIED: _nv_multiplied,

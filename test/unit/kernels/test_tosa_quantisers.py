@@ -7,7 +7,7 @@ from scaledmm.exporter import reference_model, validation
 from scaledmm.formats import dtypes
 from scaledmm.formats.operands import Quantiser
 from scaledmm.formats.recipes import MX_SCALE
-from scaledmm.formats.rules import RULES
+from scaledmm.formats.rules import RULES, TOSA_RULES
 from scaledmm.ir import control, tosa
 from scaledmm.ir.bindings import mlir, new_context, within
 from scaledmm.ir.program import Program
@@ -22,6 +22,7 @@ _BY_METHOD = {(rule.method, rule.calibrated): rule.name for rule in RULES.values
 NAMES = [
     *_BY_METHOD.values(),
     "transformers.fp8_block",
+    *(rule.name for rule in TOSA_RULES.values() if rule.name not in _BY_METHOD.values()),
     "torchao.fp8_e5m2_row",
     "torchao.mxfp8_rceil",
     "torchao.mxfp8_e5m2_even",
@@ -32,7 +33,7 @@ def activations():
     """Blocks led by values just beside the rules' thresholds, and bfloat16 ones, among which ties are common."""
     torch.manual_seed(0)
     powers = torch.tensor([-100.0, -41, -40, -9, 0, 1, 8, 40, 41, 125]).exp2()
-    edges = (powers[:, None] * torch.tensor([1, 1.5, 1.75, 1.9375])).view(torch.int32)
+    edges = (powers[:, None] * torch.tensor([1, 1.5, 1.75, 1.8125, 1.875, 1.9375, 255 / 128])).view(torch.int32)
     largest = (edges.reshape(-1, 1) + torch.tensor([-1, 0, 1, 40], dtype=torch.int32)).view(torch.float32).flatten()
     fractions = (torch.rand(len(largest), 32) * 2 - 1) * torch.randint(-12, 4, (len(largest), 32)).clamp(max=0).exp2()
     fractions[:, ::16] = 1
@@ -65,7 +66,8 @@ def in_tosa(name, x, successor):
 
 def assert_as_eager(name, x, successor=False):
     rule = RULES[name]
-    elements, scales = map(floats.widen, quantise(x, rule, torch.tensor([CALIBRATION]) if rule.calibrated else None))
+    elements, scales = quantise(x, rule, torch.tensor([CALIBRATION]) if rule.calibrated else None)
+    elements, scales = floats.widen(elements, rule.element.name), floats.widen(scales)
     wanted = [elements * scales.repeat_interleave(32, 1)] if rule.scale == MX_SCALE else [elements, scales]
     for got, expected in zip(in_tosa(name, x, successor), wanted, strict=True):
         torch.testing.assert_close(got.reshape(expected.shape), expected.float(), rtol=0, atol=0, equal_nan=True)
@@ -74,6 +76,10 @@ def assert_as_eager(name, x, successor=False):
 @pytest.mark.parametrize("name", NAMES)
 def test_each_method(name):
     assert_as_eager(name, activations().bfloat16() if name.startswith("torchao.fp8") else activations())
+
+
+def test_tosas_own_rule_takes_bfloat16_as_it_is():
+    assert_as_eager("tosa.mxint8", activations().bfloat16())
 
 
 def test_as_a_block_scaled_type():

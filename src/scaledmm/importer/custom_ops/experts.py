@@ -10,6 +10,7 @@ from torch import Tensor
 from scaledmm.errors import InvalidProgramError
 from scaledmm.formats.layouts import ceil_div
 from scaledmm.formats.rules import RULES
+from scaledmm.importer.custom_ops.elements import check_element
 from scaledmm.reference import floats
 from scaledmm.reference.groups import read_experts
 
@@ -27,26 +28,33 @@ def experts(
     rule: str | None,
     calibration: Tensor | None,
     input_global_scale: Tensor | None,
+    element: str | None = None,
 ) -> Tensor:
     """Gives the rows of `x` [M, K] from `ends[g - 1]` to `ends[g]` to expert g, and zeros for the rows after those.
 
     Each expert is a linear layer of its own, and every other tensor is stacked with one entry for each. The scales
     are plain matrices, one entry a block. With `rule`, an expert quantises its rows by that row of RULES. Both global
     scales multiply the result. A compiled model does not check `ends`, which would make the host wait for them.
+    `element` is as in `scaledmm.linear`.
     """
     given = x, weight, ends, scales, global_scale, bias, block_rows, block_k, rule, calibration, input_global_scale
-    _shape(*given)
-    return read_experts(*given).result()
+    _shape(*given, element)
+    return read_experts(*given, element).result()
 
 
 @experts.register_fake
 def _shape(x: Tensor, weight: Tensor, ends: Tensor, scales: Tensor | None, *rest: Any) -> Tensor:
     """Kernels check no size, so this does."""
-    global_scale, bias, block_rows, block_k, rule, calibration, input_global_scale = rest
-    (groups, n, _), k = weight.shape, x.shape[1]
+    global_scale, bias, block_rows, block_k, rule, calibration, input_global_scale, element = (*rest, None)[:8]
+    (groups, n, stored), k = weight.shape, x.shape[1]
+    check_element(element, weight, scales, k)
     grid = ceil_div(n, block_rows or n), ceil_div(k, block_k or k)
     wanted = {
-        "weight": (weight, (groups, n, k / (2 if weight.dtype == floats.FP4 else 1)), (weight.dtype,)),
+        "weight": (
+            weight,
+            (groups, n, stored if element else k / (2 if weight.dtype == floats.FP4 else 1)),
+            (weight.dtype,),
+        ),
         "ends": (ends, (groups,), (torch.int32,)),
         "scales": (scales, (groups, *grid), (*floats.HIGH_PRECISION, floats.E8M0, torch.float8_e4m3fn)),
         "bias": (bias, (groups, n), floats.HIGH_PRECISION),

@@ -13,6 +13,7 @@ def quantise(x: torch.Tensor, rule: str, calibration: torch.Tensor | None) -> tu
     """The elements [M, stored K] of `x` [M, K], and their scales in the plain layout: [M, blocks], or [1, 1].
 
     `rule` names a row of RULES. `calibration` is one float32 if the rule is calibrated, and None otherwise.
+    Elements of a type that torch lacks are int8 or uint8.
     """
     return eager.quantise(x, RULES[rule], calibration)
 
@@ -20,10 +21,10 @@ def quantise(x: torch.Tensor, rule: str, calibration: torch.Tensor | None) -> tu
 @quantise.register_fake
 def _shapes(x: torch.Tensor, rule: str, calibration: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
     row, (rows, k) = RULES[rule], x.shape
-    assert row.calibrated == (calibration is not None) and k % row.element.per_byte == 0
+    assert row.calibrated == (calibration is not None) and k % row.element.group == 0
     scale_rows = 1 if row.scale.block_rows is None else rows
     return (
-        x.new_empty(rows, k // row.element.per_byte, dtype=getattr(torch, row.element.name)),
+        x.new_empty(rows, row.element.stored_size(k), dtype=getattr(torch, row.element.torch_name)),
         x.new_empty(scale_rows, row.scale.grid(1, k)[1], dtype=getattr(torch, row.scale.dtype.name)),
     )
 

@@ -1,4 +1,4 @@
-"""What TOSA cannot say, done around its function: unswizzling, padding a ragged K, and the types that it lacks."""
+"""What TOSA cannot say, done around its function: unswizzling, unpacking FP6, padding K, and the types it lacks."""
 
 from __future__ import annotations
 
@@ -43,7 +43,9 @@ def leave(result: Value, dtype: DType) -> Value:
 
 
 def _as(value: Value, dtype: DType, wanted: DType) -> Value:
-    return value if dtype == wanted else codecs.decoded(value, dtype)
+    if dtype == wanted:
+        return value
+    return codecs.unpacked(value, dtype) if wanted == dtype.in_tosa else codecs.decoded(value, dtype)
 
 
 def _padded(matrix: Value, columns: int) -> Value:

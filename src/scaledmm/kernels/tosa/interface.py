@@ -34,7 +34,7 @@ def _expressible(operand: Operand) -> Operand:
 
 
 def _legal(dtype: DType) -> DType:
-    return dtypes.F32 if dtype.low_precision and dtype not in tosa.MX_ELEMENTS else dtype
+    return dtypes.F32 if dtype.low_precision and dtype.in_tosa not in tosa.MX_ELEMENTS else dtype.in_tosa
 
 
 def is_mx(operand: Operand) -> bool:

@@ -46,12 +46,16 @@ _Method = Callable[[_Blocks], tuple[Numbers, Numbers]]
 def stored_element(quantiser: Quantiser) -> DType:
     """TOSA can make FP4 only under E8M0 scales, and no fnuz type at all. Those and int8 elements stay float32."""
     rule = RULES[quantiser.rule]
-    return rule.element if rule.scale == MX_SCALE or rule.element in tosa.ORDINARY_FP8 else dtypes.F32
+    return rule.element.in_tosa if rule.scale == MX_SCALE or rule.element in tosa.ORDINARY_FP8 else dtypes.F32
 
 
 def quantise(quantiser: Quantiser, x: Value, calibration: Value | None, successor: bool) -> list[Value]:
     """The elements of `x` [1, M, K], and then their scales, unless the elements' type carries them."""
     rule, rows, k = RULES[quantiser.rule], tosa.size(x, 1), x.type.shape[2] or 0
+    if rule.method is Method.MX_FITTING:  # TOSA's own, which takes no float16
+        return _block_scaled(
+            tosa.cast(x, dtypes.F32) if quantiser.source == dtypes.F16 else x, rule.element.in_tosa, successor
+        )
     block = rule.scale.block_k or k
     values = Numbers(tosa.reshape(tosa.cast(x, dtypes.F32), [rows, k // block, block]))
     largest = values.apply("abs").largest(2)

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from scaledmm.formats.dtypes import HIGH_PRECISION, DType
+from scaledmm.formats.dtypes import BY_NAME, HIGH_PRECISION, DType
 from scaledmm.formats.operands import Operand, Quantiser, Scale
 from scaledmm.formats.rules import RULES, Rule
 from scaledmm.ir import constants, dialect, tensors
@@ -32,6 +32,7 @@ class _Linear:
     scales: Value | None = None
     global_scale: Value | None = None
     rule: Rule | None = None  # by which x is quantised
+    element: DType | None = None  # of the weight, if torch lacks it
 
 
 def describe_linears(program: Program) -> None:
@@ -75,9 +76,9 @@ def _read_weight_only(operation: mlir.Operation) -> _Linear | None:
     if _optional(scales) is None:
         return _Linear(x, weight, _optional(bias))
     scale = Scale(_dtype(scales), integer(block_rows), integer(block_k))
-    name = text(optional[0]) if optional else None
-    rule = None if name is None else RULES[name]
-    return _Linear(x, weight, _optional(bias), False, scale, scales, _optional(global_scale), rule)
+    rule_name, element_name = (*map(text, optional), None, None)[:2]
+    rule, element = RULES[rule_name] if rule_name else None, BY_NAME[element_name] if element_name else None
+    return _Linear(x, weight, _optional(bias), False, scale, scales, _optional(global_scale), rule, element)
 
 
 _READERS: dict[str, Callable[[mlir.Operation], _Linear | None]] = {
@@ -120,7 +121,7 @@ def _describe(linear: _Linear, rows: Value, weight: Value, m: int | None) -> tup
     constant = all(dialect.weight_name(value) for value in (weight, linear.scales) if value is not None)
     description = Matmul(
         _activations(linear),
-        Operand(_dtype(weight), linear.scale, linear.global_scale is not None, constant),
+        Operand(linear.element or _dtype(weight), linear.scale, linear.global_scale is not None, constant),
         m,
         n,
         k,

@@ -13,6 +13,7 @@ from scaledmm.core.weights import Weight
 from scaledmm.errors import InputError
 from scaledmm.formats.dtypes import E8M0
 from scaledmm.formats.operands import Operand
+from scaledmm.formats.packing import unpacked_array
 from scaledmm.ir import dialect
 from scaledmm.ir.program import Program
 from scaledmm.kernels.codecs import NAN_SCALE
@@ -72,6 +73,6 @@ def _is_ordinary(operand: Operand, elements: Weight, scales: Weight, k: int) -> 
     if not (tiny := codes < _LEAST).any():
         return True
     magnitude = (1 << element.encoding.magnitude_bits) - 1 if element.encoding else 0xFF
-    starts = np.arange(0, width, scale.block_k // element.per_byte)
-    bits = np.bitwise_or.reduceat(elements.load().view(np.uint8).reshape(-1, rows, width), starts, axis=2)
-    return not (bits[tiny] & (magnitude * 0x11 if element.per_byte > 1 else magnitude)).any()
+    unpacked = unpacked_array(elements.load().view(np.uint8).reshape(-1, rows, width), element)
+    bits = np.bitwise_or.reduceat(unpacked, np.arange(0, k, scale.block_k), axis=2)
+    return not (bits[tiny] & magnitude).any()

@@ -117,7 +117,8 @@ class ExpertsReader:
         # An expert sees too few tokens for a calibrated range, so each token is brought into range by itself.
         if uncalibrated := conversion.takes_calibration:
             found["calibration"] = found["input_global_scale"] = Lazy.of(torch.ones(len(weights)))
-        return GroupedLinear(conversion.format.scale, conversion.rule, uncalibrated), found
+        format = conversion.format
+        return GroupedLinear(format.scale, conversion.rule, uncalibrated, format.named_element), found
 
 
 def _stack_each(experts: Sequence[dict[str, Lazy]]) -> dict[str, Lazy]:

@@ -17,12 +17,14 @@ from scaledmm.quantisation.weights import NV_RANGE
 class GroupedLinear(torch.nn.Module):
     """One linear of every expert. Its tensors are those of a `Linear`, stacked, with the scales in the plain layout."""
 
-    def __init__(self, scale: Scale | None, rule: str | None, uncalibrated: bool = False) -> None:
+    def __init__(
+        self, scale: Scale | None, rule: str | None, uncalibrated: bool = False, element: str | None = None
+    ) -> None:
         super().__init__()
         for name in Linear.__annotations__:
             setattr(self, name, None)
         self.block = (scale.block_rows, scale.block_k) if scale else (None, None)
-        self.rule, self.uncalibrated = rule, uncalibrated
+        self.rule, self.uncalibrated, self.element = rule, uncalibrated, element
 
     def forward(self: Any, x: Tensor, ends: Tensor, owners: Tensor) -> Tensor:
         """The rows of `x` are sorted by expert. `ends` has where each expert's end, and `owners` each row's expert."""
@@ -34,8 +36,8 @@ class GroupedLinear(torch.nn.Module):
         return (result if self.bias is None else result + self.bias.index_select(0, owners)).to(x.dtype)
 
     def _product(self, x: Tensor, ends: Tensor, bias: object) -> Tensor:
-        activations = self.rule, self.calibration, self.input_global_scale
-        result: Tensor = experts(x, self.weight, ends, self.scales, self.global_scale, bias, *self.block, *activations)
+        rest = *self.block, self.rule, self.calibration, self.input_global_scale, self.element
+        result: Tensor = experts(x, self.weight, ends, self.scales, self.global_scale, bias, *rest)
         return result
 
 

@@ -1,0 +1,84 @@
+"""The recipes of MXINT8 and MXFP6: in eager, compiled, and as TOSA."""
+
+import pytest
+import torch
+from support.checkpoints import error
+from support.cpu_kernels import kernels_of
+from support.mx_layers import RECIPES, Each, linear, weight_of
+
+import scaledmm
+from scaledmm.cli.main import main
+from scaledmm.formats.formats import MXFP6, MXINT8
+from scaledmm.importer.custom_ops.experts import experts
+from scaledmm.quantisation.conversions import CONVERSIONS
+
+N, K = 40, 300  # both end in part of a block
+
+
+@pytest.mark.parametrize("format", [MXINT8, MXFP6], ids=lambda format: format.element.name)
+def test_what_the_bytes_mean_in_eager(format):
+    elements, scales, values = weight_of(format, 2, N, K)
+    x, ends = torch.randn(5, K), torch.tensor([2, 5], dtype=torch.int32)
+    assert elements[0].nbytes * 8 == N * K * {MXINT8: 8, MXFP6: 6}[format]
+    got = experts(x, elements, ends, scales, None, None, 1, 32, None, None, None, format.named_element)
+    assert error(got, torch.cat([x[:2].double() @ values[0].T, x[2:].double() @ values[1].T])) < 1e-7
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"element": "int4"}, "must be None or one of"),
+        ({"element": "mxint8"}, "must be a tensor of int8"),
+        ({"scales": None}, "and have scales"),
+        ({"element": "float6_e2m3fn"}, "225 bytes, which are not 300"),
+    ],
+)
+def test_a_weight_that_is_not_of_its_element(change, message):
+    layer = linear("mxfp6", N, K)
+    for name, value in change.items():
+        setattr(layer, name, value)
+    with pytest.raises(scaledmm.InvalidProgramError, match=message):
+        layer(torch.ones(1, K))
+
+
+class Experts(torch.nn.Module):
+    def __init__(self, recipe):
+        super().__init__()
+        self.conversion = CONVERSIONS[recipe]
+        self.weight, self.scales, _ = weight_of(self.conversion.format, 2, N, K)
+
+    def forward(self, x):
+        ends = torch.tensor([1, 1000], dtype=torch.int32).clamp(max=x.shape[0])
+        rest = self.conversion.rule, None, None, self.conversion.format.named_element
+        return experts(x, self.weight, ends, self.scales, None, None, 1, 32, *rest)
+
+
+@pytest.mark.parametrize("kernels", ["tuned", "portable"])
+@pytest.mark.always("tuned")
+def test_compiled_linears_and_experts(kernels):
+    module = Each([*(linear(recipe, N, K) for recipe in RECIPES), Experts("mxint8"), Experts("mxfp6a8")])
+    shapes = ({0: torch.export.Dim.DYNAMIC},)
+    model = scaledmm.compile(module, (torch.randn(4, K),), dynamic_shapes=shapes, kernels=kernels, threads=1)
+    for x in torch.randn(1, K), torch.randn(19, K):
+        assert max(map(error, model(x), module(x))) < 1e-6
+
+
+@pytest.mark.parametrize("tosa_op", ["matmul_t_block_scaled", "matmul_t"])
+@pytest.mark.always("block_scaled")
+def test_as_tosa(tosa_op, tmp_path):
+    module, x = Each(linear(recipe, N, K) for recipe in RECIPES), torch.randn(8, K)
+    path, emitted = tmp_path / "model.pt2", tmp_path / "model.mlir"
+    scaledmm.save_program(torch.export.export(module, (x,)), path)
+    assert main(["compile", str(path), "--emit", "tosa", "--tosa-op", tosa_op, "-o", str(emitted)]) == 0
+    if tosa_op == "matmul_t_block_scaled":
+        assert [emitted.read_text().count(f'"tosa.{op}"') for op in ("cast_to_block_scaled", tosa_op)] == [2, 2]
+    report = scaledmm.verify(module, (x,), tosa=tosa_op if tosa_op == "matmul_t" else True)
+    assert report.ok, report
+    model = scaledmm.compile(emitted, threads=1)
+    assert max(map(error, model(x), module(x))) < 1e-6
+    assert len(kernels_of(model)) == 4 and all("fused quantiser" in kernel for kernel in kernels_of(model))
+
+
+def test_tosas_rule_replaces_only_those_of_mx_activations():
+    changed = {name: row.for_tosa.rule for name, row in CONVERSIONS.items() if row.for_tosa != row}
+    assert changed == {"mxfp8": "tosa.float8_e4m3fn", "mxfp4": "tosa.float4_e2m1fn_x2"}
