@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from scaledmm.api import check, compile
     from scaledmm.checkpoints import from_pretrained
     from scaledmm.comparison import verify
+    from scaledmm.evaluation import evaluate
     from scaledmm.importer.files import load_program, save_program
     from scaledmm.reference.emulation import emulate
     from scaledmm.runtime.loading import load
@@ -28,6 +29,7 @@ __all__ = [
     "check",
     "compile",
     "emulate",
+    "evaluate",
     "from_pretrained",
     "load",
     "load_program",
@@ -41,6 +43,7 @@ _HOMES = {
     "check": "api",
     "compile": "api",
     "emulate": "reference.emulation",
+    "evaluate": "evaluation",
     "from_pretrained": "checkpoints",
     "load": "runtime.loading",
     "load_program": "importer.files",

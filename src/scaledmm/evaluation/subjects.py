@@ -1,0 +1,78 @@
+"""The model that is evaluated, in each form that a user may give it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from scaledmm import api, checkpoints, runtime
+from scaledmm.errors import InputError
+from scaledmm.runtime.artifact import folder
+from scaledmm.runtime.loading import load
+
+
+class Subject:
+    """It is compiled only when `opened` is read, so that a bad request is found first."""
+
+    def __init__(self, given: Any, options: dict[str, Any], ranked: bool) -> None:
+        self._given, self.ranked = given, ranked
+        self._options = {name: value for name, value in options.items() if value not in (None, {})}
+        self._open = _opener(given)
+        known = list(inspect.signature(self._open).parameters)[1:]
+        if unknown := [name for name in self._options if name not in known]:
+            takes = f"this model takes only {', '.join(known)}" if known else "a loaded model takes none"
+            raise InputError(f"{unknown[0]} is no option here: {takes}")
+        if ranked and not (self._is_checkpoint or isinstance(given, torch.nn.Module)):
+            raise InputError(
+                "ranking needs each quantised layer by itself, which a compiled model does not hold; in its place, "
+                "give the checkpoint with its options, such as --quantize, or in Python the quantised module"
+            )
+
+    @functools.cached_property
+    def opened(self) -> Any:
+        return self._open(self._given, **self._options)
+
+    def quantised_module(self) -> torch.nn.Module:
+        """Its layers run in eager, and have the original's names."""
+        if not self._is_checkpoint:
+            module: torch.nn.Module = self._given
+            return module
+        from scaledmm.checkpoints import compiling
+
+        names = inspect.signature(checkpoints.Choices.of).parameters
+        choices = checkpoints.Choices.of(**{name: self._options[name] for name in names if name in self._options})
+        without_cache = dataclasses.replace(choices, dtype="float32", context=2, rows=1)
+        source = checkpoints.locate(self._given, self._options.get("revision"))
+        return compiling.assembled(source, without_cache).filled(lambda tensor: tensor.load())
+
+    def check_is_language_model(self) -> None:
+        if self._open is api.compile or (not self._is_checkpoint and isinstance(self.opened, runtime.Model)):
+            raise InputError("this model was not compiled from a language model's checkpoint; give inputs (--input)")
+
+    def revision_of(self, original: object) -> str | None:
+        """A checkpoint that is its own original is so at the same revision."""
+        return self._options.get("revision") if self._is_checkpoint and original == self._given else None
+
+    @property
+    def _is_checkpoint(self) -> bool:
+        return self._open is checkpoints.from_pretrained
+
+
+def _opener(given: Any) -> Callable[..., Any]:
+    if isinstance(given, ExportedProgram):
+        return api.compile
+    if not isinstance(given, (str, os.PathLike)):
+        if not callable(given):
+            raise InputError(f"the model is a {type(given).__name__}; give a compiled model, a module or a path")
+        return lambda loaded: loaded
+    if folder.is_model(Path(given)):
+        return load
+    return api.compile if Path(given).suffix.lower() in (".pt2", ".mlir") else checkpoints.from_pretrained
