@@ -15,6 +15,7 @@ from scaledmm.core.options import Options
 from scaledmm.driver import cache
 from scaledmm.errors import InputError
 from scaledmm.runtime import opening, workers
+from scaledmm.runtime.artifact import staging
 from scaledmm.runtime.executable import Executable
 from scaledmm.runtime.llm.language_model import LanguageModel
 
@@ -23,7 +24,17 @@ if TYPE_CHECKING:
 
     from scaledmm.importer.graphs.trace import Trace
 
-__all__ = ["Choices", "compile_to", "executable", "fixed_steps", "from_pretrained", "is_checkpoint", "locate", "traced"]
+__all__ = [
+    "Choices",
+    "compile_to",
+    "executable",
+    "fixed_steps",
+    "from_pretrained",
+    "is_checkpoint",
+    "locate",
+    "quantize_to",
+    "traced",
+]
 
 
 def from_pretrained(
@@ -126,6 +137,19 @@ def fixed_steps(
 def compile_to(source: Source, folder: Path, options: Options, **choices: object) -> None:
     chosen, checkpoint = Choices.of(**choices), locate(source)
     _compiler().compile(checkpoint, Path(folder), options, chosen)
+
+
+def quantize_to(source: Source, folder: Path, revision: str | None = None, **choices: object) -> None:
+    """Writes a compressed-tensors checkpoint."""
+    chosen = Choices.of(**choices)
+    staging.check_empty(folder)
+    _compiler()  # says what to install
+    from scaledmm.checkpoints import saving
+
+    saving.check_recipes(chosen)  # before any download
+    if not is_checkpoint(checkpoint := locate(source, revision, chosen.quantize)):
+        raise InputError(f"{source} is compiled already; give the checkpoint that it came from")
+    saving.save(checkpoint, folder, chosen)
 
 
 def _compiler() -> ModuleType:

@@ -31,6 +31,10 @@ def add_source(parser: argparse.ArgumentParser, help: str = "a .pt2, .mlir or .t
 def add_widths(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--activations", metavar="int8", help="round the activations of stored 4-bit weights to int8")
     parser.add_argument("--head", metavar="int8", help="round the weight of a checkpoint's output head to int8")
+    add_rounding(parser)
+
+
+def add_rounding(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--calibration", metavar="self|FILE", help="round by a text file, or by text that the model samples itself"
     )

@@ -24,8 +24,12 @@ class QuantisedWeight:
 
 
 def global_scale(values: Tensor) -> Tensor:
-    """The float32 over the blocks' scales, for a format that has one."""
-    return values.abs().amax().float().clamp(min=2.0**-100).reshape(1) / NV_RANGE
+    """The float32 over the blocks' scales, for a format that has one.
+
+    It is a power of two, so that bfloat16 holds every value of the weight, and two layers can come to share one.
+    """
+    _, exponent = torch.frexp(values.abs().amax().float().clamp(min=2.0**-100).reshape(1) / NV_RANGE)
+    return exponent.float().exp2()
 
 
 def nearest_values(x: Tensor, element: DType) -> Tensor:

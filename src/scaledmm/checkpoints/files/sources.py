@@ -18,8 +18,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PROGRAM_SUFFIXES = (".pt2", ".mlir", ".tosa")
 # Data only: neither code nor pickles are fetched.
 DESCRIPTIONS = ("*.json", "chat_template.jinja", "additional_chat_templates/*.jinja")
-_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_NAMED, _INDEX_SUFFIX = "transformers_weights", ".safetensors.index.json"
+WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+NAMED, _INDEX_SUFFIX = "transformers_weights", ".safetensors.index.json"
 
 
 def is_checkpoint(source: Source) -> bool:
@@ -58,7 +58,7 @@ def weight_files(folder: Path) -> list[Path]:
     _refuse_other_files(folder, config)
     if named := _named_weights(config):
         return _shards(folder, folder / named) if named.endswith(_INDEX_SUFFIX) else [folder / named]
-    whole, index = folder / _WHOLE, folder / _INDEX
+    whole, index = folder / WHOLE, folder / INDEX
     if whole.exists():
         return [whole]
     if not index.exists():
@@ -81,11 +81,11 @@ def _refuse_other_files(folder: Path, config: Fields) -> None:
 
 
 def _named_weights(config: Fields) -> str | None:
-    name: str | None = config.get(_NAMED, str, default=None)
+    name: str | None = config.get(NAMED, str, default=None)
     if name is not None and not name.endswith((".safetensors", _INDEX_SUFFIX)):
-        raise config.invalid(_NAMED, f"is {name!r}, but only safetensors are read: pickled weights can run code")
+        raise config.invalid(NAMED, f"is {name!r}, but only safetensors are read: pickled weights can run code")
     if name is not None and (Path(name).is_absolute() or ".." in Path(name).parts):
-        raise config.invalid(_NAMED, f"is {name!r}, but must name a file in the checkpoint's folder")
+        raise config.invalid(NAMED, f"is {name!r}, but must name a file in the checkpoint's folder")
     return name
 
 
@@ -106,11 +106,11 @@ def _download(hub_id: str, revision: str | None, check: Callable[[Path], None]) 
     config = Fields.read(folder / "config.json")
     _refuse_other_files(folder, config)
     named = _named_weights(config)
-    weights = weight_files(folder) if named or (folder / _INDEX).exists() else [folder / _WHOLE]
+    weights = weight_files(folder) if named or (folder / INDEX).exists() else [folder / WHOLE]
     if not all(path.exists() for path in weights):
         check(folder)
-        _fetch_beside(hub_id, folder, weights if named else [folder / _WHOLE])
-        if not named and (folder / _INDEX).exists():  # its shards count only if there is no whole file
+        _fetch_beside(hub_id, folder, weights if named else [folder / WHOLE])
+        if not named and (folder / INDEX).exists():  # its shards count only if there is no whole file
             _fetch_beside(hub_id, folder, weight_files(folder))
     return folder
 

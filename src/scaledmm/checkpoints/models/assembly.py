@@ -35,6 +35,7 @@ class Assembly:
     settings: settings.Settings
     layers: int
     ordinary: dict[str, Layer]  # the linears that are stored unquantised; an expert's is under its index
+    stored: Callable[[str], str]  # from a name in `step` to the checkpoint's
 
     def filled(self, make: Callable[[Lazy], Tensor]) -> Step:
         """The module, holding `make` of each tensor. Tied tensors stay one."""
@@ -98,7 +99,7 @@ def assemble(
     generation = settings.Settings(
         context, config.parsed.vocab_size, *tokens, rows, MOST_TOKENS, rewind, switch, skipped
     )
-    return Assembly(Step(model, context, switch, fused), found, generation, layers, reader.ordinary)
+    return Assembly(Step(model, context, switch, fused), found, generation, layers, reader.ordinary, reader.stored)
 
 
 def _dtype(whole: Fields, text: Fields, given: str | None) -> torch.dtype:

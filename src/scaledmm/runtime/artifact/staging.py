@@ -69,24 +69,56 @@ def replacing_file(path: Path) -> Iterator[Path]:
 def replacing_model(folder: Path, names: Collection[str]) -> Iterator[Path]:
     """Yields a folder in which to write `names`. They replace the model in `folder` if the block ends well."""
     check_destination(folder, names)
-    with explained(folder):
-        created = not folder.exists()
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            with stage(folder) as staged:
-                yield staged
+    with explained(folder), _made(folder), stage(folder) as staged:
+        yield staged
+        for name in names:
+            # A file that the earlier model lacks is as private as that model's weights.
+            _prepare(staged / name, current(folder, name), current(folder, WEIGHTS))
+        permissions.inherit(staged, folder)  # readers may have to look in it
+        with locked(folder, exclusive=True):
+            _check_files(folder, names)  # again, as writing may have taken minutes
+            _commit(staged, folder)
+
+
+@contextlib.contextmanager
+def filling_folder(folder: Path, last: str) -> Iterator[Path]:
+    """Yields a folder whose files move to the new or empty `folder` if the block ends well, the file `last` last."""
+    check_empty(folder)
+    with explained(folder), _made(folder), stage(folder) as staged:
+        yield staged
+        names = sorted((path.name for path in staged.iterdir()), key=lambda name: name == last)
+        with locked(folder, exclusive=True):
+            check_empty(folder)  # again, as writing may have taken minutes
+            try:
                 for name in names:
-                    # A file that the earlier model lacks is as private as that model's weights.
-                    _prepare(staged / name, current(folder, name), current(folder, WEIGHTS))
-                permissions.inherit(staged, folder)  # readers may have to look in it
-                with locked(folder, exclusive=True):
-                    _check_files(folder, names)  # again, as writing may have taken minutes
-                    _commit(staged, folder)
-        except BaseException:
-            if created:
-                with contextlib.suppress(OSError):
-                    folder.rmdir()
-            raise
+                    (staged / name).rename(folder / name)
+            except BaseException:
+                for name in names:
+                    if not (staged / name).exists():
+                        (folder / name).rename(staged / name)
+                raise
+
+
+def check_empty(folder: Path) -> None:
+    with explained(folder):
+        if os.path.lexists(folder) and not folder.is_dir():
+            raise InputError(f"{folder} exists and is not a folder; choose a new folder")
+        if folder.exists() and any(not path.name.startswith(_STAGE_PREFIX) for path in folder.iterdir()):
+            raise InputError(f"{folder} is not empty, and its files are kept; choose a new folder, or empty it")
+
+
+@contextlib.contextmanager
+def _made(folder: Path) -> Iterator[None]:
+    """A folder that is new goes again if the block fails."""
+    created = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    except BaseException:
+        if created:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        raise
 
 
 def check_destination(folder: Path, extra_files: Collection[str] = ()) -> None:
