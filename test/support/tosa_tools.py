@@ -5,8 +5,14 @@ import subprocess
 
 import ml_dtypes
 import numpy as np
+from torch.utils import _pytree as pytree
 
+from scaledmm import targets
+from scaledmm.comparison import arm
+from scaledmm.core.options import Options
+from scaledmm.driver import emitting
 from scaledmm.exporter import reference_model
+from scaledmm.importer.graphs.editing import outputs_of
 from scaledmm.importer.tosa import arm_tools
 
 run_reference_model = reference_model.run
@@ -32,6 +38,13 @@ def validate(text):
     command = [arm_tools.find("tosa-opt"), "--tosa-validate=strict-op-spec-alignment", "-o", "/dev/null"]
     done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr[:2000]
+
+
+def in_arms_model(trace, tree):
+    """The program as a function, which runs what `--emit tosa` writes. Its results have the structure `tree`."""
+    text = emitting.to_tosa(trace, Options(targets.resolve("cpu"))).text
+    types = [node.meta["val"].dtype for node in outputs_of(trace.graph)]
+    return lambda *inputs: tree.unflatten(arm.results(text, pytree.tree_leaves(inputs), types))
 
 
 def argument_types(text):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,26 +38,29 @@ def run(
 ) -> tuple[list[Tensor], list[Mapping[str, Any]]]:
     """The outputs, and for each matmul a row like a manifest's."""
     arm_tools.find("tosa_reference_model")
-    if any(not isinstance(size, int) for spec in trace.signature.inputs for size in spec.shape):
-        raise InputError(f"{NAME} takes only static sizes; export the program without dynamic_shapes")
     emitted = emitting.to_tosa(trace, options, tosa_op)
     if emitted.changes_inputs:
         raise UnsupportedProgramError(
             "the TOSA takes a low-precision input in another form than the program does, so verify cannot pass it on; "
             "quantise it inside the program, or make it a weight"
         )
-    examples = [node.meta["val"] for node in outputs_of(trace.graph)]
-    results = reference_model.run(emitted.text, list(map(_array, inputs)), len(examples))
     rows: list[Mapping[str, Any]] = [
         {"op": registry.of_description(op).name, "layer": layer, "kernel": "TOSA", "sum_error": 0.0, **op.summary()}
         for layer, op in emitted.matmuls
     ]
-    return (
-        [torch.from_numpy(raw).view(x.dtype).reshape(x.shape) for raw, x in zip(results, examples, strict=True)],
-        rows,
-    )
+    return results(emitted.text, inputs, [node.meta["val"].dtype for node in outputs_of(trace.graph)]), rows
+
+
+def results(
+    text: str, inputs: Sequence[Tensor], types: Sequence[torch.dtype], state: Path | None = None
+) -> list[Tensor]:
+    """Of emitted TOSA, whose results have these types. Its variables are kept in the folder `state`."""
+    text, shapes = reference_model.at_sizes(text, [x.shape for x in inputs])
+    found = reference_model.run(text, list(map(_array, inputs)), len(types), state)
+    return [torch.from_numpy(raw).view(t).reshape(shape) for raw, t, shape in zip(found, types, shapes, strict=True)]
 
 
 def _array(tensor: Tensor) -> Array:
     raw = bytes_of(tensor).numpy()
-    return raw.view(number_type(dtypes.BY_NAME[dtypes.name_of(tensor.dtype)])).reshape(tensor.shape)
+    dtype = dtypes.BY_NAME[dtypes.name_of(tensor.dtype)]
+    return raw.view(number_type(dtypes.I8 if dtype == dtypes.U8 else dtype)).reshape(tensor.shape)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from scaledmm.core.options import FOLDER, GOALS, MATMULS, PROGRAM, Options
 from scaledmm.exporter.boundaries import order_inputs, resolve_boundaries
 from scaledmm.exporter.functions import extract_matmuls
+from scaledmm.exporter.lean import merge_equal_ops
 from scaledmm.exporter.state import bridge_state, write_variables
 from scaledmm.exporter.torch_conversion import convert_torch_ops
 from scaledmm.exporter.validation import attach_target_and_validate
@@ -123,6 +124,7 @@ EXPORT = (
     Pass("inline-tosa-calls", inline_tosa_calls, "inline the TOSA functions", (PROGRAM,)),
     Pass("write-variables", write_variables, "make changed buffers and caches TOSA's variables", (PROGRAM,)),
     Pass("embed-weights", embed_weights, "make weights tosa.const", (PROGRAM,)),
+    Pass("merge-equal-ops", merge_equal_ops, "leave one of each set of equal ops and constants", (PROGRAM,)),
     Pass("separate-results", separate_results, "give each result a tensor of its own", (PROGRAM,)),
     Pass("order-inputs", order_inputs, "put each changed input in the place of its original", (PROGRAM,)),
     Pass("validate-tosa", attach_target_and_validate, "name the extensions in use, and hold TOSA to its specification"),

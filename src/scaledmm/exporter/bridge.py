@@ -5,7 +5,7 @@ from __future__ import annotations
 from scaledmm.errors import Diagnostic
 from scaledmm.exporter.validation import refusal
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import origin, replace
+from scaledmm.ir.program import operands, origin, producer, replace
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.types import Type, tensor
 from scaledmm.ir.values import Value, emit
@@ -20,6 +20,8 @@ def builtin_type(value: mlir.Value, operation: mlir.Operation) -> Type:
 
 
 def to_tosa(value: Value, operation: mlir.Operation) -> Value:
+    if (converted := producer(value, "torch_c.from_builtin_tensor")) is not None:
+        return operands(converted)[0]
     return emit("torch_c.to_builtin_tensor", [value], builtin_type(value.raw, operation))
 
 

@@ -11,7 +11,11 @@ import ml_dtypes
 import numpy as np
 
 from scaledmm.core.weights import Array
+from scaledmm.importer.dialect import tosa_spellings
 from scaledmm.importer.tosa import arm_tools
+from scaledmm.ir import control
+from scaledmm.ir.bindings import mlir, new_context, run_passes, within
+from scaledmm.ir.program import Program
 from scaledmm.ir.variables import DECLARE
 
 _FROM_FILES = "--initialize_variable_tensor_from_numpy"
@@ -48,3 +52,16 @@ def run(text: str, inputs: Sequence[Array], outputs: int, state: Path | None = N
 def _payload(npy: bytes) -> Array:
     """NumPy cannot load the low-precision types that the header names."""
     return np.frombuffer(npy, np.uint8, offset=10 + int.from_bytes(npy[8:10], "little")).copy()
+
+
+def at_sizes(text: str, shapes: Sequence[Sequence[int]]) -> tuple[str, list[list[int]]]:
+    """The module for inputs of these shapes, and the shapes of its results. The model takes only static sizes."""
+    given = ",".join(f"arg{index}:{'x'.join(map(str, shape))}" for index, shape in enumerate(shapes) if shape)
+    inference = "tosa-infer-shapes{fold-shape-expressions convert-function-boundaries}"
+    with within(new_context()):
+        module = mlir.Module.parse(tosa_spellings.in_older_tosa(text))
+        if given:
+            run_passes(module, f"func.func(tosa-experimental-input-shape{{args={given}}},{inference})")
+        program = Program(module)
+        (function,) = program.definitions().values()
+        return program.text(generic=True), [type.shape for type in control.type_of(function).results]

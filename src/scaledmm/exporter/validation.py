@@ -40,7 +40,7 @@ def _keeps_bytes(program: Program) -> bool:
 def attach_target_and_validate(program: Program) -> None:
     operations = tosa.operations(program)
     types = {str(value.type) for operation in operations for value in (*operation.operands, *operation.results)}
-    words = " ".join({operation.name for operation in operations} | types)
+    words = " ".join({operation.name for operation in operations} | types).replace("tensor<", "tensor<x")  # for 0-d
     extensions = ",".join(name for name, sign in _EXTENSIONS.items() if re.search(sign, words))
     profiles = "pro_int,pro_fp" if re.search(r"xi(16|32|64)>", words) or _keeps_bytes(program) else "pro_fp"
     target = f"specification_version=1.1.draft profiles={profiles}" + (extensions and f" extensions={extensions}")

@@ -20,7 +20,7 @@ MX_ELEMENTS = tuple(dtype for dtype in dtypes.BY_NAME.values() if dtype.mx_exten
 ORDINARY_FP8 = tuple(dtype for dtype in MX_ELEMENTS if dtype.extension)  # those that TOSA can cast, reshape or pad
 RETYPE = "builtin.unrealized_conversion_cast"
 
-Size = int | tuple[Value, int]  # a number, or an axis of a tensor
+Size = int | tuple[Value, int] | Value  # a number, an axis of a tensor, or a shape of one size
 
 _BLOCK_SCALED = re.compile(r"!tosa\.block_scaled<BLOCK_SHAPE_32:f8E8M0FNU:(?P<element>[^,>]+).*>", re.DOTALL)
 _HAS_UNIT_SCALE = 2.0**8  # the largest power of two of E4M3
@@ -101,6 +101,8 @@ def shape(sizes: Sequence[Size]) -> Value:
         return emit("tosa.const_shape", [], type, values=_literal(static, tensor((len(static),), INDEX)))
     if len(sizes) > 1:
         return emit("tosa.concat_shape", [shape([item]) for item in sizes], type)
+    if isinstance(sizes[0], Value):
+        return sizes[0]
     assert isinstance(sizes[0], tuple)
     return emit("tosa.dim", [sizes[0][0]], type, axis=scalar_attribute(sizes[0][1], I32))
 

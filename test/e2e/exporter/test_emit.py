@@ -59,7 +59,7 @@ def ragged_calls():
 def test_constants_are_converted(emit, flags):
     calls = ragged_calls()
     path = emit(Matmuls(calls, constant="ab").export(), *flags)
-    assert path.read_text().count('"tosa.matmul') == len(calls)
+    assert path.read_text().count("scaledmm.seal") == len(calls)
     for raw, call in zip(run_reference_model(path.read_text(), [], len(calls)), calls, strict=True):
         assert_within_bound(from_bytes(raw, call), call)
     for got, call in zip(scaledmm.compile(path, threads=1)(), calls, strict=True):
@@ -147,13 +147,13 @@ def test_a_cast_to_e4m3_saturates(emit):
 def test_what_tosa_cannot_say_is_named(emit, capsys):
     class Sums(torch.nn.Module):
         def forward(self, x):
-            return x.cumsum(0).cumsum(0)
+            return x.logcumsumexp(0).logcumsumexp(0)
 
-    rows = torch.export.Dim("rows")
+    sums = torch.export.export(Sums(), (torch.ones(4),), dynamic_shapes=({0: torch.export.Dim("rows")},))
     programs = {
         "layer 'layers.0'": Matmuls([draw("rowwise", 2, 2, 32, result=FP8[2])]).export(),
         "this call is empty": Matmuls([draw("rowwise", 2, 2, 0)]).export(),
-        "aten.cumsum has no TOSA": torch.export.export(Sums(), (torch.ones(4),), dynamic_shapes=({0: rows},)),
+        "aten.logcumsumexp has no TOSA here (along a dynamic axis)": sums,
     }
     for words, program in programs.items():
         assert not emit(program, status=3).exists()

@@ -93,8 +93,6 @@ def test_the_ops_that_have_tosa_of_our_own():
 
 
 def test_what_arm_s_model_cannot_run():
-    with pytest.raises(scaledmm.InputError, match="only static sizes"):
-        scaledmm.verify(torch.nn.ReLU(), (torch.ones(4),), dynamic_shapes=({0: torch.export.Dim("n")},), tosa=True)
     with pytest.raises(scaledmm.InputError, match="no target"):
         scaledmm.verify(torch.nn.ReLU(), (torch.ones(4),), kernels="portable", tosa=True)
 

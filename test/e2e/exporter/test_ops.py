@@ -96,6 +96,7 @@ def test_integers_and_casts():
         quotients = [f(*pair) for pair in ((x, y), (x.int() % 1000 - 500, y.clamp(-99, 99).int())) for f in divisions]
         casts = [x.float(), x * 0.5, floats.long(), floats.int(), floats.clamp(0, 255).byte(), x.byte()]
         unsigned = [octets.float(), octets / 256, octets > 100, octets // 7, octets.maximum(octets * 3), octets.long()]
+        unsigned += [octets.amax(), octets.argmax(), octets.cumsum(0), octets >> 1, octets.flip(0).sort()[0]]
         return [*quotients, *casts, *unsigned, floats + torch.full_like(floats, 200, dtype=torch.uint8)]
 
     divisions = torch.floor_divide, torch.remainder, torch.fmod, lambda x, y: x.div(y, rounding_mode="trunc")
@@ -112,11 +113,6 @@ def test_functions_at_their_edges():
 
     x, y = torch.cartesian_prod(FLOATS, FLOATS).t().contiguous()
     assert_as_eager(compute, x, y, torch.arange(6.0).view(3, 2), torch.tensor([-1, 0]), error=2e-5)  # of Arm's own pow
-
-
-def test_what_would_take_uint8_for_int8_is_refused():
-    with pytest.raises(scaledmm.UnsupportedProgramError, match=r"aten.exp has no TOSA here \(on uint8\)"):
-        emitted(torch.exp, torch.ones(2, dtype=torch.uint8))
 
 
 @pytest.mark.exhaustive

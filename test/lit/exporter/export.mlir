@@ -2,7 +2,7 @@
 // RUN: scaledmm-opt %s --call-tosa-functions --extract-matmuls | FileCheck %s --check-prefix MATMULS
 // RUN: scaledmm-opt %s --call-tosa-functions --resolve-boundaries | tee %t.1 | FileCheck %s --check-prefix RESOLVED
 // RUN: scaledmm-opt %t.1 --convert-torch-ops | tee %t.2 | FileCheck %s --check-prefix CONVERTED
-// RUN: scaledmm-opt %t.2 --inline-tosa-calls --separate-results --order-inputs --validate-tosa | FileCheck %s --check-prefix WHOLE
+// RUN: scaledmm-opt %t.2 --inline-tosa-calls --merge-equal-ops --separate-results --order-inputs --validate-tosa | FileCheck %s --check-prefix WHOLE
 
 // MATMULS: scaledmm.notes = ["@matmul_0: MXFP8
 // MATMULS-NEXT: func.func @matmul_0(
@@ -15,11 +15,12 @@
 // RESOLVED: call @scaledmm_tosa_0(%[[A]], %arg2, %{{.*}}, %arg2)
 // RESOLVED: torch.aten.neg
 
+// CONVERTED: func.func private @scaledmm_tosa_0
+// CONVERTED-NEXT: tosa.matmul_t_block_scaled
 // CONVERTED-NOT: torch.
 // CONVERTED: call @scaledmm_tosa_0
 // CONVERTED: tosa.negate
-// CONVERTED: func.func private @scaledmm_tosa_0
-// CONVERTED-NEXT: tosa.matmul_t_block_scaled
+// CONVERTED-NOT: torch.
 
 // WHOLE: is input_1, CHANGED: the scales of A
 // WHOLE-SAME: extensions = [{{.*}}mxfp

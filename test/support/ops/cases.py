@@ -71,11 +71,15 @@ def entries(name):
     return [name] if name in OWN else [full for full, op in OPINFOS.items() if name in (op.name, full)]
 
 
-def draw(entry, kind, count, seed=0):
-    """Up to `count` cases, in a seeded order: a larger count gives the same ones first. Eager accepts them all."""
+def draw(entry, kind, count, seed=0, tosa=False):
+    """Up to `count` cases, in a seeded order: a larger count gives the same ones first. Eager accepts them all.
+
+    `tosa` leaves out those with an empty input, which TOSA lacks.
+    """
     chance = random.Random(f"{entry} {kind} {seed}")
     with warnings.catch_warnings(action="ignore"):
         cases = _own(entry, kind) if entry in OWN else _of_opinfo(OPINFOS[entry], kind, chance)
+        cases = (case for case in cases if not tosa or all(x.numel() for x in case.inputs))
         if kind == "dynamic":
             cases = filter(None, (_made_dynamic(case, chance) for case in cases if _runs(case, case.inputs)))
         return list(itertools.islice((case for case in cases if _runs(case, case.inputs)), count))

@@ -36,22 +36,19 @@ def _fractional_sizes(x):
     return _numbers(x, *bounded, *rounded, half * 0.3 + 1, torch.sym_sqrt(half), half**-0.5)
 
 
-def _compared_sizes(x):
-    relations = [
-        each for n in (x.shape[0], x.shape[0] / 1) for each in (n == 10, n != 10, n < 10, n <= 10, n > 6, n >= 7)
-    ]
+def _compared_sizes(x, n):
+    relations = n == 10, n != 10, n < 10, n <= 10, n > 6, n >= 7
     combined = relations[3] & relations[4], relations[0] | relations[2], torch.sym_not(relations[3] & relations[4])
     return _numbers(x, *(torch.sym_ite(relation, x.shape[0], x.shape[0] * 2) for relation in (*relations, *combined)))
 
 
 OWN = {
     "casts": {
-        "to each type": lambda x: [
-            x.abs().to(t) for t in (torch.half, torch.double, torch.uint8, torch.int64, torch.bool)
-        ],
+        "to each type": lambda x: [x.abs().to(t) for t in (torch.half, torch.uint8, torch.int64, torch.bool)],
+        "to float64": lambda x: x.double(),
         "other spellings": lambda x: [
             x.type_as(x > 0),
-            torch.ops.prims.convert_element_type(x, torch.float64),
+            torch.ops.prims.convert_element_type(x, torch.int16),
             aten._to_copy(x, dtype=torch.half),
         ],
         "to FP8": lambda x: x.to(torch.float8_e5m2).float(),
@@ -85,7 +82,10 @@ OWN = {
     "sizes": {
         "whole": _whole_sizes,
         "fractional": _fractional_sizes,
-        "compared": _compared_sizes,
+        "rounded quotients": lambda x: x[: math.ceil(x.shape[0] / 3)] * math.floor(x.shape[0] / 2),
+        "as factors": lambda x: x * (torch.sym_sqrt(x.shape[0] / 2) + (x.shape[0] / 2) ** -0.5),
+        "compared": lambda x: _compared_sizes(x, x.shape[0]),
+        "compared as floats": lambda x: _compared_sizes(x, x.shape[0] / 1),
         "padded to a multiple": lambda x: F.pad(x, (0, 0, 0, -x.shape[0] % 4)),
         "padded to a least size": lambda x: F.pad(x, (0, 0, 0, torch.sym_max(9, x.shape[0]) - x.shape[0]), value=1),
     },

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from support.tosa_tools import in_arms_model
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
@@ -13,6 +14,7 @@ import scaledmm
 from scaledmm import targets
 from scaledmm.core.options import Options
 from scaledmm.driver import pipeline
+from scaledmm.exporter.torch_conversion import is_converted
 from scaledmm.importer.exporting import export
 from scaledmm.ir.program import origin
 from scaledmm.ir.torch_calls import TorchCall
@@ -49,8 +51,11 @@ class _Cases(torch.nn.ModuleList):
         return [layer(own) for layer, own in zip(self, inputs, strict=True)]
 
 
-def outcomes(cases, functional=False):
-    """By name. A failure that names no case raises. `functional` skips the second trace, as a checkpoint does."""
+def outcomes(cases, functional=False, tosa=False):
+    """By name. A failure that names no case raises. `functional` skips the second trace, as a checkpoint does.
+
+    With `tosa`, the module is written as TOSA, and runs in Arm's reference model.
+    """
     found = {}
     module, inputs = (
         _Cases(_Layer(case, found.__setitem__) for case in cases),
@@ -60,21 +65,34 @@ def outcomes(cases, functional=False):
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         exported = torch.export.export(module, (inputs,), dynamic_shapes=axes if any(inputs) else None)
     options = Options(targets.resolve("cpu"), "tuned")
-    program = None if found else pipeline.read(export.trace(exported, functional), options)
-    for fault in program.refusals if program else ():
+    trace = None if found else export.trace(exported, functional)
+    program = trace and pipeline.read(trace, options, is_converted if tosa else None)
+    faults, model = program.refusals if program else (), None
+    if tosa and program and not faults:
+        try:
+            model = in_arms_model(trace, exported.call_spec.out_spec)
+        except scaledmm.UnsupportedProgramError as error:
+            if not (faults := [fault for fault in error._diagnostics if fault.origin.layer]):
+                raise
+    for fault in faults:
         found[cases[int(fault.origin.layer.partition(".")[0] or 0)].name] = Outcome(REFUSED, fault.message)
     if found:
         rest = [case for case in cases if case.name not in found]
-        return found | (outcomes(rest, functional) if rest else {})
+        return found | (outcomes(rest, functional, tosa) if rest else {})
     rows = _rows_by_layer(program)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.filterwarnings("error", ".*table of ops")
-        pipeline.build(program, options, Path(folder))
+        model = model or _compiled(program, options, folder)
         warnings.simplefilter("ignore")
-        found = _compared(scaledmm.load(folder, threads=1), program.functions["main"].signature, cases)
+        found = _compared(model, program.functions["main"].signature, cases)
     for index, case in enumerate(cases):
         found[case.name].rows = sorted(rows.get(str(index), set()) | rows.get("", set()))  # export gives sizes no layer
     return found
+
+
+def _compiled(program, options, folder):
+    pipeline.build(program, options, Path(folder))
+    return scaledmm.load(folder, threads=1)
 
 
 def _dynamic_axes(case):

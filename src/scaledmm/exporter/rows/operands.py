@@ -1,112 +1,148 @@
-"""A Torch op's operands as TOSA tensors of the type and the rank that it computes in."""
+"""A Torch op's operands as TOSA's sizes, or as tensors of the type and the rank that it computes in."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 
 from scaledmm.exporter.bridge import to_tosa
+from scaledmm.exporter.rows import division, layout, powers
+from scaledmm.exporter.rows.casts import converted
+from scaledmm.exporter.rows.extents import Size, is_natural, larger, size_of, smaller
 from scaledmm.formats import dtypes
-from scaledmm.formats.dtypes import BOOL, F32, I8, I16, I32, I64, U8, DType
+from scaledmm.formats.dtypes import BOOL, F32, F64, I8, I16, I32, I64, U8, DType
 from scaledmm.formats.scale_shapes import Shape
 from scaledmm.ir import tosa
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.torch_ops import dtype_of, literal, shape_of
+from scaledmm.ir.program import operands, producer
+from scaledmm.ir.torch_ops import dtype_of, integer, literal, name_of, shape_of
 from scaledmm.ir.types import tensor
-from scaledmm.ir.values import Value, emit
+from scaledmm.ir.values import Value
 from scaledmm.kernels.tosa.arithmetic import Numbers
+from scaledmm.lowering.torch.pointwise import axis_of, type_of
 
-Rule = Callable[[mlir.Operation], Value]  # gives the op's result, or raises Declined
-_TYPES = (BOOL, U8, I8, I16, I32, I64, *dtypes.HIGH_PRECISION)
+# Gives the op's results, which may differ from their types by axes of size 1, or raises Declined.
+Rule = Callable[[mlir.Operation], Value | Sequence[Value]]
+_TYPES = (BOOL, U8, I8, I16, I32, I64, *dtypes.HIGH_PRECISION, *tosa.ORDINARY_FP8)
 
 
 class Declined(Exception):
-    pass
+    """Its text, if it has one, is the reason."""
 
 
 def result_of(operation: mlir.Operation) -> tuple[Shape, DType]:
-    result = Value(operation.result)
+    result = Value(operation.results[0])
     return shape_of(result), known_type(result)
 
 
 def known_type(value: Value) -> DType:
     if (dtype := dtype_of(value)) is None or dtype not in _TYPES:
-        raise Declined
+        raise Declined(f"on {dtype or value.raw.type}")
     return dtype
 
 
 def number(value: Value) -> int | float:
     if (known := literal(value)) is None:
-        raise Declined
+        raise Declined("with an argument that is not constant")
     return known
 
 
 def static(shape: Shape) -> list[int]:
     if None in shape:
-        raise Declined
+        raise Declined("with dynamic sizes")
     return [size or 0 for size in shape]
+
+
+def axis(dim: Value, x: Value) -> int:
+    number(dim)
+    return axis_of(dim, x)
 
 
 def operand(value: Value, operation: mlir.Operation, dtype: DType, rank: int) -> Value:
     """A tensor or a number, with axes of size 1 in front."""
+    if (known := literal(value)) is not None:
+        return constant(known, dtype, rank)
     if dtype_of(value) is None:
-        return constant(number(value), dtype, rank)
-    source, x = known_type(value), to_tosa(value, operation)
-    own = len(x.type.shape)
-    return converted(
-        tosa.reshape(x, [*[1] * (rank - own), *(tosa.size(x, axis) for axis in range(own))]), source, dtype
-    )
+        x, source = _scalar(value), F32 if type_of(value) == F64 else type_of(value)
+    else:
+        x, source = to_tosa(value, operation), known_type(value)
+    return converted(layout.with_rank(x, rank), source, dtype)
 
 
-def constant(value: float, dtype: DType, rank: int) -> Value:
-    return tosa.const(bool(value) if dtype == BOOL else value, tensor((1,) * rank, tosa.element(dtype)))
+_ON_SIZES: dict[str, Callable[[Size, Size], Size]] = {
+    **{f"aten.{name}.int": getattr(operator, name) for name in ("add", "sub", "mul")},
+    "aten.floordiv.int": lambda x, y: _quotient(x, y),
+    "aten.remainder.int": lambda x, y: x - _quotient(x, y) * y,
+    "prim.max.int": larger,
+    "prim.min.int": smaller,
+}
+_ON_NUMBERS: dict[str, Callable[..., Numbers]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "lt", "gt", "ge", "__and__", "__or__")},
+    "le": lambda x, y: y >= x,
+    "eq": Numbers.eq,
+    "ne": lambda x, y: ~x.eq(y),
+    "max": Numbers.max,
+    "min": Numbers.min,
+    "__not__": operator.invert,
+    "floordiv": lambda x, y: division.floored_quotient(x, y, I64),
+    "remainder": division.floored_remainder,
+    "div": division.exactly,
+    "sqrt": powers.sqrt,
+    "pow": powers.power,
+}
+_CONVERSIONS = ("item", "_local_scalar_dense", "Int", "Float", "Bool")
 
 
-def computing_type(dtype: DType) -> DType:
-    return F32 if dtype.encoding else I64 if dtype == I64 else I32
+def size(value: Value) -> Size:
+    """A Torch integer that follows from the sizes of tensors."""
+    if (known := integer(value)) is not None:
+        return known
+    source = producer(value)
+    name, given = ("", []) if source is None else (name_of(source), operands(source))
+    if name in ("aten.size.int", "aten.sym_size.int"):
+        return size_of(to_tosa(given[0], source), axis(given[1], given[0]))
+    if name in _ON_SIZES:
+        return _ON_SIZES[name](*map(size, given))
+    if name in ("aten.floor.float", "aten.ceil.float") and (ratio := producer(given[0], "torch.aten.div.float")):
+        sign, (x, y) = 1 if "floor" in name else -1, map(_whole, operands(ratio))
+        return sign * _quotient(sign * x, y)
+    raise Declined("with a size that does not follow from the inputs' sizes by integer arithmetic")
 
 
-def converted(x: Value, source: DType, wanted: DType) -> Value:
-    """As eager converts. TOSA has casts between only some types, has no unsigned ones, and rounds a float."""
-    if source == wanted:
-        return x
-    wide = Numbers(x).to(computing_type(source))
-    if source == U8:
-        wide = wide.combine("bitwise_and", 255)
-    if wanted == BOOL:
-        return (~wide.eq(0)).value
-    if source.encoding and not wanted.encoding:
-        wide = _truncated_to_int64(wide) if wanted == I64 else _truncated_to_int32(wide)
-    elif wanted.encoding:
-        wide = _nearest_float(wide) if source == I64 else wide.to(F32)
-    return wide.to(computing_type(wanted), wanted).value
+def _whole(value: Value) -> Size:
+    """A Torch float that holds a size."""
+    if (known := literal(value)) is not None and known % 1 == 0:
+        return int(known)
+    source = producer(value)
+    return size(operands(source)[0] if source is not None and name_of(source) == "aten.Float.int" else value)
 
 
-def _truncated_to_int32(x: Numbers) -> Numbers:
-    """NaN and what is out of range give the least integer, as on x86."""
-    whole = (x < 0).choose(x.apply("ceil"), x.apply("floor"))
-    return (whole.apply("abs") < 2.0**31).choose(whole, -(2.0**31)).to(I32)
+def _quotient(x: Size, y: Size) -> Size:
+    if y == 0 or not (is_natural(y) or is_natural(-y)):
+        raise Declined("with a size that is divided by a number of unknown sign")
+    return x // y if is_natural(y) else -x // -y
 
 
-def _truncated_to_int64(x: Numbers) -> Numbers:
-    """In three parts of 21 bits, since TOSA casts a float to at most 32."""
-    fits = x.apply("abs") < 2.0**63
-    rest, parts = fits.choose(x.apply("abs"), 0.0), []
-    for shift in 42, 21, 0:
-        part = (rest * 2.0**-shift).apply("floor")
-        rest = rest - part * 2.0**shift
-        parts.append(part.to(I32, I64) * 2**shift)
-    size = parts[0] + parts[1] + parts[2]
-    return fits.choose((x < 0).choose(size * -1, size), -(2**63))
+def _scalar(value: Value) -> Value:
+    """A Torch number as a 0-d tensor. TOSA has no float64, so nothing may depend on the last places of a float."""
+    dtype, source = F32 if type_of(value) == F64 else type_of(value), producer(value)
+    if (known := literal(value)) is not None:
+        return constant(known, dtype, 0)
+    if source is None:
+        raise Declined("with a Python number that is an input")
+    name, given = name_of(source).rpartition("aten.")[2].removeprefix("prim.").partition(".")[0], operands(source)
+    if name in ("size", "sym_size", "floor", "ceil"):
+        return layout.counted(size(value), 0).to(I64).value
+    if name in _CONVERSIONS and dtype_of(given[0]):
+        return layout.reshaped(operand(given[0], source, dtype, len(shape_of(given[0]))), [])
+    is_delicate = dtype != F32 or division.EXACT in source.attributes
+    if name not in (*_CONVERSIONS, *_ON_NUMBERS) or (is_delicate and F64 in map(type_of, given)):
+        raise Declined(f"with a number from {name_of(source)}, which TOSA cannot compute as Python does")
+    if name in _CONVERSIONS:
+        return operand(given[0], source, dtype, 0)
+    return _ON_NUMBERS[name](*(Numbers(_scalar(each)) for each in given)).value
 
 
-def _nearest_float(x: Numbers) -> Numbers:
-    """Of an int64, as the sum of two exact halves. A large one first loses 16 bits, to an odd number if any is set."""
-    large = (x > 2**47) | (x < -(2**47))
-    lost = x.combine("bitwise_and", 2**16 - 1).min(1)
-    x = large.choose(_shifted_right(x, 16).combine("bitwise_or", lost), x)
-    high, low = _shifted_right(x, 24).to(I32, F32), x.combine("bitwise_and", 2**24 - 1).to(I32, F32)
-    return (high * 2.0**24 + low) * large.choose(2.0**16, 1.0)
-
-
-def _shifted_right(x: Numbers, count: int) -> Numbers:
-    return Numbers(emit("tosa.arithmetic_right_shift", [x.value, x.like(count).value], x.value.type, round=False))
+def constant(value: float, dtype: DType, rank: int, shape: Shape = ()) -> Value:
+    """Of one element, unless it has a `shape`."""
+    return tosa.const(bool(value) if dtype == BOOL else value, tensor(shape or (1,) * rank, tosa.element(dtype)))

@@ -1,4 +1,4 @@
-"""Powers and logarithms of float32. TOSA's own power is defined only for a positive, finite base."""
+"""Powers, logarithms and the like, of float32. TOSA's own power is defined only for a positive, finite base."""
 
 from __future__ import annotations
 
@@ -87,3 +87,36 @@ def log10(x: Numbers) -> Numbers:
     return functools.reduce(
         lambda found, n: x.eq(10**n).choose(n, found), range(1, 11), x.apply("log") * math.log10(math.e)
     )
+
+
+def integer_power(base: Numbers, exponent: Numbers) -> Numbers:
+    """By squaring. A negative power is 0, unless the base is 1 or -1."""
+    found, square = base.like(1), base
+    for bit in range(base.value.type.bits - 1):
+        found, square = exponent.combine("bitwise_and", 2**bit).eq(0).choose(found, found * square), square * square
+    return ((exponent < 0) & ~base.eq(1) & ~base.eq(-1)).choose(0, found)
+
+
+def log_add_exp(x: Numbers, y: Numbers) -> Numbers:
+    high = x.max(y)
+    return high.apply("abs").eq(math.inf).choose(high, high + log1p((x.min(y) - high).apply("exp")))
+
+
+def atan(x: Numbers) -> Numbers:
+    """Its series, about the nearest multiple of a quarter of pi."""
+    size, low, high = x.apply("abs"), math.tan(math.pi / 8), math.tan(3 * math.pi / 8)
+    near = size.if_above(low, (size - 1) * (size + 1).apply("reciprocal"), size)
+    near = size.if_above(high, size.apply("reciprocal") * -1.0, near)
+    square = near * near
+    series = functools.reduce(
+        lambda total, n: total * square + (-1) ** n / (2 * n + 1), range(8, -1, -1), x.like(-1 / 19)
+    )
+    angle = near * series + size.if_above(high, math.pi / 2, size.if_above(low, math.pi / 4, 0.0))
+    return (x < 0).choose(angle * -1.0, angle)
+
+
+def erfc(x: Numbers) -> Numbers:
+    """By Laplace's continued fraction, where 1 - erf(x) would lose its digits."""
+    fraction = functools.reduce(lambda rest, n: x + rest.apply("reciprocal") * (n / 2), range(16, 0, -1), x)
+    tail = (x * x * -1.0).apply("exp") * (fraction * math.sqrt(math.pi)).apply("reciprocal")
+    return x.if_above(1.5, tail, x.like(1) - x.apply("erf"))

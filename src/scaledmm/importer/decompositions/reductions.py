@@ -40,7 +40,9 @@ rule(aten.min.other)(torch.minimum)
 def _var_mean(x: Tensor, dim: Axes = None, *, correction: Any = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     axes = _axes(x, dim)
     mean, count = x.mean(axes, keepdim=True), math.prod(x.shape[axis] for axis in axes if x.dim())
-    freedom = (x.new_full((), count) - (1 if correction is None else correction)).clamp(min=0)
+    lost = 1 if correction is None else correction
+    is_known = is_static(count) and isinstance(lost, (int, float))
+    freedom = max(count - lost, 0) if is_known else (x.new_full((), count) - lost).clamp(min=0)
     squares = ((x - mean) ** 2).sum(axes, keepdim)
     return squares / freedom, mean.reshape(squares.shape)
 

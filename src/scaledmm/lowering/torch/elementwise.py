@@ -32,10 +32,10 @@ def formula_of(operation: mlir.Operation) -> Formula | None:
 
 
 def lower_elementwise(operation: mlir.Operation, *given: Value) -> Value:
-    formula, result, arguments = formula_of(operation), Value(operation.result), _arguments(operation, given)
+    formula, result, arguments = formula_of(operation), Value(operation.result), arguments_of(operation, given)
     assert formula is not None
     stored = type_of(result)
-    common = _promoted(arguments) if formula.compares else stored
+    common = promoted(arguments) if formula.compares else stored
     computing = computing_type(common)
     unit = SUBNORMAL_SAFE if KEEPS_SUBNORMALS in operation.attributes and computing == F32 else HARDWARE
     numbers = {
@@ -66,7 +66,7 @@ def lower_elementwise(operation: mlir.Operation, *given: Value) -> Value:
     return pointwise([value for value in arguments if dtype_of(value)], shape_of(result), stored, body)
 
 
-def _arguments(operation: mlir.Operation, given: Sequence[Value]) -> list[Value]:
+def arguments_of(operation: mlir.Operation, given: Sequence[Value]) -> list[Value]:
     """The operands, less a mode and an `alpha` of 1. The importer wraps some numbers, as float32 if they are floats."""
     found = [operands(wrap)[0] if (wrap := producer(x, "torch.prim.NumToTensor.Scalar")) else x for x in given]
     if family(operation) == "div" or (family(operation) in _WITH_ALPHA and literal(found[-1]) == 1):
@@ -74,7 +74,7 @@ def _arguments(operation: mlir.Operation, given: Sequence[Value]) -> list[Value]
     return [value for value in found if text(value) is None]
 
 
-def _promoted(arguments: Sequence[Value]) -> DType:
+def promoted(arguments: Sequence[Value]) -> DType:
     """As `torch.result_type`: floats beat integers, and then tensors beat 0-d tensors, which beat scalars."""
     ranked: dict[tuple[int, int], set[DType]] = {}
     for value in arguments:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,6 +17,15 @@ from scaledmm.ir.program import operands, origin, producer
 from scaledmm.ir.types import Type
 from scaledmm.ir.values import Value, as_value, emit
 from scaledmm.targets import Target
+
+# For dynamic sizes, and for static ones.
+_ON_SIZES: dict[str, tuple[Callable[..., Value], Callable[..., int]]] = {
+    **{name: (getattr(operator, name),) * 2 for name in ("add", "sub", "mul", "mod")},
+    "div_floor": (operator.floordiv, operator.floordiv),
+    "div_ceil": (lambda x, y: (x + y - 1) // y, lambda x, y: -(-x // y)),
+    "max": (Value.max, max),
+    "min": (Value.min, min),
+}
 
 
 def _const(operation: mlir.Operation, target: Target) -> list[Value] | None:
@@ -35,8 +46,22 @@ def sizes_of(shape: Value) -> list[tensors.Size]:
         return [tensors.dim(tosa.stored(operands(operation)[0]), operation.attributes["axis"].value)]
     if operation is not None and operation.name == "tosa.concat_shape":
         return [size for part in operands(operation) for size in sizes_of(part)]
-    reason = "a shape must come from tosa.const_shape, tosa.dim and tosa.concat_shape"
+    if operation is not None and (name := operation.name.removeprefix("tosa.").removesuffix("_shape")) in _ON_SIZES:
+        pairs = zip(*map(sizes_of, operands(operation)), strict=True)
+        return [_computed(operation, name, *pair) for pair in pairs]
+    reason = "a shape must come from tosa.const_shape, tosa.dim, tosa.concat_shape and arithmetic on those"
     raise UnsupportedProgramError(reason if operation is None else Diagnostic(origin(operation), reason))
+
+
+def _computed(operation: mlir.Operation, name: str, first: tensors.Size, second: tensors.Size) -> tensors.Size:
+    """TOSA divides only a size that is not negative, and by a positive one."""
+    on_values, on_numbers = _ON_SIZES[name]
+    is_static = isinstance(first, int) and isinstance(second, int)
+    if name in ("div_floor", "div_ceil", "mod"):
+        tosa.require_sizes(first >= 0, operation)
+        tosa.require_sizes(second > 0, operation)
+        second = second if isinstance(second, int) else second.max(1)
+    return on_numbers(first, second) if is_static else on_values(as_value(first), second)
 
 
 def _reshaped(value: Value, sizes: list[tensors.Size], result: mlir.Value, operation: mlir.Operation) -> Value:

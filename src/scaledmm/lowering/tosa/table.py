@@ -13,7 +13,8 @@ _OPS = {
     "": """abs add bitwise_and bitwise_not bitwise_or bitwise_xor ceil clz concat_shape cond_if cos equal erf exp floor
         gather greater greater_equal identity intdiv log logical_and logical_left_shift logical_not logical_or
         logical_right_shift logical_xor matmul matmul_t mul negate pad pow reciprocal reshape rsqrt scatter select
-        sigmoid sin slice sub table tanh tile while_loop yield""",
+        sigmoid sin slice sub table tanh tile while_loop yield
+        add_shape sub_shape mul_shape div_floor_shape div_ceil_shape mod_shape max_shape min_shape""",
     "acc_type": "avg_pool2d_adaptive",
     "acc_type kernel stride pad": "avg_pool2d",
     "axis": "concat dim reduce_all reduce_any reduce_product reduce_sum reverse",
