@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from scaledmm.comparison import verify
     from scaledmm.evaluation import evaluate
     from scaledmm.importer.files import load_program, save_program
+    from scaledmm.quantisation.modules import quantize
     from scaledmm.reference.emulation import emulate
     from scaledmm.runtime.loading import load
 
@@ -33,6 +34,7 @@ __all__ = [
     "from_pretrained",
     "load",
     "load_program",
+    "quantize",
     "reference",
     "save_program",
     "verify",
@@ -47,6 +49,7 @@ _HOMES = {
     "from_pretrained": "checkpoints",
     "load": "runtime.loading",
     "load_program": "importer.files",
+    "quantize": "quantisation.modules",
     "save_program": "importer.files",
     "verify": "comparison",
 }

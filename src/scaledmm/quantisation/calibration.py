@@ -21,7 +21,7 @@ from scaledmm.quantisation import rounding
 from scaledmm.quantisation.conversions import Conversion
 from scaledmm.quantisation.lazy import Lazy
 from scaledmm.quantisation.statistics import Statistics
-from scaledmm.quantisation.weights import NV_RANGE, QuantisedWeight
+from scaledmm.quantisation.weights import QuantisedWeight, row_steps
 from scaledmm.reference.linears import quantised
 
 Product = Callable[[str, Tensor], Tensor]  # of the named layer's weight with inputs [..., K]
@@ -104,6 +104,8 @@ class _Rounder:
     def answering(self, name: str, inputs: Mapping[int, Tensor]) -> Callable[[int, Tensor], Tensor]:
         """Rounds the layer, and gives the function for each run's product. A layer that runs again stays unrounded."""
         layer = self._layers[name]
+        if other := {x.shape[-1] for x in inputs.values()} - {layer.weight.shape[1]}:
+            raise InputError(f"the calibration gives {name} {other.pop()} inputs, not {layer.weight.shape[1]}")
         original = rounded = layer.weight.load().to(self._device, torch.float32)
         if name in self._left and layer.is_calibrated and (statistics := self._statistics(name, inputs)).rows:
             assert layer.conversion is not None
@@ -152,5 +154,5 @@ class _Rounder:
             return rows
         if not RULES[rule].calibrated:
             return quantised(rows, rule).values().float()
-        step = rows.abs().amax(1, keepdim=True).clamp(min=2.0**-100) / NV_RANGE
+        step = row_steps(rows)
         return quantised(rows / step, rule, rows.new_ones(1)).values().float() * step

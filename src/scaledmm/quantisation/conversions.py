@@ -29,6 +29,10 @@ class Conversion:
     rounding: str = "nearest"  # the one of rounding.METHODS that measures best without calibration
 
     @property
+    def weight_only(self) -> Conversion:
+        return replace(self, rule=None)
+
+    @property
     def takes_calibration(self) -> bool:
         """Whether the activations' rule wants a global scale, as NVFP4's does."""
         return self.rule is not None and RULES[self.rule].calibrated

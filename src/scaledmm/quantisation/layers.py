@@ -12,7 +12,7 @@ from scaledmm.formats.operands import Scale
 from scaledmm.formats.rules import RULES
 from scaledmm.importer.custom_ops.checkpoints import linear
 from scaledmm.importer.custom_ops.quantisers import quantise
-from scaledmm.quantisation.weights import NV_RANGE
+from scaledmm.quantisation.weights import row_steps
 
 
 class Linear(torch.nn.Module):
@@ -81,8 +81,7 @@ class UncalibratedLinear(ScaledLinear):
     """NVFP4 with no calibrated global scale for its activations. Each token is brought into range by itself."""
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = x.float()
-        step = wide.abs().amax(1, keepdim=True).clamp(min=2.0**-100) / NV_RANGE
+        wide, step = x.float(), row_steps(x)
         result = self.product(wide / step, None) * step
         return (result if self.bias is None else result + self.bias).to(x.dtype)
 

@@ -72,7 +72,8 @@ def stored_k(name: str, k: int, format: Format) -> int:
     element = format.element
     if k % element.group:
         groups = "pairs" if element.group == 2 else "fours"
-        raise UnsupportedProgramError(f"{name} has {k} inputs, but {element.bits}-bit weights are packed in {groups}")
+        fault = f"{name} has {k} inputs, but {element.bits}-bit weights are packed in {groups}"
+        raise UnsupportedProgramError(f"{fault}; skip that layer, or give it a recipe of 8 bits")
     return int(element.stored_size(k))
 
 

@@ -32,6 +32,11 @@ def global_scale(values: Tensor) -> Tensor:
     return exponent.float().exp2()
 
 
+def row_steps(x: Tensor) -> Tensor:
+    """What brings each row of activations into NVFP4's range, in place of a calibrated global scale."""
+    return x.float().abs().amax(1, keepdim=True).clamp(min=2.0**-100) / NV_RANGE
+
+
 def nearest_values(x: Tensor, element: DType) -> Tensor:
     """The element type's values, as float32. A tie goes to the even code, and what is too large saturates."""
     x = x.clamp(-element.largest, element.largest)

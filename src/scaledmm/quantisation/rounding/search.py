@@ -22,7 +22,7 @@ def rounded(values: Tensor, conversion: Conversion, statistics: Statistics | Non
     format, outer = conversion.format, outer_scale(values, conversion.format)
 
     def piece(rows: Tensor) -> tuple[Tensor, Tensor]:
-        scales = best_scales(rows := rows.float() / outer, format)
+        scales = _best_scales(rows := rows.float() / outer, format)
         divisors = weights.for_each_element(scales, format, rows.shape[1])
         return weights.packed(weights.nearest_values(rows / divisors, format.element), scales, format)
 
@@ -34,30 +34,23 @@ def outer_scale(values: Tensor, format: Format) -> Tensor:
     return weights.global_scale(values) if format.global_scale else torch.ones(1, device=values.device)
 
 
-def best_scales(rows: Tensor, format: Format, importance: Tensor | None = None) -> Tensor:
-    """As float32 [rows, blocks]. `importance` weighs the error of each column."""
+def _best_scales(rows: Tensor, format: Format) -> Tensor:
+    """As float32 [rows, blocks]."""
     block = format.scale.block_k or rows.shape[1]
-    blocks, importance = _in_blocks(rows, block), None if importance is None else _in_blocks(importance, block)
+    blocks = F.pad(rows, (0, -rows.shape[1] % block)).unflatten(1, (-1, block))
 
     def error(scales: Tensor) -> Tensor:
-        squares = weights.nearest_values(blocks / scales, format.element).mul_(scales).sub_(blocks).square_()
-        return (squares if importance is None else squares.mul_(importance)).sum(2, keepdim=True)
+        nearest = weights.nearest_values(blocks / scales[..., None], format.element)
+        return nearest.mul_(scales[..., None]).sub_(blocks).square_().sum(2)
 
-    candidates = _candidates(blocks.abs().amax(2, keepdim=True) / format.element.largest, format)
-    best, least = candidates[0], error(candidates[0])
-    for scales in candidates[1:]:
-        found = error(scales)
-        best, least = torch.where(found < least, scales, best), torch.minimum(found, least)
-    return best.squeeze(2)
+    tried = candidates(blocks.abs().amax(2), format)
+    best = torch.stack(list(map(error, tried))).min(0, keepdim=True).indices
+    return torch.stack(tried).gather(0, best)[0]
 
 
-def _in_blocks(x: Tensor, block: int) -> Tensor:
-    return F.pad(x, (0, -x.shape[-1] % block)).unflatten(-1, (-1, block))
-
-
-def _candidates(fitting: Tensor, format: Format) -> list[Tensor]:
-    """`fitting` is the scale that makes each block's largest value the largest element."""
-    dtype = format.scale.dtype
+def candidates(largest: Tensor, format: Format) -> list[Tensor]:
+    """The scales to try for blocks with these largest magnitudes."""
+    fitting, dtype = largest / format.element.largest, format.scale.dtype
     if dtype == E8M0:
         power = fitting.log2().ceil()
         return [(power - lower).clamp(min=_LEAST_POWER).exp2() for lower in (0, 1)]

@@ -112,7 +112,7 @@ class ExpertsReader:
         if conversion is None:
             each = [linears.unquantised(weight, reader.dtype).tensors for weight in weights]
             return GroupedLinear(None, None), _stack_each(each)
-        plain = replace(conversion, rule=None)
+        plain = conversion.weight_only
         found = _stack_each([linears.quantised(w, each, plain, reader.calibrated).tensors for each, w in named.items()])
         # An expert sees too few tokens for a calibrated range, so each token is brought into range by itself.
         if uncalibrated := conversion.takes_calibration:

@@ -11,7 +11,7 @@ from torch import Tensor
 from scaledmm.formats.operands import Scale
 from scaledmm.importer.custom_ops.experts import experts
 from scaledmm.quantisation.layers import Linear
-from scaledmm.quantisation.weights import NV_RANGE
+from scaledmm.quantisation.weights import row_steps
 
 
 class GroupedLinear(torch.nn.Module):
@@ -30,8 +30,7 @@ class GroupedLinear(torch.nn.Module):
         """The rows of `x` are sorted by expert. `ends` has where each expert's end, and `owners` each row's expert."""
         if not self.uncalibrated:
             return self._product(x, ends, self.bias)
-        wide = x.float()  # as in `UncalibratedLinear`
-        step = wide.abs().amax(1, keepdim=True).clamp(min=2.0**-100) / NV_RANGE
+        wide, step = x.float(), row_steps(x)
         result = self._product(wide / step, ends, None) * step
         return (result if self.bias is None else result + self.bias.index_select(0, owners)).to(x.dtype)
 
