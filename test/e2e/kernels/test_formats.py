@@ -42,8 +42,8 @@ ACTIVATIONS = {
     "int8": lambda row: Operand(_INT8.element, _INT8.scale),
 }
 # Those that must keep a tuned kernel everywhere, beside activations of their own format.
-TUNED = {"FP8_TENSOR", "FP8_ROW", "FP8_BLOCK", "MXFP8", "MXFP4", "NVFP4"}
-DECODED_ON_GPUS = {"MX float6_e2m3fn", "MX float6_e3m2fn", "MX mxint8"}
+TUNED = {"FP8_TENSOR", "FP8_ROW", "FP8_BLOCK", "MXFP8", "MXFP4", "NVFP4", "MXINT8", "MXFP6", "INT8_ROW"}
+DECODED_ON_GPUS = {"MX float6_e2m3fn", "MX float6_e3m2fn"}
 
 
 def matmuls_of(group, activations):

@@ -64,7 +64,12 @@ def store_up_to(buffer: Buffer, row: Size, at: Value, value: Value, length: Size
 
 def widen(stored: Value, dtype: DType) -> Value:
     """Whole groups of a buffer's elements as float32."""
-    return codecs.decode(_recut(stored, dtype.stored_size(dtype.group), unpack, dtype), dtype)
+    return codecs.decode(unpacked(stored, dtype), dtype)
+
+
+def unpacked(stored: Value, dtype: DType) -> Value:
+    """One code a lane, whose high bits are not cleared."""
+    return _recut(stored, dtype.stored_size(dtype.group), unpack, dtype)
 
 
 def packed(codes: Value, dtype: DType) -> Value:

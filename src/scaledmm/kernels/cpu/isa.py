@@ -38,6 +38,7 @@ class Dot:
     instruction: str = ""  # none for float32, which has `Isa.multiply_add`
     unsigned: bool = False  # whether it reads its first factor as unsigned
     widen: str = ""  # if it sums only pairs of bytes, into 16 bits: the instruction that sums pairs of those
+    at_once: bool = False  # whether each result is widened, and not each block's sum: slower, but for larger factors
     matrix: str = ""  # an instruction that multiplies 2 x 8 signed bytes by 8 x 2, for tiles of several rows
 
 
@@ -121,14 +122,20 @@ def _on_the_stack(*instructions: str) -> str:
     return "; ".join(["leaq -136(%rsp), %rsp", *instructions, "leaq 136(%rsp), %rsp"])
 
 
+def _without_vnni(of_bytes: str, of_shorts: str) -> tuple[Dot, ...]:
+    """The instruction for bytes saturates, so each row takes larger factors than the last: FP4, FP6, and any byte."""
+    narrow = Dot(dtypes.I8, of_bytes, unsigned=True, widen=of_shorts)
+    return narrow, replace(narrow, at_once=True), Dot(dtypes.I16, of_shorts)
+
+
 _MXCSR = FloatControl(
     _on_the_stack("stmxcsr (%rsp)", "movl (%rsp), ${0:k}"), _on_the_stack("movq $0, (%rsp)", "ldmxcsr (%rsp)"), 0x8040
 )
 _FPCR = FloatControl("mrs $0, fpcr", "msr fpcr, $0", 1 << 24)
 
 _FLOATS = Dot(dtypes.F32)
-_AVX2_BYTES = Dot(dtypes.I8, "x86.avx2.pmadd.ub.sw", unsigned=True, widen="x86.avx2.pmadd.wd")
-_AVX512_BYTES = Dot(dtypes.I8, "x86.avx512.pmaddubs.w.512", unsigned=True, widen="x86.avx512.pmaddw.d.512")
+_AVX2_INTEGERS = _without_vnni("x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd")
+_AVX512_INTEGERS = _without_vnni("x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512")
 _VNNI_BYTES = Dot(dtypes.I8, "x86.avx512.vpdpbusd.512", unsigned=True)
 _NEON_BYTES = Dot(dtypes.I8, "aarch64.neon.sdot")
 _I8MM_BYTES = replace(_NEON_BYTES, matrix="aarch64.neon.smmla")
@@ -136,10 +143,10 @@ _I8MM_BYTES = replace(_NEON_BYTES, matrix="aarch64.neon.smmla")
 _AVX512_LOOKUPS = {(8, 16): "x86.avx512.pshuf.b.512", (32, 16): "x86.avx512.permvar.si.512"}
 _BF16_LOOKUPS = {(8, 128): "x86.avx512.vpermi2var.qi.512", (16, 32): "x86.avx512.permvar.hi.512"}
 
-_AVX2 = Isa("avx2", "avx2 fma f16c", 8, 16, _MXCSR, (_AVX2_BYTES, _FLOATS), {(8, 16): "x86.avx2.pshuf.b"})
+_AVX2 = Isa("avx2", "avx2 fma f16c", 8, 16, _MXCSR, (*_AVX2_INTEGERS, _FLOATS), {(8, 16): "x86.avx2.pshuf.b"})
 # These cores outrun their memory's latency unless they ask further ahead.
 _AVX512 = Isa(
-    "avx512", "avx512f avx512bw", 16, 32, _MXCSR, (_AVX512_BYTES, _FLOATS), _AVX512_LOOKUPS, scalef=True, ahead=2048
+    "avx512", "avx512f avx512bw", 16, 32, _MXCSR, (*_AVX512_INTEGERS, _FLOATS), _AVX512_LOOKUPS, scalef=True, ahead=2048
 )
 _VNNI = replace(_AVX512, name="avx512-vnni", needs=f"{_AVX512.needs} avx512vnni", dots=(_VNNI_BYTES, _FLOATS))
 _NEON = Isa("neon", "neon", 4, 32, _FPCR, (_FLOATS,), {(8, 16): "aarch64.neon.tbl1"})

@@ -19,7 +19,7 @@ from scaledmm.ops.matmul import Matmul, Role
 from scaledmm.targets import Target
 
 _BLOCKS = (16, 32, 64, 128, 256)
-_INT8_BY_FP4 = ([(F32, 32), (E8M0, 32)], [(F32, 32), (E4M3, 16)])  # the block scales of A and of B
+_BESIDE_INT8 = ([(F32, 32), (E8M0, 32)], [(F32, 32), (E4M3, 16)])  # the block scales of A and of B
 
 
 def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
@@ -33,13 +33,13 @@ def make_plan(matmul: Matmul, instructions: isa.Isa) -> CpuPlan | NoKernel:
     if matmul.n is None:
         return NoKernel("N is dynamic")
     for engine in (engine_of(instructions, row) for row in instructions.dots):
-        if engine.holds(a) and (decoder := decoder_for(b.element, engine, a.element)):
+        if engine.holds(a) and (decoder := decoder_for(b, engine, a.element)):
             plan = CpuPlan(matmul, matmul.n, engine, decoder)
             break
     else:
         return NoKernel(f"{instructions.name} has no decoder for {b.element}")
     kinds = [(scale.dtype, scale.block_k) for scale in plan.block_scales]
-    if len(set(kinds)) > 1 and not (a.element == I8 and kinds in _INT8_BY_FP4):
+    if len(set(kinds)) > 1 and not (a.element == I8 and kinds in _BESIDE_INT8):
         return NoKernel("the operands' block scales differ in type or size")
     if plan.block not in _BLOCKS:
         return NoKernel(f"its blocks have {plan.block} values along K, not a power of two from 16 to 256")

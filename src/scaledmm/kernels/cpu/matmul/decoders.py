@@ -1,7 +1,7 @@
 """How a strip of packed B becomes an engine's words.
 
-A strip is `unit` bytes of each column of a panel, one column after another. A decoder may give a column's values
-in any order, and all scaled by a power of two: A is prepared to match.
+A strip is `unit` bytes of each column of a panel, one column after another, a word at a time. A decoder may give a
+column's values in any order, and all scaled by a power of two: A is prepared to match.
 """
 
 from __future__ import annotations
@@ -15,12 +15,14 @@ import numpy as np
 from scaledmm.core.weights import Array, number_type
 from scaledmm.formats import dtypes
 from scaledmm.formats.dtypes import DType, Specials
+from scaledmm.formats.operands import Operand
 from scaledmm.ir import vectors
 from scaledmm.ir.types import F16, F32, I8, I16, I32, Type
 from scaledmm.ir.values import Value, select
 from scaledmm.kernels import codecs
 from scaledmm.kernels.cpu.isa import Isa
-from scaledmm.kernels.cpu.matmul.engines import Bytes, Engine, Pairs
+from scaledmm.kernels.cpu.matmul import six_bits
+from scaledmm.kernels.cpu.matmul.engines import Bytes, Engine, Pairs, Shorts
 from scaledmm.kernels.exact import BIAS
 
 
@@ -40,6 +42,7 @@ class Decoder:
     gain: float = 1.0  # a decoded value over the true one
     missed: NanCodes | None = None  # NaNs that it reads as numbers; packing makes their column's factor NaN
     offset: int = 0  # that it adds, for a `Dot` of unsigned bytes
+    codes: tuple[int, ...] = ()  # if the strip is in the form of `six_bits.py`: what each of B's codes is stored as
 
 
 _NANS = {Specials.ALL_ONES: NanCodes(0x80, 0xFF), Specials.NEGATIVE_ZERO: NanCodes(0, 0x80)}  # of an FP8 type
@@ -48,16 +51,21 @@ _EVEN_THEN_ODD = (0, 2, 4, 6, 1, 3, 5, 7)
 _PAIRS_OF_COLUMNS = (0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15)
 
 
-def decoder_for(element: DType, engine: Engine, a: DType) -> Decoder | None:
-    """From `element` to the type of the engine's `Dot`, if that can be done exactly. `a` is the other factor's type."""
-    isa = engine.isa
+def decoder_for(b: Operand, engine: Engine, a: DType) -> Decoder | None:
+    """From B's elements to the type of the engine's `Dot`, if that can be done exactly. `a` is the other factor's type.
+
+    FP6 takes six bits if it is constant, and a byte if it is packed on each call, in whichever form it comes.
+    """
+    isa, element = engine.isa, b.element.in_tosa
     if isinstance(engine, Bytes):
-        return _to_bytes(element, engine)
+        return _to_bytes(element, engine, b.constant)
+    if isinstance(engine, Shorts):
+        return _to_shorts(element)
     if isinstance(engine, Pairs):
         return _to_pairs(element, isa)
     if isa.fast_subnormals and element.family == "FP8" and element.specials in _NANS and a.low_precision:
         return _to_tiny_floats(element)
-    return _to_floats(element, isa)
+    return _six_bits_to_floats(element) if element.family == "FP6" and b.constant else _to_floats(element, isa)
 
 
 def e4m3_scales(isa: Isa, codes: Value) -> Value:
@@ -69,19 +77,57 @@ def e4m3_scales(isa: Isa, codes: Value) -> Value:
     return halves.bitcast(F16).to(F32) * (1 / codecs.float16_gain(dtypes.E4M3))
 
 
-def _to_bytes(element: DType, engine: Bytes) -> Decoder | None:
-    isa, gain = engine.isa, 1 / element.least
-    if element.bits != 4 or element.specials is not Specials.NONE or (8, 16) not in isa.lookups:
+def _to_bytes(element: DType, engine: Bytes, is_constant: bool) -> Decoder | None:
+    if not (element.step or element.low_precision) or element.specials is not Specials.NONE:
         return None
-    if (largest := int(element.largest * gain)) > engine.largest_b:
+    isa, gain = engine.isa, 1 / element.least
+    largest = 128 if element.step else int(element.largest * gain)  # a quantiser leaves -128 out, but others may not
+    if largest > engine.largest_b or (8, 16) not in isa.lookups:
         return None
     offset = largest if engine.row.unsigned else 0
-    table = (gain * _values(element) + offset).astype(int).tolist()
+    if element.step:
+        return Decoder(4, (0, 1, 2, 3), lambda raw: [raw ^ offset], gain, offset=offset)
+    table = (gain * _values(element)).astype(int).tolist()
 
+    def looked_up(entries: list[int], codes: Value) -> Value:
+        return isa.lookup([entry + offset for entry in entries], codes)
+
+    def nibbles(raw: Value) -> list[Value]:
+        return [looked_up(table, codes) for codes in _low_and_high_nibbles(raw)]
+
+    def whole_bytes(raw: Value) -> list[Value]:
+        size = select((raw & 16).eq(0), isa.lookup(table[:16], raw), isa.lookup(table[16:32], raw))
+        return [select((raw & 32).eq(0), offset + size, offset - size)]
+
+    if element.bits == 4:
+        return Decoder(4, _EVEN_THEN_ODD, nibbles, gain, offset=offset)
+    if element.family != "FP6":
+        return None
+    if not is_constant:
+        return Decoder(4, (0, 1, 2, 3), whole_bytes, gain, offset=offset)
+    bases, codes = six_bits.as_sums(table)
+
+    def planes(raw: Value) -> list[Value]:
+        return [looked_up(bases, low) + high for low, high in six_bits.fields(raw)]
+
+    return Decoder(six_bits.UNIT, six_bits.ORDER, planes, gain, offset=offset, codes=codes)
+
+
+def _to_shorts(element: DType) -> Decoder | None:
     def decode(raw: Value) -> list[Value]:
-        return [isa.lookup(table, codes).bitcast(I32) for codes in _low_and_high_nibbles(raw)]
+        """Each byte in the upper half of an int16."""
+        pairs = vectors.reinterpret(raw, I16)
+        return [pairs << 8, pairs & 0xFF00]
 
-    return Decoder(4, _EVEN_THEN_ODD, decode, gain, offset=offset)
+    return Decoder(4, (0, 2, 1, 3), decode, 256 / element.step) if element.step else None
+
+
+def _six_bits_to_floats(element: DType) -> Decoder:
+    def decode(raw: Value) -> list[Value]:
+        words = (low.bitcast(I32) & 0x0F0F0F0F | high.bitcast(I32) << 2 for low, high in six_bits.fields(raw))
+        return [codecs.decode(word >> shift, element) for word in words for shift in range(0, 32, 8)]
+
+    return Decoder(six_bits.UNIT, six_bits.ORDER, decode, codes=tuple(range(64)))
 
 
 def _to_pairs(element: DType, isa: Isa) -> Decoder | None:

@@ -1,4 +1,4 @@
-"""The three ways to sum products exactly, one for each type of `Dot`: as bytes, as pairs of bfloat16, and as float32.
+"""The ways to sum products exactly, one for each type of `Dot`: as bytes, int16, pairs of bfloat16, and float32.
 
 An engine multiplies 32-bit words. A word holds `depth` neighbours along K, and a vector holds one word of each of
 a panel's columns. A's word is the same in every lane.
@@ -64,25 +64,68 @@ class Pairs:
 
 
 @dataclass(frozen=True)
-class Bytes:
-    """Each value is a whole multiple of its type's least one: for FP4, a number in -12..12.
-
-    Where B must be unsigned, its decoder adds an offset. Where the instruction sums in 16 bits, a word is two sums,
-    each of up to 16 products. They may wrap on the way, but must fit once that offset is cancelled.
-    """
+class Integers:
+    """Each value is a whole multiple of its type's least one: for FP4, a number in -12..12."""
 
     isa: Isa
     row: Dot
+
+    def holds(self, a: Operand) -> bool:
+        is_whole = a.element.specials is Specials.NONE and a.element.largest / a.element.least <= 127
+        return is_whole and a.scale is not None and a.scale.block_k in (16, 32)
+
+    def total(self, sums: Value) -> Value:
+        """What `dot` has summed, as float32."""
+        return sums.to(F32, signed=True)
+
+    def _sum_of_products(self, instruction: str, x: Value, y: Value) -> Value:
+        """Of each two neighbours in two vectors of int16."""
+        if self.isa.native:
+            result = vector(self.isa.lanes, I32)
+            return self.isa.by_register(lambda *sides: vectors.intrinsic(instruction, sides, result), x, y)
+        return _sum_neighbours(x.to(I32, signed=True) * y.to(I32, signed=True), 2)
+
+    def _added(self, sums: Value, terms: Value) -> Value:
+        """The empty assembly pins this order. Left alone, LLVM computes all products first and spills them."""
+        total = sums + terms
+        return vectors.assembly("", "=v,0", [total], total.type) if self.isa.native else total
+
+
+@dataclass(frozen=True)
+class Shorts(Integers):
+    """For bytes by bytes, where their own instruction would saturate. That is as fast as moving signs between them."""
+
+    name: ClassVar[str] = "int16"
+    depth: ClassVar[int] = 2
+
+    def narrow(self, values: Value) -> Value:
+        return values.to(I32, signed=True).to(I16)
+
+    def dot(self, sums: Value, b: Value, a: Value) -> Value:
+        def step(sums: Value, *sides: Value) -> Value:
+            return self._added(sums, self._sum_of_products(self.row.instruction, *sides))
+
+        return self.isa.by_register(step, sums, vectors.reinterpret(b, I16), vectors.reinterpret(a, I16))
+
+
+@dataclass(frozen=True)
+class Bytes(Integers):
+    """Where B must be unsigned, its decoder adds an offset.
+
+    Where a block is summed in 16 bits, a word is two sums, each of up to 16 products. They may wrap on the way, but
+    must fit once that offset is cancelled. Where each result is widened at once, two products with the offset must fit.
+    """
+
     name: ClassVar[str] = "int8"
     depth: ClassVar[int] = 4
 
     @property
     def largest_b(self) -> int:
-        return (2**15 - 1) // (16 * 128) if self.row.widen else 127
+        return (2**15 - 1) // (128 * (16 if self._sums_in_halves else 4)) if self.row.widen else 128
 
-    def holds(self, a: Operand) -> bool:
-        is_whole = a.element.specials is Specials.NONE and a.element.largest / a.element.least <= 127
-        return is_whole and a.scale is not None and a.scale.block_k in (16, 32)
+    @property
+    def _sums_in_halves(self) -> bool:
+        return bool(self.row.widen) and not self.row.at_once
 
     def narrow(self, values: Value) -> Value:
         return values.to(I32, signed=True).to(I8)
@@ -90,7 +133,7 @@ class Bytes:
     def start(self, elements: Value, offset: int) -> Value:
         """The word that a block's sums start from: it cancels B's offset, given the block of A as it is stored."""
         terms = elements.to(I16, signed=True)
-        if not self.row.widen:
+        if not self._sums_in_halves:
             return vectors.reduce("add", terms).to(I32, signed=True) * -offset
         while vectors.lanes_of(terms) > self.depth:
             first, second = vectors.split(terms, vectors.lanes_of(terms) // 2)
@@ -100,17 +143,19 @@ class Bytes:
 
     def dot(self, sums: Value, b: Value, a: Value) -> Value:
         row, b, a = self.row, vectors.reinterpret(b, I8), vectors.reinterpret(a, I8)
-        sums = sums.bitcast(I16) if row.widen else sums
+        sums = sums.bitcast(I16) if self._sums_in_halves else sums
         if not self.isa.native:
-            products = b.to(sums.type.element, signed=not row.unsigned) * a.to(sums.type.element, signed=True)
-            return (sums + _sum_neighbours(products, 2 if row.widen else 4)).bitcast(I32)
+            products = b.to(I32, signed=not row.unsigned) * a.to(I32, signed=True)
+            if not row.widen:
+                return sums + _sum_neighbours(products, 4)
+            pairs = _sum_neighbours(products, 2).max(-(2**15)).min(2**15 - 1).to(I16)
+            return (sums + (self._widened(pairs) if row.at_once else pairs)).bitcast(I32)
 
         def step(sums: Value, *sides: Value) -> Value:
             if not row.widen:
                 return vectors.intrinsic(row.instruction, [sums, *sides], sums.type)
-            # The empty assembly pins this order. Left alone, LLVM computes all products first and spills them.
-            total = sums + vectors.intrinsic(row.instruction, sides, sums.type)
-            return vectors.assembly("", "=v,0", [total], sums.type)
+            pairs = vectors.intrinsic(row.instruction, sides, vector(2 * self.isa.lanes, I16))
+            return self._added(sums, self._widened(pairs) if row.at_once else pairs)
 
         return self.isa.by_register(step, sums, b, a).bitcast(I32)
 
@@ -129,21 +174,18 @@ class Bytes:
         return sums
 
     def total(self, sums: Value) -> Value:
-        """What `dot` has summed, as float32."""
-        if self.row.widen and self.isa.native:
-            ones, name = constant(1, vector(2 * self.isa.lanes, I16)), self.row.widen
-            sums = self.isa.by_register(lambda x: vectors.intrinsic(name, [x.bitcast(I16), ones], x.type), sums)
-        elif self.row.widen:
-            sums = _sum_neighbours(vectors.reinterpret(sums, I16).to(I32, signed=True), 2)
-        return sums.to(F32, signed=True)
+        return super().total(self._widened(vectors.reinterpret(sums, I16)) if self._sums_in_halves else sums)
+
+    def _widened(self, halves: Value) -> Value:
+        return self._sum_of_products(self.row.widen, halves, constant(1, halves.type))
 
 
-Engine = Floats | Pairs | Bytes
+Engine = Floats | Pairs | Shorts | Bytes
 
 
 def engine_of(isa: Isa, row: Dot) -> Engine:
-    if row.operand == dtypes.I8:
-        return Bytes(isa, row)
+    if row.operand in (dtypes.I8, dtypes.I16):
+        return (Bytes if row.operand == dtypes.I8 else Shorts)(isa, row)
     return Pairs(isa, row) if row.operand == dtypes.BF16 else Floats(isa)
 
 

@@ -10,13 +10,15 @@ from scaledmm.core.weights import Array, number_type
 from scaledmm.formats import dtypes
 from scaledmm.formats.layouts import ceil_div, round_up
 from scaledmm.formats.operands import Scale
+from scaledmm.formats.packing import unpacked_array
 from scaledmm.ir import vectors
 from scaledmm.ir.control import loop, when
 from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup
 from scaledmm.ir.types import F32, I8, I32, Type, vector
 from scaledmm.ir.values import Value, as_value, constant, select
 from scaledmm.kernels import codecs, exact
-from scaledmm.kernels.cpu.access import load_padded
+from scaledmm.kernels.cpu.access import load_padded, unpacked
+from scaledmm.kernels.cpu.matmul import six_bits
 from scaledmm.kernels.cpu.matmul.plan import CpuPlan, block_scale, outer_scale
 from scaledmm.kernels.kernel import Packing
 
@@ -26,9 +28,11 @@ _BYTES_AT_ONCE = 1 << 19  # of the source, so that temporaries stay in the cache
 def ahead_of_time(plan: CpuPlan) -> Packing:
     name = f"panel{plan.panel}.unit{plan.decoder.unit}.streams{plan.streams}x{plan.share}.k{plan.k}"
     name += ".factors" * plan.has_column_factors + ".nans" * bool(plan.decoder.missed)
+    name += ".recoded" * (plan.decoder.codes != tuple(sorted(plan.decoder.codes)))
     outer = outer_scale(plan.matmul.b)
     keeps_scales = outer is None or (outer.dtype == dtypes.F32 and not plan.decoder.missed)
-    places = functools.partial(_element_at, plan), functools.partial(_scale_at, plan) if keeps_scales else None
+    element_at = None if plan.decoder.codes else functools.partial(_element_at, plan)
+    places = element_at, functools.partial(_scale_at, plan) if keeps_scales else None
     return Packing(name, plan.packed_bytes, functools.partial(_pack, plan), *places)
 
 
@@ -45,14 +49,17 @@ def _scale_at(plan: CpuPlan, row: Value, block: Value) -> Value:
 
 def _pack(plan: CpuPlan, elements: Array, scales: Array | None) -> Array:
     packed = np.zeros(plan.packed_bytes, np.uint8)
-    step = max(1, _BYTES_AT_ONCE // (plan.strips * plan.strip_bytes))
+    step, word = max(1, _BYTES_AT_ONCE // (plan.strips * plan.strip_bytes)), min(plan.decoder.unit, 4)
     for first in range(0, plan.panels, step):
         last = min(first + step, plan.panels)
         columns = np.arange(first * plan.panel, last * plan.panel).clip(max=plan.n - 1)
         rows = np.ascontiguousarray(elements[first * plan.panel : last * plan.panel]).view(np.uint8)
+        if plan.decoder.codes:
+            codes = np.pad(unpacked_array(rows, plan.matmul.b.element), ((0, 0), (0, plan.k - plan.matmul.k)))
+            rows = six_bits.packed(np.array(plan.decoder.codes, np.uint8)[codes & 63])
         padding = (0, len(columns) - len(rows)), (0, plan.strips * plan.decoder.unit - rows.shape[1])
         rows = np.pad(rows, padding) if np.any(padding) else rows
-        rounds = rows.view(f"u{plan.decoder.unit}").reshape(len(rows), -1, plan.streams, plan.share // plan.strip_bytes)
+        rounds = rows.view(f"u{word}").reshape(len(rows), -1, plan.streams, plan.share // (plan.panel * word))
         for stream in range(plan.streams):
             at = plan.round_at(first, 0) + stream * plan.stream_bytes
             _interleave(plan, packed, at, rounds[:, :, stream].reshape(len(rows), -1))
@@ -108,22 +115,27 @@ def _column(plan: CpuPlan, within_panel: Value) -> Value:
 def _pack_elements(plan: CpuPlan, elements: Buffer, packed: Buffer, nans: Buffer, first: Value) -> None:
     """Transposes squares of units, and notes in `nans` which of these columns hold a NaN that the decoder misses."""
     side, unit, missed = plan.isa.lanes, Type(f"i{8 * plan.decoder.unit}"), plan.decoder.missed
-    length, per_unit = plan.matmul.b.element.stored_size(plan.matmul.k), unit.bits // elements.element.bits
+    element, depth = plan.matmul.b.element, plan.strip_depth
+    length = element.stored_size(plan.matmul.k)
     starts = [_column(plan, first + column) * length for column in range(side)]
+
+    def read(start: Value, strip: Value) -> Value:
+        stored = load_padded(elements, start, element.stored_size(strip * depth), element.stored_size(side * depth), length)
+        return stored if element == element.in_tosa else unpacked(stored, element)
 
     def store(strip: Value, units: Value) -> None:
         put = functools.partial(packed.store, plan.strip_at(workgroup(), strip) + first * plan.decoder.unit, units)
         when(strip < plan.strips, put) if plan.strips % side else put()
 
     def square(strip: Value, found: Value) -> list[Value]:
-        rows = [load_padded(elements, start, strip * per_unit, side * per_unit, length) for start in starts]
+        rows = [read(start, strip) for start in starts]
         for index, units in enumerate(vectors.transpose([row.bitcast(unit) for row in rows])):
             store(strip + index, units)
             if missed:
                 found = found | (units.bitcast(I8) | missed.ignored).eq(missed.pattern).to(I8).bitcast(unit)
         return [found]
 
-    filled = round_up(ceil_div(length, per_unit), side)
+    filled = round_up(ceil_div(plan.matmul.k, depth), side)
     (found,) = loop(0, filled, side, square, [constant(0, vector(side, unit))])
     loop(filled, plan.strips, 1, lambda strip: store(strip, constant(0, vector(side, unit))))
     nans.store(first, found.to(I32))

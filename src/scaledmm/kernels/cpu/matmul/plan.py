@@ -26,7 +26,7 @@ from scaledmm.ir.tensors import Size
 from scaledmm.ir.values import select
 from scaledmm.kernels.cpu.isa import Isa
 from scaledmm.kernels.cpu.matmul.decoders import Decoder
-from scaledmm.kernels.cpu.matmul.engines import Bytes, Engine, Pairs
+from scaledmm.kernels.cpu.matmul.engines import Bytes, Engine, Integers, Pairs
 from scaledmm.kernels.cpu.matmul.scalings import BlockScaling, scaling_for
 from scaledmm.ops.matmul import Matmul
 
@@ -68,7 +68,7 @@ class CpuPlan:
     @property
     def a_gain(self) -> float:
         """A prepared value of A over the true one. As far as float32 allows, it cancels the decoder's gain."""
-        if isinstance(self.engine, Bytes):
+        if isinstance(self.engine, Integers):
             return 1 / self.matmul.a.element.least
         return min(1 / self.decoder.gain, _MOST_GAIN)
 
@@ -148,7 +148,7 @@ class CpuPlan:
     def step(self, height: int) -> int:
         """How many values along K the innermost loop of a tile of this height takes at a time."""
         words = 16 if height * 16 <= _UNROLLED else 8
-        return min(self.grain, words * self.engine.depth)
+        return min(self.grain, max(words * self.engine.depth, self.strip_depth))
 
     # Packed B.
 

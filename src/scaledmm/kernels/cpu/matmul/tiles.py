@@ -14,7 +14,7 @@ from scaledmm.ir.dispatch import Buffer
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import F32, I32, vector
 from scaledmm.ir.values import Value, as_value, constant
-from scaledmm.kernels.cpu.matmul.engines import Bytes
+from scaledmm.kernels.cpu.matmul.engines import Bytes, Integers
 from scaledmm.kernels.cpu.matmul.plan import CHUNK, LINE, CpuPlan
 from scaledmm.kernels.cpu.matmul.sources import Packed, Source
 
@@ -50,7 +50,7 @@ class Tile:
         """The unscaled sums of one block."""
         plan, engine = self.plan, self.plan.engine
         by_pairs = isinstance(engine, Bytes) and engine.row.matrix and self.height % 2 == 0
-        if isinstance(engine, Bytes):
+        if isinstance(engine, Integers):
             zero = constant(0, vector(plan.panel, I32))
             rows = range(self.height)
             sums = [self._word(row, start // plan.block, plan.starts_at) if plan.has_starts else zero for row in rows]
@@ -63,7 +63,7 @@ class Tile:
         sums = step(start, *sums) if self._run == plan.block else loop(start, stop, self._run, step, sums)
         sums = _rows_of_pairs(sums) if by_pairs else sums
         sums = [functools.reduce(operator.add, sums[row :: self.height]) for row in range(self.height)]
-        sums = list(map(engine.total, sums)) if isinstance(engine, Bytes) else sums
+        sums = list(map(engine.total, sums)) if isinstance(engine, Integers) else sums
         # A's block scales, if it has any, undo the gain for free.
         return sums if plan.parts or plan.sum_gain == 1 else [row * (1 / plan.sum_gain) for row in sums]
 
