@@ -5,6 +5,7 @@ import numpy as np
 import torch
 
 from scaledmm.formats.packing import packed_array
+from scaledmm.importer.custom_ops.experts import experts
 from scaledmm.quantisation.conversions import CONVERSIONS
 from scaledmm.quantisation.layers import WeightOnlyLinear
 
@@ -27,6 +28,20 @@ def linear(recipe, n, k):
     layer = WeightOnlyLinear(format.scale, rule, format.named_element)
     layer.weight, layer.scales, _ = weight_of(format, n, k)
     return layer
+
+
+class Experts(torch.nn.Module):
+    """Two, of which the first gets one row."""
+
+    def __init__(self, recipe, n, k):
+        super().__init__()
+        self.conversion = CONVERSIONS[recipe]
+        self.weight, self.scales, _ = weight_of(self.conversion.format, 2, n, k)
+
+    def forward(self, x):
+        ends = torch.tensor([1, 1000], dtype=torch.int32).clamp(max=x.shape[0])
+        rest = self.conversion.rule, None, None, self.conversion.format.named_element
+        return experts(x, self.weight, ends, self.scales, None, None, 1, 32, *rest)
 
 
 class Each(torch.nn.ModuleList):

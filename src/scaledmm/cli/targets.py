@@ -13,8 +13,9 @@ import argparse
 from collections.abc import Iterator
 
 from scaledmm.core.tables import aligned
-from scaledmm.formats import dtypes, recipes
+from scaledmm.formats import dtypes, formats, recipes
 from scaledmm.formats.operands import Operand
+from scaledmm.formats.rules import RULES
 from scaledmm.ops.matmul import Matmul
 from scaledmm.targets import cpu, gpu
 
@@ -56,6 +57,10 @@ def _operands() -> Iterator[tuple[str, Operand, Operand]]:
             if element in recipe.elements:
                 a, b = recipe.operands(element, element)
                 yield recipes.pair_name(a, b) + " fnuz" * (element == dtypes.E4M3FNUZ), a, b
+    int8 = RULES[formats.INT8_ACTIVATIONS]
+    mx = [Operand(format.element, format.scale) for format in (formats.MXINT8, formats.MXFP6)]
+    yield from ((recipes.pair_name(operand, operand), operand, operand) for operand in mx)
+    yield "int8 activations", Operand(int8.element, int8.scale), mx[0]
 
 
 def _merged(names: list[str]) -> list[str]:

@@ -20,12 +20,12 @@ _Byte = TypeVar("_Byte")
 
 def pack(codes: Sequence[_Byte], dtype: DType) -> list[_Byte]:
     """The bytes of whole groups of codes, whose high bits are zero."""
-    return _recut(codes, dtype.bits, 8)
+    return recut(codes, dtype.bits, 8)
 
 
 def unpack(stored: Sequence[_Byte], dtype: DType) -> list[_Byte]:
     """The inverse of `pack`, except that a code's high bits are not cleared."""
-    return _recut(stored, 8, dtype.bits)
+    return recut(stored, 8, dtype.bits)
 
 
 def packed_array(codes: NDArray[Any], dtype: DType) -> NDArray[Any]:
@@ -46,7 +46,7 @@ def _interleaved(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
     return np.stack(parts, -1).reshape(*parts[0].shape[:-1], parts[0].shape[-1] * len(parts))
 
 
-def _recut(fields: Sequence[Any], old: int, new: int) -> list[Any]:
+def recut(fields: Sequence[Any], old: int, new: int) -> list[Any]:
     """One string of bits, from fields of one width into fields of another."""
 
     def field(start: int) -> Any:

@@ -41,8 +41,9 @@ ACTIVATIONS = {
     "bfloat16": lambda row: Operand(BF16),
     "int8": lambda row: Operand(_INT8.element, _INT8.scale),
 }
-# Those that must keep a tuned kernel everywhere, beside activations of their own format.
+# Those that must keep a tuned kernel everywhere, beside activations of their own format, and then beside int8.
 TUNED = {"FP8_TENSOR", "FP8_ROW", "FP8_BLOCK", "MXFP8", "MXFP4", "NVFP4", "MXINT8", "MXFP6", "INT8_ROW"}
+TUNED_BESIDE_INT8 = {"MXFP4", "NVFP4", "MXINT8", "MXFP6", "INT8_ROW"}
 DECODED_ON_GPUS = {"MX float6_e2m3fn", "MX float6_e3m2fn"}
 
 
@@ -119,7 +120,7 @@ def on_this_cpu(path):
 def assert_tuned_or_explained(labels, activations):
     portable = {name: label for name, label in labels.items() if label.startswith("portable")}
     assert all("no tuned kernel: " in label for label in portable.values()), portable
-    assert activations != "alike" or not portable.keys() & TUNED, portable
+    assert not portable.keys() & {"alike": TUNED, "int8": TUNED_BESIDE_INT8}.get(activations, set()), portable
 
 
 @pytest.mark.parametrize("activations", ACTIVATIONS)
@@ -155,5 +156,7 @@ def test_each_gpu_in_its_interpreter(target, group, activations, tmp_path):
 
     labels = check(matmuls_of(group, activations), Options(targets.resolve(target)), tmp_path / "model", run)
     assert_tuned_or_explained(labels, activations)
+    if (group, activations) == ("formats", "int8"):
+        assert all("bf16" in labels[name] for name in TUNED_BESIDE_INT8), labels
     if (group, activations) == ("elements", "alike"):
         assert all("bf16" in labels[name] for name in DECODED_ON_GPUS), labels

@@ -1,10 +1,12 @@
 """The recipes of MXINT8 and MXFP6: in eager, compiled, and as TOSA."""
 
+import re
+
 import pytest
 import torch
 from support.checkpoints import error
 from support.cpu_kernels import kernels_of
-from support.mx_layers import RECIPES, Each, linear, weight_of
+from support.mx_layers import RECIPES, Each, Experts, linear, weight_of
 
 import scaledmm
 from scaledmm.cli.main import main
@@ -41,32 +43,21 @@ def test_a_weight_that_is_not_of_its_element(change, message):
         layer(torch.ones(1, K))
 
 
-class Experts(torch.nn.Module):
-    def __init__(self, recipe):
-        super().__init__()
-        self.conversion = CONVERSIONS[recipe]
-        self.weight, self.scales, _ = weight_of(self.conversion.format, 2, N, K)
-
-    def forward(self, x):
-        ends = torch.tensor([1, 1000], dtype=torch.int32).clamp(max=x.shape[0])
-        rest = self.conversion.rule, None, None, self.conversion.format.named_element
-        return experts(x, self.weight, ends, self.scales, None, None, 1, 32, *rest)
-
-
 @pytest.mark.parametrize("kernels", ["tuned", "portable"])
 @pytest.mark.always("tuned")
 def test_compiled_linears_and_experts(kernels):
-    module = Each([*(linear(recipe, N, K) for recipe in RECIPES), Experts("mxint8"), Experts("mxfp6a8")])
+    module = Each([*(linear(recipe, N, K) for recipe in RECIPES), Experts("mxint8", N, K), Experts("mxfp6a8", N, K)])
     shapes = ({0: torch.export.Dim.DYNAMIC},)
     model = scaledmm.compile(module, (torch.randn(4, K),), dynamic_shapes=shapes, kernels=kernels, threads=1)
     for x in torch.randn(1, K), torch.randn(19, K):
         assert max(map(error, model(x), module(x))) < 1e-6
+    assert kernels == "portable" or all(re.search(r" int\d+, fused quantiser", name) for name in kernels_of(model))
 
 
 @pytest.mark.parametrize("tosa_op", ["matmul_t_block_scaled", "matmul_t"])
 @pytest.mark.always("block_scaled")
 def test_as_tosa(tosa_op, tmp_path):
-    module, x = Each(linear(recipe, N, K) for recipe in RECIPES), torch.randn(8, K)
+    module, x = Each(linear(recipe, 8, 44) for recipe in RECIPES), torch.randn(1, 44)
     path, emitted = tmp_path / "model.pt2", tmp_path / "model.mlir"
     scaledmm.save_program(torch.export.export(module, (x,)), path)
     assert main(["compile", str(path), "--emit", "tosa", "--tosa-op", tosa_op, "-o", str(emitted)]) == 0

@@ -22,9 +22,9 @@ def _obstacle(dtype: DType) -> str | None:
     encoding = dtype.encoding if dtype.low_precision else None
     if not (dtype.step or (encoding and encoding.magnitude_bits < dtype.bits and encoding.bias >= 0)):
         return "it is neither a signed byte nor a small float with a sign and a bias of 0 or more"
-    is_fp4 = encoding and (dtype.bits, encoding.magnitude_bits, encoding.specials) == (4, 3, Specials.NONE)
-    if dtype.bits != 8 and not is_fp4:
-        return "it is packed, and is not a float of 4 bits whose every code is a number"
+    fills_its_bits = encoding and (encoding.magnitude_bits, encoding.specials) == (dtype.bits - 1, Specials.NONE)
+    if dtype.bits != 8 and not (dtype.bits in (4, 6) and fills_its_bits):
+        return "it is packed, and is not a float of 4 or 6 bits whose every code is a number"
     if math.frexp(dtype.least)[0] != 0.5 or dtype.least < F16.least or dtype.largest > F16.largest:
         return f"{F16} and {BF16} do not both hold all its values"
     return None

@@ -71,7 +71,7 @@ def test_a_new_record_is_decoded_from_its_fields(target, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("element", "scale", "reason"),
     [
-        (replace(E2M3, bits=6), E8M0, "is packed"),
+        (replace(E2M3, bits=7), E8M0, "is packed"),
         (replace(MXINT8, bits=4), E8M0, "is packed"),
         (replace(E2M1, encoding=Encoding(2, 1, 1, Specials.ALL_ONES)), E8M0, "is packed"),
         (replace(E4M3, encoding=Encoding(6, 1, 31, Specials.NONE)), E8M0, "do not both hold"),

@@ -93,7 +93,7 @@ def _tiles(plan: GpuPlan, gpu: Gpu, few_rows: bool) -> list[Tile]:
     if plan.decoded is None:
         return tiles.choices(plan, gpu, few_rows)
     tile = _DECODING_TILES[few_rows]
-    depth = min(16 if plan.decoded == F32 else tile.depth, plan.block if plan.sums_blocks and plan.block else 64)
+    depth = min(16 if plan.decoded == F32 else tile.depth, plan.summed_block)
     first = replace(tile, x=64 if plan.sums_blocks else tile.x, depth=depth)
     return [first, replace(first, x=64, depth=min(depth, 32))]
 

@@ -22,8 +22,8 @@ def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
     if refused := triton.refusal(gpu) or refusal(matmul):
         return refused
     plans = make_plans(matmul, gpu.units)
-    if matmul.b.quantiser or (matmul.a.quantiser and not all(map(activations.can_quantise, plans.values()))):
-        return NoKernel("this kernel does not quantise")
+    if matmul.b.quantiser:
+        return NoKernel("this kernel does not quantise B")
     name = unit_names(plans.values())
     name += "".join(f", {tile}" for few in plans if (tile := tiles.from_users_table(plans[few], target, few)))
     name += remark(matmul)

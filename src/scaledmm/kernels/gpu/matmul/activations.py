@@ -45,6 +45,7 @@ class _Form:
     folded: bool  # whether the scales multiply the decoded elements
     interleaved: bool
     shift: float  # which divides the scales that are folded
+    block: int | None  # the values that the kernel reads one scale for, which may be part of one of A's blocks
 
     @property
     def operand(self) -> Operand:
@@ -55,18 +56,13 @@ class _Form:
         return place // 8 * 8 + place % 8 // 2 + place % 2 * 4 if self.interleaved else place
 
 
-def can_quantise(plan: GpuPlan) -> bool:
-    scale = plan.matmul.a.scale
-    return scale is not None and scale.block_k in (None, plan.block)
-
-
 def prepared(plan: GpuPlan, gpu: Gpu, site: Site, arguments: Mapping[Role, Value]) -> DeviceOperand:
     """Linears that read the same A in the same form share it."""
     a = replace(plan.matmul.a, global_scale=False, constant=False)
     folded = plan.scaling(a) is ScalePlacement.ELEMENTS
-    form = _Form(a, plan.matmul.k, plan.padded_k, plan.decoded, folded, plan.interleaved, plan.shift)
+    form = _Form(a, plan.matmul.k, plan.padded_k, plan.decoded, folded, plan.interleaved, plan.shift, plan.block)
     given = [arguments[role] for role in (Role.A, Role.A_SCALE, Role.A_CALIBRATION) if role in arguments]
-    if (key := (form, plan.block, *(rows.identity(site, value) for value in given))) not in site.built:
+    if (key := (form, *(rows.identity(site, value) for value in given))) not in site.built:
         if a.quantiser:
             site.built[key] = _Quantiser(form, gpu, site).launch(*given)
         elif a.scale is None and a.element == plan.decoded:
@@ -121,6 +117,11 @@ class _Quantiser:
         return self.form.given.scale
 
     @property
+    def span(self) -> int:
+        """The values for which one scale is stored."""
+        return (self.scale.block_k and self.form.block) or self.form.padded_k
+
+    @property
     def is_static(self) -> bool:
         assert self.form.given.quantiser is not None
         return rule_of(self.form.given.quantiser).method is Method.STATIC
@@ -134,7 +135,7 @@ class _Quantiser:
         element = form.operand.element
         outputs = {"elements": ([count, element.stored_size(form.padded_k)], storage(element))}
         if not form.folded:
-            shape: list[Size] = [count if scale.block_rows else 1, form.padded_k // (scale.block_k or form.padded_k)]
+            shape: list[Size] = [count if scale.block_rows else 1, form.padded_k // self.span]
             outputs["scales"] = shape, storage(scale.dtype)
 
         def body(work: rows.Work, *buffers: Buffer) -> None:
@@ -208,8 +209,8 @@ class _Quantiser:
             control.when(inside, lambda: buffers["elements"].store(at, vectors.from_lanes(made)))
             if "scales" in buffers:
                 stored = select(first < form.k, stored, 0)
-                is_first = (first % block).eq(0) if scale.block_rows else (row + first).eq(0)
-                control.when(inside & is_first, lambda: buffers["scales"].store(place // block, stored))
+                is_first = (first % self.span).eq(0) if scale.block_rows else (row + first).eq(0)
+                control.when(inside & is_first, lambda: buffers["scales"].store(place // self.span, stored))
 
         work.each(round_up(form.padded_k // _RUN, self.gpu.lanes), quantise)  # an exchange needs whole warps
 

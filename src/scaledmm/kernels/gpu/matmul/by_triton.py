@@ -84,7 +84,7 @@ def constants(
         scale = operand.scale
         return {
             "element": elements.fields(operand.element),
-            "per_byte": operand.element.per_byte,
+            "bits": operand.element.bits,
             "scale": scale and elements.fields(scale.dtype),
             "scaling": "SINGLE" if scale and operands.is_single(scale) else plan.scaling(operand).name,
             "shift": shift,

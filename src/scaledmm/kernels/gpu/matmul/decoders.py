@@ -7,7 +7,8 @@ import operator
 from collections.abc import Sequence
 
 from scaledmm.formats import dtypes
-from scaledmm.formats.dtypes import DType, Encoding
+from scaledmm.formats.dtypes import DType, Encoding, Specials
+from scaledmm.formats.packing import recut
 from scaledmm.ir import vectors
 from scaledmm.ir.types import F16, F32, I8, I16, I32
 from scaledmm.ir.values import Value, as_value, select
@@ -44,6 +45,14 @@ def times_block_scales(plan: GpuPlan, block_sum: Value, scales: Sequence[tuple[V
     return block_sum * (without_lead(factor) if plan.leads_with_scale else factor)
 
 
+def six_bits_to_bytes(parts: Sequence[Value]) -> list[Value]:
+    """Words of four codes, from a string of integers that holds them packed. A byte's high bits are not cleared."""
+    width = parts[0].type.bits
+    groups = recut([part.to(I32) for part in parts], width, 24)
+    halves = [group & 0xFFF | group << 4 & 0x0FFF0000 for group in groups]
+    return [half & 0x00FF00FF | half << 2 & 0xFF00FF00 for half in halves]
+
+
 def decoded_pairs(
     word: Value, element: DType, decoded: DType, scale: Value | None, gain: Value | None, backend: str
 ) -> list[Value]:
@@ -74,6 +83,10 @@ def _bytes(codes: Value, element: DType, gain: Value | None) -> list[Value]:
     if element == dtypes.E4M3:
         values = _halves(codes << 8 & _SIGNS | codes << 7 & 0x3F803F80, 2.0**8 if gain is None else gain * 2.0**8)
         return [select((codes >> 16 * i & 0x7F).eq(0x7F), float("nan"), x) for i, x in enumerate(values)]
+    if (encoding := element.encoding) and encoding.specials is Specials.NONE and encoding.exponent_bits < 5:
+        size = encoding.magnitude_bits
+        fields = (codes & ((1 << size) - 1) * 0x00010001) << 10 - encoding.mantissa_bits
+        return _halves(codes << 15 - size & _SIGNS | fields, 1 / codecs.float16_gain(element))
     return [codecs.decode(code.to(I8), element) for code in (codes, codes >> 16)]
 
 

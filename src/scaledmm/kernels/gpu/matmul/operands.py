@@ -51,7 +51,7 @@ def is_single(scale: Scale) -> bool:
 
 def arrange(plan: GpuPlan, operand: Operand, elements: Value, scales: Value | None) -> DeviceOperand:
     """An operand as it was passed."""
-    padded = _padded(elements, plan.padded_k // operand.element.per_byte)
+    padded = _padded(elements, operand.element.stored_size(plan.padded_k))
     return DeviceOperand(operand, padded, arrange_scales(plan, operand, scales, tensors.dim(elements, 0)))
 
 
@@ -132,7 +132,7 @@ class _Piece:
 def _pieces(plan: GpuPlan) -> list[_Piece]:
     assert plan.matmul.n is not None
     operand, count = plan.matmul.b, plan.matmul.n
-    pieces = [_Piece(operand.element, (count, plan.padded_k // operand.element.per_byte))]
+    pieces = [_Piece(operand.element, (count, operand.element.stored_size(plan.padded_k)))]
     if operand.scale:
         shape = tuple(size for size in _scale_shape(plan, operand, count) if isinstance(size, int))
         pieces.append(_Piece(operand.scale.dtype, shape, round_up(pieces[0].nbytes, _ALIGNMENT)))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from scaledmm.core.signature import FEW_ROWS
-from scaledmm.formats.dtypes import BF16, E2M1, E4M3, E8M0, F16, F32, HIGH_PRECISION, I8, DType
+from scaledmm.formats.dtypes import BF16, E2M1, E4M3, E8M0, F16, F32, HIGH_PRECISION, DType
 from scaledmm.formats.layouts import round_up
 from scaledmm.formats.operands import Operand
 from scaledmm.kernels.gpu import elements
@@ -76,6 +76,12 @@ class GpuPlan:
         return math.gcd(*_blocks(self.matmul)) or None
 
     @property
+    def summed_block(self) -> int:
+        """How many values along K may be summed before a scale applies. It may span several of the other side's."""
+        sides = (x for x in (self.matmul.a, self.matmul.b) if self.scaling(x) is ScalePlacement.BLOCK_SUMS)
+        return math.gcd(*(x.scale.block_k for x in sides if x.scale and x.scale.block_k)) or self.padded_k
+
+    @property
     def interleaved(self) -> bool:
         """Whether each eight values along K are taken in the order 0, 4, 1, 5 and so on, as FP4 decodes fastest."""
         return self.matmul.b.element.bits == 4 and self.decoded in (BF16, F16)
@@ -91,8 +97,6 @@ class GpuPlan:
 
 def refusal(matmul: Matmul) -> NoKernel | None:
     """Why no plan suits these operands."""
-    if I8 in (matmul.a.element, matmul.b.element):
-        return NoKernel("GPU kernels do not take int8")
     return elements.refusal(matmul.a, matmul.b)
 
 
@@ -115,9 +119,8 @@ def make_plan(matmul: Matmul, units: Sequence[Unit]) -> GpuPlan:
 
 def _suits_blocks(plan: GpuPlan) -> bool:
     """A block must be whole instructions if its sum is scaled, and else whole words."""
-    if plan.sums_blocks:
-        return (plan.block or 0) % (128 if plan.decoded is None else 32 if plan.interleaved else 16) == 0
-    return (plan.block or 0) % 8 == 0
+    instruction = 128 if plan.decoded is None else 32 if plan.matmul.b.element.group > 1 else 16
+    return plan.summed_block % instruction == 0 and (plan.block or 0) % 8 == 0
 
 
 def _blocks(matmul: Matmul) -> list[int]:

@@ -18,12 +18,12 @@ from scaledmm.formats.layouts import ceil_div
 from scaledmm.ir import control, vectors
 from scaledmm.ir.dispatch import Buffer, workgroup
 from scaledmm.ir.tensors import Size
-from scaledmm.ir.types import F32, I32
+from scaledmm.ir.types import F32, I16, I32
 from scaledmm.ir.values import Value, as_value, select
 from scaledmm.kernels import codecs
 from scaledmm.kernels.gpu import grids, threads
 from scaledmm.kernels.gpu.matmul import fragments
-from scaledmm.kernels.gpu.matmul.decoders import decoded_pairs, lead, times_block_scales
+from scaledmm.kernels.gpu.matmul.decoders import decoded_pairs, lead, six_bits_to_bytes, times_block_scales
 from scaledmm.kernels.gpu.matmul.operands import DeviceOperand, storage
 from scaledmm.kernels.gpu.matmul.plan import ScalePlacement
 from scaledmm.kernels.gpu.matmul.product import Product
@@ -35,7 +35,7 @@ _RUN, _LOAD_BYTES = 32, 16
 def build(product: Product) -> Value:
     plan, tile, unit, (m, n) = product.plan, product.tile, fragments.of(product.gpu), product.sizes
     # A block's sum must be whole before it is scaled, so one step of a warp stays within a block.
-    run = math.gcd(_RUN, plan.block // unit.groups) if plan.sums_blocks and plan.block else _RUN
+    run = math.gcd(_RUN, plan.summed_block // unit.groups)
     steps = plan.padded_k // (run * unit.groups)
     splits, tokens = product.splits(steps), unit.tokens if product.rows is Rows.ONE else tile.y
     block, terms = threads.Block(product.gpu, tile.warps), [x for x in product.terms() if splits == 1 or x.leads]
@@ -85,13 +85,15 @@ class _Side:
     scales: Buffer | None = None
 
     def words(self, row: Value, k: Value, count: int) -> list[Value]:
-        """`count` values from the `k`-th on."""
-        per_byte, width = self.of.operand.element.per_byte, self.of.elements.type.shape[1] or 0
-        at_once = min(count // per_byte, _LOAD_BYTES * 8 // self.elements.element.bits)
-        first = row * width + k // per_byte
-        loaded = [self.elements.load_aligned(first + i, at_once) for i in range(0, count // per_byte, at_once)]
-        words = [vectors.reinterpret(each, I32) for each in loaded]
-        return [vectors.lane(each, i) for each in words for i in range(vectors.lanes_of(each))]
+        """`count` values from the `k`-th on. Those of six bits come one to a byte."""
+        element, width = self.of.operand.element, self.of.elements.type.shape[1] or 0
+        size, first = element.stored_size(count), row * width + element.stored_size(k)
+        at_once = math.gcd(size, _LOAD_BYTES * 8 // self.elements.element.bits)
+        loaded = [self.elements.load_aligned(first + i, at_once) for i in range(0, size, at_once)]
+        part = I32 if at_once * self.elements.element.bits >= 32 else I16
+        parts = [vectors.reinterpret(each, part) for each in loaded]
+        found = [vectors.lane(each, i) for each in parts for i in range(vectors.lanes_of(each))]
+        return six_bits_to_bytes(found) if element.bits == 6 else found
 
     def stored_scale(self, row: Value, block: Value) -> tuple[Value, DType]:
         assert self.scales is not None and self.of.scales is not None and self.of.operand.scale is not None

@@ -86,7 +86,7 @@ def _kernel(plan: GpuPlan, few_rows: bool) -> str:
 def _fitted(tile: Tile, plan: GpuPlan, gpu: Gpu) -> Tile:
     per_byte, block = 1 if plan.decoded else plan.matmul.a.element.per_byte, plan.block or 1
     # A step stays within a block whose sum is scaled, or that does not divide it.
-    whole = block if plan.sums_blocks or (tile.depth % block and block % tile.depth) else plan.padded_k
+    whole = block if tile.depth % block and block % tile.depth else plan.summed_block
     depth = math.gcd(tile.depth, whole // per_byte, PROMOTE_EVERY if plan.promotes else 0)
     step_bytes = (tile.x + tile.y) * depth * (2 if plan.decoded else 1)
     room = (gpu.shared_kib - _RESERVED_KIB) * 1024 // step_bytes

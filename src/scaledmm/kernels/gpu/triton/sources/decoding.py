@@ -62,9 +62,11 @@ def decoded_tile(elements, scales, gains, rows, k, SIDE: tl.constexpr, PLAN: tl.
         values = _interleaved(elements, rows, k, K, TILE_K, SIDE.element, SIDE.pairs)
         if SIDE.scaling != "ELEMENTS":
             values *= _upper_half(gain) if values.dtype == tl.bfloat16 else gain
-    elif SIDE.per_byte == 2:
+    elif SIDE.bits == 4:
         pairs = tl.load(elements + rows[:, None] * (K // 2) + k // 2 + tl.arange(0, TILE_K // 2)[None, :])
         values = decode(tl.join(pairs & 15, pairs >> 4).reshape(rows.shape[0], TILE_K), SIDE.element, gain)
+    elif SIDE.bits == 6:
+        values = decode(_six_bit_codes(elements, rows, k, K, TILE_K), SIDE.element, gain)
     else:
         values = decode(tl.load(elements + rows[:, None] * K + k + tl.arange(0, TILE_K)[None, :]), SIDE.element, gain)
     if SIDE.scaling == "ELEMENTS":
@@ -88,6 +90,16 @@ def decoded_tile(elements, scales, gains, rows, k, SIDE: tl.constexpr, PLAN: tl.
 def _upper_half(values):
     """Of float32 values that are exact in bfloat16."""
     return (values.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def _six_bit_codes(elements, rows, k, K: tl.constexpr, TILE_K: tl.constexpr):
+    """Each in the low bits of a word. Sixteen lie in three words, as four groups of four."""
+    place = (rows[:, None] * (K // 16) + k // 16 + tl.arange(0, TILE_K // 16)[None, :]) * 3
+    words = elements.to(tl.pointer_type(tl.uint32)) + place
+    first, second, third = tl.load(words), tl.load(words + 1), tl.load(words + 2)
+    groups = tl.join(tl.join(first, second >> 16 | third << 16), tl.join(first >> 24 | second << 8, third >> 8))
+    return tl.join(tl.join(groups, groups >> 12), tl.join(groups >> 6, groups >> 18)).reshape(rows.shape[0], TILE_K)
 
 
 @triton.jit

@@ -62,7 +62,7 @@ def _tile_indices(x_rows, y_rows, TILE_X: tl.constexpr, TILE_Y: tl.constexpr):
 @triton.jit
 def _sums_of_bytes(x, y, start, stop, PLAN: tl.constexpr):
     """For operands that the matrix unit takes as they are."""
-    PER_BYTE: tl.constexpr = PLAN.x.per_byte
+    PER_BYTE: tl.constexpr = 8 // PLAN.x.bits
     depth = tl.arange(0, PLAN.tile_k // PER_BYTE)
     x_tile = x.elements + x.row[:, None] * (PLAN.k // PER_BYTE) + depth[None, :]
     y_tile = y.elements + y.row[None, :] * (PLAN.k // PER_BYTE) + depth[:, None]
