@@ -24,6 +24,8 @@ class Packing:
     # The first byte of a row's stored element, and of its scale for a block. None if `pack` does not keep their bits.
     element_at: Callable[[Value, Value], Value] | None = None
     scale_at: Callable[[Value, Value], Value] | None = None
+    # Where it recodes the elements: a row's stored byte, made again from the packed tensor.
+    restored: Callable[[Value, Value, Value], Value] | None = None
 
 
 class Rows(enum.Enum):

@@ -151,7 +151,7 @@ def test_a_tied_weight_is_stored_once_on_this_cpu(tmp_path):
 def test_every_format_is_read_from_the_panels_of_every_instruction_set(name, tmp_path):
     by_rows = [row for row in EVERY if row.scale.block_rows == 1]
     quantised = [Tied(formats.FP8_ROW, "compressed-tensors.fp8_row"), Tied(formats.NVFP4, formats.INT8_ACTIVATIONS)]
-    module = Each([Plain(), Tied(None), *quantised, *map(Tied, by_rows)])
+    module = Each([Plain(), Tied(None), *quantised, Tied(formats.MXFP6, formats.INT8_ACTIVATIONS), *map(Tied, by_rows)])
     is_native = cpu.host_features().issuperset(ISAS[name].needs.split())
     with forced(name if is_native else f"{name} emulated") as target:
         model = scaledmm.compile(module, (IDS, X), target=target)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -53,9 +54,12 @@ def _tie(program: Program, options: Options, operation: mlir.Operation, lookups:
         _read_unpacked(program, rows, b)
         _read_unpacked(program, scale_rows, scales)
     elif options.target.backend == "cpu" or packing.nbytes < _MOST_BYTES_ON_A_GPU:
+        weight = functools.partial(packed, program, matmul, given, packing)
         for reads, offset in (rows, packing.element_at), (scale_rows, packing.scale_at):
-            if offset:
-                _read_packed(reads, lambda: packed(program, matmul, given, packing), offset)
+            if offset and reads:
+                _read_packed(reads, weight, functools.partial(_bits_at, offset, reads[0].result.type.width))
+        if packing.restored:
+            _read_packed(rows, weight, packing.restored)
 
 
 def _take_reads(
@@ -84,16 +88,20 @@ def _read_unpacked(program: Program, reads: Sequence[mlir.Operation], name: str)
 
 
 def _read_packed(
-    reads: Sequence[mlir.Operation], weight: Callable[[], Value], offset: Callable[[Value, Value], Value]
+    reads: Sequence[mlir.Operation], weight: Callable[[], Value], bits: Callable[[Value, Value, Value], Value]
 ) -> None:
     for read in reads:
         table, row, column = operands(read)
         with before(_weight_of(read)):
             stored = weight()
         with before(read):
-            start, word = offset(row, column), Type(f"i{table.type.element.bits}")
-            first, *rest = (tensors.extract(stored, start + i).to(word) << 8 * i for i in range(word.bits // 8))
-            replace(read, [sum(rest, first).bitcast(table.type.element)])
+            replace(read, [bits(stored, row, column).bitcast(table.type.element)])
+
+
+def _bits_at(offset: Callable[[Value, Value], Value], bits: int, stored: Value, row: Value, column: Value) -> Value:
+    start, word = offset(row, column), Type(f"i{bits}")
+    first, *rest = (tensors.extract(stored, start + i).to(word) << 8 * i for i in range(bits // 8))
+    return sum(rest, first)
 
 
 def _weight_of(read: mlir.Operation) -> mlir.Operation:

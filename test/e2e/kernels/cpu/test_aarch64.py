@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.calls import E8M0, Matmuls, assert_within_bound, draw
-from support.cpu_kernels import kernels_of
 from support import mx_layers
+from support.calls import E8M0, Matmuls, assert_within_bound, draw
 from support.checkpoints import error
+from support.cpu_kernels import kernels_of
 
 import scaledmm
 
@@ -64,7 +64,9 @@ def test_kernels_equal_the_reference(tmp_path, target, cpu, kernel, recipes):
 @pytest.mark.parametrize(("target", "cpu"), [("cpu:aarch64", "neoverse-n1"), ("cpu:aarch64-i8mm", "max")])
 def test_mxint8_and_mxfp6(tmp_path, target, cpu):
     module = mx_layers.Each(mx_layers.linear(recipe, 21, 300) for recipe in ("mxint8", "mxfp6a8"))
-    model = scaledmm.compile(module, (torch.ones(4, 300),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), target=target)
+    model = scaledmm.compile(
+        module, (torch.ones(4, 300),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), target=target
+    )
     assert all("int8, fused quantiser" in kernel for kernel in kernels_of(model))
     model.save(tmp_path / "model")
     for x in torch.randn(1, 300), torch.randn(15, 300):

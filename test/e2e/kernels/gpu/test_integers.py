@@ -53,6 +53,8 @@ def test_each_recipe_equals_eager(target, layers, tmp_path):
     made = build(tmp_path, program, target)
     assert not any("portable" in label or "float32" in label for label in made.labels()), made.labels()
     assert layers == "experts" or not any("pass of its own" in label for label in made.labels())
-    for results, expected in zip(simulation.run(made.folder, [(x,) for x in batches], target).results, wanted, strict=True):
+    for results, expected in zip(
+        simulation.run(made.folder, [(x,) for x in batches], target).results, wanted, strict=True
+    ):
         for got, eager in zip(results, expected, strict=True):
             assert error(simulation.as_tensor(got, eager.dtype), eager) < (1e-6 if eager.itemsize == 4 else 2**-8)

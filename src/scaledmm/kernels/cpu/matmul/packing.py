@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 
@@ -31,9 +32,22 @@ def ahead_of_time(plan: CpuPlan) -> Packing:
     name += ".recoded" * (plan.decoder.codes != tuple(sorted(plan.decoder.codes)))
     outer = outer_scale(plan.matmul.b)
     keeps_scales = outer is None or (outer.dtype == dtypes.F32 and not plan.decoder.missed)
-    element_at = None if plan.decoder.codes else functools.partial(_element_at, plan)
-    places = element_at, functools.partial(_scale_at, plan) if keeps_scales else None
-    return Packing(name, plan.packed_bytes, functools.partial(_pack, plan), *places)
+    scale_at = functools.partial(_scale_at, plan) if keeps_scales else None
+    packing = Packing(name, plan.packed_bytes, functools.partial(_pack, plan), scale_at=scale_at)
+    if plan.decoder.codes:
+        return replace(packing, restored=functools.partial(_restored, plan))
+    return replace(packing, element_at=functools.partial(_element_at, plan))
+
+
+def _restored(plan: CpuPlan, packed: Value, row: Value, column: Value) -> Value:
+    def code(k: Value) -> Value:
+        start = plan.strip_at(row // plan.panel, k // plan.strip_depth) + row % plan.panel * 4
+        return six_bits.original(packed, start, plan.panel * 4, k % plan.strip_depth, plan.decoder.codes)
+
+    if plan.matmul.b.element.group == 1:
+        return code(column).to(I8)
+    first, skipped = column * 8 // 6, (column * 8 % 6).to(I32)
+    return ((code(first) | code(first + 1) << 6) >> skipped).to(I8)
 
 
 def _element_at(plan: CpuPlan, row: Value, column: Value) -> Value:
@@ -120,7 +134,9 @@ def _pack_elements(plan: CpuPlan, elements: Buffer, packed: Buffer, nans: Buffer
     starts = [_column(plan, first + column) * length for column in range(side)]
 
     def read(start: Value, strip: Value) -> Value:
-        stored = load_padded(elements, start, element.stored_size(strip * depth), element.stored_size(side * depth), length)
+        stored = load_padded(
+            elements, start, element.stored_size(strip * depth), element.stored_size(side * depth), length
+        )
         return stored if element == element.in_tosa else unpacked(stored, element)
 
     def store(strip: Value, units: Value) -> None:

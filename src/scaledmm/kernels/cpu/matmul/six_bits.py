@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from scaledmm.core.weights import Array
-from scaledmm.ir import vectors
-from scaledmm.ir.types import I8, I16
-from scaledmm.ir.values import Value
+from scaledmm.ir import tensors, vectors
+from scaledmm.ir.types import I8, I16, I32, I64
+from scaledmm.ir.values import Value, constant, select
 
 UNIT, ORDER = 12, tuple(range(16))
 _STEP = 4  # what the high bits count in, as `fields` leaves them
@@ -31,6 +31,19 @@ def fields(strip: Value) -> list[tuple[Value, Value]]:
     first, second, third = (word.bitcast(I16) for word in vectors.split(strip, vectors.lanes_of(strip) // 3))
     lows, highs = (first, first >> 4, second, second >> 4), (third << 2, third, third >> 2, third >> 4)
     return [(low.bitcast(I8), high.bitcast(I8) & 3 * _STEP) for low, high in zip(lows, highs, strict=True)]
+
+
+def original(packed: Value, start: Value, stride: int, index: Value, codes: Sequence[int]) -> Value:
+    """The code that one of a column's sixteen had before it became one of `codes`. Its words lie `stride` apart."""
+
+    def field(word: Value | int, shift: Value) -> Value:
+        return tensors.extract(packed, start + index % 4 + word * stride).to(I32) >> shift.to(I32)
+
+    stored = field(index // 8, index // 4 % 2 * 4) & 15 | (field(2, index // 4 * 2) & 3) << 4
+    inverse, eight = bytes(codes.index(code) if code in codes else 0 for code in range(64)), constant(0, I64)
+    for first in range(0, 64, 8):  # the table is in constants, as this runs inside the loop of a lookup
+        eight = select(stored >= first, int.from_bytes(inverse[first : first + 8], "little"), eight)
+    return (eight >> (stored % 8 * 8).to(I64)).to(I32) & 63
 
 
 def as_sums(values: Sequence[int]) -> tuple[list[int], tuple[int, ...]]:
