@@ -122,7 +122,7 @@ def _quantised(assembly: Assembly, calibration: Mapping[str, Lazy]) -> dict[str,
     ranges: dict[str, list[Lazy]] = defaultdict(list)  # of the inputs of each linear, over a layer's experts
     for name, layer in assembly.ordinary.items():
         if conversion := layer.conversion:
-            given, plain = calibration if layer.is_calibrated else {}, dataclasses.replace(conversion, rule=None)
+            given, plain = calibration if layer.is_calibrated else {}, conversion.weight_only
             tensors = linears.quantised(layer.weight, name, plain, given).tensors
             if conversion.takes_calibration:
                 if not given:

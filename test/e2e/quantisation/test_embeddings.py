@@ -89,6 +89,19 @@ def test_compiled_with_dynamic_sizes_and_checked_ids(rows):
             model(torch.tensor([[0, bad]]))
 
 
+@pytest.mark.exhaustive
+def test_on_an_amd_gpu(tmp_path):
+    module, tables = lookups(40)
+    made = build(tmp_path, torch.export.export(module, (IDS,)), "rocm:gfx942")
+    assert_rows(simulation.run(made.folder, [(IDS,)], "rocm:gfx942").results[0], tables, IDS)
+
+
+@pytest.mark.exhaustive
+def test_on_vulkan(vulkan):
+    module, tables = lookups(40, [formats.NVFP4, formats.MXFP6, formats.MXINT8])
+    assert_rows(scaledmm.compile(module, (IDS,), target="vulkan")(IDS), tables, IDS)
+
+
 def test_as_tosa_in_the_reference_model(tmp_path):
     module, tables = lookups(40)
     scaledmm.save_program(torch.export.export(module, (IDS,)), tmp_path / "model.pt2")

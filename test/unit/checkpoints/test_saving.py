@@ -167,7 +167,7 @@ def test_a_bfloat16_checkpoint_runs_in_transformers_as_it_is_loaded(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["nvfp4a8"], "no nvfp4a8; write nvfp4a16, which has the same weights, and load it with --activations int8"),
+        (["nvfp4a8"], "no nvfp4a8; write nvfp4a16, whose weights are alike, and load it with --activations int8"),
         (["fp8", "--layer", "*.o_proj=mxfp4a8"], "no mxfp4a8; write mxfp4a16"),
         (["mxint8a8"], "no mxint8a8; it has fp8, mxfp8, mxfp4, nvfp4, mxfp4a16 and nvfp4a16"),
         (["nvfp4"], "add --calibration self, or write nvfp4a16"),

@@ -47,7 +47,7 @@ def require_recipe(recipe: str, is_calibrated: bool) -> None:
     conversion, known = CONVERSIONS[recipe], {name: each for name, each in CONVERSIONS.items() if _row_of(each)}
     alike = next((name for name, each in known.items() if each.format == conversion.format and not each.rule), None)
     if recipe not in known:
-        cure = f"write {alike}, which has the same weights, and load it with --activations int8"
+        cure = f"write {alike}, whose weights are alike, and load it with --activations int8"
         raise UnsupportedProgramError(
             f"compressed-tensors has no {recipe}; {cure if alike else f'it has {_listed(list(known))}'}"
         )

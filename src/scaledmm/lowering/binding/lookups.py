@@ -37,9 +37,9 @@ def tie_lookups(program: Program, options: Options) -> None:
 
 def _tie(program: Program, options: Options, operation: mlir.Operation, lookups: _Lookups) -> None:
     matmul, given = dialect.description_of(operation), dialect.arguments_of(operation)
-    if not matmul.b.constant or matmul.is_empty:
+    b = dialect.weight_name(given[Role.B]) or ""
+    if not matmul.b.constant or matmul.is_empty or b not in program.weights:
         return
-    b = str(dialect.weight_name(given[Role.B]))
     # What is folded from a weight keeps its name before a slash, so no other weight has to be loaded and compared.
     relatives = [name for name in lookups if name.partition("/")[0] == b.partition("/")[0]]
     rows = _take_reads(program, lookups, relatives, b, program.weights[b].shape)
