@@ -182,6 +182,7 @@ def test_what_the_format_lacks_is_refused(arguments, message, llama, tmp_path, c
 @pytest.mark.parametrize(
     ("kind", "settings", "cure"), [("gpt_oss", {}, "*.experts"), ("llama", {"intermediate_size": 40}, "*.down_proj")]
 )
+@pytest.mark.exhaustive
 def test_a_layer_that_cannot_be_stored_is_refused_with_a_cure_that_works(kind, settings, cure, tmp_path, capsys):
     source, output = tmp_path / "source", tmp_path / "out"
     saved_model(kind, source, **settings | {"head_dim": 16})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from scaledmm.formats.dtypes import BOOL, F32, I32, I64, U8, DType
+from scaledmm.ir import tosa
 from scaledmm.ir.values import Value, emit
 from scaledmm.kernels.tosa.arithmetic import Numbers
 from scaledmm.kernels.tosa.body import rounded
@@ -56,4 +57,5 @@ def _nearest_float(x: Numbers) -> Numbers:
 
 
 def shifted_right(x: Numbers, count: Numbers | int) -> Numbers:
-    return Numbers(emit("tosa.arithmetic_right_shift", [x.value, x.like(count).value], x.value.type, round=False))
+    given = [x.value, x.like(count).value]
+    return Numbers(emit("tosa.arithmetic_right_shift", given, tosa.broadcast_type(*given), round=False))
