@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +28,7 @@ class _Pair:
 
 
 _NV = _Pair("BlockWise1x16", scales.per_1x16, scales.per_1x16, (FP4,), (0, 1, 4))
+_PACKED = _Pair("BlockWise1x128", scales.per_packed_1x128, scales.per_packed_1x128, FP8, (3,))
 _PAIRS: dict[tuple[tuple[int, ...], tuple[int, ...]], _Pair] = {
     ((0,), (0,)): _Pair("TensorWise", scales.per_tensor, scales.per_tensor),
     ((1,), (1,)): _Pair("RowWise", scales.per_row, scales.per_column),
@@ -55,7 +57,7 @@ def read_v2(
 ) -> Product:
     """Takes the arguments of `aten._scaled_mm_v2`."""
     _check_operands(a, b, contraction_dim)
-    pair = _pair(recipe_a, recipe_b)
+    pair = _pair(recipe_a, recipe_b, [*swizzle_a, *swizzle_b])
     for name, given in (("scale_a", scale_a), ("scale_b", scale_b)):
         if len(given) != len(recipe_a) or not all(isinstance(scale, Tensor) for scale in given):
             raise InvalidProgramError(f"{name} must hold one tensor for each entry of its recipe, {len(recipe_a)} here")
@@ -94,6 +96,15 @@ def read_v1(
                 "PyTorch's kernels disagree on scale_result; scale a high-precision result yourself"
             )
     return replace(product, bias=bias)
+
+
+def scaled_addmm(addend: Tensor, *call: Any, beta: float = 1, alpha: float = 1, use_fast_accum: bool = False) -> Tensor:
+    """Takes the arguments of `aten._scaled_addmm`: after the first, eight of `_scaled_mm_v2`, and `contraction_dim`."""
+    arguments: list[Any] = [*call[:8], None, torch.float32, *call[8:]]
+    product = read_v2(*arguments).result()
+    if addend.shape != product.shape or addend.dtype not in floats.HIGH_PRECISION:
+        raise InvalidProgramError(f"the input must be {list(product.shape)} in float32, bfloat16 or float16")
+    return (alpha * product.double() + (beta * addend.double() if beta else 0)).to(addend.dtype)
 
 
 def _v1_swizzle(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, v1_scales: str | None) -> int:
@@ -151,7 +162,9 @@ def _check_operands(a: Tensor, b: Tensor, contraction_dim: Sequence[int]) -> Non
         raise UnsupportedProgramError(f"no kernel honours contraction_dim {list(axes)}; transpose the operands instead")
 
 
-def _pair(recipe_a: Sequence[int], recipe_b: Sequence[int]) -> _Pair:
+def _pair(recipe_a: Sequence[int], recipe_b: Sequence[int], swizzles: list[int]) -> _Pair:
+    if [*recipe_a, *recipe_b] == [4, 4] and swizzles == [3, 3]:
+        return _PACKED
     pair = _PAIRS.get((tuple(recipe_a), tuple(recipe_b)))
     if pair is None:
         known = "; ".join(pair.name for pair in _PAIRS.values())

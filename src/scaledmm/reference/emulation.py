@@ -15,7 +15,7 @@ import torch
 
 from scaledmm import patches
 from scaledmm.core.options import check_v1_scales
-from scaledmm.reference import eager, grouped_contract
+from scaledmm.reference import contract, eager, grouped_contract
 
 
 class _Override:
@@ -53,6 +53,9 @@ class _Override:
                 library.impl(op.overloadpacket.out, functools.partial(self._run_into, op), "CPU", allow_override=True)
             for op, kernel in grouped_contract.KERNELS.items():
                 library.impl(op, kernel, "CPU", allow_override=True)
+            if hasattr(torch.ops.aten, "_scaled_addmm"):  # newer than torch 2.14
+                library.impl("_scaled_addmm", contract.scaled_addmm, "CPU", allow_override=True)
+                library.impl("_scaled_addmm_", _scaled_addmm_in_place, "CPU", allow_override=True)
         self._library.enter_context(patches.torchao_without_a_gpu())
 
     def _run(self, op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -68,6 +71,10 @@ class _Override:
 
 
 _OVERRIDE = _Override()
+
+
+def _scaled_addmm_in_place(addend: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return addend.copy_(contract.scaled_addmm(addend, *args, **kwargs))
 
 
 def _is_called_by_torchao() -> bool:

@@ -75,6 +75,10 @@ def per_1x32(side: ScaledOperand) -> Factor:
     return _laid_out(side, floats.E8M0, 32)
 
 
+def per_packed_1x128(side: ScaledOperand) -> Factor:
+    return _laid_out(side, floats.E8M0, 128)
+
+
 def per_1x16(side: ScaledOperand) -> Factor:
     return _laid_out(side, torch.float8_e4m3fn, 16)
 

@@ -16,6 +16,7 @@ from scaledmm.verifiers.hints import sizes_text
 from scaledmm.verifiers.rules import Faults, element_name, pair_of, scales_of
 
 _RECIPES = [(recipes.ROW_WISE,), (recipes.BLOCK_1X32,), (recipes.BLOCK_1X16, recipes.TENSOR_WISE)]
+_NEWER = (recipes.TENSOR_WISE, recipes.BLOCK_1X128, recipes.BLOCK_128X128)
 _FORMS = {
     "M": "[M, K] by [G, K, N]",
     "N": "[G, M, K] by [K, N]",
@@ -76,7 +77,9 @@ def _listed_pair(site: GroupedSite) -> Faults:
     if not _has_listed_pair(site):
         given = " and ".join(f"recipe_{side.name} = {rules.recipe_text(side.recipe)}" for side in site.call.sides)
         choices = " or ".join(f"[{', '.join(level.name for level in levels)}]" for levels in _RECIPES)
-        yield f"{given} are not a pair that a grouped matmul has. Both must be {choices}"
+        is_newer = pair is not None and pair.a[0] in _NEWER
+        note = ". PyTorch 2.16 adds this pair on CUDA, but scaledmm does not compile it" if is_newer else ""
+        yield f"{given} are not a pair that a grouped matmul has. Both must be {choices}{note}"
     elif pair and pair.a[0].swizzles and site.cut in ("N", "none"):
         yield f"{_FORMS[site.cut]} takes only RowWise scales; {pair.a[0].name} needs an a of rank 2"
 

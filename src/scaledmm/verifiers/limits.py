@@ -7,7 +7,15 @@ from collections.abc import Callable, Iterator
 from scaledmm.formats import dtypes, recipes
 from scaledmm.formats.scale_shapes import Extent, ScaleShape, shape_text
 from scaledmm.importer.dialect.call_sites import Site, Tensor
-from scaledmm.verifiers.rules import Faults, element_name, has_listed_elements, pair_of, scales_of, swizzle_name
+from scaledmm.verifiers.rules import (
+    Faults,
+    element_name,
+    has_listed_elements,
+    pair_of,
+    scales_of,
+    swizzle_name,
+    takes_other_scales,
+)
 
 _RESULT_ELEMENTS = {dtype.mlir for dtype in (*dtypes.HIGH_PRECISION, *dtypes.FP8)}
 
@@ -64,7 +72,12 @@ def _other_swizzle(site: Site) -> Faults:
         return
     if not pair.a[0].swizzles:
         swizzles = [swizzle for side in site.sides for swizzle in side.swizzle or () if swizzle]
-        if swizzles:
+        if swizzles and takes_other_scales(site):
+            yield (
+                "BlockWise1x128 with SWIZZLE_MN_K4 is taken only from an exported program, with FP8 operands, "
+                "float8_e8m0fnu scales and static sizes; otherwise repeat each scale four times for BlockWise1x32"
+            )
+        elif swizzles:
             yield f"{pair.a[0].name} scales have no layout {swizzle_name(swizzles[0])} here; pass NO_SWIZZLE"
     elif (swizzle := site.a.first_swizzle) is not None and swizzle not in recipes.SWIZZLE_LAYOUTS:
         yield f"the layout of {swizzle_name(swizzle)} is not known; pass the scales in another layout"

@@ -149,15 +149,15 @@ def _swizzles(site: Site) -> Faults:
         yield f"both sides must name one layout, but swizzle_a is {named['a']} and swizzle_b is {named['b']}{note}"
 
 
-def _takes_other_scales(site: Site) -> bool:
-    """cuBLASLt's 1x128 blocks under SWIZZLE_MN_K4 have E8M0 scales. They are U7 whatever their scales are."""
+def takes_other_scales(site: Site) -> bool:
+    """cuBLASLt's 1x128 blocks under SWIZZLE_MN_K4 have E8M0 scales. Any that the importer leaves are U7."""
     return all(side.recipe == (recipes.BLOCK_1X128.number,) and side.first_swizzle in (3, None) for side in site.sides)
 
 
 def _scale_dtypes(site: Site) -> Faults:
     for _, name, scale, scaling in scales_of(site):
         dtype = scaling.scale.dtype
-        if scale.element not in (None, dtype.mlir) and not _takes_other_scales(site):
+        if scale.element not in (None, dtype.mlir) and not takes_other_scales(site):
             suggestion = f"; view the bytes as {dtype.name}" if dtype.low_precision and scale.dtype is dtypes.U8 else ""
             yield f"{name} must be {dtype.name} for {scaling.name}, but it is {scale.dtype_name}{suggestion}"
 
@@ -171,7 +171,7 @@ def _single_scales(site: Site) -> Faults:
 
 
 def _scale_sizes(site: Site) -> Faults:
-    if _takes_other_scales(site) or any(_swizzles(site)) or (site.is_v1 and not has_listed_elements(site)):
+    if takes_other_scales(site) or any(_swizzles(site)) or (site.is_v1 and not has_listed_elements(site)):
         return
     for side, name, tensor, scaling in scales_of(site):
         scale = scaling.laid_out(side.first_swizzle)

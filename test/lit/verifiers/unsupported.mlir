@@ -147,7 +147,7 @@ func.func @e8m0_scales_of_128_blocks(%a: !torch.vtensor<[64,384],f8E4M3FN>, %b: 
   %int15 = torch.constant.int 15
   %ints = torch.prim.ListConstruct : () -> !torch.list<int>
   %false = torch.constant.bool false
-  // expected-error @below {{U7: BlockWise1x128 scales have no layout SWIZZLE_MN_K4}}
+  // expected-error @below {{U7: BlockWise1x128 with SWIZZLE_MN_K4 is taken only from an exported program}}
   %0 = torch.aten._scaled_mm_v2 %a, %b, %scale_a, %ints_4, %ints_3, %scale_b, %ints_4, %ints_3, %none, %int15, %ints, %false : !torch.vtensor<[64,384],f8E4M3FN>, !torch.vtensor<[384,32],f8E4M3FN>, !torch.list<vtensor>, !torch.list<int>, !torch.list<int>, !torch.list<vtensor>, !torch.list<int>, !torch.list<int>, !torch.none, !torch.int, !torch.list<int>, !torch.bool -> !torch.vtensor<[64,32],bf16>
   return %0 : !torch.vtensor<[64,32],bf16>
 }

@@ -14,6 +14,7 @@ from scaledmm.formats.dtypes import E4M3, F32, SCALAR_TYPES
 from scaledmm.importer.graphs.editing import Inserter, aten, example, named_arguments
 from scaledmm.importer.graphs.origins import origin_of
 from scaledmm.importer.graphs.trace import Trace
+from scaledmm.importer.rewrites import relatives
 
 # PyTorch would decompose these into ops that torch-mlir lacks too. lowering.torch has them as they are.
 _KEPT = (aten.bitwise_left_shift, aten.bitwise_right_shift)
@@ -94,8 +95,10 @@ def _block_maxima(insert: Inserter, x: Node, blocks: list[Node | int]) -> Node:
     return x
 
 
-# By name, since torchao may not be installed.
+# By name, since torchao may not be installed, and not every torch has each op.
 _REWRITES: dict[str, Callable[[Inserter, dict[str, Any]], Node | None]] = {
+    "aten._scaled_addmm.default": relatives.scaled_addmm,
+    "aten._scaled_mm_v2.default": relatives.packed_1x128,
     "aten.index.Tensor": _masked_selection,
     "aten.index_put.default": _masked_assignment,
     "torchao.choose_scale_float8.default": _float8_scale,
