@@ -18,6 +18,7 @@ _EXTENSIONS = {
     **{dtype.extension: f"x{dtype.tosa}>" for dtype in tosa.ORDINARY_FP8},
     "int64": "xi64",
     "mxfp": r"_block_scaled|x(f4|f6|f8E8M0|!tosa\.mxint8)",
+    "mxfp_conv": "conv2d_block_scaled",
     "shape": r"tosa\.dim|(?<!const)_shape",
     "controlflow": "cond_if|while_loop",
     "variable": r"tosa\.variable",

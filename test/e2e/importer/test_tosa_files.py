@@ -11,10 +11,13 @@ from scaledmm.importer.tosa import arm_tools
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
-    """By Arm's translator alone, which gives MXINT8 back as `mxi8`."""
+    """By Arm's translator alone, which gives MXINT8 back as `mxi8`. It names the older release that ExecuTorch uses."""
     graph, file = Graph(), tmp_path_factory.mktemp("tosa") / "graph.tosa"
     expected = [graph.matmul(graph.operand(e, 1, 3), graph.operand(e, 1, 5, constant=True)) for e in (FP4, MXINT8)]
     arm_tools.call("tosa-translate", "--serialize", "-o", file, text=graph.text())
+    data, (ours, older) = file.read_bytes(), (np.int32([2026, month]).tobytes() for month in (11, 5))
+    assert ours in data
+    file.write_bytes(data.replace(ours, older))
     arrays = [array if array.dtype == np.int8 else array.view(np.uint8) for array in graph.arrays]
     return file, arrays, expected
 

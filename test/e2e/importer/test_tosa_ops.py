@@ -16,7 +16,11 @@ MODES = [f"nan_mode = #tosa.nan_mode<{mode}>" for mode in ("PROPAGATE", "IGNORE"
 LAST_PLACE = {"f32": 2.0**-23, "f16": 2.0**-10, "bf16": 2.0**-7}
 WINDOW = "kernel = array<i64: 3, 2>, stride = array<i64: 2, 1>, pad = array<i64: 1, 1, 0, 1>"
 # test_tosa.py has these.
-BLOCK_SCALED = "cast_from_block_scaled cast_to_block_scaled matmul_t matmul_t_block_scaled reshape_block_scaled"
+BLOCK_SCALED = """cast_from_block_scaled cast_to_block_scaled conv2d_block_scaled matmul_t matmul_t_block_scaled
+    reshape_block_scaled row_gather row_gather_block_scaled"""
+# The exporter's tests of state and of dynamic sizes read these back.
+READ_BACK = """variable variable_read variable_write
+    add_shape sub_shape mul_shape div_floor_shape div_ceil_shape mod_shape max_shape min_shape"""
 
 
 class Cases(Graph):
@@ -305,7 +309,7 @@ def test_control_flow_and_shapes(tmp_path):
 
 def test_every_op_of_the_table_has_a_case():
     texts = [CONTROL_FLOW, *(built(group, False).text() for group in ("floats", "integers", "casts and moves"))]
-    tested = {*re.findall(r'"tosa\.(\w+)"', "".join(texts)), *BLOCK_SCALED.split()}
+    tested = {*re.findall(r'"tosa\.(\w+)"', "".join(texts)), *BLOCK_SCALED.split(), *READ_BACK.split()}
     assert {f"tosa.{name}" for name in tested} == set(ATTRIBUTES)
 
 

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
-from scaledmm.importer.tosa import matmuls, planes, state
+from scaledmm.importer.tosa import convolutions, matmuls, planes, state
 from scaledmm.importer.tosa.constants import Constants
 from scaledmm.importer.tosa.inlining import inline_tosa_functions
 from scaledmm.ir import dialect, tosa, tosa_checksums
@@ -39,6 +39,8 @@ def describe_tosa_calls(program: Program) -> None:
     tosa.erase_dead(program)
     for operation in program.operations("tosa.matmul_t_block_scaled", "tosa.matmul_t"):
         matmuls.describe(operation, constants)
+    for operation in program.operations(convolutions.NAME):
+        convolutions.describe(operation, constants)
     planes.split_users(program)
     state.declare_variables(program)
     constants.hoist()

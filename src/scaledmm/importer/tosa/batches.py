@@ -32,6 +32,11 @@ class Batches:
 def replace_by_calls(
     operation: mlir.Operation, matmul: Matmul, given: Mapping[Role, Batches], constants: Constants
 ) -> None:
+    replace(operation, [tosa.as_result(product(operation, matmul, given, constants), operation.result)])
+
+
+def product(operation: mlir.Operation, matmul: Matmul, given: Mapping[Role, Batches], constants: Constants) -> Value:
+    """[batch, M, N], of its stored type."""
     a, b = given[Role.A].value, given[Role.B].value
     assert a is not None and b is not None
     count, b_count = tensors.dim(a, 0), tensors.dim(b, 0)
@@ -55,7 +60,7 @@ def replace_by_calls(
                 (result,) = add_batch(index, result)
         else:
             (result,) = control.loop(0, count, 1, add_batch, [result])
-    replace(operation, [tosa.as_result(result, operation.result)])
+    return result
 
 
 def _call(matmul: Matmul, arguments: Mapping[Role, Value]) -> Value:

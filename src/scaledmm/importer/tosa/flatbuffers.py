@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import tempfile
 from pathlib import Path
 
 from scaledmm.core import documents
@@ -33,21 +34,26 @@ def is_flatbuffer(start: bytes) -> bool:
     return start[4:8] == _IDENTIFIER
 
 
-def as_text(file: Path) -> str:
+def as_text(file: Path, *flags: str) -> str:
+    """In generic form. It goes through a file, since the translator prints a note on what an older one wrote."""
     with documents.open_file(file) as opened:
         if not is_flatbuffer(opened.read(8)):
             raise InputError(f"{file} is not serialised TOSA; if it is MLIR text, name it {file.stem}.mlir")
-    flags = "--deserialize", "--mlir-print-op-generic", "--mlir-print-debuginfo"
-    try:
-        return arm_tools.call("tosa-translate", *flags, file.absolute())
-    except CompilerError as error:
-        cause = "it is damaged, or of a version of TOSA that tosa-tools does not read"
-        raise InputError(f"cannot read {file}: {cause}; write it again.\n{error}") from None
+    with tempfile.TemporaryDirectory(prefix="scaledmm-") as folder:
+        text = Path(folder, "graph.mlir")
+        try:
+            arm_tools.call(
+                "tosa-translate", "--deserialize", "--mlir-print-op-generic", *flags, file.absolute(), "-o", text
+            )
+        except CompilerError as error:
+            cause = "it is damaged, or of a version of TOSA that tosa-tools does not read"
+            raise InputError(f"cannot read {file}: {cause}; write it again.\n{error}") from None
+        return text.read_text(encoding="utf-8")
 
 
 def read(file: Path) -> Program:
     """An op has no line in such a file, so messages give its number instead."""
-    program = mlir_text.parse(as_text(file), str(file))
+    program = mlir_text.parse(as_text(file, "--mlir-print-debuginfo"), str(file))
     with program.editing():
         for number, operation in enumerate(tosa.operations(program), 1):
             if carried := _carried(operation.location):
@@ -63,7 +69,7 @@ def write(text: str, file: Path) -> None:
     program = mlir_text.parse(text, str(file))
     if len(names := list(program.definitions())) > 1:
         raise UnsupportedProgramError(
-            f"a {SUFFIX} file holds one function, and this module has {len(names)}; give --function, or name an .mlir file"
+            f"a {SUFFIX} file holds one function, not {len(names)}; give --function, or name an .mlir file"
         )
     with program.editing():
         unknown = mlir.Location.unknown()

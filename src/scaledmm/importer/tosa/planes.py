@@ -17,6 +17,9 @@ _TYPE_FIRST = re.compile(r"values = dense<tensor<.*?> : (?P<body>.*)>}>", re.DOT
 _TYPE_LAST = re.compile(r"values = dense<(?P<body>.*?)> : tensor<", re.DOTALL)
 _SCALES = re.compile(r"!tosa\.block_scaled<[^{}>]*, \{(?P<scales>[^}]*)\}>")
 
+# Each op on block-scaled tensors, and the one that does the same to their planes.
+_ON_PLANES = {"tosa.reshape": "tosa.reshape_block_scaled", "tosa.row_gather": "tosa.row_gather_block_scaled"}
+
 
 def planes(value: Value) -> list[Value]:
     """After `split_producers`: the elements and the scales of a block-scaled tensor, or any other tensor alone."""
@@ -33,7 +36,7 @@ def split_producers(program: Program) -> None:
     for function in program.operations("func.func"):
         if len(function.regions[0].blocks):
             _split_arguments(function.regions[0].blocks[0])
-    for operation in program.operations("tosa.const", "tosa.cast", "tosa.reshape", "tosa.identity"):
+    for operation in program.operations("tosa.const", "tosa.cast", "tosa.identity", *_ON_PLANES):
         type = Type.of(operation.result.type)
         with before(operation):
             if tosa.block_element(type):
@@ -52,8 +55,7 @@ def split_users(program: Program) -> None:
         found = [plane for value in given for plane in planes(value)]
         with before(operation):
             if operation.name == "tosa.cast":
-                result = emit("tosa.cast_from_block_scaled", found, operation.result.type, **tosa.block_size())
-                replace(operation, [result])
+                replace(operation, [_cast_from(found, Type.of(operation.result.type))])
             else:
                 create("func.return", found)
                 _set_signature(operation.parent, results=[value.raw.type for value in found])
@@ -64,8 +66,14 @@ def split_users(program: Program) -> None:
             raise _refusal(operation)
 
 
+def _cast_from(planes: list[Value], type: Type) -> Value:
+    """float32 holds every value that a narrower type can round to, so the result is rounded once."""
+    values = tosa.cast_from_block_scaled(*planes)
+    return values if values.type == type else emit("tosa.cast", [values], type)
+
+
 def _refusal(operation: mlir.Operation) -> UnsupportedProgramError:
-    reason = f"{operation.name} has no lowering on block-scaled tensors; tosa.matmul_t, tosa.reshape and tosa.cast do"
+    reason = f"{operation.name} has no lowering on block-scaled tensors; cast them to f32 first"
     return UnsupportedProgramError(Diagnostic(origin(operation), reason))
 
 
@@ -112,7 +120,9 @@ def _made_planes(operation: mlir.Operation, type: Type) -> list[Value]:
         return planes(source)
     if operation.name == "tosa.cast" and tosa.block_element(source.type):
         source = tosa.cast_from_block_scaled(*planes(source))
-    name = "tosa.cast_to_block_scaled" if operation.name == "tosa.cast" else "tosa.reshape_block_scaled"
+    elif operation.name == "tosa.cast" and tosa.dtype_of(source.type) in (dtypes.F16, *tosa.ORDINARY_FP8):
+        source = tosa.cast(source, dtypes.F32)
+    name = _ON_PLANES.get(operation.name, "tosa.cast_to_block_scaled")
     return [Value(result) for result in create(name, [*planes(source), *rest], types, **tosa.block_size()).results]
 
 

@@ -37,13 +37,15 @@ def _matmul_t_block_scaled(operation: mlir.Operation, target: Target) -> list[Va
 
 def _matmul_t(operation: mlir.Operation, target: Target) -> list[Value] | None:
     a, b, *_ = operands(operation)
-    return _product(_Factor(a), _Factor(b), operation, target) if _is_narrow_or_wide(operation) else None
+    if not _is_narrow_or_wide(operation):
+        return _unconverted_product(operation, "nk") if all(tosa.stored(x) is x for x in (a, b)) else None
+    return _product(_Factor(a), _Factor(b), operation, target)
 
 
 def _matmul(operation: mlir.Operation, target: Target) -> list[Value] | None:
     a, b, *_ = operands(operation)
     if not _is_narrow_or_wide(operation):
-        return _unconverted_product(operation) if all(tosa.stored(x) is x for x in (a, b)) else None
+        return _unconverted_product(operation, "kn") if all(tosa.stored(x) is x for x in (a, b)) else None
     if is_ours(operation) and (transpose := producer(b, "tosa.transpose")) is not None:
         return _product(_undone(a), _undone(operands(transpose)[0]), operation, target)
     raw = tosa.stored(b)
@@ -52,10 +54,11 @@ def _matmul(operation: mlir.Operation, target: Target) -> list[Value] | None:
     return _product(_Factor(a), _Factor(tosa.retyped(flipped, flipped.type.holding(b.type))), operation, target)
 
 
-def _unconverted_product(operation: mlir.Operation) -> list[Value]:
-    """Of integers, less their zero points, or of float64."""
+def _unconverted_product(operation: mlir.Operation, b_axes: str) -> list[Value]:
+    """Of integers, less their zero points, or of float64. `b_axes` are those of a matrix of B."""
     (a, b, *zero_points), type = operands(operation), Type.of(operation.result.type).element
-    (count, m, k), (b_count, b_k, n) = tensors.sizes(a), tensors.sizes(b)
+    (count, m, k), (b_count, *matrix) = tensors.sizes(a), tensors.sizes(b)
+    b_k, n = (matrix[b_axes.index(axis)] for axis in "kn")
     tosa.require_equal(k, b_k, operation)
     if b_count != 1:
         tosa.require_equal(count, b_count, operation)
@@ -64,7 +67,7 @@ def _unconverted_product(operation: mlir.Operation) -> list[Value]:
         return tensors.elementwise([value], type, lambda x: x.to(type, True) - only_element(zero).to(type, True))
 
     a, b = map(centred, (a, b), zero_points)
-    inputs = [(a, "bmk"), (tensors.reshape(b, [b_k, n]), "kn") if b_count == 1 else (b, "bkn")]
+    inputs = [(a, "bmk"), (tensors.reshape(b, matrix), b_axes) if b_count == 1 else (b, f"b{b_axes}")]
     total = tensors.generic(inputs, (tensors.full([count, m, n], 0, type), "bmn"), lambda x, y, so_far: so_far + x * y)
     return [tosa.as_result(total, operation.result)]
 

@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Callable
 
-from scaledmm.errors import Diagnostic
+from scaledmm.errors import Diagnostic, UnsupportedProgramError
 from scaledmm.ir import control, tensors, tosa
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import operands, origin, producer
@@ -99,11 +99,14 @@ def _transpose(operation: mlir.Operation, x: Value) -> Value:
     return tensors.generic([(x, AXES[: len(order)])], (output, "".join(AXES[axis] for axis in order)), lambda x, _: x)
 
 
-def _in_range(operation: mlir.Operation, rows: Value, indices: Value) -> Callable[[Value, Value], Value]:
-    """Checks the indices [N, W] into the rows [N, K, C]. Returns what reads one, clamped, so that any is safe."""
+def _in_range(operation: mlir.Operation, rows: Value, indices: Value, run: int = 1) -> Callable[[Value, Value], Value]:
+    """Checks the indices [N, W] into the rows [N, K, C]. Returns what reads one, clamped, so that any is safe.
+
+    Each index is the first of a `run` of rows.
+    """
     count, size, _ = tensors.sizes(rows)
     tosa.require_equal(tensors.dim(indices, 0), count, operation)
-    limit = as_value(size).to(I64)
+    limit = as_value(size).to(I64) - (run - 1)
     cause = f"an index of {operation.name} is out of range" + (f" for {size} rows" if isinstance(size, int) else "")
     control.require((limit > 0) | as_value(tensors.dim(indices, 1)).eq(0), str(Diagnostic(origin(operation), cause)))
     require_none(indices, lambda index: (index < 0) | (index.to(I64, signed=True) >= limit), operation, cause)
@@ -115,6 +118,42 @@ def _gather(operation: mlir.Operation, rows: Value, indices: Value) -> Value:
     return tensors.generate(
         shape, rows.type.element, lambda n, w, c: tensors.extract(rows, n, index(n, w).to(INDEX), c)
     )
+
+
+def _row_gather(operation: mlir.Operation, target: Target) -> list[Value]:
+    """Each index gives a run of rows, of one tensor or of both planes of a block-scaled one."""
+    *planes, indices, row_count = map(tosa.stored, operands(operation))
+    run, (batch, count) = _length_of_run(operation, indices, row_count), tensors.sizes(indices)
+    index, (*rows, width) = _in_range(operation, planes[0], indices, run), tensors.sizes(planes[0])
+    if planes[1:]:
+        per_byte = getattr(tosa.dtype_of(operands(operation)[0].type), "per_byte", 1)
+        *found, blocks = tensors.sizes(planes[1])
+        for size, needed in zip([*found, blocks * tosa.BLOCK], [*rows, width * per_byte], strict=True):
+            tosa.require_equal(size, needed, operation)
+
+    def gathered(plane: Value) -> Value:
+        def entry(n: Value, w: Value, c: Value) -> Value:
+            return tensors.extract(plane, n, index(n, w // run).to(INDEX) + w % run, c)
+
+        return tensors.generate([batch, count * run, tensors.dim(plane, 2)], plane.type.element, entry)
+
+    return [tosa.as_result(gathered(plane), result) for plane, result in zip(planes, operation.results, strict=True)]
+
+
+def _length_of_run(operation: mlir.Operation, indices: Value, row_count: Value) -> int:
+    """It sets the size of the result, so it cannot vary between calls."""
+    literal, total, count = producer(row_count, "tosa.const"), operation.results[0].type.shape[1], indices.type.shape[1]
+    if literal is not None:
+        run = int(literal.attributes["values"][0])
+    elif total > 0 and count:
+        run = total // count
+        cause = f"the row_count of {operation.name} must be {run}, by the size of its result"
+        require_none(row_count, lambda given: given.ne(run), operation, cause)
+    else:
+        reason = f"the row_count of {operation.name} must be a tosa.const where the number of rows is dynamic"
+        raise UnsupportedProgramError(Diagnostic(origin(operation), reason))
+    tosa.require_sizes(run > 0, operation)
+    return run
 
 
 def _scatter(operation: mlir.Operation, rows: Value, indices: Value, updates: Value) -> Value:
@@ -135,6 +174,8 @@ RULES: dict[str, Rule] = {
     "tosa.identity": _rule(lambda operation, x: x, always=True),
     "tosa.pad": _rule(_pad),
     "tosa.reverse": _rule(_reverse, always=True),
+    "tosa.row_gather": _row_gather,
+    "tosa.row_gather_block_scaled": _row_gather,
     "tosa.scatter": _rule(_scatter, always=True),
     "tosa.slice": _rule(_slice, always=True),
     "tosa.tile": _rule(_tile),

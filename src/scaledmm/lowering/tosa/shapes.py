@@ -88,11 +88,11 @@ def _reshape(operation: mlir.Operation, target: Target) -> list[Value] | None:
 
 def _reshape_block_scaled(operation: mlir.Operation, target: Target) -> list[Value]:
     *values, shape = operands(operation)
-    *rows, k = sizes_of(shape)
+    sizes = sizes_of(shape)
     dtype = tosa.dtype_of(values[0].type)
     divisors = (dtype.per_byte if dtype else 1, tosa.BLOCK)
     return [
-        _reshaped(value, [*rows, k // divisor], result, operation)
+        _reshaped(value, [*sizes[:-1], *(k // divisor for k in sizes[-1:])], result, operation)
         for value, result, divisor in zip(values, operation.results, divisors, strict=False)
     ]
 

@@ -13,13 +13,14 @@ _OPS = {
     "": """abs add bitwise_and bitwise_not bitwise_or bitwise_xor ceil clz concat_shape cond_if cos equal erf exp floor
         gather greater greater_equal identity intdiv log logical_and logical_left_shift logical_not logical_or
         logical_right_shift logical_xor matmul matmul_t mul negate pad pow reciprocal reshape rsqrt scatter select
-        sigmoid sin slice sub table tanh tile while_loop yield
+        row_gather sigmoid sin slice sub table tanh tile while_loop yield
         add_shape sub_shape mul_shape div_floor_shape div_ceil_shape mod_shape max_shape min_shape""",
     "acc_type": "avg_pool2d_adaptive",
     "acc_type kernel stride pad": "avg_pool2d",
     "axis": "concat dim reduce_all reduce_any reduce_product reduce_sum reverse",
     "axis nan_mode": "argmax reduce_max reduce_min",
-    "block_size": "cast_from_block_scaled cast_to_block_scaled matmul_t_block_scaled reshape_block_scaled",
+    "block_size": """cast_from_block_scaled cast_to_block_scaled conv2d_block_scaled matmul_t_block_scaled
+        reshape_block_scaled row_gather_block_scaled""",
     "input_unsigned": "cast",
     "kernel stride pad nan_mode": "max_pool2d",
     "min_val max_val nan_mode": "clamp",
