@@ -1,5 +1,6 @@
 """The time and the peak memory of a first `from_pretrained`, which compiles, and of a second, which does not."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,12 +9,13 @@ import time
 from pathlib import Path
 
 import models
+import peers
 
 from scaledmm.checkpoints.files.sources import weight_files
 
 _SCRIPT = """
-import sys, scaledmm
-llm = scaledmm.from_pretrained(sys.argv[1], quantize=sys.argv[2] or None, threads=int(sys.argv[3]))
+import json, sys, scaledmm
+llm = scaledmm.from_pretrained(sys.argv[1], threads=int(sys.argv[3]), **json.loads(sys.argv[2]))
 llm.generate([list(range(16))], 1)
 """
 
@@ -26,7 +28,8 @@ def table(arguments):
     yield ["Model", "Checkpoint, GB", "First start, s", "Its peak, GB", "Second start, s", "Its peak, GB"]
     for recipe in arguments.recipes or ["" if stored else "mxfp4"]:
         with tempfile.TemporaryDirectory(dir=arguments.work) as cache:
-            command = [sys.executable, "-c", _SCRIPT, str(folder), recipe, str(arguments.threads)]
+            choices = json.dumps(peers.choices(recipe or "None"))
+            command = [sys.executable, "-c", _SCRIPT, str(folder), choices, str(arguments.threads)]
             figures = [figure for _ in range(2) for figure in _watch(command, cache)]
         name = f"{arguments.model}, {f'quantize={recipe}' if recipe else 'stored in 4 bits'}"
         yield [name, f"{size:.2f}", *(f"{figure:.1f}" for figure in figures)]

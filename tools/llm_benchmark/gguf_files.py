@@ -1,9 +1,9 @@
 """The same models for llama.cpp. Its embedding and its head are as wide as our head."""
 
 import ctypes
+import functools
 
 import gguf
-import llama_cpp
 import models
 import torch
 import transformers
@@ -17,19 +17,36 @@ _ARCHITECTURES = {"llama": "llama", "gpt_oss": "gpt-oss", "qwen3_moe": "qwen3moe
 
 def quantised(folder, kind, head, work):
     """A file with the linears that the checkpoint quantises, or else all of them, in `kind`."""
-    path, wide = (work / f"{folder.name}-{suffix}.gguf" for suffix in (f"{kind}-{head}", "bf16"))
+    import llama_cpp  # its library cannot share a process with ik_llama.cpp's
+
+    path = work / f"{folder.name}-{kind}-{head}.gguf"
     config = transformers.AutoConfig.from_pretrained(folder)
     if not path.exists() and config.model_type != "llama":
         _write(path, config, _with_experts(config, kind, head))
     elif not path.exists():
-        if not wide.exists():
-            _write(wide, config, _converted(folder, config))
+        wide = in_bfloat16(folder, work)
         settings = llama_cpp.llama_model_quantize_default_params()
         settings.ftype, settings.pure = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}"), True
         settings.output_tensor_type = settings.token_embedding_type = _TYPES[head]
         if llama_cpp.llama_model_quantize(bytes(wide), bytes(path), ctypes.byref(settings)):
             raise RuntimeError(f"llama.cpp could not quantise {wide}")
     return path
+
+
+def in_bfloat16(folder, work):
+    path, config = work / f"{folder.name}-bf16.gguf", transformers.AutoConfig.from_pretrained(folder)
+    if not path.exists():
+        _write(path, config, _converted(folder, config))
+    return path
+
+
+def name_of(tensor, config):
+    return _names(config.num_hidden_layers).get_name(tensor, try_suffixes=(".weight",))
+
+
+@functools.cache
+def _names(layers):
+    return gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
 
 
 def _write(path, config, tensors):
@@ -62,13 +79,12 @@ def _write(path, config, tensors):
 
 
 def _converted(folder, config):
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for file in weight_files(folder):
         for name, tensor in load_file(file).items():
             if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, not halves
                 tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
             stored = (tensor.float().numpy(), "F32") if tensor.ndim == 1 else (tensor.view(torch.uint8).numpy(), "BF16")
-            yield names.get_name(name, try_suffixes=(".weight",)), *stored
+            yield name_of(name, config), *stored
 
 
 def _experts(config):

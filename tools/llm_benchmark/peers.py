@@ -1,5 +1,5 @@
 """The engines to compare. Each has `prefill(tokens)` and `decode(token)`, which return the likeliest next token,
-and `logits(tokens)`.
+and `logits(ids)`, of one row, which is what `scaledmm.evaluate` calls.
 """
 
 import ctypes
@@ -12,12 +12,18 @@ import transformers
 import scaledmm
 
 
+def choices(recipe):
+    """The options of a recipe's name, which ends in `:self` for one that is calibrated."""
+    name, _, calibration = recipe.partition(":")
+    return {"quantize": None if name == "None" else name, "calibration": calibration or None}
+
+
 class Ours:
     def __init__(self, folder, threads, **choices):
         self.model, self.tokens = scaledmm.from_pretrained(folder, threads=threads, **choices), None
 
-    def logits(self, tokens):
-        return self.model(torch.tensor([tokens]))[0]
+    def logits(self, ids):
+        return self.model(ids)
 
     def prefill(self, tokens):
         if self.tokens:
@@ -44,8 +50,8 @@ class Eager:
         return self._run([token])
 
     @torch.inference_mode()
-    def logits(self, tokens):
-        return self.model(torch.tensor([tokens])).logits[0].float()
+    def logits(self, ids):
+        return self.model(ids).logits
 
     @torch.inference_mode()
     def _run(self, tokens):
@@ -84,14 +90,15 @@ class LlamaCpp:
         self._decode(self.api.llama_batch_get_one(array, len(tokens)))
         return int(np.ctypeslib.as_array(self.api.llama_get_logits_ith(self.context, -1), [self.vocabulary]).argmax())
 
-    def logits(self, tokens):
+    def logits(self, ids):
+        tokens = ids[0].tolist()
         self.api.llama_memory_clear(self.api.llama_get_memory(self.context), False)
         array, wanted = (self.api.llama_token * len(tokens))(*tokens), (ctypes.c_int8 * len(tokens))(*[1] * len(tokens))
         batch = self.api.llama_batch_get_one(array, len(tokens))
         batch.logits = wanted
         self._decode(batch)
         return torch.tensor(
-            np.ctypeslib.as_array(self.api.llama_get_logits(self.context), [len(tokens), self.vocabulary])
+            np.ctypeslib.as_array(self.api.llama_get_logits(self.context), [1, len(tokens), self.vocabulary])
         )
 
     def _decode(self, batch):

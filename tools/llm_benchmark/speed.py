@@ -5,7 +5,7 @@ import time
 import models
 import numpy as np
 import peers
-import perplexity
+import quality
 import torch
 
 PREFILL, DECODE = 512, 32
@@ -13,21 +13,33 @@ PREFILL, DECODE = 512, 32
 
 def table(arguments):
     folder = models.checkpoint(arguments.model, arguments.work, layers=arguments.layers)
-    threads, context = arguments.threads, max(arguments.prompt + DECODE + 1, 1024)
-    ours = dict(_ours(arguments))
+    threads, ours = arguments.threads, dict(_ours(arguments))
     engines = {name: peers.Ours(folder, threads, head=arguments.head, **choices) for name, (choices, _) in ours.items()}
     for kind in sorted({kind for _, kind in ours.values()}):
-        engines[f"llama.cpp {kind}"] = peers.LlamaCpp(folder, kind, threads, arguments.work, arguments.head, context)
+        settings = threads, arguments.work, arguments.head, context(arguments)
+        engines[f"llama.cpp {kind}"] = peers.LlamaCpp(folder, kind, *settings)
     if arguments.eager:
         engines["transformers bfloat16"] = peers.Eager(folder, torch.bfloat16, threads)
-    rounds = [{name: _measure(x, arguments.prompt) for name, x in engines.items()} for _ in range(arguments.rounds)]
-    best = {name: np.max([round[name] for round in rounds], 0) for name in engines}
-    texts = perplexity.windows(arguments.text) if arguments.model == "smollm2" else None  # the others are random
-    yield ["Engine", "Perplexity", "Decode, tokens/s", "Prefill, tokens/s", "Decode / llama.cpp", "Prefill / llama.cpp"]
-    for name, speeds in best.items():
-        ratios = [f"{x:.2f}" for x in speeds / best[f"llama.cpp {ours[name][1]}"]] if name in ours else ["", ""]
-        quality = "" if texts is None else perplexity.of(engines[name], texts)
-        yield [name, quality, f"{speeds[0]:.1f}", f"{speeds[1]:.0f}", *ratios]
+    timed = best(engines.values(), arguments)
+    yield ["Engine", "Perplexity", "KL", "Decode, tokens/s", "Prefill, tokens/s", "Decode / peer", "Prefill / peer"]
+    for name, engine in engines.items():
+        speeds, ratios, distances = timed[engine], ["", ""], ["", ""]
+        if name in ours:
+            ratios = [f"{x:.2f}" for x in speeds / timed[engines[f"llama.cpp {ours[name][1]}"]]]
+        if arguments.model == "smollm2":  # the others are random
+            found = quality.of(engine, folder, arguments.text)
+            distances = [f"{found['perplexity']:.2f}", f"{found['kl']:.4f}"]
+        yield [name, *distances, f"{speeds[0]:.1f}", f"{speeds[1]:.0f}", *ratios]
+
+
+def context(arguments):
+    return max(arguments.prompt + DECODE + 1, 1024)
+
+
+def best(engines, arguments):
+    """Each engine's speeds of decode and of prefill."""
+    rounds = [{engine: _measure(engine, arguments.prompt) for engine in engines} for _ in range(arguments.rounds)]
+    return {engine: np.max([round[engine] for round in rounds], 0) for engine in engines}
 
 
 def _ours(arguments):
@@ -39,7 +51,7 @@ def _ours(arguments):
             yield f"scaledmm {format}, {recipe} activations", (choices, "MXFP4" if format == "mxfp4" else "Q4_0")
     else:
         for recipe in arguments.recipes or ("nvfp4a8", "mxfp4a8", "fp8"):
-            yield f"scaledmm {recipe}", ({"quantize": recipe}, "Q4_0" if "fp4" in recipe else "Q8_0")
+            yield f"scaledmm {recipe}", (peers.choices(recipe), "Q4_0" if "fp4" in recipe else "Q8_0")
 
 
 def _measure(engine, prompt):

@@ -1,8 +1,9 @@
-"""The models and their inputs. All but the diffusion transformer have their published weights."""
+"""The models and their inputs. All but the diffusion transformer have their published weights, and real inputs."""
 
 import functools
 from dataclasses import dataclass
 
+import samples
 import torch
 import torch.nn.functional as F
 import transformers
@@ -14,6 +15,7 @@ from torch.export import Dim
 class Workload:
     model: nn.Module  # in float32
     inputs: dict[str, tuple[torch.Tensor, ...]]  # by the name of their row in the table; the first is exported
+    calibration: list[tuple[torch.Tensor, ...]]  # other inputs of the same kind
     dynamic_shapes: object = None
 
 
@@ -26,31 +28,40 @@ class Hidden(nn.Module):
         return self.model(x, **({} if mask is None else {"attention_mask": mask})).last_hidden_state
 
 
-def _tokens(batch, length):
-    """Each row after the first ends in some padding."""
-    lengths = length - torch.arange(batch) % (length // 4)
-    return torch.randint(1000, 9000, (batch, length)), (torch.arange(length) < lengths[:, None]).long()
+def _text_encoder(label, name, model, sizes):
+    inputs = {f"{label} {batch} x {length}": samples.tokens(name, batch, length) for batch, length in sizes}
+    calibration = list(zip(*(x.split(8) for x in samples.tokens(name, 48, 128, calibration=True)), strict=True))
+    dynamic_shapes = ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},) * 2 if len(sizes) > 1 else None
+    return Workload(Hidden(model), inputs, calibration, dynamic_shapes)
 
 
 def minilm():
-    model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False)
-    inputs = {f"MiniLM {batch} x {length}": _tokens(batch, length) for batch, length in ((32, 64), (1, 16), (1, 512))}
-    return Workload(Hidden(model), inputs, ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},) * 2)
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model = transformers.AutoModel.from_pretrained(name, add_pooling_layer=False)
+    return _text_encoder("MiniLM", name, model, [(32, 64), (1, 16), (1, 512)])
+
+
+def distilbert():
+    name = "distilbert/distilbert-base-uncased"
+    return _text_encoder("DistilBERT", name, transformers.AutoModel.from_pretrained(name), [(8, 128)])
+
+
+def t5():
+    name = "google/flan-t5-small"
+    return _text_encoder("flan-t5-small's encoder", name, transformers.T5EncoderModel.from_pretrained(name), [(1, 256)])
 
 
 def vit():
     model = transformers.AutoModel.from_pretrained("google/vit-base-patch16-224", add_pooling_layer=False)
-    return Workload(Hidden(model), {"ViT-base": (torch.randn(1, 3, 224, 224),)})
+    first, *others = ((photograph,) for photograph in samples.photographs(224))
+    return Workload(Hidden(model), {"ViT-base": first}, others)
 
 
 def whisper():
-    model = transformers.AutoModel.from_pretrained("openai/whisper-tiny").encoder
-    return Workload(Hidden(model), {"Whisper-tiny's encoder": (0.5 * torch.randn(1, 80, 3000),)})
-
-
-def t5():
-    model = transformers.T5EncoderModel.from_pretrained("google/flan-t5-small")
-    return Workload(Hidden(model), {"flan-t5-small's encoder": _tokens(1, 256)})
+    name = "openai/whisper-tiny"
+    inputs = {"Whisper-tiny's encoder": (samples.speech(name, "Front_*.wav"),)}
+    calibration = [(samples.speech(name, pattern),) for pattern in ("Rear_*.wav", "Side_*.wav")]
+    return Workload(Hidden(transformers.AutoModel.from_pretrained(name).encoder), inputs, calibration)
 
 
 class DiffusionBlock(nn.Module):
@@ -85,7 +96,8 @@ class DiffusionTransformer(nn.Module):
 
 
 def dit():
-    return Workload(DiffusionTransformer(), {"DiT-B/2, 1,024 tokens": (torch.randn(1, 4, 64, 64), torch.randn(1, 768))})
+    first, *others = ((torch.randn(1, 4, 64, 64), torch.randn(1, 768)) for _ in range(3))
+    return Workload(DiffusionTransformer(), {"DiT-B/2, 1,024 tokens": first}, others)
 
 
-MODELS = {load.__name__: load for load in (minilm, vit, whisper, t5, dit)}
+MODELS = {load.__name__: load for load in (minilm, distilbert, t5, vit, whisper, dit)}

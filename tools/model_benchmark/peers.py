@@ -1,7 +1,6 @@
-"""Other ways to speed up the original model. Each takes a module and its inputs, and returns a call."""
+"""Other ways to speed up the original model. Each takes a module and example inputs, and returns a function."""
 
 import copy
-import functools
 import tempfile
 from pathlib import Path
 
@@ -11,11 +10,13 @@ from recipes import in_bfloat16
 
 def inductor(module, inputs, bfloat16):
     torch.compiler.reset()
-    if bfloat16:
-        module, inputs = copy.deepcopy(module).bfloat16(), in_bfloat16(inputs)
-    call = functools.partial(torch.compile(module, dynamic=False), *inputs)
-    call()
-    return call
+    compiled = torch.compile(copy.deepcopy(module).bfloat16() if bfloat16 else module, dynamic=False)
+
+    def run(*given):
+        return compiled(*(in_bfloat16(given) if bfloat16 else given))
+
+    run(*inputs)
+    return run
 
 
 def onnxruntime_int8(module, inputs):
@@ -32,5 +33,7 @@ def onnxruntime_int8(module, inputs):
         del exported.graph.value_info[:]  # the quantiser transposes some weights, and leaves their shapes here
         quantize_dynamic(exported, file, op_types_to_quantize=["MatMul"])
         session = onnxruntime.InferenceSession(file, options)
-    feed = {each.name: x.numpy() for each, x in zip(session.get_inputs(), inputs, strict=True)}
-    return lambda: torch.from_numpy(session.run(None, feed)[0])
+    names = [each.name for each in session.get_inputs()]
+    return lambda *given: torch.from_numpy(
+        session.run(None, dict(zip(names, (x.numpy() for x in given), strict=True)))[0]
+    )

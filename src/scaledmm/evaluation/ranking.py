@@ -50,13 +50,16 @@ class Pair:
 
 
 def pairs(quantised: Module, original: Module) -> list[Pair]:
-    """A layer's experts are one module in the original. Tied layers are one pair, named as the last: the head."""
+    """A module that the original lacks is a part of its owner, as each linear of the experts is.
+
+    Tied layers are one pair, named as the last of them, which is the head.
+    """
     theirs = dict(original.named_modules())
     tied: dict[int, dict[str, tuple[Module, Module]]] = {}
     dtype = next((each.dtype for each in quantised.parameters() if each.dtype in _WIDE), None)
     for name in (name for name, module in quantised.named_modules() if _is_quantised(module)):
         owner = name if name in theirs else name.rpartition(".")[0]
-        is_found = name in theirs or (owner and owner in theirs)
+        is_found = name in theirs or (owner in theirs and (owner or len(theirs) == 1))
         if not is_found or isinstance(original, torch.fx.GraphModule):
             raise InputError(f"the original calls no module {name!r}; ranking needs the module that was quantised")
         weight = getattr(theirs[owner], "weight", theirs[owner])
