@@ -93,3 +93,4 @@ def test_the_command_lists_every_target(capsys):
     assert all(name in shown for name in [*targets.cpu.TARGETS, *gpu.BY_NAME])
     assert "mi355x): run in an interpreter of its machine code, not on a GPU" in shown
     assert "  mfma block-scaled by Triton: MXFP8, MXFP4\n" in shown
+    assert shown.count("MXINT8, MXFP6, int8 activations") == sum(bool(row.units) for row in gpu.GPUS)

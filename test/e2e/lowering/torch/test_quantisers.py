@@ -85,11 +85,10 @@ def cases(dtype):
 
 
 def assert_same_bytes(got, expected):
-    """FP4 has no NaN: torchao's code for one comes from its payload, under a scale that is NaN anyway."""
+    """FP4 and FP6 have no NaN: the code for one comes from its payload, under a scale that is NaN anyway."""
     (elements, scales), ignored = expected, None
-    if elements.dtype == FP4:
-        block_bytes = 16 if scales.dtype == torch.float8_e8m0fnu else 8
-        ignored = scales.float().isnan().repeat_interleave(block_bytes, 1)[:, : elements.shape[1]]
+    if elements.dtype in (FP4, torch.uint8):
+        ignored = scales.float().isnan().repeat_interleave(elements.shape[1] // scales.shape[1], 1)
     assert_same_bits(got[1], scales)
     assert_same_bits(got[0], elements, ignored)
 

@@ -124,9 +124,16 @@ class Band:
 
     def _tile(self, b: Source, chunk: Value, length: Value, height: int, row: Value) -> None:
         record = self.plan.record_at(chunk, self.first + row, self.m)
+        if isinstance(b, Staged):
+            when(chunk.eq(self.plan.chunks - 1), functools.partial(self._prefetch_result, b.origin.panel, row, height))
         for index, sums in enumerate(Tile(self.plan, self.prepared, record, height, b).multiply(length)):
             at = (row + index) * self.plan.panel
             self.sums.store(at, self.sums.load(at, self.plan.panel) + sums)
+
+    def _prefetch_result(self, panel: Value, first: Value, height: int) -> None:
+        """A panel's part of each row is a cache line of its own, and with a short K those misses would show."""
+        for row in range(height):
+            self.result.prefetch((self.first + first + row) * self.plan.n + panel * self.plan.panel, level=2)
 
     def _finish(self, panel: Value) -> None:
         """The factors are float64, since their product may lie outside float32."""
