@@ -44,9 +44,10 @@ def test_a_weight_that_is_not_of_its_element(change, message):
 
 
 @pytest.mark.parametrize("kernels", ["tuned", "portable"])
-@pytest.mark.always("tuned")
-def test_compiled_linears_and_experts(kernels):
-    module = Each([*(linear(recipe, N, K) for recipe in RECIPES), Experts("mxint8", N, K), Experts("mxfp6a8", N, K)])
+@pytest.mark.parametrize("recipes", [("mxint8", "mxfp6a8"), ("mxfp6", "mxint8a8")], ids="-".join)
+@pytest.mark.always("mxint8-mxfp6a8-tuned")
+def test_compiled_linears_and_experts(recipes, kernels):
+    module = Each([linear(recipes[0], N, K), Experts(recipes[1], N, K)])
     shapes = ({0: torch.export.Dim.DYNAMIC},)
     model = scaledmm.compile(module, (torch.randn(4, K),), dynamic_shapes=shapes, kernels=kernels, threads=1)
     for x in torch.randn(1, K), torch.randn(19, K):

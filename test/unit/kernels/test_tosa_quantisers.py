@@ -82,6 +82,11 @@ def test_tosas_own_rule_takes_bfloat16_as_it_is():
     assert_as_eager("tosa.mxint8", activations().bfloat16())
 
 
+def test_mxint8_fits_subnormals_under_the_least_scale():
+    largest = torch.tensor([0x7F0000, 0x7F7FFF, 0x7F8000, 0x800000], dtype=torch.int32).view(torch.float32)
+    assert_as_eager("tosa.mxint8", largest[:, None] * torch.linspace(-1, 1, WIDTH))
+
+
 def test_as_a_block_scaled_type():
     assert_as_eager("torchao.mxfp4_rceil", activations(), successor=True)
 

@@ -129,6 +129,10 @@ def _fitting(block: _Block) -> tuple[Value, Value]:
     significand, exponent = math.frexp(block.rule.top)
     room = int((1 - significand) * (2 << kept_bits)) - 1  # codes of the top binade that lie above the largest value
     code = (exact.round_off(largest, MANTISSA_BITS - kept_bits) + room >> kept_bits) - (exponent - 1)
+    if exponent == 1:  # then the least scale is that of subnormals, whose leading one lies a place lower
+        code = select(
+            largest < LEAST_NORMAL, exact.round_off(largest, MANTISSA_BITS - 1 - kept_bits) >> kept_bits + 1, code
+        )
     code = select((largest >> MANTISSA_BITS).eq(NAN_SCALE), NAN_SCALE, code.max(0).min(NAN_SCALE - 1))
     return code.to(I8), code.to(F32, signed=True)
 
