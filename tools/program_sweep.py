@@ -2,6 +2,7 @@
 
 python tools/program_sweep.py --count 2000
 python tools/program_sweep.py --seeds 17 204
+python tools/program_sweep.py --tosa
 """
 
 import argparse
@@ -22,12 +23,13 @@ def main() -> int:
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--seeds", type=int, nargs="+", help="run just these")
+    parser.add_argument("--tosa", action="store_true", help="run what --emit tosa writes, in Arm's reference model")
     arguments = parser.parse_args()
     seeds = arguments.seeds or range(arguments.first, arguments.first + arguments.count)
     gc.freeze()  # or each collection visits all of torch
     gc.set_threshold(20_000)
     counts: Counter[str] = Counter()
-    for program, verdict, detail in verdicts.judged(map(programs.draw, seeds)):
+    for program, verdict, detail in verdicts.judged(map(programs.draw, seeds), arguments.tosa):
         counts[verdict] += 1
         print(f"{program.seed}: {verdict}: {detail[:500]}", flush=True)
         if verdict != verdicts.RIGHT:

@@ -40,11 +40,11 @@ def validate(text):
     assert done.returncode == 0, done.stderr[:2000]
 
 
-def in_arms_model(trace, tree):
+def in_arms_model(trace, tree, state=None):
     """The program as a function, which runs what `--emit tosa` writes. Its results have the structure `tree`."""
     text = emitting.to_tosa(trace, Options(targets.resolve("cpu"))).text
     types = [node.meta["val"].dtype for node in outputs_of(trace.graph)]
-    return lambda *inputs: tree.unflatten(arm.results(text, pytree.tree_leaves(inputs), types))
+    return lambda *inputs: tree.unflatten(arm.results(text, pytree.tree_leaves(inputs), types, state))
 
 
 def argument_types(text):

@@ -43,10 +43,15 @@ def _smollm2_prefill():
 MODELS = {"minilm": _minilm, "vit": _vit, "whisper": _whisper_encoder, "smollm2": _smollm2_prefill}
 
 
-def quantised(name, recipe):
+def unquantised(name):
     """The module and its inputs. The weights are large enough for attention to be sharp."""
     torch.manual_seed(0)
     module, inputs = MODELS[name]()
     for key, tensor in module.eval().requires_grad_(False).bfloat16().named_parameters():
         tensor.normal_(1.0 if "norm" in key.lower() and key.endswith("weight") else 0.0, 0.15)
+    return module, inputs
+
+
+def quantised(name, recipe):
+    module, inputs = unquantised(name)
     return torchao_models.quantise(module, recipe, *inputs), inputs

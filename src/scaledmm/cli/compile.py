@@ -22,7 +22,7 @@ from scaledmm.errors import InputError
 if TYPE_CHECKING:
     from scaledmm.driver.pipeline import Source
 
-_FOR_TOSA = ("matmuls_only", "tosa_op", "function", "prefill", "external_weights")
+_FOR_TOSA = ("matmuls_only", "tosa_op", "tosa_cast", "function", "prefill", "external_weights")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--matmuls-only", action="store_true", default=None, help="with --emit tosa: only the matmuls' functions"
     )
     parser.add_argument("--tosa-op", choices=TOSA_OPS, help="with --emit tosa: matmul_t is the draft's successor op")
+    parser.add_argument(
+        "--tosa-cast", action="store_true", default=None, help="with --emit tosa: round MX activations by TOSA's one op"
+    )
     parser.add_argument("--function", metavar="NAME", help="with --emit tosa: only this one, as Arm's serialiser needs")
     parser.add_argument(
         "--prefill", metavar="N", type=int, help="with --emit tosa: the tokens of a checkpoint's @prefill"
@@ -115,6 +118,8 @@ def _emit_tosa(arguments: argparse.Namespace, options: Options, is_checkpoint: b
     from scaledmm.importer.tosa import arm_tools, flatbuffers
 
     is_whole, apart = not arguments.matmuls_only, bool(arguments.external_weights)
+    if arguments.tosa_cast and not is_whole:
+        raise InputError("--matmuls-only writes no quantisers, so --tosa-cast has none to change; leave one out")
     if arguments.prefill is not None and not (is_checkpoint and is_whole):
         raise InputError("--prefill applies only to a checkpoint that is written whole")
     if is_serialised := flatbuffers.is_named_so(arguments.output):  # these fail before the work, not after
@@ -134,7 +139,7 @@ def _emit_tosa(arguments: argparse.Namespace, options: Options, is_checkpoint: b
         source, files = checkpoints.fixed_steps(folder, arguments.prefill, arguments.function, **choices)
     elif is_checkpoint:
         source = common.source(arguments)
-    options = dataclasses.replace(options, uses_resources=apart or is_checkpoint)
+    options = dataclasses.replace(options, uses_resources=apart or is_checkpoint, tosa_cast=bool(arguments.tosa_cast))
     emitted = emitting.to_tosa(source, options, arguments.tosa_op, not is_whole, arguments.function, files)
     emitted.write(arguments.output, apart)
     if is_serialised:  # which has no comments

@@ -24,11 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--input", metavar="IN", type=Path, action="append", help="inputs in a file, as for run")
     parser.add_argument("--tosa", action="store_true", help="run what --emit tosa writes, in Arm's reference model")
     parser.add_argument("--tosa-op", choices=TOSA_OPS, help="as --tosa, with the TOSA built on this op")
+    parser.add_argument("--tosa-cast", action="store_true", help="as --tosa, with TOSA's MX rule there and in eager")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options, in_tosa = common.options(arguments), arguments.tosa_op or arguments.tosa
+    options, in_tosa = common.options(arguments), arguments.tosa_op or arguments.tosa or arguments.tosa_cast
     source = common.source(arguments, fixed=bool(in_tosa))
 
     from scaledmm.comparison import arm, inputs
@@ -38,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     from scaledmm.driver import pipeline
 
     tosa_op = arm.chosen_op(in_tosa, arguments.target or "cpu", options.kernels)
-    options = dataclasses.replace(options, fuses_b=not tosa_op)
+    options = dataclasses.replace(options, fuses_b=not tosa_op, tosa_cast=arguments.tosa_cast)
     program = loaded(source) if isinstance(source, Path) else None  # a checkpoint comes as a trace
     trace = pipeline.trace(program or source, options)
     tensors = inputs.from_files(trace, arguments.input) if arguments.input else inputs.from_call(trace, None, None)

@@ -27,6 +27,7 @@ def verify(
     *,
     v1_scales: str | None = None,
     tosa: bool | str = False,
+    tosa_cast: bool = False,
 ) -> Report:
     """Compiles a program, runs it once, and compares each matmul and then each output with eager.
 
@@ -35,11 +36,13 @@ def verify(
         args, kwargs: The inputs to run on. By default, those that the program was exported with.
         dynamic_shapes, target, kernels, v1_scales: As for `compile`. This machine must have the target's device.
         tosa: Runs the program's TOSA in Arm's reference model instead. "matmul_t" builds it on the draft's newer op.
+        tosa_cast: As `tosa`, with MX activations rounded by TOSA's own rule, there and in eager.
 
     Returns:
         A report that prints as a table. Its `ok` says whether every error is within its bound.
     """
-    options = Options(targets.resolve(target), kernels, v1_scales, fuses_b=not tosa)
+    tosa = tosa or tosa_cast
+    options = Options(targets.resolve(target), kernels, v1_scales, fuses_b=not tosa, tosa_cast=tosa_cast)
     tosa_op = arm.chosen_op(tosa, target, kernels)
     api.check_containers(args, kwargs)
     module = program if isinstance(program, torch.nn.Module) else None

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Graph
 
 from scaledmm.core.options import TOSA_OPS, Options
 from scaledmm.core.weights import Array, number_type
@@ -15,8 +16,9 @@ from scaledmm.driver import emitting
 from scaledmm.errors import InputError, UnsupportedProgramError
 from scaledmm.exporter import reference_model
 from scaledmm.formats import dtypes
+from scaledmm.formats.rules import RULES, in_one_cast
 from scaledmm.importer.exporting.snapshots import bytes_of
-from scaledmm.importer.graphs.editing import outputs_of
+from scaledmm.importer.graphs.editing import following_only, outputs_of
 from scaledmm.importer.graphs.trace import Trace
 from scaledmm.importer.tosa import arm_tools
 from scaledmm.ops import registry
@@ -49,6 +51,16 @@ def run(
         for layer, op in emitted.matmuls
     ]
     return results(emitted.text, inputs, [node.meta["val"].dtype for node in outputs_of(trace.graph)]), rows
+
+
+def with_tosas_rule(trace: Trace) -> Graph:
+    """The graph for eager under `tosa_cast`. Each quantiser that was recognised is one op, which names its rule."""
+    copy = trace.copy()
+    constant = following_only(copy.graph.nodes, copy.constants.keys() - copy.state.keys())
+    for node in copy.graph.nodes:
+        if getattr(node.target, "namespace", "") == "scaledmm" and node not in constant:
+            node.args = tuple(in_one_cast(x) if isinstance(x, str) and x in RULES else x for x in node.args)
+    return copy.graph
 
 
 def results(

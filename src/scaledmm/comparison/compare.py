@@ -34,12 +34,13 @@ def compare(
     outputs = probes.output_names(trace)
     inner = [name for name in chosen.names if name not in outputs]
     all_results = _run(probes.returning(trace, inner), steps, options, tosa_op)[0] if inner else all_shipped
-    all_eager = [Lockstep(trace, options.eager_v1_scales).outputs(given) for given in steps]
+    graph = arm.with_tosas_rule(trace) if options.tosa_cast else None
+    all_eager = [Lockstep(trace, options.eager_v1_scales, graph=graph).outputs(given) for given in steps]
     rows = []
     for given, shipped, results, eager in zip(steps, all_shipped, all_results, all_eager, strict=True):
         probed, values = results[: len(shipped)], dict(zip([*outputs, *inner], results, strict=True))
         compiled = Compiled({name: values[name] for name in chosen.names}, chosen.references, calls)
-        lockstep = Lockstep(trace, options.eager_v1_scales, compiled)
+        lockstep = Lockstep(trace, options.eager_v1_scales, compiled, graph)
         followed = lockstep.outputs(given)
         rows += _summarised(lockstep.rows)
         for spec, *versions in zip(trace.signature.outputs, shipped, probed, followed, eager, strict=True):

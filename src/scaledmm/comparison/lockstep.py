@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from scaledmm.comparison import ties, tolerances
 from scaledmm.comparison.expectation import Reference
@@ -32,11 +32,13 @@ class Compiled:
 
 
 class Lockstep(torch.fx.Interpreter):
-    """With no compiled values, this is a plain eager run."""
+    """With no compiled values, this is a plain eager run. `graph` is a copy of the trace's, to run instead."""
 
-    def __init__(self, trace: Trace, v1_scales: str, compiled: Compiled | None = None) -> None:
+    def __init__(
+        self, trace: Trace, v1_scales: str, compiled: Compiled | None = None, graph: Graph | None = None
+    ) -> None:
         assert trace.exported is not None
-        super().__init__(trace.exported.graph_module)
+        super().__init__(trace.exported.graph_module, graph=graph)
         self.extra_traceback = False
         self.rows: list[Row] = []
         self._exported, self._v1_scales = trace.exported, v1_scales
@@ -47,6 +49,8 @@ class Lockstep(torch.fx.Interpreter):
     def outputs(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         with torch.no_grad(), emulate(v1_scales=self._v1_scales):
             results = self.run(*self._arguments(inputs), enable_io_processing=False)
+        if self.graph is not self._exported.graph:  # a trace returns only these
+            return list(results)
         pairs = zip(self._exported.graph_signature.output_specs, results, strict=True)
         return [y for spec, y in pairs if spec.kind is OutputKind.USER_OUTPUT and isinstance(spec.arg, TensorArgument)]
 

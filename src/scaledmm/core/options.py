@@ -27,6 +27,7 @@ class Options:
     verify_passes: bool = True  # whether IREE verifies its IR after each of its passes, as well as on reading it
     fuses_b: bool = True  # whether a CPU's kernel may take in the quantiser of B; emitted TOSA has only A's
     goal: str = FOLDER
+    tosa_cast: bool = False  # whether emitted TOSA rounds every MX activation by TOSA's own rule
     uses_matmul_t: bool = False  # whether emitted TOSA is built on the second of TOSA_OPS
     uses_resources: bool = False  # whether emitted TOSA names its weights as resources, in place of holding them
 

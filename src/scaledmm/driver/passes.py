@@ -35,7 +35,7 @@ from scaledmm.lowering.describing.experts import describe_experts
 from scaledmm.lowering.describing.grouped_calls import describe_grouped_calls
 from scaledmm.lowering.describing.layers import describe_layers
 from scaledmm.lowering.describing.linears import describe_linears, describe_weight_only
-from scaledmm.lowering.describing.quantised import absorb_quantisers
+from scaledmm.lowering.describing.quantised import absorb_quantisers, use_tosas_rule
 from scaledmm.lowering.describing.scale_ranges import mark_extreme_scales
 from scaledmm.lowering.entry_points import add_decode_entry, add_few_rows_entry
 from scaledmm.lowering.files import admit_ops
@@ -78,6 +78,7 @@ STAGES = {
         Pass("describe-weight-only", describe_weight_only, "describe only linears of a quantised weight", (PROGRAM,)),
         Pass("describe-experts", describe_experts, "describe a checkpoint's experts", (FOLDER,)),
         Pass("absorb-quantisers", absorb_quantisers, "move quantisers into matmuls", (FOLDER, PROGRAM)),
+        Pass("use-tosas-rule", use_tosas_rule, "round MX activations by TOSA's cast, if asked to", (PROGRAM,)),
         Pass("mark-extreme-scales", mark_extreme_scales, "check MX scales' range", (FOLDER,)),
         Pass("describe-cached-ops", describe_cached_ops, "describe ops that keep a cache", (FOLDER, PROGRAM)),
         Pass("describe-layers", describe_layers, "describe attention, convolutions, norms", (FOLDER,)),

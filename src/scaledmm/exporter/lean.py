@@ -6,6 +6,7 @@ Upstream's `canonicalize` is not used, because its folds change results: it take
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 
 from scaledmm.exporter import constants
 from scaledmm.exporter.rows import layout
@@ -23,18 +24,18 @@ _GROUP = "scaledmm.group"  # upstream's `cse` merges only ops with equal attribu
 def shorten_moves(program: Program) -> None:
     """A chain of reshapes or of transposes becomes one, and a constant takes the shape that it is used in."""
     sealed = tosa_checksums.sealed_functions(program)
-    for step, name in (_size_of_reshape, "dim"), (_one_transpose, "transpose"), (_one_reshape, "reshape"):
-        for operation in program.operations(f"tosa.{name}"):
-            if operation.parent not in sealed:
-                with before(operation):
-                    if (value := step(operation, *operands(operation))) is not None:
-                        replace(operation, [value])
+    steps: dict[Callable[..., Value | None], str] = {
+        _size_of_reshape: "tosa.dim",
+        _one_transpose: "tosa.transpose",
+        _one_reshape: "tosa.reshape",
+        _reshaped_constant: "tosa.reshape",
+    }
+    for step, name in steps.items():
+        for operation in (each for each in program.operations(name) if each.parent not in sealed):
+            with before(operation):
+                if (value := step(operation, operands(operation)[0])) is not None:
+                    replace(operation, [value])
         tosa.erase_dead(program)
-    for operation in program.operations("tosa.reshape"):
-        with before(operation):
-            if (value := _reshaped_constant(operation, operands(operation)[0])) is not None:
-                replace(operation, [value])
-    tosa.erase_dead(program)
     erase_dead(program)
 
 
@@ -58,7 +59,7 @@ def _one_transpose(operation: mlir.Operation, x: Value) -> Value | None:
     return layout.permuted(operands(earlier)[0], order)
 
 
-def _one_reshape(operation: mlir.Operation, x: Value, shape: Value) -> Value | None:
+def _one_reshape(operation: mlir.Operation, x: Value) -> Value | None:
     if (earlier := producer(x, "tosa.reshape")) is not None:
         x = operands(earlier)[0]
         operation.operands[0] = x.raw

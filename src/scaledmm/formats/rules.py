@@ -113,5 +113,11 @@ TOSA_RULES = {
 RULES = {rule.name: rule for rule in (*_ROWS, *TOSA_RULES.values())}
 
 
+def in_one_cast(name: str) -> str:
+    """TOSA's own rule for what the rule `name` rounds to. A rule whose format TOSA's cast lacks stays."""
+    rule = RULES[name]
+    return TOSA_RULES[rule.element].name if rule.scale == _MX and rule.element in TOSA_RULES else name
+
+
 def rule_of(quantiser: Quantiser) -> Rule:
     return RULES[quantiser.rule]

@@ -15,8 +15,7 @@ from scaledmm.formats.formats import (
     NVFP4,
     Format,
 )
-from scaledmm.formats.recipes import MX_SCALE
-from scaledmm.formats.rules import RULES, TOSA_RULES
+from scaledmm.formats.rules import RULES, in_one_cast
 
 
 @dataclass(frozen=True)
@@ -40,9 +39,7 @@ class Conversion:
     @property
     def for_tosa(self) -> Conversion:
         """With MX activations rounded by TOSA's own rule, so that their quantiser is one op there."""
-        if self.rule is None or RULES[self.rule].scale != MX_SCALE:
-            return self
-        return replace(self, rule=TOSA_RULES[RULES[self.rule].element].name)
+        return replace(self, rule=self.rule and in_one_cast(self.rule))
 
 
 CONVERSIONS = {

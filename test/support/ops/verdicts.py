@@ -6,11 +6,14 @@ import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 
 import torch
+from support.tosa_tools import in_arms_model
 from torch.utils._pytree import tree_map_only
 
 import scaledmm
+from scaledmm.importer.exporting import export
 
 RIGHT, REFUSED, WRONG, FAILED, CRASHED, UNTRACED = VERDICTS = (
     "right",
@@ -23,13 +26,13 @@ RIGHT, REFUSED, WRONG, FAILED, CRASHED, UNTRACED = VERDICTS = (
 _PATIENCE_SECONDS = 600  # a program that takes longer hangs
 
 
-def judged(programs):
-    """Yields each program with its verdict, and a detail."""
+def judged(programs, tosa=False):
+    """Yields each program with its verdict, and a detail. With `tosa`, its TOSA runs in Arm's reference model."""
     worker = None
     for program in programs:
         worker = worker or ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
         try:
-            yield program, *worker.submit(_in_time, program).result()
+            yield program, *worker.submit(_in_time, program, tosa).result()
         except BrokenProcessPool:
             worker = None
             yield program, CRASHED, "the process died"
@@ -37,12 +40,12 @@ def judged(programs):
         worker.shutdown()
 
 
-def _in_time(program):
+def _in_time(program, tosa):
     torch.set_num_threads(1)  # the parent's threads are gone, and eager's scatters then apply in order
     signal.alarm(_PATIENCE_SECONDS)
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            return verdict(program)
+            return verdict(program, tosa)
     except scaledmm.UnsupportedProgramError as error:
         return REFUSED, str(error)
     except Exception as error:
@@ -51,7 +54,7 @@ def _in_time(program):
         signal.alarm(0)
 
 
-def verdict(program):
+def verdict(program, tosa):
     try:
         exported = torch.export.export(program.module(), program.inputs(0), dynamic_shapes=program.dynamic_shapes())
     except Exception as error:
@@ -63,6 +66,10 @@ def verdict(program):
     eager = program.module()
     expected = [[result.clone() for result in eager(*inputs)] for inputs in calls]
     with tempfile.TemporaryDirectory() as folder:
+        if tosa:
+            model = in_arms_model(export.trace(exported), exported.call_spec.out_spec, Path(folder))
+            fault = _difference([model(*inputs) for inputs in calls], expected)
+            return (WRONG, fault) if fault else (RIGHT, f"{len(calls)} calls")
         scaledmm.compile(exported).save(folder)
         for threads in 1, 2:
             model, passed = scaledmm.load(folder, threads=threads), [[x.clone() for x in inputs] for inputs in calls]

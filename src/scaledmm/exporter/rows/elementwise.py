@@ -56,8 +56,8 @@ def _subtract(x: Numbers, y: Numbers, alpha: Numbers | None = None) -> Numbers:
 
 def _multiply(operation: mlir.Operation) -> Value | Sequence[Value]:
     """A back end that runs MLIR's folder would take a product with 0 for 0, even that of an infinity."""
-    by_zero = literal(_arguments(operation)[1]) == 0
-    return _computing(lambda x, y: x - x if by_zero else x * y)(operation)
+    by_zero, by_one = (literal(_arguments(operation)[1]) == number for number in (0, 1))
+    return _computing(lambda x, y: x - x if by_zero else x if by_one else x * y)(operation)
 
 
 def _mode(operation: mlir.Operation) -> str | None:

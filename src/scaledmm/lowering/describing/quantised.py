@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 
 from scaledmm.core.options import Options
 from scaledmm.errors import Diagnostic, InvalidProgramError
 from scaledmm.formats.dtypes import HIGH_PRECISION
 from scaledmm.formats.operands import Operand, Quantiser
-from scaledmm.formats.rules import RULES
+from scaledmm.formats.rules import RULES, in_one_cast
 from scaledmm.ir import dialect
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, erase_dead, operands, origin, producer, replace
@@ -55,6 +56,15 @@ def absorb_quantisers(program: Program, options: Options) -> None:
             with before(operation):
                 replace(operation, [dialect.described(description, arguments, operation.result.type)])
     erase_dead(program)
+
+
+def use_tosas_rule(program: Program, options: Options) -> None:
+    """Only if the options ask for it, since it changes results."""
+    for operation in program.operations(dialect.MATMUL, GROUPED_MATMUL.ir_name) if options.tosa_cast else ():
+        description = dialect.description_of(operation)
+        if quantiser := description.a.quantiser:
+            changed = description.with_quantiser(dataclasses.replace(quantiser, rule=in_one_cast(quantiser.rule)))
+            operation.attributes[dialect.DESCRIPTION] = dialect.tag(changed)[dialect.DESCRIPTION]
 
 
 def _making(operand: Operand, elements: Value, scales: Value | None) -> QuantiseCall | None:

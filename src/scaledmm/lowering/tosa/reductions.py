@@ -50,7 +50,10 @@ def _total(first: int, step: Callable[[Value, Value], Value]) -> Rule:
 
 
 def _sum(operation: mlir.Operation, target: Target) -> list[Value]:
-    return _finished(operation, blocks.summed(_numbers(operation), operation.attributes["axis"].value))
+    """Integers do not round, so they need no blocks."""
+    if not (numbers := _numbers(operation)).type.is_float:
+        return _reduced(operation, numbers, 0, operator.add)
+    return _finished(operation, blocks.summed(numbers, operation.attributes["axis"].value))
 
 
 def neutral(operation: mlir.Operation, type: Type, largest: bool) -> float:
