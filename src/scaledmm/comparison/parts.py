@@ -97,7 +97,8 @@ def _cut_out(nodes: Sequence[Node], values: dict[str, Any]) -> tuple[GraphModule
         copies[source] = value = values[source.name]
         if isinstance(value, Tensor):
             copies[source] = graph.placeholder(f"input_{len(tensors)}")
-            tensors.append(value.detach().clone(memory_format=torch.contiguous_format))
+            copyable = value.detach().view(torch.uint8 if value.itemsize == 1 else value.dtype)  # unlike strided FP4
+            tensors.append(copyable.clone(memory_format=torch.contiguous_format).view(value.dtype))
     for index, node in enumerate(nodes):
         args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
         # Eager may have viewed a tensor of other strides than these inputs have.

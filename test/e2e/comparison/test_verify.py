@@ -152,6 +152,17 @@ def test_a_fault_before_the_copy_of_the_graph_is_found(exported, monkeypatch):
     assert module.calls == 0
 
 
+def test_a_column_major_fp4_input():
+    class Product(torch.nn.Module):
+        def forward(self, a, b, scales):
+            mx = F.ScalingType.BlockWise1x32
+            return F.scaled_mm(a, b, scales, mx, scales, mx, output_dtype=torch.float32)
+
+    a, b = torch.randint(256, (2, 16, 32), dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    report = scaledmm.verify(Product(), (a, b.t(), torch.ones(16, 2).to(torch.float8_e8m0fnu)))
+    assert report.ok and "MXFP4" in str(report), report
+
+
 def test_a_changed_input_is_found_and_the_callers_is_kept(monkeypatch):
     call = Executable.call
 

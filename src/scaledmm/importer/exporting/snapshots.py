@@ -166,7 +166,8 @@ def bytes_of(array: Any) -> Tensor:
     """Of a tensor or a NumPy array, in row-major order."""
     if isinstance(array, np.ndarray):
         return torch.from_numpy(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
-    flat = array.detach().contiguous().flatten()
+    tensor = array.detach()
+    flat = (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).contiguous().flatten()  # FP4 has no such copy
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a single element may have any stride
 
 
