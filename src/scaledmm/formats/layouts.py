@@ -43,6 +43,14 @@ class Layout:
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple[Callable[[str], Layout], tuple[str]]:
+        """Quantised modules hold layouts, and a formula cannot be pickled."""
+        return _named, (self.name,)
+
+
+def _named(name: str) -> Layout:
+    return LAYOUTS[name]
+
 
 def _swizzle_32_4_4(r: Index, c: Index, rows: Index, columns: Index) -> Index:
     return (r // 128 * (columns // 4) + c // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4

@@ -16,6 +16,7 @@ from scaledmm.formats.dtypes import HIGH_PRECISION
 from scaledmm.quantisation import calibration as calibrating
 from scaledmm.quantisation import linears
 from scaledmm.quantisation.conversions import CONVERSIONS, Conversion
+from scaledmm.quantisation.copies import copied
 from scaledmm.quantisation.lazy import Lazy, torch_dtype
 from scaledmm.quantisation.plans import Plan
 from scaledmm.quantisation.replacements import QuantisedEmbedding, QuantisedLinear, is_conv1d
@@ -61,7 +62,7 @@ def quantize(
             if (key := (id(found[name].weight), is_conv1d(found[name]), conversion.format)) not in made:
                 made[key] = _tensors(weights[name], name, conversion, calibrated, found[name].weight.device)
             replacements[id(found[name])] = _replacement(found[name], conversion, made[key])
-        return _without_fast_paths(copy.deepcopy(module, replacements))
+        return _without_fast_paths(copied(module, replacements))
 
 
 def _quantisable(module: nn.Module) -> dict[str, Any]:
@@ -109,7 +110,7 @@ def _calibrated(
     samples: Iterable[Any],
 ) -> dict[str, Lazy]:
     """The copy that runs shares the parameters, and has buffers of its own, which a call may change."""
-    running = copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()}).eval()
+    running = copied(module, {id(parameter): parameter for parameter in module.parameters()}).eval()
     looked_up = {id(each.weight) for each in found.values() if _is_embedding(each)}
     names = [name for name in conversions if id(found[name].weight) not in looked_up]
     for name in names:

@@ -1,6 +1,7 @@
 """`scaledmm.quantize`, against the original module in eager."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -108,6 +109,8 @@ def test_a_model_that_reads_its_layers_weights():
 
 
 def test_another_dtype_leaves_the_quantised_tensors_alone():
+    calibrated = scaledmm.quantize(mlp(), "fp8", calibration=[inputs(100)])
+    assert calibrated.half()[0].stored.scales.dtype == torch.float32
     quantised, x = scaledmm.quantize(mlp(), "nvfp4a16"), inputs(4)
     narrow = copy.deepcopy(quantised).bfloat16()
     assert narrow(x.bfloat16()).dtype == torch.bfloat16 and error(narrow(x.bfloat16()), quantised(x)) < 0.02
@@ -117,6 +120,40 @@ def test_a_skipped_layer_is_a_copy_of_the_original():
     quantised = scaledmm.quantize(module := mlp(), "mxfp4", skip=["2"])
     assert torch.equal(quantised[2].weight, module[2].weight) and quantised[2].weight is not module[2].weight
     assert not torch.equal(quantised[0].weight, module[0].weight)
+
+
+class Closing(nn.Module):
+    """It reaches its layers through closures, and keeps a result that has a gradient's history."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, _, self.last = mlp()
+        last = self.last
+        self.run = lambda x: last(nn.functional.gelu(self.first(x)))
+
+    def forward(self, x):
+        self.results = [self.run(x)]
+        return self.results[0]
+
+
+@pytest.mark.parametrize("samples", [None, [inputs(100)]])
+def test_the_copy_runs_its_own_layers(samples):
+    module, x = Closing(), inputs(4)
+    before, wanted = module(x), scaledmm.quantize(mlp(), "mxfp4", calibration=samples)(x)
+    assert torch.equal(scaledmm.quantize(module, "mxfp4", calibration=samples)(x), wanted)
+    assert torch.equal(module(x), before)
+
+
+def test_a_module_that_cannot_be_copied():
+    module = mlp()
+    module.lock = threading.Lock()
+    with pytest.raises(scaledmm.InputError, match=r"cannot copy.*lock"):
+        scaledmm.quantize(module, "fp8")
+
+
+def test_torch_saves_the_copy(tmp_path):
+    torch.save(quantised := scaledmm.quantize(mlp(), "nvfp4", layers={"2": "mxfp6a8"}), tmp_path / "m.pt")
+    assert torch.equal(torch.load(tmp_path / "m.pt", weights_only=False)(inputs(4)), quantised(inputs(4)))
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,8 @@ def rounded(values: Tensor, conversion: Conversion, statistics: Statistics | Non
         chosen = best * len(values) + torch.arange(len(values), device=best.device)
         elements[order[own]], columns[own] = tried[:, chosen], errors[:, chosen]
         scales[order[start] // block] = candidates.flatten()[chosen]
-    elements, scales = elements.T.contiguous(), scales.T.contiguous()
+    # `contiguous` would leave a single column its stride, and it could then not be viewed as bytes.
+    elements, scales = elements.T.contiguous(), scales.T.clone(memory_format=torch.contiguous_format)
     stood_for = elements * weights.for_each_element(scales, format, values.shape[1]) * outer
     return QuantisedWeight(*weights.packed(elements, scales, format), stood_for)
 
