@@ -60,8 +60,8 @@ def from_pretrained(
     Args:
         folder_or_hub_id: An FP8, NVFP4, MXFP4, MXFP8 or ordinary checkpoint. None of its code runs.
         target: A name that `scaledmm targets` lists.
-        quantize: For an ordinary checkpoint: "fp8", "mxfp8", "mxfp4", "nvfp4"; "mxfp4a8" or "nvfp4a8" for int8
-            activations; "mxfp4a16" or "nvfp4a16" for unquantised ones. The embedding and the head stay as they are.
+        quantize: For an ordinary checkpoint, a recipe such as "mxint8a8", "mxfp6a8", "nvfp4a8", "fp8" or "mxfp8". The
+            routers, the embedding and the head stay as they are.
         dtype: The type of the activations and the KV cache: float32, bfloat16 or float16. By default, the checkpoint's.
         threads: How many CPU threads a call may use. By default, all.
         device: The index of the GPU to run on, by default 0.

@@ -74,7 +74,9 @@ def _calibrate(folder: Path, choices: Choices, output: Path) -> None:
                     file.write(tensor.contiguous().view(torch.uint8).numpy().data)
                     progress.advance((100 - start) / len(tensors))
 
-            calibration.calibrate([functools.partial(_run, step, text) for text in texts], assembly.ordinary, keep)
+            runs = [functools.partial(_run, step, text) for text in texts]
+            with step.rotating():  # the runs end in any order, and each puts back the rotation that it found
+                calibration.calibrate(runs, assembly.ordinary, keep)
             (output / MANIFEST).write_text(json.dumps({"calibration_of": folder.name}))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import operator
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -62,12 +63,22 @@ def _texts(given: Any) -> str | tuple[str | tuple[int, ...], ...] | None:
     if given is None or (isinstance(given, str) and given.strip().lower() == SELF):
         return given and SELF
     try:
-        texts = tuple(text if isinstance(text, str) else tuple(map(operator.index, text)) for text in given)
+        texts = tuple(map(_text, given)) if not isinstance(given, (str, Mapping)) else ()
     except TypeError:
         texts = ()
-    if isinstance(given, (str, Mapping)) or not any(text.strip() if isinstance(text, str) else text for text in texts):
+    if not texts:
         raise InputError(f'calibration is {given!r:.80}; it must be "self", or a list of texts or of token ids')
+    if not any(text.strip() if isinstance(text, str) else text for text in texts):
+        raise InputError('the calibration holds no text; give some, or "self"')
+    if all(isinstance(text, str) and os.path.isfile(text) for text in texts):  # noqa: PTH113 (a text may be long)
+        raise InputError(f"calibration holds {texts[0]!r}, which names a file; give the text that is in it")
     return texts
+
+
+def _text(given: Any) -> str | tuple[int, ...]:
+    if isinstance(given, bytes):
+        raise TypeError("its bytes would pass for token ids")
+    return given if isinstance(given, str) else tuple(map(operator.index, given))
 
 
 def _int8(name: str, value: object) -> str | None:

@@ -32,21 +32,21 @@ class Plan:
             raise InputError("skip and layers are exceptions to a recipe; give quantize too")
         return cls(None if recipe is None else _recipe("quantize", recipe), tuple(patterns), named)
 
-    def conversion_of(self, name: str, otherwise: Conversion | None) -> Conversion | None:
-        """`otherwise` is for a layer that is not named."""
+    def conversion_of(self, name: str, otherwise: Conversion | None, is_spared: bool = False) -> Conversion | None:
+        """`otherwise` is for a layer that is not named. One that recipes spare needs a pattern of its own."""
         if any(_matches(name, pattern) for pattern in self.skip):
             return None
-        named = [recipe for pattern, recipe in self.layers if _matches(name, pattern)]
+        named = [recipe for pattern, recipe in self.layers if _matches(name, pattern, is_spared)]
         return CONVERSIONS[named[-1]] if named else otherwise
 
     @property
     def usual(self) -> Conversion | None:
         return None if self.recipe is None else CONVERSIONS[self.recipe]
 
-    def check_patterns(self, names: Collection[str]) -> None:
+    def check_patterns(self, names: Collection[str], spared: Collection[str] = ()) -> None:
         """`names` are those of the layers that can be quantised."""
         for pattern in (*self.skip, *dict(self.layers)):
-            if not any(_matches(name, pattern) for name in names):
+            if not any(_matches(name, pattern, name in spared and pattern not in self.skip) for name in names):
                 anywhere = [f"*.{pattern}"] if any(_matches(name, f"*.{pattern}") for name in names) else []
                 meant = anywhere or difflib.get_close_matches(pattern, names, 1, 0)
                 raise InputError(f"{pattern!r} names no layer that can be quantised; did you mean {meant[0]!r}?")
@@ -58,5 +58,7 @@ def _recipe(what: str, given: object) -> str:
     return given.lower()
 
 
-def _matches(name: str, pattern: str) -> bool:
+def _matches(name: str, pattern: str, by_own_name: bool = False) -> bool:
+    if by_own_name:
+        return fnmatchcase(name, pattern) and not pattern.endswith("*")
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")

@@ -1,7 +1,10 @@
 """Calibrated checkpoints, in eager, against the original in transformers."""
 
+import sys
+
 import pytest
 import torch
+from support.architectures import saved_model
 from support.checkpoints import error, random_model, save_tokenizer
 
 import scaledmm
@@ -79,13 +82,33 @@ def test_layers_are_skipped_or_given_another_recipe_by_name(llama):
     assert found == [torch.float32, torch.float8_e4m3fn, torch.float4_e2m1fn_x2]
 
 
+def test_a_router_or_the_head_gets_a_recipe_only_by_its_own_name(tmp_path):
+    saved_model("qwen3_5_moe_text", tmp_path)
+    names = "model.layers.1.mlp.shared_expert_gate", "lm_head", "model.layers.1.self_attn.q_proj"
+    for pattern, wanted in ("model.layers.1", [2]), ("*", [2]), ("*_gate", [0]), ("lm_head", [1]):
+        tensors = assembled(tmp_path, "mxfp4", layers={pattern: "fp8"}).tensors
+        assert [i for i, name in enumerate(names) if tensors[f"{name}.weight"].dtype == torch.float8_e4m3fn] == wanted
+
+
+def test_transformers_stays_as_it_was_when_the_first_text_ends_first(tmp_path, monkeypatch):
+    """A text of one token needs few experts, and so reaches the tied head before the others do."""
+    home = sys.modules[saved(tmp_path, "qwen3_moe", tie_word_embeddings=True, **EXPERTS).__module__]
+    monkeypatch.setattr(home, "apply_rotary_pos_emb", rotation := home.apply_rotary_pos_emb)
+    for token in range(3):
+        assembled(tmp_path, "fp8", calibration=[[token], TEXTS[1]], skip="*.self_attn")
+        assert home.apply_rotary_pos_emb is rotation
+
+
 @pytest.mark.parametrize(
     ("quantize", "options", "message"),
     [
         (None, {"calibration": "self"}, "give quantize too"),
         (None, {"skip": ["lm_head"]}, "give quantize too"),
         ("fp8", {"calibration": "some text"}, "a list of texts"),
-        ("fp8", {"calibration": [" "]}, "a list of texts"),
+        ("fp8", {"calibration": [" "]}, "holds no text"),
+        ("fp8", {"calibration": [b"12"]}, "a list of texts"),
+        ("fp8", {"calibration": [__file__]}, "names a file"),
+        ("fp8", {"layers": {"lm_head*": "mxfp8"}}, "did you mean 'lm_head'"),
         ("fp8", {"calibration": [[1.5]]}, "a list of texts"),
         ("fp8", {"calibration": [[100]]}, "token 100, outside the vocabulary"),
         ("fp8", {"skip": ["down_proj"]}, r"did you mean '\*.down_proj'"),

@@ -14,7 +14,7 @@ from torch import Tensor
 from scaledmm.checkpoints.files.stored import Tensors
 from scaledmm.checkpoints.models import configs, skeleton
 from scaledmm.checkpoints.models.layers import caches, rotation
-from scaledmm.checkpoints.models.reader import Reader
+from scaledmm.checkpoints.models.reader import SPARED, Reader
 from scaledmm.checkpoints.models.step import Step
 from scaledmm.checkpoints.tools import read_quantisation
 from scaledmm.core.fields import Fields
@@ -75,7 +75,7 @@ def assemble(
     found = reader.read()
     if plan.recipe and not any(layer.conversion for layer in reader.ordinary.values()):
         raise InputError(f"quantize would change no layer of {folder}; skip fewer of its linears, if it has any")
-    plan.check_patterns(reader.ordinary)
+    plan.check_patterns(reader.ordinary, set(filter(SPARED.fullmatch, reader.ordinary)))
     if activations and not any(getattr(module, "rule", None) == INT8_ACTIVATIONS for module in model.modules()):
         raise InputError(
             f"activations applies only to stored 4-bit weights, and {folder} has none; "

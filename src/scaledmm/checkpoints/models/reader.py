@@ -30,7 +30,7 @@ _HEAD, _EMBEDDING = "lm_head", "model.embed_tokens"
 # What `model.` and `lm_head` become within a wrapper: as it is published, and as transformers names it now.
 _WRAPPED = (("language_model.model.", "language_model.lm_head"), ("model.language_model.", "lm_head"))
 # `quantize` leaves the head, and the small linears that choose experts or open gates, as the tools do.
-_NEVER_CONVERTED = re.compile(r"lm_head|.*\.(gate|router|router\.proj|shared_expert_gate|in_proj_[ab])")
+SPARED = re.compile(r"lm_head|.*\.(gate|router|router\.proj|shared_expert_gate|in_proj_[ab])")
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,9 @@ class Reader:
             if int8_head:
                 raise InputError("this checkpoint's head is quantised already; leave the option head out")
             return stored_linears.stored(self.tensors, self.stored(name), n, k, scheme)
-        usual = INT8_HEAD if int8_head else None if _NEVER_CONVERTED.fullmatch(name) else self.plan.usual
-        weight, conversion = self.unquantised(f"{name}.weight", (n, k)), self.plan.conversion_of(name, usual)
+        is_spared = bool(SPARED.fullmatch(name))
+        usual = INT8_HEAD if int8_head else None if is_spared else self.plan.usual
+        weight, conversion = self.unquantised(f"{name}.weight", (n, k)), self.plan.conversion_of(name, usual, is_spared)
         # Calibration leaves the head alone, since an embedding may read the same weight.
         self.ordinary[name] = calibration.Layer(weight, conversion, is_calibrated=name != _HEAD)
         if conversion is None:
