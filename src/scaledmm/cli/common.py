@@ -125,6 +125,12 @@ def is_checkpoint(arguments: argparse.Namespace) -> bool:
         if checkpoints.is_checkpoint(arguments.source):
             return True
     if not Path(arguments.source).is_file():
+        from scaledmm.runtime.artifact import folder
+
+        if folder.is_stopped(Path(arguments.source)):
+            raise InputError(
+                f"{arguments.source} stopped after a stage; give this command the source that it came from"
+            )
         exists = Path(arguments.source).exists()
         fault = "is not a .pt2, .mlir or .tosa file or a checkpoint" if exists else "does not exist"
         raise InputError(f"{arguments.source} {fault}; check the path")

@@ -86,9 +86,12 @@ def to_folder(arguments: argparse.Namespace, output: Path) -> None:
 
 
 def _emit(arguments: argparse.Namespace) -> None:
+    from scaledmm.runtime.artifact.manifest import PROGRAM
+
     output, options = arguments.output, common.options(arguments, stopped := common.stopped(arguments))
     is_checkpoint = not stopped and common.is_checkpoint(arguments)
-    if output.is_dir() or (not is_checkpoint and output.exists() and output.samefile(arguments.source)):
+    read = Path(arguments.source, PROGRAM) if stopped else arguments.source
+    if output.is_dir() or (not is_checkpoint and output.exists() and output.samefile(read)):
         raise InputError(f"{output} is a folder or the source itself; with --emit, -o names a new MLIR file")
     if output.is_file() and not _is_mlir(output):
         raise InputError(f"{output} holds something other than MLIR, and is kept; give -o another file")

@@ -11,6 +11,7 @@ from typing import Any
 
 from scaledmm.cli import common
 from scaledmm.errors import InputError
+from scaledmm.quantisation.conversions import CONVERSIONS
 
 _OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop_strings")
 
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     add(
         "--quantize",
         metavar="RECIPE",
-        help="quantise an ordinary checkpoint: fp8, mxfp8, mxfp4, nvfp4, mxfp4a8, nvfp4a8, mxfp4a16 or nvfp4a16",
+        help=f"quantise an ordinary checkpoint: {', '.join(CONVERSIONS)}",
     )
     common.add_widths(parser)
     common.add_revision(parser)

@@ -55,6 +55,8 @@ def pairs(quantised: Module, original: Module) -> list[Pair]:
     Tied layers are one pair, named as the last of them, which is the head.
     """
     theirs = dict(original.named_modules())
+    # Of a checkpoint with towers for images, only the language model is quantised.
+    theirs = {name.replace("model.language_model.", "model.", 1): module for name, module in theirs.items()} | theirs
     tied: dict[int, dict[str, tuple[Module, Module]]] = {}
     dtype = next((each.dtype for each in quantised.parameters() if each.dtype in _WIDE), None)
     for name in (name for name, module in quantised.named_modules() if _is_quantised(module)):

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from torch.export import ExportedProgram
 
 from scaledmm import api, checkpoints, runtime
+from scaledmm.driver import pipeline
 from scaledmm.errors import InputError
 from scaledmm.runtime.artifact import folder
 from scaledmm.runtime.loading import load
@@ -24,7 +25,11 @@ class Subject:
 
     def __init__(self, given: Any, options: dict[str, Any], ranked: bool) -> None:
         self._given, self.ranked = given, ranked
-        self._options = {name: value for name, value in options.items() if value not in (None, {})}
+        self._options: dict[str, Any] = {
+            name: list(value) if isinstance(value, Iterator) else value  # ranking reads them a second time
+            for name, value in options.items()
+            if value is not None and not (isinstance(value, dict) and not value)
+        }
         self._open = _opener(given)
         known = list(inspect.signature(self._open).parameters)[1:]
         if unknown := [name for name in self._options if name not in known]:
@@ -54,7 +59,8 @@ class Subject:
         return compiling.assembled(source, without_cache).filled(lambda tensor: tensor.load())
 
     def check_is_language_model(self) -> None:
-        if self._open is api.compile or (not self._is_checkpoint and isinstance(self.opened, runtime.Model)):
+        is_program = self._open is api.compile and not _holds_mlir(self._given)  # TOSA may be a checkpoint's
+        if is_program or (not self._is_checkpoint and isinstance(self.opened, runtime.Model)):
             raise InputError("this model was not compiled from a language model's checkpoint; give inputs (--input)")
 
     def revision_of(self, original: object) -> str | None:
@@ -75,4 +81,8 @@ def _opener(given: Any) -> Callable[..., Any]:
         return lambda loaded: loaded
     if folder.is_model(Path(given)):
         return load
-    return api.compile if Path(given).suffix.lower() in (".pt2", ".mlir") else checkpoints.from_pretrained
+    return api.compile if Path(given).suffix.lower() == ".pt2" or _holds_mlir(given) else checkpoints.from_pretrained
+
+
+def _holds_mlir(given: object) -> bool:
+    return isinstance(given, (str, os.PathLike)) and pipeline.is_mlir(Path(given))

@@ -30,6 +30,8 @@ class Text:
             text = cls(tokenizer(source, add_special_tokens=False, verbose=False).input_ids, opening, source)
         else:
             try:
+                if isinstance(given, bytes):
+                    raise TypeError("its bytes would pass for token ids")
                 text = cls([operator.index(token) for token in given], [])
             except TypeError:
                 raise InputError(f"text is {given!r:.80}; it must be a string, a Path or a list of token ids") from None

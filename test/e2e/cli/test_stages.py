@@ -134,6 +134,13 @@ def test_no_edit_is_overwritten(stages, tmp_path, capsys):
     assert run("compile", stages / "described", "--stop-after", "tosa", "-o", folder) == 2
     assert run("compile", stages / "described", "-o", folder) == 2
     assert run("compile", folder, "-o", folder) == 2
+    assert run("verify", folder) == 2 and f"{folder} stopped after a stage" in capsys.readouterr().err
     assert checkpoints.files_of(folder) == before
     with pytest.raises(scaledmm.InputError, match="stopped after the stage tosa; give it to `scaledmm compile`"):
         scaledmm.load(folder)
+
+
+def test_emit_keeps_the_ir_that_it_reads(stages, tmp_path, capsys):
+    folder = edited(stages, "torch", tmp_path / "edited", lambda text: f"// mine\n{text}")
+    assert run("compile", folder, "--emit", "torch", "-o", folder / "program.mlir") == 2
+    assert "the source itself" in capsys.readouterr().err

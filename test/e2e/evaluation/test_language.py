@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from support.checkpoints import FIXTURES, NAMES, edit_json, random_model, save_tokenizer
 
 import scaledmm
@@ -141,3 +142,31 @@ def test_a_layer_s_experts_are_ranked_as_one_and_so_are_tied_layers(tmp_path):
     harms = {layer.name: layer.harm for layer in layers}
     assert len(harms) == 6 and {"model.layers.0.mlp.experts", "lm_head"} <= harms.keys()
     assert harms == pytest.approx(true_harms(original, quantised, harms, ids), rel=0.35)
+
+
+def test_layers_are_found_in_an_original_that_has_a_tower_for_images(tmp_path):
+    text = random_model("gemma3_text", head_dim=16, num_hidden_layers=1).config
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(text_config=text, vision_config=tower)
+    (original := transformers.Gemma3ForConditionalGeneration(config)).save_pretrained(tmp_path)
+    quantised = Subject(tmp_path, {"quantize": "fp8"}, ranked=True).quantised_module()
+    found = {pair.name: pair.modules[0][0] for pair in ranking.pairs(quantised, original)}
+    assert len(found) == 7 and found[PLANTED] is original.model.language_model.layers[0].mlp.down_proj
+
+
+def test_options_may_be_arrays_and_generators(checkpoint):
+    options = {"quantize": "fp8", "calibration": IDS[None, :16].numpy(), "skip": iter(["*.self_attn"])}
+    subject = Subject(checkpoint, options, ranked=True)
+    for _ in "compiling", "ranking":
+        assert subject.quantised_module().model.layers[0].self_attn.q_proj.scales is None
+
+
+def test_bytes_are_not_taken_for_token_ids(original):
+    with pytest.raises(scaledmm.InputError, match="it must be a string"):
+        scaledmm.evaluate(original, original, text=b"12 34")
+
+
+@pytest.mark.parametrize("name", ["model.mlir", "model.tosa"])
+def test_a_file_of_tosa_may_be_a_language_model(name, checkpoint, compiled, monkeypatch):
+    monkeypatch.setattr("scaledmm.api.compile", lambda _: scaledmm.load(compiled))
+    assert scaledmm.evaluate(name, checkpoint, text=IDS, windows=1).tokens == 63
