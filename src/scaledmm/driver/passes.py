@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from scaledmm.core.options import FOLDER, GOALS, MATMULS, PROGRAM, Options
 from scaledmm.exporter.boundaries import order_inputs, resolve_boundaries
+from scaledmm.exporter.control_flow import convert_control_flow, isolate_regions
 from scaledmm.exporter.functions import extract_matmuls
 from scaledmm.exporter.lean import merge_equal_ops
 from scaledmm.exporter.state import bridge_state, write_variables
@@ -121,9 +122,11 @@ EXPORT = (
         "resolve-boundaries", resolve_boundaries, "make each argument of TOSA a constant, an input or TOSA", (PROGRAM,)
     ),
     Pass("bridge-state", bridge_state, "keep the ops on state from the conversion", (PROGRAM,)),
+    Pass("convert-control-flow", convert_control_flow, "make branches and loops those of TOSA", (PROGRAM,)),
     Pass("convert-torch-ops", convert_torch_ops, "convert the Torch ops around the calls to TOSA", (PROGRAM,)),
     Pass("inline-tosa-calls", inline_tosa_calls, "inline the TOSA functions", (PROGRAM,)),
     Pass("write-variables", write_variables, "make changed buffers and caches TOSA's variables", (PROGRAM,)),
+    Pass("isolate-regions", isolate_regions, "pass a branch or a loop all that its body uses", (PROGRAM,)),
     Pass("embed-weights", embed_weights, "make weights tosa.const", (PROGRAM,)),
     Pass("merge-equal-ops", merge_equal_ops, "leave one of each set of equal ops and constants", (PROGRAM,)),
     Pass("separate-results", separate_results, "give each result a tensor of its own", (PROGRAM,)),

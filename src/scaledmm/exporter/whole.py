@@ -36,7 +36,7 @@ def _inline(function: mlir.Operation, call: mlir.Operation) -> None:
 
 def separate_results(program: Program) -> None:
     """Serialised TOSA gives a tensor one name, so no result may be an input or another result as well."""
-    for operation in program.operations("func.return"):
+    for operation in program.operations("func.return", "tosa.yield"):
         given = operands(operation)
         for index, value in enumerate(given):
             if isinstance(value.raw, mlir.BlockArgument) or value.raw in [other.raw for other in given[:index]]:

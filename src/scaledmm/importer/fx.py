@@ -17,6 +17,7 @@ from scaledmm.formats import dtypes
 from scaledmm.formats.layouts import SWIZZLE_32_4_4
 from scaledmm.importer import decompositions, rewriting
 from scaledmm.importer.dialect.call_sites import ARGUMENTS, EXAMPLE_SHAPES, V1_SWIZZLE
+from scaledmm.importer.dialect.regions import nest_regions
 from scaledmm.importer.fusion import swizzle
 from scaledmm.importer.graphs import sharing
 from scaledmm.importer.graphs.editing import example, hint, is_scaled_mm, named_arguments
@@ -46,6 +47,7 @@ def to_program(
         sharing.name_apart(trace, name, names)
         with program.editing():
             function = _import(program, trace.graph, name)
+            nest_regions(program)
             function.attributes[STRICT_SHAPES] = mlir.UnitAttr.get()
             _name_constants(program, function, trace, caches)
             _record_what_the_ir_hides(program, name, trace.graph)

@@ -15,6 +15,7 @@ from scaledmm.importer.fusion.swizzle import mark_swizzled_calls
 from scaledmm.importer.fusion.weights import keep_weights_quantised
 from scaledmm.importer.graphs.trace import Trace
 from scaledmm.importer.rewrites import effects, interface, workarounds
+from scaledmm.importer.rewrites.control_flow import flatten_bodies
 from scaledmm.importer.rewrites.folding import fold_constants
 from scaledmm.importer.rewrites.idle_views import skip_views
 
@@ -27,14 +28,17 @@ class Rewrite:
 
 
 _WORKAROUNDS = Rewrite("work-around", workarounds.rewrite, "rewrite the ops that torch-mlir or IREE lack")
+_FLATTEN = Rewrite("flatten-bodies", flatten_bodies, "bring the bodies of branches and loops into the graph")
 # For the tuned kernels and for emitted TOSA, as soon as a program is traced.
 FUSION = (
+    _FLATTEN,
     _WORKAROUNDS,
     Rewrite("keep-weights-quantised", keep_weights_quantised, "give a linear the weight that torchao dequantises"),
     Rewrite("fuse-quantisers", fusion.fuse_quantisers, "make each quantiser of torchao's one op"),
 )
 # For every trace, on its way into the Torch dialect.
 IMPORT = (
+    _FLATTEN,
     Rewrite("settle-sizes", settle_sizes, "make numbers of the symbolic sizes that are known"),
     Rewrite("refuse-random", effects.refuse_random, "refuse the ops that draw random numbers"),
     Rewrite("keep-assertions", effects.keep_assertions, "assert on numbers, which torch-mlir does not drop"),

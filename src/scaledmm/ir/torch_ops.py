@@ -15,6 +15,8 @@ from scaledmm.ir.values import Value, emit
 
 OPAQUE = "torch.operator"  # stands for any operation that torch-mlir does not know
 LIST = "torch.prim.ListConstruct"
+IF, LOOP, TRUTH = "torch.prim.If", "torch.prim.Loop", "torch.aten.Bool.Tensor"
+ENDLESS = 2**63 - 1  # the trips of a loop that only its condition ends
 STRICT_SHAPES = "torch.assume_strict_symbolic_shapes"  # on a function whose sizes are checked before it is called
 CASTS = (
     "torch.aten._to_copy",

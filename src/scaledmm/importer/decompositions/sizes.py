@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.utils._pytree import tree_any, tree_map_only
 
+from scaledmm.importer.custom_ops import regions
 from scaledmm.importer.decompositions.rules import RefusedError
 from scaledmm.importer.graphs.editing import SYMBOLIC, Inserter, aten, replace_uses
 
@@ -45,8 +46,14 @@ class Sizes:
 
     def __init__(self) -> None:
         self._places: dict[Any, Node | tuple[Node, int]] = {}
+        self._outer: list[dict[Any, Node | tuple[Node, int]]] = []  # as they were before each body that is open
 
     def learn(self, node: Node) -> None:
+        """What the body of a branch or a loop computes cannot be read after it."""
+        if (role := regions.role_of(node)) in (regions.ELSE, regions.END):
+            self._places = self._outer.pop()
+        if role in (regions.IF, regions.ELSE, regions.WHILE):
+            self._outer.append(dict(self._places))
         value = node.meta.get("val")
         if isinstance(value, SYMBOLIC):
             self._places.setdefault(value.node.expr, node)

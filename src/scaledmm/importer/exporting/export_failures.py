@@ -12,6 +12,7 @@ from scaledmm.importer.graphs.origins import is_library
 
 _ROW_GUARD = re.compile(r"Constraints violated.*guard [^\n]*\b12[789]\b", re.DOTALL)
 _ALIASED_STATE = "expected compiled_fn to be GraphModule"  # all that torch says of it
+_SUBCLASS_IN_BODY = "no rule registered for HOP"
 _WRITTEN_CONSTANT = re.compile(r"Constant (\S+) is mutated in the forward method.*", re.DOTALL)
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\](?P<file>(?P<package>\w+).*)")
 # torchao asserts that an activation is contiguous, or fails on the ops that PyTorch's linear uses for one that is not.
@@ -33,6 +34,8 @@ def explained(error: Exception) -> Error:
     else:
         if _ALIASED_STATE in cause:
             cause = "a tensor that it changes in place shares memory with another; give each its own, with clone()"
+        if _SUBCLASS_IN_BODY in cause:
+            cause = "a branch or a loop holds a tensor subclass, such as torchao's weights; quantise with scaledmm.quantize"
         cause = _WRITTEN_CONSTANT.sub(r"it writes to \1, which is no buffer; make it one with register_buffer", cause)
         if _ROW_GUARD.search(cause):
             cause += "\nIf these are torchao's MX or NVFP4 layers, mark the batch Dim.DYNAMIC: then any size will run"

@@ -47,10 +47,12 @@ def bind_kernels(program: Program, options: Options) -> None:
     choice_for = functools.cache(lambda name, description: _choice(name, description, options))
     functions: dict[registry.Op, dict[object, mlir.Operation]] = defaultdict(dict)
     found = [(each, function_of(each), each.name) for each in _uses(program)]
-    totals, uses, built = Counter(use[1:] for use in found), Counter[tuple[str, str]](), dict[Any, Any]()
+    totals, uses = Counter(use[1:] for use in found), Counter[tuple[str, str]]()
+    by_block: dict[mlir.Block, dict[Any, Any]] = defaultdict(dict)  # no other block can use what a branch has built
     for operation, entry, name in found:
         op, number = dialect.op_of(operation), uses[entry, name]
         description, given = dialect.description_of(operation), dialect.arguments_of(operation)
+        built = by_block[operation.block]
         site = Site(operation, entry_points.expected_rows(program, entry), number + 1 == totals[entry, name], built)
         how = choice_for(name, description), functions[op], site
         with before(operation):

@@ -45,6 +45,7 @@ def _own_target(write: mlir.Operation) -> None:
 def _other_readers(user: mlir.Operation, stored: bool = False) -> list[mlir.Operation] | None:
     """Of the memory of the first operand. None unless that is state or a write's result, and is no other state."""
     value, readers = operands(user)[0], list[mlir.Operation]()
+    block = user.block
     while (source := producer(value)) is not None:
         others = [
             use.owner.operation for use in value.raw.uses if (use.owner.operation, use.operand_number) != (user, 0)
@@ -52,6 +53,7 @@ def _other_readers(user: mlir.Operation, stored: bool = False) -> list[mlir.Oper
         readers += [other for other in others if family(other) not in ("size", "sym_size")]
         if not is_view(source):
             is_owned = family(source) in _WRITES or (source.name == dialect.STATE_LOAD and not stored)
+            is_owned &= source.block == block  # a loop would write to it again
             return readers if is_owned and not any(each.name == dialect.STATE_STORE for each in readers) else None
         value, user = operands(source)[0], source
     return None
