@@ -12,6 +12,7 @@ import scaledmm
 from scaledmm.cli.main import main
 
 PROMPT = torch.tensor([[5, 81, 17, 3, 44, 9, 60]])
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
 
 
 def emit(source, output, *options):
@@ -96,3 +97,38 @@ def test_faults_of_the_file_of_weights(folder, tmp_path, capsys):
 def test_bad_options(folder, options, cause, capsys):
     assert emit(folder / "llama", folder / "other.mlir", *options) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_a_serialised_function_keeps_its_variables_and_its_kernels(folder, tmp_path, capsys):
+    assert emit(folder / "llama", tmp_path / "whole.tosa") == 2
+    assert "give --function" in capsys.readouterr().err
+    assert emit(folder / "llama.mlir", tmp_path / "decode.tosa", "--function", "decode") == 0
+    capsys.readouterr()
+    assert main(["inspect", str(tmp_path / "decode.tosa"), "--json"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["cached_attention"]) == 2
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("gemma2", {"head_dim": 16, "sliding_window": 4, "attn_logit_softcapping": 2.0}),
+        ("phi3", {"pad_token_id": 0, "original_max_position_embeddings": 8, "rope_parameters": LONG_ROPE}),
+    ],
+)
+def test_other_families_read_back_as_transformers_computes_them(kind, settings, tmp_path):
+    original = checkpoints.random_model(kind, **settings)
+    original.save_pretrained(tmp_path / kind)
+    assert emit(tmp_path / kind, tmp_path / "model.mlir", "--context", "32", "--prefill", "4") == 0
+    model = scaledmm.compile(tmp_path / "model.mlir", threads=1)
+    for ids in PROMPT, PROMPT.repeat(1, 2):
+        wanted = original(ids).logits
+        assert checkpoints.error(model(ids), wanted) < 1e-5
+        assert model.generate(ids.flip(1), 1)[0, -1] == original(ids.flip(1)).logits[0, -1].argmax()
+
+
+@pytest.mark.exhaustive
+def test_experts_are_refused_by_name(tmp_path, capsys):
+    checkpoints.random_model("mixtral", num_hidden_layers=1, num_local_experts=4).save_pretrained(tmp_path / "moe")
+    assert emit(tmp_path / "moe", tmp_path / "model.mlir", "--context", "32") == 3
+    assert "scaledmm.experts has no TOSA" in capsys.readouterr().err

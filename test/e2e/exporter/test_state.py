@@ -156,3 +156,20 @@ def test_the_caches_without_tosa_are_refused_by_name():
     module = cached_ops.Together([cached_ops.Convolution(8, 4), cached_ops.DeltaRule()])
     with pytest.raises(scaledmm.UnsupportedProgramError, match=r"(?s)causal_convolution has no.*delta_rule has no"):
         emitted(module, {0: (0, 8)})
+
+
+def test_packed_weights_beside_the_text(tmp_path):
+    """Arm's serialiser takes a resource's bytes as they are, so each type's layout has to be its own."""
+    torch.manual_seed(0)
+    recipes = {"0": "mxfp4", "1": "mxfp6", "2": "mxint8"}
+    layers = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in recipes))
+    module, x, emitted = scaledmm.quantize(layers, "mxfp8", layers=recipes), torch.randn(4, 64), tmp_path / "m.mlir"
+    scaledmm.save_program(torch.export.export(module, (x,)), tmp_path / "m.pt2")
+    assert main(["compile", str(tmp_path / "m.pt2"), "--emit", "tosa", "--external-weights", "-o", str(emitted)]) == 0
+    assert '"0x' not in emitted.read_text()
+    text = emitted.read_text() + (tmp_path / "m.resources").read_text()
+    (raw,) = tosa_tools.run_reference_model(text, [x.numpy()], 1)
+    torch.testing.assert_close(torch.from_numpy(raw.view(np.float32)).reshape(4, 64), module(x))
+    assert main(["compile", str(emitted), "--stop-after", "torch", "-o", str(tmp_path / "stopped")]) == 0
+    assert main(["compile", str(tmp_path / "stopped"), "-o", str(tmp_path / "model")]) == 0
+    torch.testing.assert_close(scaledmm.load(tmp_path / "model", threads=1)(x), module(x))
