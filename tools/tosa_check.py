@@ -83,7 +83,9 @@ def check_checkpoint(recipe, targets):
     for function in "prefill", "decode":
         emit("model.mlir", "one.mlir", "--function", function)
         run(find("tosa-translate"), "one.mlir", "--serialize", "-o", f"{function}.tosa")
-    sizes = (f"{file} {Path(file).stat().st_size / 1e6:.0f} MB" for file in ("model.mlir", "model.resources", "decode.tosa"))
+    sizes = (
+        f"{file} {Path(file).stat().st_size / 1e6:.0f} MB" for file in ("model.mlir", "model.resources", "decode.tosa")
+    )
     yield f"written in {peak:.0f} MB of memory, valid and serialised; {', '.join(sizes)}"
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(CHECKPOINT)
@@ -95,7 +97,9 @@ def check_checkpoint(recipe, targets):
     report = json.loads(run("scaledmm", "inspect", "compiled", "--json"))
     kernels = [call["kernel"] for call in report["calls"] + report["cached_attention"]]
     original = scaledmm.from_pretrained(CHECKPOINT, quantize=recipe, context=CONTEXT, rows=1)
-    found, wanted = (llm.generate([prompt], NEW_TOKENS)[0, len(prompt) :] for llm in (scaledmm.load("compiled"), original))
+    found, wanted = (
+        llm.generate([prompt], NEW_TOKENS)[0, len(prompt) :] for llm in (scaledmm.load("compiled"), original)
+    )
     yield f"read back, {sum('portable' not in kernel for kernel in kernels)} of {len(kernels)} ops are tuned"
     yield f"{len(found)} tokens: {tokenizer.decode(found)!r}"
     assert found.tolist() == wanted.tolist(), f"the checkpoint gives {tokenizer.decode(wanted)!r}"

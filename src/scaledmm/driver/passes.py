@@ -41,6 +41,7 @@ from scaledmm.lowering.describing.scale_ranges import mark_extreme_scales
 from scaledmm.lowering.entry_points import add_decode_entry, add_few_rows_entry
 from scaledmm.lowering.files import admit_ops
 from scaledmm.lowering.inputs import protect_inputs
+from scaledmm.lowering.loops import align_loops
 from scaledmm.lowering.merging import merge_linears
 from scaledmm.lowering.miscompiles import isolate_crossed_totals, isolate_slices, vary_terms
 from scaledmm.lowering.size_checks import hoist_size_checks
@@ -107,6 +108,7 @@ STAGES = {
     ),
     "iree": (
         Pass("lower-tosa", lower_tosa, "lower TOSA to linalg and arith"),
+        Pass("align-loops", align_loops, "give each while loop the form that IREE takes"),
         Pass("bind-weights", bind_weights, "make weights IREE's named parameters"),
         Pass("isolate-slices", isolate_slices, "keep slices from the fusions that fail on them"),
         Pass("isolate-totals", isolate_crossed_totals, "store a total that is read two ways"),

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from scaledmm.errors import Diagnostic
 from scaledmm.exporter import bridge
 from scaledmm.exporter.validation import refusal
+from scaledmm.formats.dtypes import BOOL
 from scaledmm.ir import control, dialect, tosa
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, before, erase_dead, is_used, operands, origin, producer, replace, results
-from scaledmm.ir.torch_ops import ENDLESS, IF, LOOP, TRUTH, dtype_of, integer
-from scaledmm.ir.types import I1, tensor
+from scaledmm.ir.program import Program, before, erase_dead, operands, origin, producer, replace, results
+from scaledmm.ir.torch_ops import IF, LOOP, TRUTH, dtype_of, is_while_loop
 from scaledmm.ir.values import Value, create, emit
-from scaledmm.formats.dtypes import BOOL
 
 _COND_IF, _WHILE_LOOP, _YIELD = "tosa.cond_if", "tosa.while_loop", "tosa.yield"
-_CONDITION = tensor((), I1)
 
 
 def convert_control_flow(program: Program) -> None:
@@ -28,40 +27,34 @@ def convert_control_flow(program: Program) -> None:
 
 
 def _if(operation: mlir.Operation) -> list[Value]:
+    def branch(block: mlir.Block) -> list[Value]:
+        return [bridge.to_tosa(value, operation) for value in control.move_here(block, [])]
+
     types = [bridge.builtin_type(result, operation) for result in operation.results]
     made = create(_COND_IF, [_condition(operands(operation)[0], operation)], types, regions=2)
     for old, new in zip(operation.regions, made.regions, strict=True):
-        last = _terminator(block := old.blocks[0])
-        with before(last):
-            create(_YIELD, [bridge.to_tosa(value, operation) for value in operands(last)])
-        last.erase()
-        block.append_to(new)
+        control.fill_region(new, [], functools.partial(branch, old.blocks[0]), _YIELD)
     return results(made)
 
 
 def _loop(operation: mlir.Operation) -> list[Value]:
     """It carries its condition, which the body computes."""
-    trips, condition, *first = operands(operation)
-    body = operation.regions[0].blocks[0]
-    if integer(trips) != ENDLESS or is_used(body.arguments[0]):
+    if not is_while_loop(operation):
         raise refusal(Diagnostic(origin(operation), "this loop counts with a Python number; use torch.while_loop"))
-    given = [_condition(condition, operation), *(bridge.to_tosa(value, operation) for value in first)]
+    trips, *first = operands(operation)
+
+    def carried(condition: Value, *tensors: Value) -> list[Value]:
+        return [_condition(condition, operation), *(bridge.to_tosa(value, operation) for value in tensors)]
+
+    def step(_: Value, *values: Value) -> list[Value]:
+        given = [trips, *map(_to_torch, values, operation.results.types)]
+        return carried(*control.move_here(operation.regions[0].blocks[0], given))
+
+    given = carried(*first)
     types = [value.type for value in given]
     made = create(_WHILE_LOOP, given, types, regions=2)
     control.fill_region(made.regions[0], types, lambda goes_on, *_: [goes_on], _YIELD)
-    body.arguments[0].set_type(_CONDITION.build())
-    with mlir.InsertionPoint.at_block_begin(body):
-        for argument, type in zip(list(body.arguments)[1:], types[1:], strict=True):
-            uses, in_torch = [(use.owner, use.operand_number) for use in argument.uses], argument.type
-            argument.set_type(type.build())
-            bridged = _to_torch(Value(argument), in_torch)
-            for user, number in uses:
-                user.operands[number] = bridged.raw
-    with before(last := _terminator(body)):
-        condition, *following = operands(last)
-        create(_YIELD, [_condition(condition, operation), *(bridge.to_tosa(value, operation) for value in following)])
-    last.erase()
-    body.append_to(made.regions[1])
+    control.fill_region(made.regions[1], types, step, _YIELD)
     return results(made)[1:]
 
 
@@ -74,10 +67,6 @@ def _condition(value: Value, operation: mlir.Operation) -> Value:
 
 def _to_torch(value: Value, type: mlir.Type) -> Value:
     return emit("torch_c.from_builtin_tensor", [value], type)
-
-
-def _terminator(block: mlir.Block) -> mlir.Operation:
-    return block.operations[len(block.operations) - 1].operation
 
 
 def isolate_regions(program: Program) -> None:
@@ -130,7 +119,7 @@ def _pass_on(operation: mlir.Operation, passed: Sequence[Value]) -> None:
     types = list(operation.results.types)
     if operation.name == _WHILE_LOOP:
         types += [value.raw.type for value in passed]
-        with before(last := _terminator(body := operation.regions[1].blocks[0])):
+        with before(last := control.terminator(body := operation.regions[1].blocks[0])):
             create(_YIELD, [*operands(last), *map(Value, list(body.arguments)[-len(passed) :])])
         last.erase()
     with before(operation):

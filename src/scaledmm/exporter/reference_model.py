@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from scaledmm.core.weights import Array
+from scaledmm.exporter.control_flow import isolate_regions
 from scaledmm.importer.dialect import tosa_spellings
 from scaledmm.importer.tosa import arm_tools
 from scaledmm.ir import control
@@ -62,6 +63,6 @@ def at_sizes(text: str, shapes: Sequence[Sequence[int]]) -> tuple[str, list[list
         module = mlir.Module.parse(tosa_spellings.in_older_tosa(text))
         if given:
             run_passes(module, f"func.func(tosa-experimental-input-shape{{args={given}}},{inference})")
-        program = Program(module)
+        isolate_regions(program := Program(module))  # the inference moves their constants out
         (function,) = program.definitions().values()
         return program.text(generic=True), [type.shape for type in control.type_of(function).results]

@@ -23,6 +23,19 @@ def fill_region(region: mlir.Region, arguments: Sequence[AnyType], body: Body, t
     return yielded
 
 
+def terminator(block: mlir.Block) -> mlir.Operation:
+    return block.operations[len(block.operations) - 1].operation
+
+
+def move_here(block: mlir.Block, arguments: Sequence[Value]) -> list[Value]:
+    """Moves a body into the block that is being built, with these for its arguments. Returns what it yields."""
+    for old, new in zip(block.arguments, arguments, strict=True):
+        old.replace_all_uses_with(new.raw)
+    for operation in list(block.operations)[:-1]:
+        mlir.InsertionPoint.current.block.append(operation)
+    return [Value(operand) for operand in terminator(block).operands]
+
+
 def _enclosing(*names: str) -> mlir.Operation:
     operation = mlir.InsertionPoint.current.block.owner.operation
     while operation.name not in names:

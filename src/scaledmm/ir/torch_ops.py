@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from scaledmm.formats.dtypes import DType
 from scaledmm.formats.scale_shapes import Shape
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import operands, producer
+from scaledmm.ir.program import is_used, operands, producer
 from scaledmm.ir.torch_types import TorchTensor
 from scaledmm.ir.types import I64
 from scaledmm.ir.values import Value, emit
@@ -109,3 +109,8 @@ def size_of(tensor: Value, axis: int) -> Value:
     """A size of a Torch tensor, as an i64."""
     number = torch_int(axis)
     return emit("torch_c.to_i64", [emit("torch.aten.size.int", [tensor, number], number.raw.type)], I64)
+
+
+def is_while_loop(loop: mlir.Operation) -> bool:
+    """Whether only its condition ends this `torch.prim.Loop`, and nothing reads its counter."""
+    return integer(operands(loop)[0]) == ENDLESS and not is_used(loop.regions[0].blocks[0].arguments[0])

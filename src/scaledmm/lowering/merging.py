@@ -42,7 +42,7 @@ def merge_linears(program: Program, options: Options) -> None:
     for operation in program.operations(dialect.MATMUL):
         if linear := _with_constant_b(program, operation):
             given = [_identity(program, x) for role, x in dialect.arguments_of(operation).items() if role.of_a]
-            groups[operation.parent, replace(linear.matmul, n=None), *given].append(linear)
+            groups[operation.block, replace(linear.matmul, n=None), *given].append(linear)
     for linears in groups.values():
         if len(linears) > 1 and sum(linear.n for linear in linears) * linears[0].matmul.k < 2**31:
             _merge(program, linears)

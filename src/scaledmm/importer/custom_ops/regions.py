@@ -1,6 +1,6 @@
-"""The marks between which the bodies of `torch.cond` and `while_loop` stand in a flat graph. Importing this registers them.
+"""The marks between which the bodies of `torch.cond` and `while_loop` stand in a flat graph.
 
-The op has no kernel, since it never runs. The marks of the two constructs are, in order:
+Importing this registers their op, which never runs. The marks of the two constructs are, in order:
 
     IF(condition)  ...  ELSE(the first's results)  ...  END(the second's results)  RESULT...
     WHILE(condition, first values)  CARRIED...  ...  END(next condition, next values)  RESULT...

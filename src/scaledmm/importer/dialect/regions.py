@@ -1,4 +1,4 @@
-"""Moves the operations between the marks of a `torch.cond` or a `while_loop` into `torch.prim.If` or `torch.prim.Loop`."""
+"""Moves what is between the marks of a branch or a loop into a `torch.prim.If` or a `torch.prim.Loop`."""
 
 from __future__ import annotations
 

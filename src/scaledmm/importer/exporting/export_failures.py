@@ -35,7 +35,7 @@ def explained(error: Exception) -> Error:
         if _ALIASED_STATE in cause:
             cause = "a tensor that it changes in place shares memory with another; give each its own, with clone()"
         if _SUBCLASS_IN_BODY in cause:
-            cause = "a branch or a loop holds a tensor subclass, such as torchao's weights; quantise with scaledmm.quantize"
+            cause = "a branch or a loop holds a tensor subclass, as torchao makes; quantise with scaledmm.quantize"
         cause = _WRITTEN_CONSTANT.sub(r"it writes to \1, which is no buffer; make it one with register_buffer", cause)
         if _ROW_GUARD.search(cause):
             cause += "\nIf these are torchao's MX or NVFP4 layers, mark the batch Dim.DYNAMIC: then any size will run"

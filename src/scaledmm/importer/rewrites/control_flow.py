@@ -76,7 +76,7 @@ def _copied(insert: Inserter, body: Node, given: Sequence[Any]) -> list[Node]:
 
 def _tensors(insert: Inserter, values: Sequence[Any]) -> list[Node]:
     if not all(map(_is_tensor, values)):
-        cause = f"{insert.anchor.target} carries or gives a Python value here; make it a tensor, as with torch.tensor(0)"
+        cause = f"{insert.anchor.target} carries or gives a Python value; make it a tensor, as with torch.tensor(0)"
         raise UnsupportedProgramError(Diagnostic(origin_of(insert.anchor), cause))
     return list(values)
 
