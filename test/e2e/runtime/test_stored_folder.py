@@ -67,6 +67,17 @@ def test_emitted_tosa_reads_back_with_its_tuned_kernels(op, capsys):
         assert ((result.double() - expected[f"output_{index}"]).abs() <= expected[f"output_{index}.bound"]).all()
 
 
+def test_an_emitted_checkpoint_reads_back_as_a_language_model(tmp_path, capsys):
+    stored = STORED.with_name("emitted_state")
+    assert main(["compile", str(stored / "llama.mlir"), "-o", str(tmp_path)]) == 0
+    assert main(["inspect", str(tmp_path), "--json"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["cached_attention"]) == 2
+    expected = safetensors.torch.load_file(stored / "expected.safetensors")
+    torch.testing.assert_close(scaledmm.load(tmp_path, threads=1)(expected["ids"]), expected["logits"])
+    assert main(["generate", str(tmp_path), "--raw", "--prompt", "w5 w6 w7", "--max-new-tokens", "1"]) == 0
+    assert capsys.readouterr().out.split() == [f"w{expected['logits'][0, 2].argmax()}"]
+
+
 @needs_avx2
 @pytest.mark.parametrize("format", ["format_2", "format_3"])
 def test_a_language_model_decodes_two_rows_together(format):
