@@ -3,7 +3,8 @@
 python tools/tosa_check.py --models minilm --recipes mxfp4 --compile h100 mi355x
 
 smollm2_checkpoint goes out with its KV cache. Read back, it must generate what the checkpoint does, and a copy of two
-layers must decode in Arm's reference model as it does in eager.
+layers must decode in Arm's reference model as it does in eager. minilm_dynamic goes out with a dynamic batch and
+length, and is held to eager at several sizes.
 """
 
 import argparse
@@ -124,20 +125,60 @@ def decode_in_arm_s_model(tokens, recipe, options):
     return f"two layers decode {len(tokens)} tokens in Arm's model, with logits within {max(errors):.1e} of eager's"
 
 
+def check_encoder(recipe, targets):
+    """A last place can flip a code in the next quantiser, and such flips grow from layer to layer. So every result must
+    be nearer to eager's than quantising takes it, and some short and padded text, which has no flip, must equal it.
+    """
+    torch.manual_seed(0)
+    workload = models.minilm()
+    original = workload.model.eval().requires_grad_(False)
+    module = scaledmm.quantize(original, recipe)
+    program = torch.export.export(module, workload.inputs["MiniLM 32 x 64"], dynamic_shapes=workload.dynamic_shapes)
+    scaledmm.save_program(program, "model.pt2")
+    run("scaledmm", "compile", "model.pt2", "--emit", "tosa", "-o", "model.mlir")
+    run(find("tosa-opt"), "model.mlir", "--tosa-validate=strict-op-spec-alignment", "-o", "/dev/null")
+    yield "written with a dynamic batch and length, and valid"
+
+    run("scaledmm", "compile", "model.mlir", "-o", "compiled")
+    calls = json.loads(run("scaledmm", "inspect", "compiled", "--json"))["calls"]
+    yield f"read back, {sum('fused quantiser' in call['kernel'] for call in calls)} of {len(calls)} matmuls are tuned"
+    model = scaledmm.load("compiled")
+    for batch, length in (1, 1), (24, 3), (5, 37), (1, 200):
+        lengths = length - torch.arange(batch) % length
+        inputs = torch.randint(1000, 9000, (batch, length)), (torch.arange(length) < lengths[:, None]).long()
+        with scaledmm.emulate():
+            wanted = module(*inputs)
+        errors, costs = (
+            (each(*inputs) - wanted).norm(dim=(1, 2)) / wanted.norm(dim=(1, 2)) for each in (model, original)
+        )
+        is_equal = errors < 1e-5
+        yield (
+            f"{batch} x {length}: {is_equal.sum()} texts equal eager's, and the mean error is {errors.mean():.1e}, "
+            f"where quantising costs {costs.mean():.1e}"
+        )
+        assert errors.mean() < costs.mean() and (length != 3 or is_equal[lengths < length].any())
+    for target in targets:
+        run("scaledmm", "compile", "model.mlir", "--target", target, "-o", "compiled")
+        yield f"compiled for {target}"
+
+
+IN_STEPS = {WHOLE: check_checkpoint, "minilm_dynamic": check_encoder}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", nargs="+", choices=[*MODELS, WHOLE], default=[*MODELS, WHOLE])
+    parser.add_argument("--models", nargs="+", choices=[*MODELS, *IN_STEPS], default=[*MODELS, *IN_STEPS])
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES)
     parser.add_argument("--compile", nargs="+", metavar="TARGET", default=[], help="also compile the TOSA for these")
     arguments = parser.parse_args()
     for name in arguments.models:
-        if name != WHOLE:
+        if name in MODELS:
             workload = MODELS[name]()
             workload.model.eval().requires_grad_(False)
         for recipe in arguments.recipes:
             with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
                 targets = arguments.compile
-                for line in check_checkpoint(recipe, targets) if name == WHOLE else [check(workload, recipe, targets)]:
+                for line in IN_STEPS[name](recipe, targets) if name in IN_STEPS else [check(workload, recipe, targets)]:
                     print(f"{name}, {recipe}: {line}", flush=True)
 
 

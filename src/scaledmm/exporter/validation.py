@@ -28,7 +28,7 @@ _EXTENSIONS = {
 
 
 def refusal(*faults: Diagnostic) -> UnsupportedProgramError:
-    advice = "Export with static sizes, write these parts with other ops, or keep them out of the exported module"
+    advice = "Write these parts with other ops or with static sizes, or keep them out of the exported module"
     return UnsupportedProgramError(
         *blame.by_op(*faults), f"The whole program cannot be written as TOSA. {advice}; {SUGGESTION}"
     )
