@@ -18,6 +18,7 @@ from scaledmm.checkpoints.choices import SELF, Choices
 from scaledmm.checkpoints.files.fingerprints import fingerprint
 from scaledmm.checkpoints.files.stored import as_lazy
 from scaledmm.checkpoints.models.assembly import Assembly, assemble
+from scaledmm.checkpoints.models.layers.rotation import Angles
 from scaledmm.checkpoints.models.layers.routing import GroupedLinear
 from scaledmm.checkpoints.models.step import Step
 from scaledmm.core.progress import Progress
@@ -60,7 +61,8 @@ def _calibrate(folder: Path, choices: Choices, output: Path) -> None:
         # A cached op reads and writes in one go, so all the runs can share one row of the cache.
         assembly = assemble(folder, choices.plan, "float32", max(2, *map(len, texts)), rows=1)
         samples.check_ids(texts, assembly.settings.vocabulary)
-        step = _diverted(assembly, calibration.product)
+        tables = (module for module in assembly.step.modules() if isinstance(module, Angles))  # hold a step's positions
+        step = _diverted(assembly, calibration.product_in(tables))
         progress.stage("calibrating", start := 40 * (choices.calibration == SELF))
         tensors = _outline(assembly)
         with staging.explained(output), (output / WEIGHTS).open("wb") as file:

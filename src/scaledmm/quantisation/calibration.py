@@ -7,7 +7,7 @@ model's structure, and memory holds the samples' activations and one layer in fl
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,13 +47,24 @@ def device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def product(name: str, x: Tensor) -> Tensor:
-    """What a model calls in place of a layer's matmul, while it is calibrated."""
-    result: Tensor = getcurrent().parent.switch(_Request(name, x))
-    return result
+def product_in(modules: Iterable[torch.nn.Module]) -> Product:
+    """What a model calls in place of a layer's matmul, while it is calibrated.
+
+    `modules` are those on which a run may keep something for later. It finds that again, whatever other runs put there.
+    """
+    places: list[dict[str, Any]] = [place for module in modules for place in (vars(module), module._buffers)]
+
+    def product(name: str, x: Tensor) -> Tensor:
+        kept = list(map(dict, places))
+        result: Tensor = getcurrent().parent.switch(_Request(name, x))
+        for place, own in zip(places, kept, strict=True):
+            place.update(own)
+        return result
+
+    return product
 
 
-def divert(module: Any, name: str, to: Product = product) -> None:
+def divert(module: Any, name: str, to: Product) -> None:
     """Has a linear leave its matmul to `to`."""
 
     def forward(input: Tensor) -> Tensor:

@@ -113,8 +113,9 @@ def _calibrated(
     running = copied(module, {id(parameter): parameter for parameter in module.parameters()}).eval()
     looked_up = {id(each.weight) for each in found.values() if _is_embedding(each)}
     names = [name for name in conversions if id(found[name].weight) not in looked_up]
+    product = calibrating.product_in(each for each in running.modules() if not _is_of_torch(each))
     for name in names:
-        calibrating.divert(running.get_submodule(name), name)
+        calibrating.divert(running.get_submodule(name), name, product)
     calls, kept = _calls(_without_fast_paths(running), samples), dict[str, Lazy]()
     with Progress() as progress:
         progress.stage("calibrating", 0)
@@ -127,6 +128,10 @@ def _calibrated(
             calls, {name: calibrating.Layer(weights[name], conversions[name]) for name in names}, keep
         )
     return kept
+
+
+def _is_of_torch(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.nn.")
 
 
 def _calls(module: nn.Module, samples: Any) -> list[functools.partial[object]]:

@@ -86,6 +86,18 @@ def test_calibration_follows_each_sample_s_own_way_and_changes_nothing():
         assert error(found[0], wanted) < 0.8 * error(found[1], wanted)
 
 
+class Remembering(nn.Sequential):
+    def forward(self, x):
+        self.shape = x.shape[:-1]
+        return super().forward(x.flatten(0, -2)).unflatten(0, self.shape)
+
+
+def test_each_sample_finds_what_it_kept_on_the_module():
+    samples, x = [inputs(3, 20), inputs(5, 7)], inputs(4)
+    found = [scaledmm.quantize(each, "mxfp4a8", calibration=samples)(x) for each in (Remembering(*mlp()), mlp())]
+    assert torch.equal(*found)
+
+
 def test_gpt2_s_conv1d_and_its_tied_embedding():
     model, ids = random_model("gpt2", n_embd=64, n_head=4, num_hidden_layers=1), torch.arange(20)[None]
     quantised = scaledmm.quantize(model, "mxint8a8", layers={"lm_head": "mxfp6a8"})

@@ -90,6 +90,15 @@ def test_a_router_or_the_head_gets_a_recipe_only_by_its_own_name(tmp_path):
         assert [i for i, name in enumerate(names) if tensors[f"{name}.weight"].dtype == torch.float8_e4m3fn] == wanted
 
 
+def test_each_text_keeps_its_own_positions(tmp_path):
+    """Gemma 4 runs a linear before it looks its angles up, so the other texts start in between."""
+    saved_model("gemma4_text", tmp_path, enable_moe_block=False)
+    texts, name = [TEXTS[1], TEXTS[2, :11]], "model.layers.0.self_attn.o_proj.weight"
+    found = [assembled(tmp_path, "mxint8a8", calibration=each, skip="*.mlp") for each in (texts, texts[::-1])]
+    # The order of a sum may move a few roundings.
+    assert torch.eq(*(each.tensors[name].load() for each in found)).float().mean() > 0.9
+
+
 def test_transformers_stays_as_it_was_when_the_first_text_ends_first(tmp_path, monkeypatch):
     """A text of one token needs few experts, and so reaches the tied head before the others do."""
     home = sys.modules[saved(tmp_path, "qwen3_moe", tie_word_embeddings=True, **EXPERTS).__module__]
