@@ -128,6 +128,7 @@ def decode_in_arm_s_model(tokens, recipe, options):
 def check_encoder(recipe, targets):
     """A last place can flip a code in the next quantiser, and such flips grow from layer to layer. So every result must
     be nearer to eager's than quantising takes it, and some short and padded text, which has no flip, must equal it.
+    A recipe that quantises no activation has no flips, and there every text must.
     """
     torch.manual_seed(0)
     workload = models.minilm()
@@ -157,6 +158,7 @@ def check_encoder(recipe, targets):
             f"where quantising costs {costs.mean():.1e}"
         )
         assert errors.mean() < costs.mean() and (length != 3 or is_equal[lengths < length].any())
+        assert is_equal.all() or not recipe.endswith("a16")
     for target in targets:
         run("scaledmm", "compile", "model.mlir", "--target", target, "-o", "compiled")
         yield f"compiled for {target}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -44,14 +45,18 @@ def sampled(step: Step, settings: Settings, folder: Path, progress: Progress) ->
 
 
 def cut(texts: Sequence[str | Sequence[int]], folder: Path, context: int) -> list[list[int]]:
-    """Into windows. Of too many, some are taken evenly from first to last."""
-    if any(isinstance(text, str) for text in texts):
-        if not (folder / "tokenizer.json").is_file():
-            raise InputError(f'{folder} has no tokenizer.json; calibrate on lists of token ids, or on "self"')
-        tokenizer = loaded(folder)
-        texts = [tokenizer(text, verbose=False).input_ids if isinstance(text, str) else text for text in texts]
-    length = min(MOST_TOKENS, context)
-    windows = [list(map(int, ids[start : start + length])) for ids in texts for start in range(0, len(ids), length)]
+    """Into windows, each with the tokenizer's opening token. Of too many, some are taken evenly from first to last."""
+    length, windows = min(MOST_TOKENS, context), list[list[int]]()
+    has_text = any(isinstance(text, str) for text in texts)
+    if has_text and not (folder / "tokenizer.json").is_file():
+        raise InputError(f'{folder} has no tokenizer.json; calibrate on lists of token ids, or on "self"')
+    tokenize = functools.partial(loaded(folder), verbose=False) if has_text else None
+    for text in texts:
+        ids, opening = text, []
+        if tokenize and isinstance(text, str):
+            ids, opening = tokenize(text, add_special_tokens=False).input_ids, tokenize("").input_ids[:1]
+        step = length - len(opening)
+        windows += [[*opening, *map(int, ids[start : start + step])] for start in range(0, len(ids), step)]
     if not windows:
         raise InputError('the calibration texts hold no token; give others, or "self"')
     return windows[:: -(-sum(map(len, windows)) // _MOST_GIVEN_TOKENS)]

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import tokenizers
 import torch
 from support.architectures import saved_model
 from support.checkpoints import error, random_model, save_tokenizer
@@ -58,6 +59,14 @@ def test_texts_are_their_tokens_and_the_result_is_cached(llama, monkeypatch):
     assert torch.equal(logits(llama[0], "mxfp4a8", calibration=texts), by_ids)
     monkeypatch.setattr(calibration, "calibrate", None)
     assert torch.equal(logits(llama[0], "mxfp4a8", calibration=texts), by_ids)
+
+
+def test_each_window_starts_with_the_opening_token(tmp_path):
+    save_tokenizer(tmp_path)
+    tokenizer = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("w1 $A", special_tokens=[("w1", 1)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert samples.cut(["w5 w6 w7", (8, 9)], tmp_path, 3) == [[1, 5, 6], [1, 7], [8, 9]]
 
 
 def test_sampled_texts_are_repeatable_and_follow_the_model(llama, monkeypatch):
