@@ -68,7 +68,14 @@ def test_the_readme_s_example_prints_what_it_shows_and_no_warning(readme_run):
     assert blocks(README, "python")[0] in (ROOT / "examples/quickstart.py").read_text()
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") or commands(p)], ids=lambda page: page.name)
+def with_examples():
+    """Those of the slowest pages are left to the exhaustive run, where other tests do the same."""
+    for page in (page for page in PAGES if blocks(page, "python") or commands(page)):
+        is_slow = page.name in ("tosa-state.md", "evaluating.md", "performance.md")
+        yield pytest.param(page, id=page.name, marks=[pytest.mark.exhaustive] * is_slow)
+
+
+@pytest.mark.parametrize("page", list(with_examples()))
 def test_the_examples_of_a_page_run_in_order(page, readme_run, checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(readme_run[0], tmp_path, dirs_exist_ok=True))
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)

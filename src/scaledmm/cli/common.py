@@ -102,7 +102,7 @@ def stopped(arguments: argparse.Namespace) -> Stopped | None:
 
 def _refuse(arguments: argparse.Namespace, names: Iterable[str], state: str) -> None:
     for name in names:
-        if getattr(arguments, name, None) is not None:
+        if getattr(arguments, name, None) not in (None, "cpu", KERNELS[0]):  # a default that is spelled out is none
             raise InputError(f"{arguments.source} is {state}; --{name.replace('_', '-')} is for a source")
 
 

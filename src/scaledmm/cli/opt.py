@@ -45,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--mlir-print-op-generic", action="store_true", help="print the generic form")
     parser.add_argument("--mlir-print-debuginfo", action="store_true", help="print locations")
     common.add_options(parser)
+    parser.add_argument("--tosa-cast", action="store_true", help="as for `compile --emit tosa`")
     group = parser.add_argument_group("passes, in the order of a compile")
     for entry in PASSES:
         group.add_argument(f"--{entry.name}", dest="passes", action="append_const", const=entry, help=entry.summary)
@@ -57,7 +58,7 @@ def _run(arguments: argparse.Namespace) -> int:
     from scaledmm.runtime.artifact.staging import replacing_file
 
     stopped = common.stopped(arguments)
-    options = common.options(arguments, stopped)
+    options = dataclasses.replace(common.options(arguments, stopped), tosa_cast=arguments.tosa_cast)
     options = dataclasses.replace(options, decode_entry=options.decode_entry or not stopped)  # for that pass
     source = Path(arguments.source, PROGRAM) if stopped else arguments.source
     name = "<stdin>" if source == "-" else str(source)

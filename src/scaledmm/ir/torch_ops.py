@@ -14,6 +14,7 @@ from scaledmm.ir.types import I64
 from scaledmm.ir.values import Value, emit
 
 OPAQUE = "torch.operator"  # stands for any operation that torch-mlir does not know
+VIEW = "torch.aten.view.dtype"
 LIST = "torch.prim.ListConstruct"
 IF, LOOP, TRUTH = "torch.prim.If", "torch.prim.Loop", "torch.aten.Bool.Tensor"
 ENDLESS = 2**63 - 1  # the trips of a loop that only its condition ends

@@ -179,6 +179,7 @@ def test_inspect_takes_a_checkpoint_and_says_what_it_skips(capsys):
     assert "q_proj" in out and "of the checkpoint's tensors: towers for images or sound" in out
 
 
+@pytest.mark.exhaustive
 def test_verify_checks_a_prompt_and_a_decode_step(capsys):
     assert main(["verify", str(FIXTURES / "modelopt-nvfp4"), "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)["rows"]

@@ -239,6 +239,7 @@ def test_what_is_no_checkpoint(tmp_path):
 
 
 # Half a step of the element type, over the root of 3, is what rounding costs each quantised operand.
+# The search for NVFP4's scales takes a seventh off its weight's share.
 @pytest.mark.parametrize(
     ("recipe", "least", "most"),
     [
@@ -247,7 +248,7 @@ def test_what_is_no_checkpoint(tmp_path):
         ("mxfp4", 0.14, 0.18),
         ("nvfp4", 0.115, 0.15),
         ("mxfp4a16", 0.1, 0.125),
-        ("nvfp4a16", 0.085, 0.105),
+        ("nvfp4a16", 0.07, 0.088),
     ],
 )
 def test_quantize_costs_what_its_format_does(recipe, least, most, tmp_path):

@@ -10,9 +10,10 @@ from scaledmm.importer.dialect.grouped_sites import GroupedSite
 from scaledmm.ir import dialect, tensors
 from scaledmm.ir.constants import transposed
 from scaledmm.ir.program import Program, before, erase_dead
+from scaledmm.ir.torch_ops import VIEW, shape_of, tensor_type, torch_int
 from scaledmm.ir.torch_types import TorchTensor, from_builtin, to_builtin
 from scaledmm.ir.types import I32, Type, tensor
-from scaledmm.ir.values import Value
+from scaledmm.ir.values import Value, emit
 from scaledmm.lowering.binding.sizes import require_size
 from scaledmm.lowering.describing.calls import constant_if_weights
 from scaledmm.lowering.describing.deferred import replace_result
@@ -47,7 +48,8 @@ def _described(program: Program, site: GroupedSite) -> Value:
     grouped = GroupedMatmul(matmul.with_dynamic_k() if k is None else matmul, site.groups, site.cut, True)
     result = TorchTensor(result_shape(site), call.out_element)
     if site.cut == "none":
-        return from_builtin(_batch(grouped, arguments, tensor(result_shape(site), matmul.result)), result.build())
+        batch = _batch(grouped, arguments, tensor(result_shape(site), matmul.result))
+        return _viewed(from_builtin(batch, tensor_type(result_shape(site), _storage(matmul.result))), matmul.result)
     if site.cut == "N":
         swapped = replace(result, shape=(matmul.m, matmul.n))
         return transposed(program, dialect.described(grouped, arguments, swapped.build()))
@@ -56,11 +58,22 @@ def _described(program: Program, site: GroupedSite) -> Value:
 
 def _batch(grouped: GroupedMatmul, arguments: dict[GroupedRole, Value], result: Type) -> Value:
     """A stack of A is one matrix, whose groups are equal."""
-    a, groups, matmul = to_builtin(arguments[Role.A]), grouped.groups, grouped.matmul
-    (count, m, k), n = tensors.sizes(a), tensors.dim(to_builtin(arguments[Role.B]), 1)
+    groups, matmul = grouped.groups, grouped.matmul
+    a, b = (to_builtin(_viewed(arguments[role], _storage(matmul.operand(role).element))) for role in (Role.A, Role.B))
+    (count, m, k), n = tensors.sizes(a), tensors.dim(b, 1)
     require_size(count, groups, Origin(), "a and b must have equal numbers of groups")
     ends = tensors.generate([groups], I32, lambda group: ((group + 1) * m).to(I32))
     stacked = replace(grouped, matmul=replace(matmul, m=matmul.m and groups * matmul.m), checks_offsets=False)
     arguments = arguments | {Role.A: tensors.reshape(a, [groups * m, k]), OFFSETS: ends}
     rows = dialect.described(stacked, arguments, tensors.shaped([groups * m, n], result.element))
     return tensors.cast(tensors.reshape(rows, [groups, m, n]), result)
+
+
+def _storage(dtype: dtypes.DType) -> dtypes.DType:
+    """A builtin tensor has a low-precision float's bytes, and only a Torch tensor of bytes converts to that."""
+    return dtypes.U8 if dtype.low_precision else dtype
+
+
+def _viewed(value: Value, dtype: dtypes.DType) -> Value:
+    type = tensor_type(shape_of(value), dtype)
+    return value if value.raw.type == type else emit(VIEW, [value, torch_int(dtypes.SCALAR_TYPES[dtype])], type)

@@ -18,8 +18,6 @@ from scaledmm.ir.values import Value, select
 from scaledmm.kernels import codecs, exact
 from scaledmm.lowering.torch.pointwise import pointwise, type_of
 
-VIEW = "torch.aten.view.dtype"
-
 
 def lower_cast(operation: mlir.Operation, source: Value, *_: Value) -> Value:
     result = Value(operation.result)

@@ -10,9 +10,8 @@ from scaledmm.core import views
 from scaledmm.formats import dtypes
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, operands, producer
-from scaledmm.ir.torch_ops import CASTS, dtype_of, family, tensor_operands
+from scaledmm.ir.torch_ops import CASTS, VIEW, dtype_of, family, tensor_operands
 from scaledmm.ir.values import Value
-from scaledmm.lowering.torch import casts
 from scaledmm.lowering.torch.elementwise import KEEPS_SUBNORMALS, formula_of
 from scaledmm.lowering.torch.moves import only_moves
 from scaledmm.lowering.torch.reductions import EXTREMES
@@ -24,7 +23,7 @@ _ACTIVATIONS = frozenset(("exp", "log", "tanh", "erf", "sigmoid", "silu", "gelu"
 def mark_quantisation(program: Program) -> None:
     """Marks what leads to a byte or to a float's bits, back to the tensor whose largest magnitudes are taken."""
     measured = {_origin(operands(op)[0]).raw for op in program.operations("torch.aten.abs") if _is_reduced(op)}
-    pending = [operation for operation in program.operations(*CASTS, casts.VIEW) if _takes_bits(operation)]
+    pending = [operation for operation in program.operations(*CASTS, VIEW) if _takes_bits(operation)]
     while pending:
         operation = pending.pop()
         if KEEPS_SUBNORMALS not in operation.attributes:
@@ -35,7 +34,7 @@ def mark_quantisation(program: Program) -> None:
 
 def _takes_bits(cast: mlir.Operation) -> bool:
     old, new = dtype_of(operands(cast)[0]), dtype_of(Value(cast.result))
-    return old in dtypes.HIGH_PRECISION and new is not None and (cast.name == casts.VIEW or new.storage == "i8")
+    return old in dtypes.HIGH_PRECISION and new is not None and (cast.name == VIEW or new.storage == "i8")
 
 
 def _is_simple(operation: mlir.Operation) -> bool:

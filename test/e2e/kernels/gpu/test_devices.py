@@ -10,6 +10,7 @@ from support.gpu import simulation
 from support.gpu.builds import assert_all_within_bound, build, exported
 
 import scaledmm
+from scaledmm.driver import passes
 from scaledmm.kernels.gpu import device
 from scaledmm.kernels.gpu.triton import compiler
 from scaledmm.targets import drivers
@@ -67,7 +68,8 @@ def test_a_crash_of_triton_is_an_error_with_a_reproducer(tmp_path, monkeypatch):
 
 
 def test_iree_still_has_no_description_of_hopper(tmp_path, monkeypatch):
-    monkeypatch.setattr(device, "describe_device", lambda program, options: None)
+    others = [each for each in passes.STAGES["iree"] if each.name != "describe-device"]
+    monkeypatch.setitem(passes.STAGES, "iree", others)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with pytest.raises(scaledmm.CompilerError, match="missing GPU target"):
         scaledmm.compile(exported(MODULE), target="h100", kernels="portable")

@@ -40,7 +40,7 @@ def assert_runs_right(made, module, target, rows=()):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.always("gfx9", "gfx1100", "gfx1201")
+@pytest.mark.always("gfx942", "gfx950", "gfx1201")
 def test_every_recipe(target, tmp_path):
     fp8, fnuz, mxfp8, mxfp4, nvfp4 = EXPECTED[target]
     module, expected = every_recipe(), [fp8, fp8, fnuz, fp8, fp8, fp8, mxfp8, mxfp4, nvfp4, nvfp4]
@@ -57,7 +57,7 @@ def small_calls(*recipes, element=None):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.always("gfx9", "gfx1100", "gfx1201")
+@pytest.mark.always("gfx942", "gfx950", "gfx1201")
 def test_every_recipe_on_the_portable_kernels(target, tmp_path):
     """One portable kernel serves few rows and many."""
     module = small_calls(*RECIPES)

@@ -71,7 +71,7 @@ def test_a_dynamic_m_stays_on_the_matrix_units(target, instructions, tmp_path):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.always("sm_90", "sm_120")
+@pytest.mark.always("sm_120")
 def test_the_portable_kernels(target, tmp_path):
     """Every recipe for one target. The IR does not depend on the architecture, so two recipes do for the others."""
     module, dynamic_m = every_recipe() if target == "cuda:sm_90" else dynamic_rows(), target == "cuda:sm_120"

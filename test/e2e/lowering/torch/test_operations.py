@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from support.bits import Functions, assert_same_bits, compiled_and_eager, every_value
 
 import scaledmm
-from scaledmm.lowering import torch as legalisation
+from scaledmm.driver import passes
 
 E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
 NARROW = (E4M3, E5M2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, E8M0)
@@ -242,7 +242,7 @@ def test_dynamic_sizes_as_operands():
 
 def test_iree_still_needs_these_rewrites(subtests, monkeypatch):
     """When one of these fails, IREE has been mended and its rewrite can go."""
-    monkeypatch.setattr(legalisation, "legalise", lambda program, options: None)
+    monkeypatch.setitem(passes.STAGES, "bytes", [each for each in passes.STAGES["bytes"] if each.name != "legalise"])
     monkeypatch.setattr("scaledmm.driver.iree_compile.keep_subnormals", lambda executables, target: executables)
     functions = {
         "to E4M3": lambda x, n: (x * 0.015).to(E4M3).float(),

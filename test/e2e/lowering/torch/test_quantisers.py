@@ -88,7 +88,9 @@ def assert_same_bytes(got, expected):
     """FP4 and FP6 have no NaN: the code for one comes from its payload, under a scale that is NaN anyway."""
     (elements, scales), ignored = expected, None
     if elements.dtype in (FP4, torch.uint8):
-        ignored = scales.float().isnan().repeat_interleave(elements.shape[1] // scales.shape[1], 1)
+        whole_block = 16 if scales.dtype == torch.float8_e8m0fnu else 8
+        block_bytes = whole_block if elements.dtype == FP4 else elements.shape[1] // scales.shape[1]
+        ignored = scales.float().isnan().repeat_interleave(block_bytes, 1)[:, : elements.shape[1]]
     assert_same_bits(got[1], scales)
     assert_same_bits(got[0], elements, ignored)
 
@@ -117,6 +119,7 @@ def compiled_rules(dtype):
 
 
 @pytest.mark.parametrize("name", UNFUSED)
+@pytest.mark.exhaustive
 def test_torchao_graphs_compiled_op_by_op(name):
     for case, results in compiled_torchao():
         assert_same_bytes(results[name], TORCHAO[name](*case))
