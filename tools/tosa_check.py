@@ -23,13 +23,14 @@ import transformers
 sys.path.append(str(Path(__file__).with_name("model_benchmark")))
 
 import models
-from recipes import in_bfloat16, quantised
+from recipes import inputs_for, quantised
 
 import scaledmm
 from scaledmm.checkpoints.models import eager
 from scaledmm.checkpoints.models.assembly import assemble
 from scaledmm.exporter import reference_model
 from scaledmm.importer.tosa.arm_tools import find
+from scaledmm.quantisation.conversions import CONVERSIONS
 
 CHECKPOINT, WHOLE = "HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2_checkpoint"
 CONTEXT, NEW_TOKENS = 256, 32
@@ -49,7 +50,7 @@ def smollm2():
 
 
 MODELS = {load.__name__: load for load in (models.minilm, models.vit, models.whisper, smollm2)}
-RECIPES = ("fp8", "mxfp8", "mxfp4", "nvfp4")
+USUAL = ("fp8", "mxfp8", "mxfp4", "nvfp4")
 
 
 def run(*command):
@@ -57,7 +58,8 @@ def run(*command):
 
 
 def check(workload, recipe, targets):
-    program = torch.export.export(quantised(workload, recipe), in_bfloat16(next(iter(workload.inputs.values()))))
+    recipe = f"torchao:{recipe}" if recipe in USUAL else recipe  # whose quantisers are the harder ones to write
+    program = torch.export.export(quantised(workload, recipe), inputs_for(recipe, next(iter(workload.inputs.values()))))
     scaledmm.save_program(program, "model.pt2")
     run("scaledmm", "compile", "model.pt2", "--emit", "tosa", "-o", "model.mlir")
     run(find("tosa-opt"), "model.mlir", "--tosa-validate=strict-op-spec-alignment", "-o", "/dev/null")
@@ -142,7 +144,7 @@ def check_encoder(recipe, targets):
 
     run("scaledmm", "compile", "model.mlir", "-o", "compiled")
     calls = json.loads(run("scaledmm", "inspect", "compiled", "--json"))["calls"]
-    yield f"read back, {sum('fused quantiser' in call['kernel'] for call in calls)} of {len(calls)} matmuls are tuned"
+    yield f"read back, {sum('portable' not in call['kernel'] for call in calls)} of {len(calls)} matmuls are tuned"
     model = scaledmm.load("compiled")
     for batch, length in (1, 1), (24, 3), (5, 37), (1, 200):
         lengths = length - torch.arange(batch) % length
@@ -170,7 +172,7 @@ IN_STEPS = {WHOLE: check_checkpoint, "minilm_dynamic": check_encoder}
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=[*MODELS, *IN_STEPS], default=[*MODELS, *IN_STEPS])
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES)
+    parser.add_argument("--recipes", nargs="+", choices=CONVERSIONS, default=USUAL)
     parser.add_argument("--compile", nargs="+", metavar="TARGET", default=[], help="also compile the TOSA for these")
     arguments = parser.parse_args()
     for name in arguments.models:
