@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import operator
 from collections.abc import Callable, Mapping
-from types import CellType, FunctionType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,9 +26,13 @@ def copied(module: nn.Module, replacements: Mapping[int, object]) -> nn.Module:
             f"quantize cannot copy this {type(module).__name__}: {error}; take that out of the module, and add it to "
             "the quantised one"
         ) from error
-    for part in result.modules():
-        functions = {name: each for name, each in vars(part).items() if isinstance(each, FunctionType)}
-        vars(part).update({name: _closing_over(copies, each) for name, each in functions.items()})
+    copies.pop(id(copies), None)  # where deepcopy keeps the originals alive
+    for held in (*copies.values(), *map(vars, result.modules())):
+        if isinstance(held, (dict, list)):
+            items: list[tuple[Any, Any]] = list(held.items() if isinstance(held, dict) else enumerate(held))
+            for key, each in items:
+                if (rebound := _rebound(copies, each)) is not each:
+                    held[key] = rebound
     return result
 
 
@@ -40,13 +45,22 @@ class _WithoutHistory(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def _rebound(copies: Mapping[int, Any], held: Any) -> Any:
+    if type(held) is tuple:
+        items = tuple(_rebound(copies, each) for each in held)
+        return held if all(map(operator.is_, items, held)) else items
+    return _closing_over(copies, held) if isinstance(held, FunctionType) else held
+
+
 def _closing_over(copies: Mapping[int, Any], function: FunctionType) -> FunctionType:
     """Functions are not copied, so `lambda x: self.layer(x)` would go on calling the original's layer."""
 
     def moved(cell: CellType) -> CellType:
         with contextlib.suppress(ValueError):  # of a cell that is empty
-            if isinstance(held := cell.cell_contents, nn.Module) and id(held) in copies:
+            if isinstance(held := cell.cell_contents, (nn.Module, list, tuple, dict)) and id(held) in copies:
                 return CellType(copies[id(held)])
+            if isinstance(held, MethodType) and id(held.__self__) in copies:
+                return CellType(getattr(copies[id(held.__self__)], held.__name__, held))
         return cell
 
     closure = function.__closure__ or ()

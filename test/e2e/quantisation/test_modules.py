@@ -187,3 +187,20 @@ def test_torch_saves_the_copy(tmp_path):
 def test_bad_input(module, recipe, options, message):
     with pytest.raises(scaledmm.Error, match=message):
         scaledmm.quantize(module, recipe, **options)
+
+
+class Indirect(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = (nn.Linear(64, 64) for _ in range(3))
+        method = self.first.forward
+        self.steps = [lambda x: method(x), (lambda x: self.second(x),)]
+        self.register_forward_hook(lambda _, __, y: self.third(y))
+
+    def forward(self, x):
+        return self.steps[1][0](self.steps[0](x))
+
+
+def test_no_closure_reaches_the_original_s_layers():
+    quantised, x = scaledmm.quantize(Indirect(), "mxfp4a16"), inputs(4)
+    assert torch.equal(quantised(x), quantised.third(quantised.second(quantised.first(x))))
