@@ -96,8 +96,9 @@ def _read_record(path: Path) -> _Record:
 
 def _check_interface(program: Program, record: _Record, text: Path) -> None:
     """An edit may change what the functions compute, but not what stands beside the IR."""
+    types = _function_types(program)
     for name, type in record.function_types.items():
-        if _function_types(program).get(name) != type:
+        if types.get(name) != type:
             raise InputError(
                 f"{text}: @{name} must keep its name and its type, {type}, since {MANIFEST} says how it is called; "
                 "change its inputs or results in the source instead"

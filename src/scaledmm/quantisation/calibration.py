@@ -20,6 +20,7 @@ from scaledmm.formats.rules import RULES
 from scaledmm.quantisation import rounding
 from scaledmm.quantisation.conversions import Conversion
 from scaledmm.quantisation.lazy import Lazy
+from scaledmm.quantisation.rounding import gptq
 from scaledmm.quantisation.statistics import Statistics
 from scaledmm.quantisation.weights import QuantisedWeight, row_steps
 from scaledmm.reference.linears import quantised
@@ -120,7 +121,7 @@ class _Rounder:
         original = rounded = layer.weight.load().to(self._device, torch.float32)
         if name in self._left and layer.is_calibrated and (statistics := self._statistics(name, inputs)).rows:
             assert layer.conversion is not None
-            found = rounding.method("gptq")(original, layer.conversion, statistics)
+            found = gptq.rounded(original, layer.conversion, statistics)
             self._left.remove(name)
             self._keep(name, QuantisedWeight(found.elements.cpu(), found.scales.cpu()), statistics.largest)
             rounded = original if found.values is None else found.values

@@ -25,7 +25,7 @@ class Conversion:
     format: Format
     weight_rule: str
     rule: str | None
-    rounding: str = "nearest"  # the one of rounding.METHODS that measures best without calibration
+    rounding: str = "nearest"  # the module of rounding/ that measures best without calibration
 
     @property
     def weight_only(self) -> Conversion:

@@ -15,8 +15,6 @@ if TYPE_CHECKING:
 
     Method = Callable[[Tensor, Conversion, Statistics | None], QuantisedWeight]
 
-METHODS = tuple(module.name for module in pkgutil.iter_modules(__path__))
-
 
 def method(name: str) -> Method:
     found: Method = pkgutil.resolve_name(f"{__name__}.{name}:rounded")
