@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from support.calls import assert_within_bound
-from support.gpu.amd import code_objects
 
 from scaledmm import runtime, targets
 from scaledmm.core.options import Options
 from scaledmm.driver import pipeline
 from scaledmm.runtime.artifact import folder as artifact
+from scaledmm.simulator.amd import code_objects
 
 # What the vendors call the instructions that `scaledmm targets` names.
 _INSTRUCTIONS = {

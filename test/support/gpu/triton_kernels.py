@@ -4,8 +4,9 @@ import re
 
 import numpy as np
 import triton
-from support.gpu import amd, ptx
-from support.gpu.memory import Memory
+
+from scaledmm.simulator import amd, ptx
+from scaledmm.simulator.memory import Memory
 
 _GAP = 256
 _TYPES = {

@@ -1,0 +1,52 @@
+"""Branches, barriers, and the instructions that only affect timing."""
+
+import numpy as np
+
+from scaledmm.simulator.amd.assembly import VCC, Operand
+from scaledmm.simulator.amd.rules import rule
+from scaledmm.simulator.memory import KernelFaultError
+
+_CONDITIONS = {
+    "scc": lambda waves: waves.scc,
+    "vcc": lambda waves: waves.read_mask(Operand("s", VCC, waves.width // 32)).any(1, keepdims=True),
+    "exec": lambda waves: waves.active.any(1, keepdims=True),
+}
+
+
+@rule(r"s_(?:nop|sleep|wait\w+|delay_alu|clause|setprio|set_inst_prefetch_distance|barrier_signal)|v_nop")
+@rule(r"(?:buffer|global)_(?:gl[01]_inv|inv|invl2|wb|wbl2|wbinvl1_vol)")
+def no_effect(waves, instruction):
+    pass
+
+
+@rule(r"s_sendmsg")
+def send_message(waves, instruction):
+    if "MSG_DEALLOC_VGPRS" not in instruction.text:
+        raise KernelFaultError("the message is unknown")
+
+
+@rule(r"s_endpgm")
+def end(waves, instruction):
+    waves.ended |= waves.running
+    waves.jump(waves.next_address)
+
+
+@rule(r"s_barrier(?:_wait)?")
+def barrier(waves, instruction):
+    waves.waiting |= waves.running
+    waves.jump(waves.next_address)
+
+
+@rule(r"s_branch|s_cbranch_(scc|vcc|exec)(0|1|z|nz)")
+def branch(waves, instruction, condition, wanted):
+    taken = True if condition is None else _CONDITIONS[condition](waves) == (wanted in ("1", "nz"))
+    words = (instruction.operands[0].value + 2**15) % 2**16 - 2**15
+    waves.jump(np.where(taken, waves.next_address + 4 * words, waves.next_address))
+
+
+@rule(r"s_(get|set|swap)pc_b64")
+def program_counter(waves, instruction, action):
+    if action != "get":
+        waves.jump(waves.read(instruction.operands[-1], "i64"))
+    if action != "set":
+        waves.write(instruction.operands[0], np.full((1, 1), waves.next_address))

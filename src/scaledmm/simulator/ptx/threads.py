@@ -1,0 +1,128 @@
+"""The registers and the memories of all the threads of a grid."""
+
+import math
+
+import numpy as np
+
+from scaledmm.simulator.memory import KernelFaultError, Memory, PrivateMemories
+from scaledmm.simulator.ptx.rules import WARP
+
+# Where each state space lies among generic addresses. Global memory is everywhere else.
+WINDOWS, _WINDOW_SIZE = {"shared": 1 << 60, "local": 2 << 60, "const": 3 << 60, "global": 0}, 1 << 60
+
+
+def dtype_of(type):
+    """Floats, and pairs of them, are read as their bits."""
+    if type == "pred":
+        return np.dtype(bool)
+    width = int(type.removesuffix("x2").lstrip("busf")) * (2 if type.endswith("x2") else 1)
+    return np.dtype(f"{'i' if type[0] == 's' else 'u'}{width // 8}")
+
+
+_TYPES = [f"{kind}{bits}" for kind in "bus" for bits in (8, 16, 32, 64)]
+_DTYPES = {type: dtype_of(type) for type in (*_TYPES, "pred", "f16", "bf16", "f32", "f64", "f16x2", "bf16x2", "f32x2")}
+
+
+class Threads:
+    def __init__(self, kernel, grid, block, shared_bytes, values, memory):
+        self.kernel, self.block_size, self.blocks = kernel, math.prod(block), math.prod(grid)
+        self.count = self.blocks * self.block_size
+        self.index = np.arange(self.count)
+        self.block, thread = np.divmod(self.index, self.block_size)
+        self.lane, self.warp = thread % WARP, thread // WARP
+        self.arguments = dict(zip(kernel.parameters, values, strict=True))
+        self.registers = {"%laneid": self.lane, "%warpid": self.warp}
+        for name, index, sizes in (("tid", thread, block), ("ctaid", self.block, grid)):
+            for axis, size in zip("xyz", sizes, strict=True):
+                index, self.registers[f"%{name}.{axis}"] = np.divmod(index, size)
+                self.registers[f"%n{name}.{axis}"] = np.full(self.count, size)
+        sizes = {space: len(kernel.images.get(space, b"")) for space in ("shared", "local")}
+        self.shared = PrivateMemories(self.blocks, sizes["shared"] + shared_bytes, "shared memory")
+        local = PrivateMemories(self.count, sizes["local"], "local memory")
+        constants = Memory(np.array(kernel.images.get("const", []), np.uint8), name="constant memory")
+        # Each memory, with the arguments that say whose copy is meant.
+        self._spaces = {"global": (memory,), "const": (constants,)}
+        self._spaces |= {"shared": (self.shared, self.block), "local": (local, self.index)}
+        self.active, self.all_active = np.ones(self.count, bool), True
+        self._states = {}
+
+    def state(self, kind):
+        """The one `kind(self)` of this launch, in which a family of instructions keeps what only it knows."""
+        if kind not in self._states:
+            self._states[kind] = kind(self)
+        return self._states[kind]
+
+    def read(self, operand, type):
+        bits, dtype = self.registers.get(operand), _DTYPES[type]
+        if bits is None:
+            if operand.startswith("!"):
+                return ~self.read(operand[1:], type)
+            bits = self.registers[operand] = np.full(self.count, self._constant(operand) % 2**64, np.uint64)
+        return bits if bits.dtype == dtype else bits.astype(dtype)
+
+    def _constant(self, operand):
+        if operand in self.kernel.register_types:
+            return -1  # never written, so it holds a NaN
+        if operand in self.kernel.variables:
+            space, address = self.kernel.variables[operand]
+            return address + (WINDOWS[space] if space == "const" else 0)
+        if operand[:2] in ("0f", "0d"):
+            return int(operand[2:], 16)
+        try:
+            return int(operand.rstrip("U"), 0)
+        except ValueError:
+            raise KernelFaultError(f"the interpreter does not know the operand {operand}") from None
+
+    def write(self, register, values):
+        """A narrower value is extended by its own sign, as loads and conversions do."""
+        if register == "_":
+            return
+        type = self.kernel.register_types[register]
+        values = values.astype(_DTYPES[type], copy=False)
+        self.registers[register] = (
+            values if self.all_active else np.where(self.active, values, self.read(register, type))
+        )
+
+    def words(self, registers, type="b32"):
+        """A vector of registers, as [thread, register]."""
+        return np.stack([self.read(register, type) for register in vector(registers)], axis=1)
+
+    def write_words(self, registers, words):
+        for register, column in zip(vector(registers), words.T, strict=True):
+            self.write(register, column)
+
+    def address(self, operand, space):
+        type = "u32" if space in ("shared", "local") else "s64"
+        return (self.read(operand.base, type).astype(np.int64) + operand.offset) % (2**32 if type == "u32" else 2**62)
+
+    def load(self, space, addresses, size, active):
+        """[thread, byte]. With no `space`, the addresses are generic."""
+        parts = [
+            memory.load(*owners, at, size, mask)
+            for (memory, *owners), at, mask in self._parts(space, addresses, size, active)
+        ]
+        return sum(parts[1:], parts[0]) if parts else np.zeros((self.count, size), np.uint8)
+
+    def store(self, space, addresses, data, active):
+        for (memory, *owners), at, mask in self._parts(space, addresses, data.shape[-1], active):
+            memory.store(*owners, at, data, mask)
+
+    def update(self, space, addresses, function, operands):
+        parts = self._parts(space, addresses, operands[0].itemsize, self.active)
+        return sum(memory.update(*owners, at, function, operands, mask) for (memory, *owners), at, mask in parts)
+
+    def _parts(self, space, addresses, size, active):
+        if (addresses[active] % size).any():
+            raise KernelFaultError(f"an access of {size} bytes is not aligned to its size")
+        if space in ("shared", "local"):
+            return [(self._spaces[space], addresses, active)]
+        windows, offsets = np.divmod(addresses, _WINDOW_SIZE)
+        names = WINDOWS if space is None else ("global", "const")
+        masks = {name: active & (windows == WINDOWS[name] // _WINDOW_SIZE) for name in names}
+        if sum(map(np.count_nonzero, masks.values())) != np.count_nonzero(active):
+            raise KernelFaultError(f"a stray access, outside {space} memory")
+        return [(self._spaces[name], offsets, mask) for name, mask in masks.items() if mask.any()]
+
+
+def vector(operand):
+    return operand if isinstance(operand, list) else [operand]

@@ -1,0 +1,99 @@
+"""Loads, stores, atomics and asynchronous copies."""
+
+import numpy as np
+
+from scaledmm.simulator.memory import KernelFaultError
+from scaledmm.simulator.ptx.integers import LOGIC
+from scaledmm.simulator.ptx.rules import SHARED, one_of, rule
+from scaledmm.simulator.ptx.threads import WINDOWS, dtype_of, vector
+
+_TYPE = r"(?P<type>[bus](?:8|16|32|64)|f32|f64)"
+_SPACE = r"(?:\.(?P<space>global|shared|local|const)(?:::cta)?)?"
+# One thread runs at a time and nothing is cached, so orderings and hints change nothing.
+_ORDER = r"(?:\.(?:volatile|weak|relaxed|acquire|release|acq_rel|cta|gpu|sys))*"
+_HINTS = r"(?:\.(?:nc|ca|cg|cs|cv|wb|wt|L1::\w+|L2::\d+B))*"
+
+
+@rule(rf"ld\.param(?:::entry)?\.{_TYPE}")
+def _load_parameter(threads, result, address, *, type):
+    value = threads.arguments[address.base] >> 8 * address.offset
+    threads.write(result, np.full(threads.count, value, np.uint64).astype(dtype_of(type)))
+
+
+@rule(rf"ld{_ORDER}{_SPACE}{_HINTS}(?:\.v[248])?\.{_TYPE}")
+def _load(threads, results, address, *, space, type):
+    dtype = dtype_of(type)
+    data = threads.load(space, threads.address(address, space), dtype.itemsize * len(vector(results)), threads.active)
+    threads.write_words(results, data.view(dtype))
+
+
+@rule(rf"st{_ORDER}{_SPACE}{_HINTS}(?:\.v[248])?\.{_TYPE}")
+def _store(threads, address, sources, *, space, type):
+    threads.store(space, threads.address(address, space), threads.words(sources, type).view("u1"), threads.active)
+
+
+@rule(rf"cvta(?P<back>\.to)?\.{one_of('space', WINDOWS)}\.u64")
+def _convert_address(threads, result, source, *, back, space):
+    start = 0 if space == "const" else WINDOWS[space]  # constants have their generic addresses already
+    threads.write(result, threads.read(source, "s64") + (-start if back else start))
+
+
+_ATOMICS = {
+    **{name: LOGIC[name] for name in ("and", "or", "xor")},
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "exch": lambda old, new: new,
+    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+}
+
+
+@rule(rf"(?:atom|red){_ORDER}{_SPACE}{_ORDER}\.{one_of('name', _ATOMICS)}\.{_TYPE}")
+def _atomic(threads, *operands, space, name, type):
+    result, address, *sources = operands if isinstance(operands[0], str) else ("_", *operands)
+    values = [threads.read(source, type) for source in sources]
+    values = [value.view(f"f{value.itemsize}") for value in values] if type.startswith("f") else values
+    old = threads.update(space, threads.address(address, space), _ATOMICS[name], values)
+    threads.write(result, old.view(dtype_of(type)))
+
+
+class _Copies:
+    """A copy lands only when its thread waits for its group. Until then, its target holds NaNs."""
+
+    def __init__(self, threads):
+        self.committed = np.zeros(threads.count, int)
+        self.pending = []  # each copy's group in each thread, the threads that have not waited, its target, its bytes
+
+
+@rule(rf"cp\.async\.c[ag]\.{SHARED}\.global(?:\.L2::\d+B)?")
+def _copy(threads, target, source, size, present=None):
+    copies, size = threads.state(_Copies), int(size, 0)
+    present = threads.read(present or str(size), "u32")
+    if not np.isin(present[threads.active], (0, size)).all():
+        raise KernelFaultError("the interpreter does not know copies that are filled in part")
+    data = threads.load("global", threads.address(source, "global"), size, threads.active & (present > 0))
+    target = threads.address(target, "shared")
+    threads.store("shared", target, np.full_like(data, 0xFF), threads.active)
+    copies.pending.append((copies.committed, threads.active.copy(), target, data))
+
+
+@rule(r"cp\.async\.commit_group")
+def _commit_copies(threads):
+    copies = threads.state(_Copies)
+    copies.committed = copies.committed + threads.active
+
+
+@rule(r"cp\.async\.wait_(?:group|all)")
+def _wait_for_copies(threads, left="-1"):
+    copies = threads.state(_Copies)
+    for group, outstanding, target, data in copies.pending:
+        landing = outstanding & threads.active & (group < copies.committed - int(left, 0))
+        if landing.any():
+            threads.store("shared", target, data, landing)
+            outstanding &= ~landing
+    copies.pending = [copy for copy in copies.pending if copy[1].any()]
+
+
+@rule(rf"fence\.proxy\.async(?:\.{SHARED})?|fence\.(?:sc|acq_rel)\.(?:cta|gpu|sys)|membar\.(?:cta|gl|sys)")
+def _fence(threads):
+    """Every write is visible at once."""
