@@ -1,4 +1,4 @@
-"""Measures compiled checkpoints, and prints the tables of docs/checkpoints.md.
+"""Measures compiled checkpoints, and prints the tables of docs/checkpoint-speed.md.
 
     python tools/llm_benchmark chart --ik-llama CLONE   speed against KL, beside ik_llama.cpp, as JSON and SVG too
     python tools/llm_benchmark speed smollm2            tokens a second, beside llama.cpp
