@@ -3,12 +3,12 @@
 import functools
 from dataclasses import dataclass
 
-import samples
 import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.export import Dim
+from whole_models import samples
 
 
 @dataclass
@@ -17,6 +17,12 @@ class Workload:
     inputs: dict[str, tuple[torch.Tensor, ...]]  # by the name of their row in the table; the first is exported
     calibration: list[tuple[torch.Tensor, ...]]  # other inputs of the same kind
     dynamic_shapes: object = None
+    trials: list[tuple[torch.Tensor, ...]] | None = None  # for the distance, in place of the timed inputs
+    convolutional: bool = False
+
+    @property
+    def example(self):
+        return next(iter(self.inputs.values()))
 
 
 class Hidden(nn.Module):
@@ -30,7 +36,9 @@ class Hidden(nn.Module):
 
 def _text_encoder(label, name, model, sizes):
     inputs = {f"{label} {batch} x {length}": samples.tokens(name, batch, length) for batch, length in sizes}
-    calibration = list(zip(*(x.split(8) for x in samples.tokens(name, 48, 128, calibration=True)), strict=True))
+    batch, length = (8, 128) if len(sizes) > 1 else sizes[0]  # a peer's model is static too
+    rows = samples.tokens(name, 48 * 128 // length, length, calibration=True)
+    calibration = list(zip(*(x.split(batch) for x in rows), strict=True))
     dynamic_shapes = ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},) * 2 if len(sizes) > 1 else None
     return Workload(Hidden(model), inputs, calibration, dynamic_shapes)
 
@@ -55,6 +63,17 @@ def vit():
     model = transformers.AutoModel.from_pretrained("google/vit-base-patch16-224", add_pooling_layer=False)
     first, *others = ((photograph,) for photograph in samples.photographs(224))
     return Workload(Hidden(model), {"ViT-base": first}, others)
+
+
+class Logits(Hidden):
+    def forward(self, x):
+        return self.model(x).logits
+
+
+def resnet():
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    trials, calibration = ([(crop,) for crop in samples.crops(224, calibration)] for calibration in (False, True))
+    return Workload(Logits(model), {"ResNet-50": trials[0]}, calibration, trials=trials, convolutional=True)
 
 
 def whisper():
@@ -100,4 +119,4 @@ def dit():
     return Workload(DiffusionTransformer(), {"DiT-B/2, 1,024 tokens": first}, others)
 
 
-MODELS = {load.__name__: load for load in (minilm, distilbert, t5, vit, whisper, dit)}
+MODELS = {load.__name__: load for load in (minilm, distilbert, t5, vit, whisper, dit, resnet)}

@@ -1,10 +1,8 @@
-"""Prints what loading and calling a model costs, apart from its arithmetic: the table of docs/deployment.md."""
+"""What loading and calling a model costs, apart from its arithmetic."""
 
 import functools
 import os
-import tempfile
 import time
-import timeit
 from pathlib import Path
 
 import torch
@@ -36,20 +34,18 @@ def resident_megabytes() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
-def call_costs(folder: str, threads: int | None) -> list[str]:
+def call_costs(bench, folder, threads):
     model, tensors = scaledmm.load(folder, threads), inputs(16)
     arrays = tensors[0].view(torch.uint8).numpy(), tensors[1].numpy()
-    cells = []
-    for given in tensors, arrays:
-        rounds = timeit.repeat(functools.partial(model, *given), number=100, repeat=200)
-        cells.append(f"{min(rounds) / 100 * 1e6:.0f} us")
+    ms = bench.race(dict(enumerate(functools.partial(model, *given) for given in (tensors, arrays))), threads or 2)
+    cells = [f"{1e3 * each:.0f} us" for each in ms.values()]
     before = resident_megabytes()
-    for _ in range(100_000):
+    for _ in range(0 if bench.prepare else 100_000):
         model(*tensors)
     return [*cells, f"{max(0, resident_megabytes() - before):.1f} MB"]
 
 
-def load_costs(folder: str, threads: int | None) -> list[str]:
+def load_costs(folder, threads):
     before, start = resident_megabytes(), time.perf_counter()
     model = scaledmm.load(folder, threads)
     cells = [f"{(time.perf_counter() - start) * 1e3:.0f} ms", f"{resident_megabytes() - before:.1f} MB"]
@@ -57,22 +53,17 @@ def load_costs(folder: str, threads: int | None) -> list[str]:
     return cells
 
 
-def main() -> None:
+def costs(bench):
+    """A call's fixed cost, and a load's."""
     rows = [
-        "A call of a 1 x 16 x 16 FP8 matmul, torch tensors (best round of 100)",
+        "A call of a 1 x 16 x 16 FP8 matmul, torch tensors",
         "The same, NumPy arrays",
         "Growth of memory over 100,000 calls",
         "Loading 1.07 GB of weights",
         "Memory that the load takes",
     ]
-    with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
-        scaledmm.compile(Layers(1, 16), inputs(16)).save(small)
-        scaledmm.compile(Layers(16, 8192), inputs(8192)).save(large)
-        columns = [call_costs(small, threads) + load_costs(large, threads) for threads in (1, None)]
-    print("| | `threads=1` | all cores |\n|---|---|---|")
-    for row in zip(rows, *columns, strict=True):
-        print(f"| {' | '.join(row)} |")
-
-
-if __name__ == "__main__":
-    main()
+    small = bench.compiled("small matmul", lambda: scaledmm.compile(Layers(1, 16), inputs(16)))
+    large = bench.compiled("large matmuls", lambda: scaledmm.compile(Layers(16, 8192), inputs(8192)))
+    columns = [call_costs(bench, small, threads) + load_costs(large, threads) for threads in (1, None)]
+    yield ["", "`threads=1`", "all cores"]
+    yield from zip(rows, *columns, strict=True)

@@ -39,6 +39,15 @@ def photographs(size):
     return (torch.tensor(pixels).permute(0, 3, 1, 2) / 127.5 - 1).contiguous().split(1)
 
 
+def crops(size, calibration=False):
+    """Two photographs to measure on, or the three others: each whole, and its corners. Normalised as for ImageNet."""
+    some = slice(2, None) if calibration else slice(2)
+    mean, deviation = (torch.tensor(x)[:, None, None] for x in ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
+    ends = slice(size), slice(-size, None)
+    corners = [large[..., y, x] for large in photographs(size * 3 // 2)[some] for y in ends for x in ends]
+    return [((image + 1) / 2 - mean) / deviation for image in (*photographs(size)[some], *corners)]
+
+
 def speech(name, pattern):
     """Whisper's features of ALSA's spoken names of loudspeakers, which are repeated to fill its 30 seconds."""
     if not (files := sorted(_SPEECH.glob(pattern))):

@@ -2,29 +2,37 @@
 
 import dataclasses
 import functools
+import hashlib
+import platform
 
-import models
-import peers
 import torch
 import transformers
 
 import scaledmm
+from language import models, peers
 from scaledmm.quantisation.conversions import CONVERSIONS
 
 
-def table(arguments):
-    folder = models.checkpoint("smollm2", arguments.work)
+def quality(bench):
+    """Each recipe's perplexity and KL on SmolLM2."""
+    folder = models.checkpoint("smollm2", bench.work)
     yield ["`quantize`", "Perplexity", "The original's", "KL", "Same top token"]
-    for recipe in arguments.recipes or ("None", *CONVERSIONS):
-        engine = peers.Ours(folder, arguments.threads, head=arguments.head, **peers.choices(recipe))
-        found = of(engine, folder, arguments.text)
+    for recipe in bench.recipes or ("None", *CONVERSIONS):
+        engine = peers.Ours(bench, folder, head=bench.head, **peers.choices(recipe))
+        found = of(bench, engine, folder)
         perplexities = (f"{found[name]:.2f}" for name in ("perplexity", "original_perplexity"))
         yield [f"`{recipe}`", *perplexities, f"{found['kl']:.4f}", f"{found['agreement']:.1%}"]
 
 
-def of(engine, folder, text):
-    report = scaledmm.evaluate(engine.logits, _original(folder), text=text)
-    return {name: figure for name, figure in dataclasses.asdict(report).items() if name != "layers"}
+def of(bench, engine, folder):
+    """Kept for each text. The default one comes with Python, and changes with it."""
+
+    def compute():
+        report = scaledmm.evaluate(engine.logits, _original(folder), text=bench.text)
+        return {name: figure for name, figure in dataclasses.asdict(report).items() if name != "layers"}
+
+    text = hashlib.sha256(bench.text.read_bytes()).hexdigest()[:16] if bench.text else platform.python_version()
+    return bench.figures(f"distances {engine.name} {text}", compute, ours=isinstance(engine, peers.Ours))
 
 
 @functools.cache

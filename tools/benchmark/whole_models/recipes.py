@@ -18,7 +18,6 @@ _TORCHAO = {
     "torchao:fp8-weights": q.Float8WeightOnlyConfig,
 }
 RECIPES = (*CONVERSIONS, *(f"{name}:calibrated" for name in CONVERSIONS), *_TORCHAO)
-USUAL = ("mxint8a8", "fp8", "nvfp4a8", "nvfp4a8:calibrated")
 
 
 def in_bfloat16(inputs):

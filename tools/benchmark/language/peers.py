@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import scaledmm
+from language import models
 
 
 def choices(recipe):
@@ -19,8 +20,10 @@ def choices(recipe):
 
 
 class Ours:
-    def __init__(self, folder, threads, **choices):
-        self.model, self.tokens = scaledmm.from_pretrained(folder, threads=threads, **choices), None
+    def __init__(self, bench, folder, **choices):
+        self.name = " ".join([models.name_of(folder), *(f"{key} {value}" for key, value in choices.items() if value)])
+        self.model = bench.loaded(self.name, lambda: scaledmm.from_pretrained(folder, **choices), bench.threads)
+        self.tokens = None
 
     def logits(self, ids):
         return self.model(ids)
@@ -40,6 +43,7 @@ class Ours:
 class Eager:
     def __init__(self, folder, dtype, threads):
         torch.set_num_threads(threads)
+        self.name = f"{models.name_of(folder)} transformers {dtype}"
         self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
     def prefill(self, tokens):
@@ -62,9 +66,11 @@ class LlamaCpp:
     """Through its C interface, with its defaults: weights repacked for the host, and a float16 cache."""
 
     def __init__(self, folder, kind, threads, work, head, context):
-        import gguf_files
         import llama_cpp
 
+        from language import gguf_files
+
+        self.name = f"{models.name_of(folder)} llama.cpp {kind} head {head}"
         self.api = api = llama_cpp
         api._logger.set_verbose(False)
         api.llama_backend_init()

@@ -1,29 +1,23 @@
-"""Times a 4096-wide linear through torch.compile beside scaledmm.compile, and prints docs/torch-compile.md's table.
-
-python tools/torch_compile_benchmark.py
-"""
+"""A 4096-wide linear through torch.compile, beside scaledmm.compile."""
 
 import functools
-import sys
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
-from benchmark import SIDE, race, table
+from support import torchao_models
 
 import scaledmm
 
-sys.path.append(str(Path(__file__).parents[1] / "test"))
-from support import torchao_models
-
-ROWS = (1, 16, 256)
+SIDE, ROWS = 4096, (1, 16, 256)
 NAMES = {"mxfp4": "MXFP4", "fp8_per_row": "FP8 row-wise"}
 
 
-def rows(recipe: str) -> list[list[object]]:
+def rows(bench, recipe):
+    torch.manual_seed(0)
     inputs = functools.partial(torchao_models.activations, width=SIDE)
     layer = torchao_models.quantise(torch.nn.Sequential(torch.nn.Linear(SIDE, SIDE)).bfloat16(), recipe, inputs(8))
-    ahead = scaledmm.compile(layer, (inputs(32),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), threads=1)
+    dynamic = ({0: torch.export.Dim.DYNAMIC},)
+    ahead = bench.loaded(f"dynamo {recipe}", lambda: scaledmm.compile(layer, (inputs(32),), dynamic_shapes=dynamic))
 
     def calling_ahead(graph: torch.fx.GraphModule, examples: list[object]) -> Callable[..., tuple[torch.Tensor]]:
         """A back end that adds nothing to Dynamo's own cost."""
@@ -36,17 +30,16 @@ def rows(recipe: str) -> list[list[object]]:
         "Dynamo alone": torch.compile(layer, backend=calling_ahead, fullgraph=True),
         "ahead": ahead,
     }
-    found = []
     for m in ROWS:
         x = inputs(m)
         for model in models.values():
             torch.testing.assert_close(model(x), ahead(x))
-        ms = race({name: [functools.partial(model, x)] * max(3, 64 // m) for name, model in models.items()}, rounds=15)
-        found.append([NAMES[recipe], m, ms["ahead"], *(ms[name] / ms["ahead"] for name in list(models)[:2])])
-    return found
+        ms = bench.race({name: functools.partial(model, x) for name, model in models.items()})
+        yield [NAMES[recipe], m, ms["ahead"], *(ms[name] / ms["ahead"] for name in list(models)[:2])]
 
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    header = "Recipe", "M", "`scaledmm.compile`, ms", "`torch.compile` over that", "Dynamo alone over that"
-    table(header, (row for recipe in NAMES for row in rows(recipe)))
+def dynamo(bench):
+    """What torch.compile adds to a call."""
+    yield ["Recipe", "M", "`scaledmm.compile`, ms", "`torch.compile` over that", "Dynamo alone over that"]
+    for recipe in NAMES:
+        yield from rows(bench, recipe)

@@ -1,4 +1,4 @@
-"""Draws the chart of a JSON file that `chart` wrote, beside that file: python tools/llm_benchmark/drawing.py FILE"""
+"""Draws the chart of a JSON file that `chart` wrote: python tools/benchmark/language/drawing.py FILE"""
 
 import json
 import sys

@@ -1,12 +1,11 @@
-"""Times the verifier on programs of 100 to 10,000 calls, and prints a Markdown table."""
+"""The verifier, on programs of 100 to 10,000 calls."""
 
-import time
+import functools
 
 from scaledmm import verifiers
 from scaledmm.importer.dialect import mlir_text
 
 COUNTS = (100, 1_000, 10_000)
-REPEATS = 3
 INTS, SCALES = "!torch.list<int>", "!torch.list<vtensor>"
 
 
@@ -35,23 +34,15 @@ def program_text(count):
     return "\n".join([header, *(f"%{n} = torch.constant.{c}" for n, c in constants.items()), *lines, "return", "}"])
 
 
-def seconds_to_verify(count):
-    program, times = mlir_text.parse(program_text(count), "benchmark.mlir"), []
-    for _ in range(REPEATS):
-        start = time.process_time()
-        with program.editing():
-            calls = verifiers.verify(program)
-        times.append(time.process_time() - start)
-        assert [call.verdict for call in calls] == ["valid"] * count
-    return min(times)
+def verify(program, count):
+    with program.editing():
+        assert [call.verdict for call in verifiers.verify(program)] == ["valid"] * count
 
 
-def main():
-    print("| Calls | Seconds | Milliseconds a call |\n|---:|---:|---:|")
+def verifier(bench):
+    """The verifier's time, after parsing."""
+    yield ["Calls", "Seconds", "Milliseconds a call"]
     for count in COUNTS:
-        seconds = seconds_to_verify(count)
-        print(f"| {count:,} | {seconds:.2f} | {seconds / count * 1e3:.2f} |")
-
-
-if __name__ == "__main__":
-    main()
+        program = mlir_text.parse(program_text(count), "benchmark.mlir")
+        ms = bench.race({count: functools.partial(verify, program, count)})[count]
+        yield [f"{count:,}", ms / 1e3, ms / count]

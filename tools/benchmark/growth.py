@@ -1,13 +1,6 @@
-"""Times each kind of op on one thread, at a size and at ten times that size, beside eager.
+"""Each kind of op on one thread, at a size and at ten times that size, beside eager."""
 
-python tools/op_growth.py [--rows 4000] [--ops sort cumsum]
-"""
-
-import argparse
-import sys
-import time
-import timeit
-import warnings
+import functools
 from collections.abc import Callable
 
 import torch
@@ -62,30 +55,26 @@ class _Op(torch.nn.Module):
         return self.function(x, i)
 
 
-def _seconds(function: Callable[..., object], inputs: tuple[torch.Tensor, ...]) -> float:
-    return min(timeit.repeat(lambda: function(*inputs), timer=time.process_time, number=1, repeat=7))
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def add_options(parser):
     parser.add_argument("--rows", type=int, default=4000)
     parser.add_argument("--ops", nargs="+", default=list(OPS), choices=OPS)
-    arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    warnings.filterwarnings("ignore", "the program holds no quantised matmul")
-    sizes = [
-        (torch.randn(rows, _WIDTH), torch.randint(rows, (rows,))) for rows in (arguments.rows, 10 * arguments.rows)
-    ]
-    rows, too_fast = {0: torch.export.Dim.AUTO}, False
-    print("| Op | Growth | Eager's growth | Time over eager's, at the larger size |\n|---|---:|---:|---:|")
-    for name in arguments.ops:
-        model = scaledmm.compile(torch.export.export(_Op(name), sizes[0], dynamic_shapes=(rows, rows)), threads=1)
-        ours, eager = ([_seconds(function, inputs) for inputs in sizes] for function in (model, _Op(name)))
-        growth, eagers = ours[1] / ours[0], eager[1] / eager[0]
-        too_fast |= growth > _ALLOWED * max(eagers, 10)
-        print(f"| {name} | {growth:.0f} | {eagers:.0f} | {ours[1] / eager[1]:.1f} |", flush=True)
-    return too_fast
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def growth(bench):
+    """Fails if an op's time grows much faster than eager's."""
+    sizes = [(torch.randn(rows, _WIDTH), torch.randint(rows, (rows,))) for rows in (bench.rows, 10 * bench.rows)]
+    too_fast = []
+    yield ["Op", "Growth", "Eager's growth", "Time over eager's, at the larger size"]
+    for name in bench.ops:
+        functions = bench.loaded(f"growth {name}", functools.partial(_compiled, name, sizes[0])), OPS[name]
+        calls = (functools.partial(function, *inputs) for function in functions for inputs in sizes)
+        small, large, eager_small, eager_large = bench.race(dict(enumerate(calls))).values()
+        too_fast += [name] * bool(large / small > _ALLOWED * max(eager_large / eager_small, 10))
+        yield [name, round(large / small), round(eager_large / eager_small), large / eager_large]
+    if too_fast:
+        raise SystemExit(f"these grow too fast: {', '.join(too_fast)}")
+
+
+def _compiled(name, inputs):
+    rows = {0: torch.export.Dim.AUTO}
+    return scaledmm.compile(torch.export.export(_Op(name), inputs, dynamic_shapes=(rows, rows)))

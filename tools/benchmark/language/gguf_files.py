@@ -4,11 +4,11 @@ import ctypes
 import functools
 
 import gguf
-import models
 import torch
 import transformers
 from safetensors.torch import load_file
 
+from language import models
 from scaledmm.checkpoints.files.sources import weight_files
 
 _TYPES = gguf.GGMLQuantizationType

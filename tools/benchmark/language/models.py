@@ -38,8 +38,14 @@ def has_experts(name):
     return name in SHAPES and SHAPES[name].kind != "llama"
 
 
+def name_of(folder):
+    """A folder from the hub is named by its commit."""
+    return "smollm2" if folder.parent.name == "snapshots" else folder.name
+
+
 def checkpoint(name, work, quantised=False, layers=None):
     """A folder. A random model is in bfloat16 or quantised, a shard a layer. One with experts is always quantised."""
+    work.mkdir(parents=True, exist_ok=True)
     if name == "smollm2":
         return checkpoints.locate(SMOLLM2)
     shape, quantised = SHAPES[name], quantised or has_experts(name)

@@ -1,8 +1,15 @@
 """Single layers of the kinds that stand between a model's quantised matmuls."""
 
+import copy
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+import scaledmm
+
+TYPES = ("float32", "bfloat16")
 
 
 class Function(nn.Module):
@@ -42,3 +49,27 @@ def cases():
         "Residual, 1024 x 384": (Function(torch.add), [(1024, 384)] * 2),
     }
     return {label: (module, tuple(map(torch.randn, shapes))) for label, (module, shapes) in found.items()}
+
+
+def add_options(parser):
+    parser.add_argument("--only", metavar="TEXT", nargs="+", default=[""], help="the layers whose names hold one")
+    parser.add_argument("--types", nargs="+", choices=TYPES, default=TYPES)
+    parser.add_argument("--threads", nargs="+", type=int, default=[1])
+
+
+def layers(bench):
+    """Each unquantised layer's speed over eager's in the same type, for each number of threads."""
+    yield ["Layer", *bench.types]
+    for label, case in cases().items():
+        if any(text in label for text in bench.only):
+            yield [label, *(tuple(_speeds(bench, label, *case, name)) for name in bench.types)]
+
+
+def _speeds(bench, label, module, inputs, name):
+    dtype = getattr(torch, name)
+    module, inputs = copy.deepcopy(module).to(dtype).requires_grad_(False), tuple(x.to(dtype) for x in inputs)
+    folder = bench.compiled(f"layer {label} {name}", lambda: scaledmm.compile(module, inputs))
+    for threads in bench.threads:
+        entrants = {"eager": module, "ours": scaledmm.load(folder, threads)}
+        ms = bench.race({who: functools.partial(each, *inputs) for who, each in entrants.items()}, threads)
+        yield ms["eager"] / ms["ours"]

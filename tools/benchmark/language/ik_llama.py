@@ -5,10 +5,11 @@ import functools
 import subprocess
 from pathlib import Path
 
-import gguf_files
 import numpy as np
 import torch
 import transformers
+
+from language import gguf_files, models
 
 TYPES = ("Q4_0", "IQ4_NL", "Q6_0", "Q8_0")
 _TEXTS, _TOKENS = 48, 128  # as many as our own calibration samples
@@ -18,10 +19,11 @@ _FLOATS = ctypes.POINTER(ctypes.c_float)
 class IkLlama:
     """With its defaults, which include flash attention. `repack` is its option to interleave rows at load."""
 
-    def __init__(self, folder, kind, arguments, context, repack=False):
-        self.library = _library(arguments.ik_llama.resolve(), arguments.work)
-        file = _quantised(self.library, folder, kind, arguments.work)
-        self.context = ctypes.c_void_p(self.library.open_model(bytes(file), arguments.threads, context, repack))
+    def __init__(self, folder, kind, bench, context, repack=False):
+        self.name = f"{models.name_of(folder)} ik_llama.cpp {kind}"
+        self.library = _library(bench.ik_llama.resolve(), bench.work)
+        file = _quantised(self.library, folder, kind, bench.work)
+        self.context = ctypes.c_void_p(self.library.open_model(bytes(file), bench.threads, context, repack))
         if not self.context:
             raise RuntimeError(f"ik_llama.cpp could not load {file}")
         self.vocabulary, self.position = transformers.AutoConfig.from_pretrained(folder).vocab_size, 0
