@@ -64,12 +64,14 @@ def select(target, a=E4M3, b=E4M3, k=8192, quantiser=None, **options):
 @pytest.mark.parametrize(
     ("target", "a", "b", "name"),
     [
-        ("mi300x", E4M3, E4M3FNUZ, "mfma bf16"),
+        ("mi300x", E4M3, E4M3FNUZ, "mfma fp8"),
+        ("mi300x", E5M2, E4M3FNUZ, "mfma bf16"),
+        ("mi355x", E4M3, E4M3FNUZ, "mfma bf16"),
         ("mi355x", E4M3, E5M2, "mfma fp8"),
         ("rtx5090", E4M3, E5M2, "mma.sync bf16"),
     ],
 )
-def test_bytes_go_to_a_unit_only_as_their_own_type(target, a, b, name):
+def test_bytes_go_to_a_unit_only_if_it_has_their_values(target, a, b, name):
     assert select(target, a, b).name == f"{name} by Triton"
 
 

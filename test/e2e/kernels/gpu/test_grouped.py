@@ -22,7 +22,7 @@ def as_bfloat16(bits):
         ("cuda:sm_80", "mxfp4", None, "decoded to bfloat16"),
         ("cuda:sm_90", "fp8_block", "transformers.fp8_block", "wgmma fp8"),
         ("cuda:sm_120", "nvfp4", "modelopt.nvfp4", "mma.sync block-scaled"),
-        ("rocm:gfx942", "fp8_tensor", "compressed-tensors.fp8_tensor", "decoded to bfloat16"),
+        ("rocm:gfx942", "fp8_tensor", "compressed-tensors.fp8_tensor", "mfma fp8"),
     ],
 )
 @pytest.mark.always("sm_90", "sm_80")

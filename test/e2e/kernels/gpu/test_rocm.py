@@ -22,7 +22,7 @@ from scaledmm.targets.gpu import GPUS
 # The instruction for: FP8 with float scales, the same in fnuz, MXFP8, MXFP4, and NVFP4.
 EXPECTED = {
     "rocm:gfx90a": ["mfma bf16"] * 5,
-    "rocm:gfx942": ["mfma bf16", "mfma fp8", *["mfma bf16"] * 3],
+    "rocm:gfx942": ["mfma fp8", "mfma fp8", *["mfma bf16"] * 3],
     "rocm:gfx950": ["mfma fp8", "mfma bf16", "mfma block-scaled", "mfma block-scaled", "mfma bf16"],
     "rocm:gfx1100": ["wmma bf16"] * 5,
     "rocm:gfx1200": ["wmma fp8", *["wmma bf16"] * 4],
@@ -44,8 +44,10 @@ def assert_runs_right(made, module, target, rows=()):
 def test_every_recipe(target, tmp_path):
     fp8, fnuz, mxfp8, mxfp4, nvfp4 = EXPECTED[target]
     module, expected = every_recipe(), [fp8, fp8, fnuz, fp8, fp8, fp8, mxfp8, mxfp4, nvfp4, nvfp4]
+    if target == "rocm:gfx942":  # E5M2 has no fnuz twin, and few rows are not worth recoding a B that is passed in
+        expected[0] = expected[3] = "mfma bf16"
     made = build(tmp_path, exported(module), target)
-    assert [label.partition(" (slower")[0].removesuffix(" by Triton") for label in made.labels()] == expected
+    assert [label.partition(" (")[0].removesuffix(" by Triton") for label in made.labels()] == expected
     assert made.matrix_instructions() == sorted(expected)
     assert made.spilled_bytes() == 0
     assert_runs_right(made, module, target)

@@ -13,7 +13,7 @@ from scaledmm.ir.values import Value, as_value
 from scaledmm.kernels.gpu import grids, triton
 from scaledmm.kernels.gpu.grouped_matmul import stacking
 from scaledmm.kernels.gpu.matmul import by_triton, operands, tiles
-from scaledmm.kernels.gpu.matmul.labels import remark, sum_error
+from scaledmm.kernels.gpu.matmul.labels import recoding, remark, sum_error
 from scaledmm.kernels.gpu.matmul.operands import DeviceOperand
 from scaledmm.kernels.gpu.matmul.plan import GpuPlan, make_plan, refusal
 from scaledmm.kernels.kernel import Inline, Kernel, NoKernel, Packing, Rows, Site
@@ -32,12 +32,19 @@ def select(grouped: GroupedMatmul, target: Target) -> Kernel | NoKernel:
         return refused
     if matmul.n is None:
         return NoKernel("N is dynamic")
-    plan = make_plan(stacking.stacked(grouped), gpu.units)
-    name = f"{plan.unit.name} by Triton" if plan.unit and not plan.decoded else f"decoded to {plan.decoded} by Triton"
+    cases = (True, False) if matmul.m is None else (matmul.m <= _FEW_ROWS * grouped.groups,)
+    plans = {few: make_plan(stacking.stacked(grouped), gpu.units, few) for few in cases}
+    name = " for few rows, then ".join(dict.fromkeys(map(_name, plans.values())))
     name += " (quantised in a pass of its own)" * bool(matmul.a.quantiser) + remark(matmul)
-    packing = operands.packing(plan)
-    build = Inline(functools.partial(_build, grouped, plan, gpu))
-    return Kernel(name, build, packing and _of_stack(packing), sum_error=sum_error([plan]), wide_indices=True)
+    packing = operands.packing(plans[cases[0]])
+    build = Inline(functools.partial(_build, grouped, plans, gpu))
+    return Kernel(name, build, packing and _of_stack(packing), sum_error=sum_error(plans.values()), wide_indices=True)
+
+
+def _name(plan: GpuPlan) -> str:
+    if plan.unit and not plan.decoded:
+        return f"{plan.unit.name} by Triton{recoding(plan)}"
+    return f"decoded to {plan.decoded} by Triton"
 
 
 def _of_stack(packing: Packing) -> Packing:
@@ -45,10 +52,10 @@ def _of_stack(packing: Packing) -> Packing:
 
 
 def _build(
-    grouped: GroupedMatmul, plan: GpuPlan, gpu: Gpu, site: Site, arguments: Mapping[GroupedRole, Value]
+    grouped: GroupedMatmul, plans: dict[bool, GpuPlan], gpu: Gpu, site: Site, arguments: Mapping[GroupedRole, Value]
 ) -> list[Value]:
-    m, bias = tensors.dim(arguments[Role.A], 0), grouped.matmul.bias
-    few_rows = m <= _FEW_ROWS * grouped.groups if isinstance(m, int) else site.rows is not Rows.MANY
+    few_rows = next(iter(plans)) if len(plans) == 1 else site.rows is not Rows.MANY
+    plan, bias = plans[few_rows], grouped.matmul.bias
     a, b = stacking.arrange_a(grouped, plan, arguments), stacking.arrange_b(plan, arguments)
     inputs = by_triton.pointers(plan, "a", a, arguments.get(Role.A_GLOBAL))
     inputs |= by_triton.pointers(plan, "b", b, arguments.get(Role.B_GLOBAL))

@@ -21,7 +21,7 @@ from scaledmm.ir.types import I32
 from scaledmm.ir.values import Value, as_value, select
 from scaledmm.kernels import codecs
 from scaledmm.kernels.gpu import rows
-from scaledmm.kernels.gpu.matmul import operands
+from scaledmm.kernels.gpu.matmul import fnuz, operands
 from scaledmm.kernels.gpu.matmul.decoders import narrowed
 from scaledmm.kernels.gpu.matmul.operands import DeviceOperand, storage
 from scaledmm.kernels.gpu.matmul.plan import GpuPlan, ScalePlacement
@@ -46,10 +46,12 @@ class _Form:
     interleaved: bool
     shift: float  # which divides the scales that are folded
     block: int | None  # the values that the kernel reads one scale for, which may be part of one of A's blocks
+    recoded: bool
 
     @property
     def operand(self) -> Operand:
-        return Operand(self.decoded or self.given.element, None if self.folded else self.given.scale)
+        element = fnuz.TWINS[self.given.element] if self.recoded else self.given.element
+        return Operand(self.decoded or element, None if self.folded else self.given.scale)
 
     def column(self, place: Value) -> Value:
         """The one whose value is stored at this place of a row."""
@@ -59,8 +61,8 @@ class _Form:
 def prepared(plan: GpuPlan, gpu: Gpu, site: Site, arguments: Mapping[Role, Value]) -> DeviceOperand:
     """Linears that read the same A in the same form share it."""
     a = replace(plan.matmul.a, global_scale=False, constant=False)
-    folded = plan.scaling(a) is ScalePlacement.ELEMENTS
-    form = _Form(a, plan.matmul.k, plan.padded_k, plan.decoded, folded, plan.interleaved, plan.shift, plan.block)
+    folded, sizes = plan.scaling(a) is ScalePlacement.ELEMENTS, (plan.matmul.k, plan.padded_k)
+    form = _Form(a, *sizes, plan.decoded, folded, plan.interleaved, plan.shift, plan.block, plan.recodes(a))
     given = [arguments[role] for role in (Role.A, Role.A_SCALE, Role.A_CALIBRATION) if role in arguments]
     if (key := (form, *(rows.identity(site, value) for value in given))) not in site.built:
         if a.quantiser:
@@ -151,7 +153,7 @@ class _Quantiser:
         def body(work: rows.Work, copy: Buffer, maxima: Buffer) -> None:
             work.each(self.form.k, lambda at: copy.store(work.row.index * self.form.k + at, work.read(0, at)))
             largest = work.block.across_threads(self._largest_share(work, work.row), Value.max)
-            control.when(work.block.thread().eq(0), lambda: maxima.store(work.row.index, largest))
+            work.each(1, lambda _: maxima.store(work.row.index, largest))
 
         outputs = [(tensors.sizes(x), x.type.element), (tensors.sizes(x)[:1], I32)]
         job = rows.Job("maxima", self.form, body, self.form.k, [], outputs, whole_rows=True)
@@ -216,7 +218,7 @@ class _Quantiser:
 
     def _for_unit(self, code: Value, stored_scale: Value) -> Value:
         if self.form.decoded is None:
-            return code
+            return fnuz.recoded(code) if self.form.recoded else code
         value = codecs.decode(code, self.form.given.element)
         if self.form.folded:
             value *= codecs.decode(stored_scale, self.scale.dtype) * (1 / self.form.shift)

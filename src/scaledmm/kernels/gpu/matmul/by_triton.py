@@ -101,6 +101,7 @@ def constants(
         "decoded": plan.decoded and plan.decoded.name,
         "sums_blocks": plan.sums_blocks,
         "scales_by_halves": plan.e8m0_sides(ScalePlacement.BLOCK_SUMS) == 2,
+        "gain": plan.gain,
         "promotes": plan.promotes,
         "tile_x": tile.x,
         "tile_y": tile.y,

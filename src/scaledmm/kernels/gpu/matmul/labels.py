@@ -16,6 +16,10 @@ def unit_names(plans: Collection[GpuPlan]) -> str:
     return f" up to M = {FEW_ROWS}, then ".join(dict.fromkeys(map(_unit_name, plans)))
 
 
+def recoding(plan: GpuPlan) -> str:
+    return " (B is recoded in a pass of its own)" * (plan.recodes(plan.matmul.b) and not plan.matmul.b.constant)
+
+
 def remark(matmul: Matmul) -> str:
     return " (slower: it scales each block's sum, as the scales may be extreme)" * matmul.extreme_scales
 
@@ -28,7 +32,7 @@ def sum_error(plans: Collection[GpuPlan]) -> float:
 def _unit_name(plan: GpuPlan) -> str:
     if plan.unit is None:
         return "float32, as no 16-bit type holds both operands"
-    return plan.unit.name if plan.streams else f"{plan.unit.name} by Triton"
+    return plan.unit.name if plan.streams else f"{plan.unit.name} by Triton{recoding(plan)}"
 
 
 def _kept_bits(plan: GpuPlan) -> int:

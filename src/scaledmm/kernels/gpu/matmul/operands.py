@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from scaledmm.ir import tensors
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import Type
 from scaledmm.ir.values import Value, as_value, select
-from scaledmm.kernels.gpu.matmul import flow
+from scaledmm.kernels.gpu.matmul import flow, fnuz
 from scaledmm.kernels.gpu.matmul.plan import GpuPlan, ScalePlacement
 from scaledmm.kernels.kernel import Packing
 from scaledmm.ops.matmul import Matmul, Role
@@ -51,8 +51,13 @@ def is_single(scale: Scale) -> bool:
 
 def arrange(plan: GpuPlan, operand: Operand, elements: Value, scales: Value | None) -> DeviceOperand:
     """An operand as it was passed."""
-    padded = _padded(elements, operand.element.stored_size(plan.padded_k))
-    return DeviceOperand(operand, padded, arrange_scales(plan, operand, scales, tensors.dim(elements, 0)))
+    made = tensors.elementwise([elements], elements.type.element, fnuz.recoded) if plan.recodes(operand) else elements
+    made = _padded(made, operand.element.stored_size(plan.padded_k))
+    return DeviceOperand(as_taken(plan, operand), made, arrange_scales(plan, operand, scales, tensors.dim(elements, 0)))
+
+
+def as_taken(plan: GpuPlan, operand: Operand) -> Operand:
+    return replace(operand, element=fnuz.TWINS[operand.element]) if plan.recodes(operand) else operand
 
 
 def _padded(source: Value, columns: int) -> Value:
@@ -84,7 +89,7 @@ def arrange_b(plan: GpuPlan, arguments: Mapping[Role, Value]) -> DeviceOperand:
         flow.view(tensors.part(arguments[Role.B], [piece.start], [piece.nbytes]), piece.shape, storage(piece.dtype))
         for piece in _pieces(plan)
     ]
-    return DeviceOperand(operand, parts[0], parts[1] if operand.scale else None)
+    return DeviceOperand(as_taken(plan, operand), parts[0], parts[1] if operand.scale else None)
 
 
 def _scale_shape(plan: GpuPlan, operand: Operand, rows: Size) -> list[Size]:
@@ -143,7 +148,7 @@ def _needs_packing(plan: GpuPlan) -> bool:
     matmul = plan.matmul
     if not matmul.b.constant or matmul.n is None:
         return False
-    return plan.padded_k != matmul.k or not _is_plain(plan, matmul.b)
+    return plan.padded_k != matmul.k or not _is_plain(plan, matmul.b) or plan.recodes(matmul.b)
 
 
 def packing(plan: GpuPlan) -> Packing | None:
@@ -151,9 +156,10 @@ def packing(plan: GpuPlan) -> Packing | None:
     if not _needs_packing(plan):
         return None
     pieces, scale, k, block = _pieces(plan), plan.matmul.b.scale, plan.matmul.k, plan.block or plan.matmul.k
+    recodes = plan.recodes(plan.matmul.b)
 
     def pack(elements: Array, scales: Array | None) -> Array:
-        matrices = [elements]
+        matrices = [fnuz.recoded_array(elements) if recodes else elements]
         if scale and scales is not None:
             row = np.arange(1 if is_single(scale) else len(elements))[:, None]
             first_k = np.arange(0, k, block if scale.block_k else k)
@@ -164,6 +170,7 @@ def packing(plan: GpuPlan) -> Packing | None:
             place[: matrix.shape[0], : matrix.shape[1]] = matrix
         return packed
 
-    name = "gpu." + ".".join("x".join(map(str, piece.shape)) for piece in pieces)
+    name = "gpu." + ".".join("x".join(map(str, piece.shape)) for piece in pieces) + ".fnuz" * recodes
     scale_at = pieces[1].offset if scale and scale.block_k in (None, plan.block) else None
-    return Packing(name, pieces[-1].start + pieces[-1].nbytes, pack, pieces[0].offset, scale_at)
+    element_at = None if recodes else pieces[0].offset  # a lookup would lose the sign of a zero
+    return Packing(name, pieces[-1].start + pieces[-1].nbytes, pack, element_at, scale_at)

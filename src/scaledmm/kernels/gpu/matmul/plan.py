@@ -12,6 +12,7 @@ from scaledmm.formats.dtypes import BF16, E2M1, E4M3, E8M0, F16, F32, HIGH_PRECI
 from scaledmm.formats.layouts import round_up
 from scaledmm.formats.operands import Operand
 from scaledmm.kernels.gpu import elements
+from scaledmm.kernels.gpu.matmul import fnuz
 from scaledmm.kernels.kernel import NoKernel
 from scaledmm.ops.matmul import Matmul
 from scaledmm.targets.gpu import Unit
@@ -45,6 +46,15 @@ class GpuPlan:
         fits = not (self.matmul.extreme_scales and operand.scale.dtype == E8M0)
         folds = self.decoded and fits and _scales_exactly(operand, self.decoded)
         return ScalePlacement.ELEMENTS if folds else ScalePlacement.BLOCK_SUMS
+
+    def recodes(self, operand: Operand) -> bool:
+        """Whether the unit takes its bytes as those of their fnuz twin."""
+        return self.unit is not None and not self.decoded and operand.element not in self.unit.elements
+
+    @property
+    def gain(self) -> float:
+        """The factor that makes up for recoded operands."""
+        return fnuz.GAIN ** sum(map(self.recodes, (self.matmul.a, self.matmul.b)))
 
     def e8m0_sides(self, placement: ScalePlacement) -> int:
         """How many of the two operands have E8M0 scales that are applied there."""
@@ -102,17 +112,19 @@ def refusal(matmul: Matmul) -> NoKernel | None:
 
 def make_plans(matmul: Matmul, units: tuple[Unit, ...]) -> dict[bool, GpuPlan]:
     """The plans for few rows (True) and for many, as far as M can be either. They read B in the same form."""
-    for_few = plan = make_plan(matmul, units)
-    if plan.unit and plan.decoded:
-        unit = next(unit for unit in units if unit.elements == plan.unit.elements and not unit.exclusive)
-        for_few = replace(plan, unit=unit, streams=True)
     cases = (True, False) if matmul.m is None else (matmul.m <= FEW_ROWS,)
-    return {few: for_few if few else plan for few in cases}
+    plans = {few: make_plan(matmul, units, few) for few in cases}
+    if (plan := plans.get(True)) and plan.unit and plan.decoded:
+        unit = next(unit for unit in units if unit.elements == plan.unit.elements and not unit.exclusive)
+        plans[True] = replace(plan, unit=unit, streams=True)
+    return plans
 
 
-def make_plan(matmul: Matmul, units: Sequence[Unit]) -> GpuPlan:
-    """The first unit that takes the operands as they are, or else the first whose type holds them exactly."""
+def make_plan(matmul: Matmul, units: Sequence[Unit], few_rows: bool) -> GpuPlan:
+    """The first unit that takes the operands' bytes, or else the first whose type holds them exactly."""
     plans = [GpuPlan(matmul, unit, None) for unit in units if _takes_bytes(unit, matmul)]
+    if few_rows and not matmul.b.constant:  # recoding B on each call would take longer than the matmul
+        plans = [plan for plan in plans if not plan.recodes(matmul.b)]
     plans += [GpuPlan(matmul, unit, unit.elements[0]) for unit in units if _takes_decoded(unit, matmul)]
     return next(filter(_suits_blocks, plans), GpuPlan(matmul, None, F32))
 
@@ -129,9 +141,10 @@ def _blocks(matmul: Matmul) -> list[int]:
 
 def _takes_bytes(unit: Unit, matmul: Matmul) -> bool:
     sides = (matmul.a, matmul.b)
-    if not all(side.element.low_precision and side.element in unit.elements for side in sides):
+    taken = {x.element if x.element in unit.elements else fnuz.TWINS.get(x.element) for x in sides}
+    if not all(element in unit.elements and element.low_precision for element in taken):
         return False
-    if matmul.a.element != matmul.b.element and not unit.mixed:
+    if len(taken) > 1 and not unit.mixed:
         return False
     if unit.scale:
         return all(side.scale and (side.scale.dtype, side.scale.block_k) == unit.scale for side in sides)

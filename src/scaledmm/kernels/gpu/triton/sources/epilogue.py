@@ -13,6 +13,8 @@ def finish(total, x, y, out, PLAN: tl.constexpr):
     """The factors meet first, so that a huge one and a tiny one cancel."""
     x_factors = without_lead(outer_factors(x, PLAN.x), PLAN.x.leads and not PLAN.sums_blocks)
     y_factors = without_lead(outer_factors(y, PLAN.y), PLAN.y.leads and not PLAN.sums_blocks)
+    if PLAN.gain != 1:
+        total *= PLAN.gain
     total *= x_factors[:, None] * y_factors[None, :]
     if x.bias is not None:
         total += tl.load(x.bias + x.row[:, None]).to(tl.float32)
