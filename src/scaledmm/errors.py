@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -81,3 +83,12 @@ class CompilerError(Error):
     def __init__(self, message: str, reproducer: Path | None = None) -> None:
         super().__init__(message)
         self.reproducer = reproducer
+
+
+@contextlib.contextmanager
+def needing(what: str, packages: str) -> Iterator[None]:
+    """For a late import of something that an install may lack."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(f"{what} needs {error.name}; install {packages}") from error

@@ -1,7 +1,7 @@
 """Hold a conversation with a Hugging Face checkpoint, or with a folder compiled from one.
 
 Each line of stdin is a message, and each answer streams to stdout. Ctrl-C stops an answer, /clear forgets the
-conversation, and Ctrl-D ends it. Decoding is greedy unless --temperature, --top-k, --top-p or --min-p is given.
+conversation, and Ctrl-D ends it. The checkpoint's generation_config.json gives the defaults.
 
 Example:
   scaledmm chat HuggingFaceTB/SmolLM2-135M-Instruct --quantize fp8 --system "Answer in one sentence."

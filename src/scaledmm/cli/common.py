@@ -12,6 +12,7 @@ from scaledmm import targets
 from scaledmm.core import documents
 from scaledmm.core.options import KERNELS, STAGES, V1_SCALES, Options
 from scaledmm.errors import InputError
+from scaledmm.quantisation.conversions import CONVERSIONS
 
 if TYPE_CHECKING:
     from scaledmm.driver.pipeline import Source
@@ -26,6 +27,19 @@ def add_source(parser: argparse.ArgumentParser, help: str = "a .pt2, .mlir or .t
     add_widths(parser)
     add_revision(parser)
     add_cache(parser)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    """Of the commands that run a checkpoint, or a folder that was compiled from one."""
+    add = parser.add_argument
+    add("source", metavar="CHECKPOINT|MODEL", help="a folder or a hub id")
+    add("--quantize", metavar="RECIPE", help=f"quantise an ordinary checkpoint: {', '.join(CONVERSIONS)}")
+    add_widths(parser)
+    add_revision(parser)
+    add_cache(parser)
+    add("--target", help="a name that `scaledmm targets` lists (default: this CPU)")
+    add("--threads", metavar="N", type=int, help="CPU threads (default: one a core)")
+    add("--device", metavar="N", help="the index of the GPU to run on (default: 0)")
 
 
 def add_widths(parser: argparse.ArgumentParser) -> None:

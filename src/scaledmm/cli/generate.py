@@ -1,7 +1,7 @@
 """Continue a prompt with a Hugging Face checkpoint, or with a folder compiled from one.
 
 The prompt goes through the chat template, if there is one. Text streams to stdout, and the speed goes to stderr.
-Decoding is greedy unless --temperature, --top-k, --top-p or --min-p is given. Compiles are cached.
+The checkpoint's generation_config.json gives the defaults, and --temperature 0 is greedy. Compiles are cached.
 
 Example:
   scaledmm generate HuggingFaceTB/SmolLM2-135M-Instruct --quantize fp8 --prompt "What is a compiler?"
@@ -28,9 +28,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("--system and --template-option go through the chat template, which --raw skips")
     speaker = prompting.Speaker(arguments)
     if needs_template or (speaker.tokenizer.has_chat_template and not arguments.raw):
-        prompt = speaker.encode_chat([{"role": "user", "content": arguments.prompt}])
+        speaker.answer(prompt := speaker.encode_chat([{"role": "user", "content": arguments.prompt}]), [])
     else:
-        prompt = speaker.tokenizer.encode(arguments.prompt)
-    speaker.answer(prompt, [])
+        speaker.answer(prompt := speaker.tokenizer.encode(arguments.prompt), [], continues=True)
     print(speaker.speeds(len(prompt)), file=sys.stderr)
     return 0

@@ -7,18 +7,21 @@ import json
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from scaledmm.cli import common
+from scaledmm.core import documents
 from scaledmm.errors import InputError
-from scaledmm.quantisation.conversions import CONVERSIONS
 
-_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop_strings")
+_OPTIONS: tuple[str, ...] = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop_strings")
+_OPTIONS += ("repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
 def add_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     add = parser.add_argument
-    add("source", metavar="CHECKPOINT|MODEL", help="a folder or a hub id")
+    common.add_model(parser)
+    parser.set_defaults(limit=max_new_tokens)
     add("--system", metavar="TEXT", help="the system prompt")
     add(
         "--template-option",
@@ -28,23 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
         default=[],
         help="a variable of the chat template, such as enable_thinking=false; VALUE is JSON or plain text",
     )
-    add(
-        "--quantize",
-        metavar="RECIPE",
-        help=f"quantise an ordinary checkpoint: {', '.join(CONVERSIONS)}",
-    )
-    common.add_widths(parser)
-    common.add_revision(parser)
-    common.add_cache(parser)
-    add("--target", help="a name that `scaledmm targets` lists (default: this CPU)")
-    add("--threads", metavar="N", type=int, help="CPU threads (default: one a core)")
-    add("--device", metavar="N", help="the index of the GPU to run on (default: 0)")
-    add("--max-new-tokens", metavar="N", type=int, default=max_new_tokens, help="(default: %(default)s)")
-    add("--temperature", metavar="T", type=float, help="sample at this temperature")
+    add("--max-new-tokens", metavar="N", type=int, help=f"(default: the checkpoint's, or else {max_new_tokens})")
+    add("--temperature", metavar="T", type=float, help="sample at this temperature; 0 is greedy")
     add("--top-k", metavar="K", type=int, help="sample from the K likeliest tokens")
     add("--top-p", metavar="P", type=float, help="sample from the likeliest tokens that add up to P")
     add("--min-p", metavar="P", type=float, help="sample from the tokens at least P times as likely as the best")
     add("--repetition-penalty", metavar="R", type=float, help="above 1, discourages tokens that the text has")
+    add("--presence-penalty", metavar="P", type=float, help="comes off the logit of each token that the answer has")
+    add("--frequency-penalty", metavar="P", type=float, help="likewise, for each time that the answer has it")
+    add("--json-schema", metavar="FILE", type=Path, help="hold each answer to this JSON schema")
     add("--seed", metavar="N", type=int, help="make sampling repeatable")
     add("--stop", metavar="TEXT", dest="stop_strings", action="append", help="end an answer with this text")
 
@@ -64,38 +59,45 @@ class Speaker:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         from scaledmm import checkpoints
-        from scaledmm.runtime.llm import settings
+        from scaledmm.runtime.llm.decoder import Decoder
         from scaledmm.runtime.llm.generation import Generation
-        from scaledmm.runtime.llm.language_model import LanguageModel
-        from scaledmm.runtime.llm.text import Tokenizer
 
         # What can be wrong with the request is found before the compile.
-        self._limit, self._options = arguments.max_new_tokens, {name: getattr(arguments, name) for name in _OPTIONS}
-        Generation.of(self._limit, [], **self._options)
+        options = {name: getattr(arguments, name) for name in _OPTIONS}
+        options["json_schema"] = arguments.json_schema and documents.read_json(arguments.json_schema)
+        Generation.of(options)
         choices = checkpoints.Choices.of(**common.choices(arguments))
         folder = common.checkpoint(arguments)
         if not (folder / "tokenizer.json").is_file():
             raise InputError(f"{folder} has no tokenizer.json, which text needs; save the model's tokenizer there")
         executable = checkpoints.executable(folder, arguments.target, choices, arguments.threads, arguments.device)
-        self._model, self._settings = LanguageModel(executable), settings.of_folder(executable.folder)
+        self._decoder = Decoder(executable)
+        self._generation = self._decoder.generation(options, arguments.limit, for_text=True)
         self._system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
         self._template_options = dict(arguments.template_option)
         self._times: list[float] = []
-        self.tokenizer = Tokenizer(executable.folder.contents)
+        self.tokenizer = self._decoder.tokenizer
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
         return self.tokenizer.encode_chat([*self._system, *messages], self._template_options)
 
-    def answer(self, prompt: list[int], pieces: list[str]) -> None:
+    def answer(self, prompt: list[int], pieces: list[str], continues: bool = False) -> None:
         """Prints the answer as it comes. `pieces` gets its text, so that an interrupt loses none of it."""
-        stops = [*self._settings.stop_tokens, *self.tokenizer.stop_tokens]
-        tokens = self._model.stream([prompt], self._limit, **self._options, eos_token_id=stops)
-        for piece in self.tokenizer.stream(prompt, (token for token in self._timed(tokens) if token not in stops)):
-            pieces.append(piece)
-            print(piece, end="", flush=True)
+        import numpy as np
+
+        from scaledmm.runtime.llm import results
+
+        request = self._decoder.continuation(np.array(prompt, np.int64), self._generation)
+        detokenizer = self.tokenizer.detokenizer(prompt if continues else ())
+        with self._decoder.submitted([request]):
+            for piece in results.text(request, self._timed(results.read(self._decoder, request)), detokenizer):
+                pieces.append(piece)
+                print(piece, end="", flush=True)
         print(flush=True)
-        if len(prompt) + len(self._times) - 1 == self._settings.context:
-            print(f"the context of {self._settings.context} tokens is full", file=sys.stderr)
+        if request.finish_reason == "context":
+            print(f"the context of {self._decoder.settings.context} tokens is full", file=sys.stderr)
+        elif request.finish_reason == "length":
+            print(f"the answer was cut at {len(request.tokens)} tokens; --max-new-tokens sets that", file=sys.stderr)
 
     def speeds(self, prompt: int) -> str:
         """Of the last answer. The first token's time is the prompt's."""

@@ -79,8 +79,8 @@ def _check_vocabulary(model: Any, original: Any, text: Text) -> None:
         raise _other_vocabulary(f"the model has {own} tokens, and the original {size}")
     if outside := [token for token in text.tokens if size and not 0 <= token < size]:
         raise InputError(f"the text holds the token {outside[0]}, outside the vocabulary of {size} tokens")
-    has_tokenizer = isinstance(model, LanguageModel) and "tokenizer.json" in model._files
-    if has_tokenizer and text.source and model._tokenizer.encode(text.source, add_special_tokens=False) != text.tokens:
+    has_tokenizer = isinstance(model, LanguageModel) and "tokenizer.json" in model._decoder.executable.folder.contents
+    if has_tokenizer and text.source and model._decoder.tokenizer.encode(text.source, False) != text.tokens:
         raise _other_vocabulary("the two tokenizers give the text other ids")
 
 

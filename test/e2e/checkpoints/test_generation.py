@@ -65,7 +65,8 @@ def test_sampling_follows_the_seed(llm):
 
 
 def test_generation_ends_with_the_context(llm):
-    assert llm.generate(PROMPT.numpy(), 1000).shape == (1, CONTEXT)
+    with pytest.warns(UserWarning, match="cut a text short"):
+        assert llm.generate(PROMPT.numpy(), 1000).shape == (1, CONTEXT)
     assert llm.generate(PROMPT.tolist(), 0).tolist() == PROMPT.tolist()
 
 
@@ -131,13 +132,12 @@ def test_a_conversation_keeps_its_history_and_outlives_an_interrupt(llm, folder,
         prompt = torch.tensor([[token for turn in turns for token in (1, 10, *turn)] + [11]])
         return model.generate(prompt, max_new_tokens=count)[0, -count:].tolist()
 
-    def interrupted(self, texts, steps=itertools.count(), original=Decoder.next_logits):  # noqa: B008
-        logits = original(self, texts)
+    def interrupted(self, steps=itertools.count(), original=Decoder._step):  # noqa: B008
+        original(self)
         if next(steps) == 2:
             raise KeyboardInterrupt
-        return logits
 
-    monkeypatch.setattr(Decoder, "next_logits", interrupted)
+    monkeypatch.setattr(Decoder, "_step", interrupted)
     monkeypatch.setattr(sys, "stdin", io.StringIO("w5 w6\r\n\nw7\n/clear\nw8\n"))
     assert main(["chat", str(folder), "--system", "w4", "--max-new-tokens", "3"]) == 0
     first = answer([4], [5, 6], count=2)

@@ -26,6 +26,7 @@ from scaledmm.quantisation.calibration import Layer
 from scaledmm.quantisation.lazy import Lazy
 from scaledmm.quantisation.plans import Plan
 from scaledmm.runtime.llm import settings
+from scaledmm.runtime.llm.options import of_checkpoint
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def assemble(
     rewind = min(cache.rewind(context) for cache in stateful.values())
     tokens = settings.special_tokens(folder)
     generation = settings.Settings(
-        context, config.parsed.vocab_size, *tokens, rows, MOST_TOKENS, rewind, switch, skipped
+        context, config.parsed.vocab_size, *tokens, rows, MOST_TOKENS, rewind, switch, skipped, of_checkpoint(folder)
     )
     return Assembly(Step(model, context, switch, fused), found, generation, layers, reader.ordinary, reader.stored)
 

@@ -1,126 +1,184 @@
-"""Turns whole texts into steps of a language model, and knows which tokens each row of its cache holds."""
+"""Decodes all the requests that wait for a language model together, a step at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
 from scaledmm.core.weights import Array
+from scaledmm.errors import InputError
+from scaledmm.runtime.llm import sampling
+from scaledmm.runtime.llm.requests import Request, Scoring
+from scaledmm.runtime.llm.rows import Rows
 from scaledmm.runtime.llm.settings import Settings
 
-_FEW_TOKENS = 16  # a shorter common prefix is not worth the rest of a row's text
+Inputs = Mapping[str, Array]
 
 
-@dataclass
-class _Row:
-    text: Array = field(default_factory=lambda: np.empty(0, np.int64))
-    earliest: int = 0  # windows and recurrent state let it continue only from here on, or from 0
-    long: bool = False  # whether its keys were rotated as those of a text past the switch
-
-
-@dataclass(frozen=True)
-class _Piece:
-    """Consecutive tokens of one text, within one step."""
+class _Piece(NamedTuple):
+    """Consecutive tokens of one request, within one step."""
 
     row: int
-    text: Array
+    request: Request
     start: int
     stop: int
 
+    @property
+    def wanted(self) -> int:
+        """How many of its last tokens' logits the request wants."""
+        return max(0, self.stop - self.request.first_wanted)
+
 
 class Scheduler:
-    """A text is a whole sequence of token ids, which the caller has checked. An exception leaves it usable."""
+    """It has no thread of its own: whoever waits for a request runs the steps, for everybody.
 
-    def __init__(self, step: Callable[[Mapping[str, Array]], Array], settings: Settings) -> None:
-        self._step, self.settings = step, settings
-        self.forget()
+    `prompt_tokens` is the most tokens of prompts in a step for which other requests wait between their tokens. An
+    exception leaves the scheduler usable.
+    """
+
+    def __init__(self, step: Callable[[Inputs], Array], settings: Settings, prompt_tokens: int | None = None) -> None:
+        self._logits, self.settings, self._rows = step, settings, Rows(settings)
+        self._prompt_tokens = prompt_tokens or settings.chunk
+        self._waiting: deque[Request] = deque()
+        self._running: dict[Request, int] = {}  # with their rows
+        self._stepping: int | None = None  # the thread
+        self._stepped = threading.Condition()
 
     def forget(self) -> None:
         """Empties the cache, so that the next texts are computed whole."""
-        self._rows = [_Row() for _ in range(self.settings.rows)]
+        self._rows.forget()
 
     def logits(self, text: Array) -> Array:
         """The float32 logits [tokens, vocabulary] of every token."""
-        ((_, row, _),) = self._assigned([text])
-        logits = np.empty((len(text), self.settings.vocabulary), np.float32)
-        for (piece,) in self._steps([_Piece(row, text, 0, len(text))]):
-            logits[piece.start : piece.stop] = self._run([piece], range(piece.stop - piece.start))
-        return logits
+        return self._scored([Scoring(text, 0, self.settings.vocabulary)])
 
     def next_logits(self, texts: Sequence[Array]) -> Array:
-        """The logits [texts, vocabulary] after each of at most `settings.rows` texts.
+        """The logits [texts, vocabulary] after each text."""
+        return self._scored([Scoring(text, len(text) - 1, self.settings.vocabulary) for text in texts])
 
-        Only the tokens that the cache does not hold are computed, those of all the texts together.
-        """
-        assigned = self._assigned(texts)
-        pending = [_Piece(row, texts[index], start, len(texts[index])) for index, row, start in assigned]
-        found: list[Array] = []
-        for pieces in self._steps(pending):
-            ends = np.cumsum([piece.stop - piece.start for piece in pieces]) - 1
-            finished = len(pieces) - (pieces[-1].stop < len(pieces[-1].text))
-            found.extend(self._run(pieces, ends[: max(finished, 1)])[:finished])
-        return np.stack([found[place] for place in np.argsort([index for index, _, _ in assigned])])
+    def _scored(self, requests: Sequence[Scoring]) -> Array:
+        with self.submitted(requests):
+            for request in requests:
+                self.run_until(request.has_ended)
+                request.raise_error()
+        return requests[0].logits if len(requests) == 1 else np.concatenate([each.logits for each in requests])
 
-    def _assigned(self, texts: Sequence[Array]) -> list[tuple[int, int, int]]:
-        """The index of each text, its row, and how many of its tokens that row holds; by row."""
-        assert len(texts) <= len(self._rows)
-        offers = []
-        for number, row in enumerate(self._rows):
-            for index, text in enumerate(texts):
-                held = self._held(row, text)
-                worth = held if held == len(row.text) or held >= _FEW_TOKENS else 0
-                offers.append((-worth, len(row.text), number, index, held))
-        chosen: dict[int, tuple[int, int, int]] = {}
-        taken = set()
-        for _, _, number, index, held in sorted(offers):
-            if number not in chosen and index not in taken:
-                chosen[number] = index, number, held
-                taken.add(index)
-        return [chosen[number] for number in sorted(chosen)]
+    @contextmanager
+    def submitted(self, requests: Sequence[Request]) -> Iterator[None]:
+        """Never waits. The requests join at the next step that has rows for them, and leave when the block ends."""
+        try:
+            self._waiting.extend(requests)
+            yield
+        finally:
+            for request in requests:
+                request.end("cancelled")
 
-    def _held(self, row: _Row, text: Array) -> int:
-        """The last token does not count, since its logits are wanted."""
-        length = min(len(row.text), len(text) - 1)
-        if not length or row.long != self._is_long(text):
-            return 0
-        differs = row.text[:length] != text[:length]
-        common = first if differs[first := int(differs.argmax())] else length
-        return common if common >= row.earliest else 0
+    @property
+    def load(self) -> tuple[int, int]:
+        """How many requests have a row, and how many wait for one."""
+        running, waiting = (sum(not each.has_ended() for each in list(x)) for x in (self._running, self._waiting))
+        return running, waiting
 
-    def _is_long(self, text: Array) -> bool:
-        return len(text) > (self.settings.switch or self.settings.context)
+    def run_until(self, ready: Callable[[], bool]) -> None:
+        while not ready():
+            self.step(unless=ready)
 
-    def _steps(self, pending: Sequence[_Piece]) -> list[list[_Piece]]:
-        steps: list[list[_Piece]] = []
-        room = 0
-        for whole in pending:
-            start = whole.start
-            while start < whole.stop:
-                if not room:
-                    steps.append([])
-                    room = self.settings.chunk
-                stop = min(whole.stop, start + room)
-                steps[-1].append(_Piece(whole.row, whole.text, start, stop))
-                start, room = stop, room - (stop - start)
-        return steps
+    def step(self, unless: Callable[[], bool] = bool) -> None:
+        """Waits for its turn. A lock would not do, since the thread that holds one can take it again for ever."""
+        thread = threading.get_ident()
+        if self._stepping == thread:
+            raise InputError("a logits_processor cannot call the model that it serves; load a second one for that")
+        try:
+            with self._stepped:
+                self._stepped.wait_for(lambda: self._stepping is None or unless())
+                if unless():
+                    return
+                self._stepping = thread
+            self._step()
+        finally:
+            with self._stepped:
+                if self._stepping == thread:
+                    self._stepping = None
+                    self._stepped.notify_all()
 
-    def _run(self, pieces: Sequence[_Piece], wanted: Sequence[int] | Array) -> Array:
-        rewind = self.settings.context if self.settings.rewind is None else self.settings.rewind
-        for piece in pieces:  # what stays true however far the step gets
-            earliest = max(self._rows[piece.row].earliest if piece.start else 0, piece.stop - rewind)
-            self._rows[piece.row] = _Row(piece.text[: piece.start].copy(), earliest, self._is_long(piece.text))
+    def _step(self) -> None:
+        self._release()
+        self._admit()
+        if not (pieces := self._pieces()):
+            return
+        greedy = all(piece.request.wants_only_the_best for piece in pieces)
+        try:
+            results = self._run(pieces, self._best if greedy else self._logits)
+        except Exception as error:
+            for piece in pieces:
+                piece.request.fail(error)
+            return
+        for piece, stop in zip(pieces, np.cumsum([piece.wanted for piece in pieces]), strict=True):
+            if count := piece.wanted:
+                piece.request.deliver(results[stop - count : stop], greedy)
+        self._release()
+
+    def _best(self, inputs: Inputs) -> Array:
+        """The likeliest token after each wanted one, as `sampling.best` gives it."""
+        return sampling.best(self._logits(inputs))
+
+    def _release(self) -> None:
+        """An interrupt at any point may leave a request in both places, but never in neither."""
+        for request, row in list(self._running.items()):
+            if request.has_ended() or request.is_paused:
+                if not request.has_ended():
+                    self._waiting.appendleft(request)
+                self._rows.release(row, request.prefix)
+                del self._running[request]
+
+    def _admit(self) -> None:
+        taken, paused = set(self._running.values()), 0
+        while len(taken) < min(self.settings.rows, self.settings.chunk) and paused < len(self._waiting):
+            request = self._waiting[paused]
+            if not request.has_ended() and request not in self._running:
+                if request.is_paused:
+                    paused += 1
+                    continue
+                row = self._running[request] = self._rows.take(request.text, request.first_wanted, taken)
+                taken.add(row)
+            del self._waiting[paused]
+
+    def _pieces(self) -> list[_Piece]:
+        """Each request gets an equal share of the step, and leaves to the longer ones what it does not need."""
+        pending = [
+            _Piece(row, request, self._rows.start(row, request.text, request.first_wanted), len(request.text))
+            for request, row in self._running.items()
+        ]
+        room = self.settings.chunk
+        if any(piece.request.is_decoding for piece in pending):
+            room = min(room, len(pending) + self._prompt_tokens)
+        pieces = []
+        for served, piece in enumerate(sorted(pending, key=lambda piece: piece.stop - piece.start)):
+            count = min(piece.stop - piece.start, room // (len(pending) - served))
+            pieces.append(piece._replace(stop=piece.start + count))
+            room -= count
+        return sorted(pieces, key=lambda piece: piece.row)
+
+    def _run(self, pieces: Sequence[_Piece], step: Callable[[Inputs], Array]) -> Array:
         counts = [piece.stop - piece.start for piece in pieces]
-        logits = self._step(
+        ends = zip(np.cumsum(counts), pieces, strict=True)
+        wanted = [index for end, piece in ends for index in range(end - piece.wanted, end)]
+        for row, request, start, stop in pieces:
+            self._rows.begin_writing(row, request.text, start, stop)
+        results = step(
             {
-                "input_ids": np.concatenate([piece.text[piece.start : piece.stop] for piece in pieces]),
+                "input_ids": np.concatenate([piece.request.text[piece.start : piece.stop] for piece in pieces]),
                 "positions": np.concatenate([np.arange(piece.start, piece.stop) for piece in pieces]),
                 "sequences": np.repeat([piece.row for piece in pieces], counts),
-                "wanted": np.array(wanted),
-                "lengths": np.repeat([len(piece.text) for piece in pieces], counts),
+                "wanted": np.array(wanted or [0]),  # a step takes at least one
+                "lengths": np.repeat([len(piece.request.text) for piece in pieces], counts),
             }
         )
-        for piece in pieces:
-            self._rows[piece.row].text = piece.text[: piece.stop].copy()
-        return logits
+        for row, request, _, stop in pieces:
+            self._rows.end_writing(row, request.text[:stop])
+        return results

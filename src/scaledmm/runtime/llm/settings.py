@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from scaledmm.core import documents, records
 from scaledmm.core.fields import Fields
@@ -28,6 +29,7 @@ class Settings:
     rewind: int | None = None  # how many of its last tokens a sequence can take back; None for all
     switch: int | None = None  # the length past which all of a text is rotated by other angles
     skipped: dict[str, int] = field(default_factory=dict)  # how many tensors of each kind the compile left out
+    defaults: dict[str, Any] = field(default_factory=dict)  # the checkpoint's options for generating
 
 
 def special_tokens(folder: Path) -> tuple[tuple[int, ...], int | None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
@@ -14,8 +15,10 @@ import jinja2.meta
 import jinja2.sandbox
 
 from scaledmm.errors import InputError
+from scaledmm.runtime.llm.options import unknown
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_MARK = "SCALEDMM_CONTINUES_HERE"
 
 
 def render(template: str, messages: object, special_tokens: Mapping[str, str], options: Mapping[str, Any]) -> str:
@@ -23,19 +26,54 @@ def render(template: str, messages: object, special_tokens: Mapping[str, str], o
     conversation = [_normalised(message) for message in _objects("messages", messages)]
     if not conversation or not all("role" in message for message in conversation):
         raise InputError('messages must be a list such as [{"role": "user", "content": "Hello"}]')
-    for name in "tools", "documents":
-        if options.get(name) is not None:
-            _objects(name, options[name])
+    given = {name: value for name, value in options.items() if value is not None}
+    for name in given.keys() & {"tools", "documents"}:
+        _objects(name, given[name])
+    if continued := given.pop("continue_final_message", False):
+        if given.get("add_generation_prompt"):
+            raise InputError("continue_final_message and add_generation_prompt exclude each other; leave one out")
+        conversation[-1] = _marked(conversation[-1], continued if isinstance(continued, str) else "content")
+    compiled, read = _compiled(template)
+    if unread := [name for name in given if name not in read | {"add_generation_prompt"}]:
+        if unread[0] in ("tools", "documents"):
+            raise InputError(f"this model's chat template takes no {unread[0]}; leave them out, or use another model")
+        raise unknown(unread[0], read - {"messages", *special_tokens} | {"continue_final_message"})
+    variables = {"add_generation_prompt": not continued, "tools": None, "documents": None, **special_tokens, **given}
+    with _failures_explained():
+        prompt = compiled.render(variables, messages=conversation)
+    return _cut_at_the_mark(prompt) if continued else prompt
+
+
+def variables(template: str) -> frozenset[str]:
+    return _compiled(template)[1]
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(template: str) -> tuple[jinja2.Template, frozenset[str]]:
     environment = _sandbox()
     with _failures_explained():
         parsed = environment.parse(template)
-        read = jinja2.meta.find_undeclared_variables(parsed)
-    if unread := [name for name, value in options.items() if name not in read and value is not None]:
-        known = ", ".join(sorted(read - {"messages", *special_tokens}))
-        raise InputError(f"{unread[0]} is no option for generating, and this chat template reads only: {known}")
-    variables = {"add_generation_prompt": True, "tools": None, "documents": None, **special_tokens, **options}
-    with _failures_explained():
-        return environment.from_string(parsed).render(variables, messages=conversation)
+        return environment.from_string(parsed), frozenset(jinja2.meta.find_undeclared_variables(parsed))
+
+
+def _marked(message: dict[str, Any], field: str) -> dict[str, Any]:
+    text = message.get(field)
+    if isinstance(text, str):
+        fields = message.keys() & _REASONING_FIELDS if field in _REASONING_FIELDS else [field]
+        return message | dict.fromkeys(fields, f"{text}{_MARK} ")
+    if isinstance(text, list | tuple) and text and isinstance(text[-1], Mapping):
+        return message | {field: [*text[:-1], _marked(dict(text[-1]), "text")]}
+    raise InputError(
+        f"continue_final_message needs text in the last message's {field}; add it, or leave the option out"
+    )
+
+
+def _cut_at_the_mark(prompt: str) -> str:
+    """A template that trims the space after the mark would have trimmed the message's own too."""
+    start, found, rest = prompt.rpartition(_MARK)
+    if not found:
+        raise InputError("the chat template leaves out the last message, so continue_final_message cannot continue it")
+    return start if rest.startswith(" ") else start.rstrip()
 
 
 def _objects(name: str, given: object) -> list[Mapping[str, Any]]:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tokenizers
-from tokenizers.decoders import DecodeStream
 
 from scaledmm.core import documents
 from scaledmm.core.fields import Fields
 from scaledmm.errors import InputError
 from scaledmm.runtime.artifact.safetensors import Contents
 from scaledmm.runtime.llm import templates
+from scaledmm.runtime.llm.detokenizer import Detokenizer
 
 
 class Tokenizer:
@@ -23,11 +23,11 @@ class Tokenizer:
             raise InputError("the model has no tokenizer.json, which text needs; save its tokenizer in the checkpoint")
         text = _text(files, "tokenizer.json")
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+            self.core = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
             raise InputError(f"the model's tokenizer.json is not a tokenizer: {error}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self.core.no_truncation()
+        self.core.no_padding()
         config, older = (_fields(files, name) for name in ("tokenizer_config.json", "special_tokens_map.json"))
         self._special = _special_tokens(older) | _special_tokens(config)
         self._templates = _chat_templates(files, config)
@@ -39,33 +39,33 @@ class Tokenizer:
     @property
     def stop_tokens(self) -> list[int]:
         name = self._special.get("eos_token", "")
-        token = self._tokenizer.token_to_id(name) if _is_unicode(name) else None
+        token = self.core.token_to_id(name) if _is_unicode(name) else None
         return [] if token is None else [token]
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if not _is_unicode(text):
             raise InputError("the prompt or the chat template is not valid UTF-8")
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        return self.core.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def template(self, with_tools: bool) -> str:
+        if not (
+            template := self._templates.get("tool_use" if with_tools and "tool_use" in self._templates else "default")
+        ):
+            raise InputError("the model has no chat template; use an instruction-tuned one, or continue plain text")
+        return template
+
+    def render_chat(self, messages: object, options: Mapping[str, Any]) -> str:
+        """The conversation, and then the start of the assistant's turn. `options` are the template's own."""
+        return templates.render(self.template(options.get("tools") is not None), messages, self._special, options)
 
     def encode_chat(self, messages: object, options: Mapping[str, Any]) -> list[int]:
-        """The conversation, and then the start of the assistant's turn. `options` are the template's own."""
-        name = "tool_use" if options.get("tools") is not None and "tool_use" in self._templates else "default"
-        if not (template := self._templates.get(name)):
-            raise InputError("the model has no chat template; use an instruction-tuned one, or continue plain text")
-        return self.encode(templates.render(template, messages, self._special, options), add_special_tokens=False)
+        return self.encode(self.render_chat(messages, options), add_special_tokens=False)
 
     def decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=False)
+        return self.core.decode(tokens, skip_special_tokens=False)
 
-    def stream(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
-        """The text of `tokens` as they come. A character that spans tokens is held back until it is whole.
-
-        Special tokens are kept: they part a model's reasoning and its tool calls from its answer.
-        """
-        decoder = DecodeStream(ids=prompt, skip_special_tokens=False)
-        for token in tokens:
-            if piece := decoder.step(self._tokenizer, token):
-                yield piece
+    def detokenizer(self, continued: Sequence[int] = ()) -> Detokenizer:
+        return Detokenizer(self.core, continued)
 
 
 def _text(files: Mapping[str, Contents], name: str) -> str:

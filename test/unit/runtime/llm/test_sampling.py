@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from support.language_models import stub
 
 import scaledmm
+from scaledmm.runtime.llm.processors import Processors
 from scaledmm.runtime.llm.sampling import Sampling
 
 TEXT = np.array([1, 2, 1])
@@ -33,28 +35,14 @@ def test_sampling_has_transformers_distribution(temperature, top_k, top_p, min_p
         ]
     )
     wanted = warpers(torch.from_numpy(TEXT[None]), logits).softmax(1)[0].numpy()
-    sampling, random = Sampling(temperature, top_k, top_p, min_p, penalty), np.random.default_rng(0)
-    shares = np.bincount([sampling.choose(logits[0].numpy(), TEXT, random) for _ in range(4000)], minlength=8) / 4000
+    sampling, random = Sampling(temperature, top_k, top_p, min_p), np.random.default_rng(0)
+    scores = Processors(repetition_penalty=penalty).applied(logits[0].numpy(), TEXT, len(TEXT), (), False)
+    shares = np.bincount([sampling.choose(scores, random) for _ in range(4000)], minlength=8) / 4000
     assert np.abs(shares - wanted).max() < 0.025
     assert not shares[wanted == 0].any()
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"temperature": -1},
-        {"temperature": np.nan},
-        {"top_p": 0},
-        {"top_k": 1.5},
-        {"min_p": 2},
-        {"repetition_penalty": 0},
-    ],
-)
-def test_bad_sampling_settings(settings):
-    with pytest.raises(scaledmm.InputError, match=next(iter(settings))):
-        Sampling(**settings)
-
-
-def test_logits_that_are_not_finite_give_no_token():
+@pytest.mark.parametrize("options", [{}, {"temperature": 1}, {"suppress_tokens": [1]}], ids=str)
+def test_logits_that_are_not_finite_give_no_token(options):
     with pytest.raises(scaledmm.InputError, match="not finite"):
-        Sampling().choose(np.array([1.0, np.nan]), TEXT, np.random.default_rng(0))
+        stub(lambda _: [1.0, np.nan], 2).generate([[0]], **options)

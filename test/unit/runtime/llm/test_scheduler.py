@@ -27,9 +27,9 @@ def checksum(text):
 
 def computed(scheduler, *texts):
     """The size of each step."""
-    scheduler._step.sizes.clear()
+    scheduler._logits.sizes.clear()
     assert scheduler.next_logits(texts).tolist() == list(map(checksum, texts))
-    return scheduler._step.sizes
+    return scheduler._logits.sizes
 
 
 def new(**settings):
@@ -51,7 +51,14 @@ def test_only_what_follows_the_common_prefix_is_computed():
     computed(scheduler, A[:60])
     assert computed(scheduler, A[:70]) == [10]
     assert computed(scheduler, A[:70]) == [1]
-    assert computed(scheduler, np.append(A[:40], B[:5])) == [5]
+    assert computed(scheduler, np.append(A[:60], B[:5])) == [5]
+
+
+def test_no_prefix_is_evicted_while_a_row_is_free():
+    scheduler, texts = new(), [np.append(A[:20], other[:30]) for other in (A[20:], B, C)]
+    assert [sum(computed(scheduler, text)) for text in texts * 2] == [50, 50, 50, 1, 1, 1]
+    assert computed(scheduler, np.append(A[:20], B[50:55])) == [5]  # in the row that has been idle longest
+    assert [sum(computed(scheduler, text)) for text in texts[::-1]] == [1, 1, 30]
 
 
 def test_a_conversation_is_not_evicted_for_its_first_token():
@@ -65,7 +72,7 @@ def test_a_conversation_is_not_evicted_for_its_first_token():
     ("rewind", "kept", "steps"), [(10, 50, [1]), (10, 49, [32, 18]), (0, 60, [1]), (0, 59, [32, 28])]
 )
 def test_windows_and_recurrent_state_go_back_only_so_far(rewind, kept, steps):
-    scheduler = new(rewind=rewind)
+    scheduler = new(rewind=rewind, rows=1)
     computed(scheduler, A[:60])
     assert computed(scheduler, np.append(A[:kept], B[0])) == steps
 
@@ -79,8 +86,8 @@ def test_a_text_is_computed_again_when_it_passes_the_switch():
 def test_an_interrupted_step_is_not_trusted(rewind, steps):
     scheduler = new(rewind=rewind, rows=1)
     computed(scheduler, A[:40])
-    scheduler._step.failing = True
+    scheduler._logits.failing = True
     with pytest.raises(KeyboardInterrupt):
         scheduler.next_logits([np.append(A[:40], B[:20])])
-    scheduler._step.failing = False
+    scheduler._logits.failing = False
     assert computed(scheduler, A[:60]) == steps

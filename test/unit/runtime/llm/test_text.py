@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import tokenizers
 import transformers
@@ -9,6 +10,7 @@ from support.checkpoints import edit_json, files_of, save_tokenizer
 
 import scaledmm
 from scaledmm.checkpoints.files.tokenizer import text_files
+from scaledmm.runtime.llm.detokenizer import Detokenizer
 from scaledmm.runtime.llm.text import Tokenizer
 
 TEMPLATE = """{{ bos_token }}{{ sep_token }}{{ image_token }}
@@ -99,8 +101,9 @@ def test_a_tokenizer_with_code_of_its_own_is_refused(tmp_path):
         ("{{ raise_exception('roles must alternate') }}", HELLO, {}, "roles must alternate"),
         ("{% if %}", HELLO, {}, "chat template failed"),
         (None, HELLO, {}, "no chat template"),
-        ("{{ messages }}", HELLO, {"tools": TOOLS}, "tools is no option"),
-        (TEMPLATE, HELLO, {"temprature": 1}, "temprature is no option.*enable_thinking"),
+        ("{{ messages }}", HELLO, {"tools": TOOLS}, "takes no tools"),
+        (TEMPLATE, HELLO, {"temprature": 1}, r"temprature is no option.*mean temperature\?.*enable_thinking"),
+        ("{{ 1 }}", HELLO, {"continue_final_message": True}, "leaves out the last message"),
         (TEMPLATE, HELLO, {"tools": [len]}, "get_json_schema"),
         (TEMPLATE, "Hello", {}, "list of dicts"),
         (TEMPLATE, [], {}, "a list such as"),
@@ -113,7 +116,56 @@ def test_bad_conversations(template, messages, options, message, tmp_path):
         Tokenizer(files_of(tmp_path)).encode_chat(messages, options)
 
 
+@pytest.mark.parametrize("content", ["It is ", [{"type": "text", "text": "It is "}]], ids=["text", "parts"])
+@pytest.mark.parametrize("filter", ["string", "trim"])
+def test_the_last_message_is_continued_as_by_transformers(filter, content, tmp_path):
+    text = "(m.content if m.content is string else m.content[0].text)"
+    save_by_byte(tmp_path, chat_template=f"{{% for m in messages %}}[{{{{ {text} | {filter} }}}}]{{% endfor %}}")
+    messages, theirs = (
+        [*HELLO, {"role": "assistant", "content": content}],
+        transformers.AutoTokenizer.from_pretrained(tmp_path),
+    )
+    wanted = theirs.apply_chat_template(messages, continue_final_message=True, tokenize=False)
+    assert Tokenizer(files_of(tmp_path)).render_chat(messages, {"continue_final_message": True}) == wanted
+
+
 def test_characters_stream_whole_and_special_tokens_stay(tmp_path):
     save_by_byte(tmp_path)
     tokenizer = Tokenizer(files_of(tmp_path))
-    assert list(tokenizer.stream(tokenizer.encode("say"), tokenizer.encode(" é<s>€"))) == [" ", "é", "<s>", "€"]
+    detokenizer = tokenizer.detokenizer()
+    assert list(filter(None, map(detokenizer.push, tokenizer.encode(" é<s>€")))) == [" ", "é", "<s>", "€"]
+
+
+BYTES = [f"<0x{byte:02X}>" for byte in "é€\n".encode()]
+DECODERS = {
+    "bytes": (tokenizers.decoders.ByteLevel(), ["Ã", "©", "â", "Ĥ", "¬", "©â", "Ġa", "ï¿½"]),
+    "fallback": (
+        tokenizers.decoders.Sequence(
+            [
+                tokenizers.decoders.Replace("▁", " "),
+                tokenizers.decoders.ByteFallback(),
+                tokenizers.decoders.Fuse(),
+                tokenizers.decoders.Strip(" ", 1),
+            ]
+        ),
+        [*BYTES, "▁", "▁a", "\ufffd"],
+    ),
+    "metaspace": (tokenizers.decoders.Metaspace(), ["▁", "▁▁", "▁a"]),
+    "wordpiece": (tokenizers.decoders.WordPiece(), ["##a", ".", "'", "n't"]),
+    "suffix": (tokenizers.decoders.BPEDecoder(), ["a</w>", "</w>"]),
+    "none": (None, ["a"]),
+}
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_the_pieces_of_any_tokens_add_up_to_their_decoding(kind):
+    decoder, names = DECODERS[kind]
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({name: i for i, name in enumerate(["b", *names])}, "b"))
+    core.add_special_tokens(["<s>"])
+    if decoder:
+        core.decoder = decoder
+    for tokens in np.random.default_rng(0).integers(len(names) + 3, size=(300, 9)).tolist():  # one has no token
+        for before in [], [0]:
+            detokenizer = Detokenizer(core, before)
+            pieces = [core.decode(before), *map(detokenizer.push, tokens), detokenizer.flush()]
+            assert "".join(pieces) == core.decode(before + tokens, skip_special_tokens=False)
