@@ -1,11 +1,11 @@
-"""Hugging Face checkpoints as compiled language models. Only a compile imports torch and transformers."""
+"""Hugging Face checkpoints as compiled models. Only a compile imports torch and transformers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from scaledmm import patches, runtime, targets
 from scaledmm.checkpoints.choices import Choices
@@ -14,14 +14,14 @@ from scaledmm.checkpoints.files.sources import Source, is_checkpoint
 from scaledmm.core.options import Options
 from scaledmm.driver import cache
 from scaledmm.errors import InputError
-from scaledmm.runtime import opening, workers
+from scaledmm.runtime import loading, opening, workers
 from scaledmm.runtime.artifact import staging
 from scaledmm.runtime.executable import Executable
-from scaledmm.runtime.llm.language_model import LanguageModel
 
 if TYPE_CHECKING:
     import torch
 
+    from scaledmm.checkpoints.catalogue import Task
     from scaledmm.importer.graphs.trace import Trace
 
 __all__ = [
@@ -51,18 +51,22 @@ def from_pretrained(
     activations: str | None = None,
     head: str | None = None,
     tuning: Source | None = None,
-    calibration: str | Iterable[str | Iterable[int]] | None = None,
+    calibration: str | Iterable[str | Iterable[int] | tuple[str, str]] | None = None,
     skip: Iterable[str] = (),
     layers: Mapping[str, str] | None = None,
-) -> LanguageModel:
-    """Compiles a checkpoint of a causal language model, with its weights still packed. Compiles are cached.
+    task: str | None = None,
+) -> Any:
+    """Compiles a checkpoint, with its weights still packed. Compiles are cached.
+
+    The model has `generate`, `embed` or `classify`, as the checkpoint's files say what it is for.
 
     Args:
         folder_or_hub_id: An FP8, NVFP4, MXFP4, MXFP8 or ordinary checkpoint. None of its code runs.
         target: A name that `scaledmm targets` lists.
         quantize: For an ordinary checkpoint, a recipe such as "mxint8a8", "mxfp6a8", "nvfp4a8", "fp8" or "mxfp8". The
             routers, the embedding and the head stay as they are.
-        dtype: The type of the activations and the KV cache: float32, bfloat16 or float16. By default, the checkpoint's.
+        dtype: The type of the activations and the KV cache: float32, bfloat16 or float16. By default, a causal
+            language model's own, and float32 for any other.
         threads: How many CPU threads a call may use. By default, all.
         device: The index of the GPU to run on, by default 0.
         revision: The branch, tag or commit of a hub id. By default, its main branch.
@@ -75,15 +79,19 @@ def from_pretrained(
             sample them.
         skip: The names, or shell patterns, of layers that `quantize` leaves as they are.
         layers: Other recipes for the layers of these names or patterns.
+        task: "generation", "embedding" or "classification", in place of the checkpoint's own.
     """
-    choices = Choices.of(quantize, dtype, context, rows, activations, head, calibration, skip, layers)
-    return LanguageModel(executable(folder_or_hub_id, target, choices, threads, device, revision, tuning))
+    choices = Choices.of(quantize, dtype, context, rows, activations, head, calibration, skip, layers, task)
+    compiled = executable(folder_or_hub_id, target, choices, threads, device, revision, tuning)
+    if isinstance(model := loading.model_of(compiled), runtime.Model):
+        raise InputError(f"{folder_or_hub_id} was not compiled from a checkpoint; open it with scaledmm.load")
+    return model
 
 
-def locate(source: Source, revision: str | None = None, quantize: str | None = None) -> Path:
+def locate(source: Source, revision: str | None = None, quantize: str | None = None, task: str | None = None) -> Path:
     """The folder of a checkpoint or of a compiled model. No weight is fetched for a config that cannot be compiled."""
-    Choices.of(quantize)
-    return sources.locate(source, revision, lambda folder: _compiler().check_config(folder, quantize))
+    chosen = Choices.of(quantize, task=task)
+    return sources.locate(source, revision, lambda folder: _task(folder, chosen).check_config(folder, quantize))
 
 
 def executable(
@@ -99,7 +107,7 @@ def executable(
     index = targets.device_index(device)
     options = Options(targets.resolve(target or "cpu", index, tuning))
     workers.count(threads)
-    folder = locate(source, revision, choices.quantize)
+    folder = locate(source, revision, choices.quantize, choices.task)
     if not is_checkpoint(folder):
         if choices != Choices() or tuning or target not in (None, "cpu"):
             raise InputError(
@@ -112,7 +120,7 @@ def executable(
     fingerprint = fingerprints.fingerprint(folder)
 
     def build(output: Path) -> None:
-        _compiler().compile(folder, output, options, choices)
+        _task(folder, choices).compile(folder, output, options, choices)
         if fingerprints.fingerprint(folder) != fingerprint:
             raise InputError(f"{folder} changed while it was compiled; try again once nothing writes to it")
 
@@ -123,7 +131,7 @@ def executable(
 def traced(source: Source, fixed: bool = False, **choices: object) -> Trace:
     """The checkpoint's program, with example inputs. The keywords are those of `Choices.of`."""
     chosen, folder = Choices.of(**choices), locate(source)
-    return _compiler().trace(folder, chosen, fixed)
+    return _task(folder, chosen).trace(folder, chosen, fixed)
 
 
 def fixed_steps(
@@ -131,31 +139,37 @@ def fixed_steps(
 ) -> tuple[dict[str, Trace], dict[str, bytes]]:
     """The checkpoint as static functions, or only `function`, and the files that it needs to generate."""
     chosen, folder = Choices.of(**choices), locate(source)
-    return _compiler().fixed_steps(folder, chosen, prefill, function)
+    return _task(folder, chosen).fixed_steps(folder, chosen, prefill, function)
 
 
 def compile_to(source: Source, folder: Path, options: Options, **choices: object) -> None:
     chosen, checkpoint = Choices.of(**choices), locate(source)
-    _compiler().compile(checkpoint, Path(folder), options, chosen)
+    _task(checkpoint, chosen).compile(checkpoint, Path(folder), options, chosen)
 
 
 def quantize_to(source: Source, folder: Path, revision: str | None = None, **choices: object) -> None:
     """Writes a compressed-tensors checkpoint."""
     chosen = Choices.of(**choices)
     staging.check_empty(folder)
-    _compiler()  # says what to install
-    from scaledmm.checkpoints import saving
+    with _needing_transformers():
+        from scaledmm.checkpoints import saving
 
     saving.check_recipes(chosen)  # before any download
-    if not is_checkpoint(checkpoint := locate(source, revision, chosen.quantize)):
+    if not is_checkpoint(checkpoint := locate(source, revision, chosen.quantize, chosen.task)):
         raise InputError(f"{source} is compiled already; give the checkpoint that it came from")
-    saving.save(checkpoint, folder, chosen)
+    _task(checkpoint, chosen).save(checkpoint, folder, chosen)
 
 
-def _compiler() -> ModuleType:
+def _task(folder: Path, choices: Choices) -> Task:
+    with _needing_transformers():
+        from scaledmm.checkpoints import catalogue
+    return catalogue.task_of(folder, choices)
+
+
+@contextlib.contextmanager
+def _needing_transformers() -> Iterator[None]:
     try:
         with patches.torchao_notices_hidden():  # transformers imports torchao
-            from scaledmm.checkpoints import compiling
+            yield
     except ModuleNotFoundError as error:
         raise InputError(f"compiling a checkpoint needs {error.name}; install scaledmm[checkpoints]") from error
-    return compiling

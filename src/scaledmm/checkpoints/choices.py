@@ -16,6 +16,20 @@ from scaledmm.quantisation.plans import Plan
 
 SELF = "self"  # the calibration on text that the model samples
 _MOST_ROWS = 512
+# Each task, with its other names: its method's, and those on the hub.
+TASK_NAMES = {
+    "generation": ("generate", "text-generation", "text2text-generation"),
+    "embedding": ("embed", "feature-extraction", "sentence-similarity"),
+    "classification": (
+        "classify",
+        "text-classification",
+        "sequence-classification",
+        "rerank",
+        "reranking",
+        "text-ranking",
+    ),
+}
+Text = str | tuple[Any, ...]  # or its token ids, or a pair of texts
 
 
 @dataclass(frozen=True)
@@ -28,7 +42,8 @@ class Choices:
     rows: int | None = None
     activations: str | None = None
     head: str | None = None
-    calibration: str | tuple[str | tuple[int, ...], ...] | None = None  # SELF, or texts
+    calibration: str | tuple[Text, ...] | None = None  # SELF, or texts
+    task: str | None = None
 
     @property
     def quantize(self) -> str | None:
@@ -46,6 +61,7 @@ class Choices:
         calibration: object = None,
         skip: object = None,
         layers: object = None,
+        task: object = None,
     ) -> Choices:
         """From values as a user gives them."""
         plan = Plan.of(quantize, skip, layers)
@@ -56,10 +72,19 @@ class Choices:
             raise InputError(f"dtype is {dtype!r}; it must be one of {', '.join(names)}")
         counts = _count("context", context, 2, 1 << 24), _count("rows", rows, 1, _MOST_ROWS)
         widths = _int8("activations", activations), _int8("head", head)
-        return cls(plan, name if name in names else None, *counts, *widths, _texts(calibration))
+        return cls(plan, name if name in names else None, *counts, *widths, _texts(calibration), _task(task))
 
 
-def _texts(given: Any) -> str | tuple[str | tuple[int, ...], ...] | None:
+def _task(given: object) -> str | None:
+    for name, others in TASK_NAMES.items():
+        if isinstance(given, str) and given.lower() in (name, *others):
+            return name
+    if given is not None:
+        raise InputError(f"task is {given!r}; it must be one of {', '.join(TASK_NAMES)}")
+    return None
+
+
+def _texts(given: Any) -> str | tuple[Text, ...] | None:
     if given is None or (isinstance(given, str) and given.strip().lower() == SELF):
         return given and SELF
     try:
@@ -75,9 +100,11 @@ def _texts(given: Any) -> str | tuple[str | tuple[int, ...], ...] | None:
     return texts
 
 
-def _text(given: Any) -> str | tuple[int, ...]:
+def _text(given: Any) -> Text:
     if isinstance(given, bytes):
         raise TypeError("its bytes would pass for token ids")
+    if isinstance(given, (tuple, list)) and len(given) == 2 and all(isinstance(each, str) for each in given):
+        return tuple(given)
     return given if isinstance(given, str) else tuple(map(operator.index, given))
 
 

@@ -52,6 +52,8 @@ def cut(texts: Sequence[str | Sequence[int]], folder: Path, context: int) -> lis
         raise InputError(f'{folder} has no tokenizer.json; calibrate on lists of token ids, or on "self"')
     tokenize = functools.partial(loaded(folder), verbose=False) if has_text else None
     for text in texts:
+        if not isinstance(text, str) and any(isinstance(part, str) for part in text):
+            raise InputError("the calibration holds a pair of texts, which only a classifier takes; give texts alone")
         ids, opening = text, []
         if tokenize and isinstance(text, str):
             ids, opening = tokenize(text, add_special_tokens=False).input_ids, tokenize("").input_ids[:1]

@@ -18,12 +18,13 @@ if TYPE_CHECKING:
     from scaledmm.driver.pipeline import Source
     from scaledmm.driver.stopped import Stopped
 
-_CHOICES = ("quantize", "context", "rows", "activations", "head", "calibration", "skip", "layer")
+_CHOICES = ("quantize", "context", "rows", "activations", "head", "calibration", "skip", "layer", "task")
 
 
 def add_source(parser: argparse.ArgumentParser, help: str = "a .pt2, .mlir or .tosa file, or a checkpoint") -> None:
     parser.add_argument("source", metavar="SOURCE", help=help)
     parser.add_argument("--quantize", metavar="RECIPE", help="quantise an ordinary checkpoint, as for generate")
+    add_task(parser)
     add_widths(parser)
     add_revision(parser)
     add_cache(parser)
@@ -40,6 +41,10 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     add("--target", help="a name that `scaledmm targets` lists (default: this CPU)")
     add("--threads", metavar="N", type=int, help="CPU threads (default: one a core)")
     add("--device", metavar="N", help="the index of the GPU to run on (default: 0)")
+
+
+def add_task(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--task", help="generation, embedding or classification (default: the checkpoint's own)")
 
 
 def add_widths(parser: argparse.ArgumentParser) -> None:
@@ -154,6 +159,8 @@ def is_checkpoint(arguments: argparse.Namespace) -> bool:
         raise InputError("--context and --rows apply only to a checkpoint")
     if arguments.activations is not None or arguments.head is not None:
         raise InputError("--activations and --head apply only to a checkpoint")
+    if getattr(arguments, "task", None):
+        raise InputError("--task applies only to a checkpoint")
     if arguments.revision:
         raise InputError("--revision applies only to a hub id")
     return False
@@ -172,4 +179,4 @@ def checkpoint(arguments: argparse.Namespace) -> Path:
     """SOURCE's folder, fetched if it is a hub id."""
     from scaledmm import checkpoints
 
-    return checkpoints.locate(arguments.source, arguments.revision, arguments.quantize)
+    return checkpoints.locate(arguments.source, arguments.revision, arguments.quantize, arguments.task)

@@ -14,7 +14,20 @@ import scaledmm
 from scaledmm import patches
 from scaledmm.core import versions
 
-_COMMANDS = ("compile", "run", "verify", "evaluate", "inspect", "bench", "quantize", "generate", "chat", "targets")
+_COMMANDS = (
+    "compile",
+    "run",
+    "verify",
+    "evaluate",
+    "inspect",
+    "bench",
+    "quantize",
+    "generate",
+    "chat",
+    "embed",
+    "classify",
+    "targets",
+)
 _EXIT_STATUSES = """\
 exit status:
   0 done, 1 results differ, 2 bad input or usage, 3 unsupported or no such device, 4 the compiler failed"""

@@ -1,8 +1,8 @@
 """Compile a program or a checkpoint, run it, and compare it with eager PyTorch.
 
 Each matmul is compared on identical operands, and then each output. The exit status is 1 if any error is past its
-bound. Without --input, it runs on the inputs that the program was exported with. A checkpoint runs on a prompt, and
-then decodes one token; with --tosa, it runs @prefill.
+bound. Without --input, it runs on the inputs that the program was exported with. A language model runs on a prompt,
+and then decodes one token; with --tosa, it runs @prefill.
 
 Example:
   scaledmm verify mlp.pt2 --input x.safetensors
@@ -45,12 +45,11 @@ def run(arguments: argparse.Namespace) -> int:
     tensors = inputs.from_files(trace, arguments.input) if arguments.input else inputs.from_call(trace, None, None)
     if program:
         report = compare_with_original(trace, program, None, tensors, options, tosa_op)
-    elif tosa_op:
+    elif tosa_op or trace.generation is None:
         report = compare(trace, tensors, options, tosa_op=tosa_op)
     else:
         from scaledmm.checkpoints.tasks.generation import decode_step, with_decode_entry
 
-        assert trace.generation is not None
         report = compare(trace, tensors, with_decode_entry(options), decode_step(tensors, trace.generation.context))
     print(as_json(report) if arguments.json else report)
     return 0 if report.ok else 1

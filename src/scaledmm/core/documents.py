@@ -32,15 +32,15 @@ def read_text(path: Path) -> str:
             raise InputError(f"{path} is not UTF-8 text; save it again in that encoding") from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file. A byte order mark, UTF-16 and Windows line ends are all accepted."""
+def read_json(path: Path, kind: type = dict) -> Any:
+    """The object, or the list, in a JSON file. A byte order mark, UTF-16 and Windows line ends are all accepted."""
     with open_file(path) as file:
         if os.fstat(file.fileno()).st_size > MAX_BYTES:
             raise InputError(f"{path} is larger than the limit for a JSON file, {MAX_BYTES >> 20} MiB")
-        return parse_json(file.read(), str(path))
+        return parse_json(file.read(), str(path), kind)
 
 
-def parse_json(text: bytes, what: str) -> dict[str, Any]:
+def parse_json(text: bytes, what: str, kind: type = dict) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
@@ -54,6 +54,8 @@ def parse_json(text: bytes, what: str) -> dict[str, Any]:
         raise InputError(f"{what} is not valid JSON: {error}") from None
     except RecursionError:
         raise InputError(f"{what} is nested too deeply") from None
-    if not isinstance(document, dict):
-        raise InputError(f"{what} must hold a JSON object, not {type(document).__name__}")
+    if not isinstance(document, kind):
+        raise InputError(
+            f"{what} must hold a JSON {'object' if kind is dict else 'list'}, not {type(document).__name__}"
+        )
     return document

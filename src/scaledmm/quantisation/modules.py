@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -45,10 +45,16 @@ def quantize(
     """
     if not isinstance(module, nn.Module) or recipe is None:
         raise InputError('quantize takes a torch.nn.Module and a recipe, as in quantize(module, "mxint8a8")')
-    plan, found = Plan.of(recipe, skip, layers), _quantisable(module)
-    if found:
-        plan.check_patterns(found)
-    if not (conversions := _conversions(found, plan)):
+    return by_plan(module, Plan.of(recipe, skip, layers), calibration)
+
+
+def by_plan(
+    module: nn.Module, plan: Plan, calibration: Iterable[Any] | None, spared: Collection[str] = ()
+) -> nn.Module:
+    """The layers that are `spared` stay as they are, unless the plan names them."""
+    if found := _quantisable(module):
+        plan.check_patterns(found, spared)
+    if not (conversions := _conversions(found, plan, spared)):
         raise InputError(
             f"quantize would change no layer of this {type(module).__name__}; it takes each nn.Linear, Conv1D and "
             "nn.Embedding that is neither skipped nor quantised already, and that has no forward of its own"
@@ -77,12 +83,16 @@ def _quantisable(module: nn.Module) -> dict[str, Any]:
     return {name: each for name, each in module.named_modules() if is_plain(each)}
 
 
-def _conversions(found: Mapping[str, Any], plan: Plan) -> dict[str, Conversion]:
+def _conversions(found: Mapping[str, Any], plan: Plan, spared: Collection[str]) -> dict[str, Conversion]:
     """An embedding that is tied to a linear follows it, so that the two stay one."""
-    chosen = {name: plan.conversion_of(name, plan.usual) for name, each in found.items() if not _is_embedding(each)}
+
+    def choose(name: str, usual: Conversion | None) -> Conversion | None:
+        return plan.conversion_of(name, None if name in spared else usual, name in spared)
+
+    chosen = {name: choose(name, plan.usual) for name, each in found.items() if not _is_embedding(each)}
     heads = {id(found[name].weight): conversion for name, conversion in chosen.items()}
     for name in filter(lambda name: _is_embedding(found[name]), found):
-        chosen[name] = plan.conversion_of(name, heads.get(id(found[name].weight), _FOR_EMBEDDINGS))
+        chosen[name] = choose(name, heads.get(id(found[name].weight), _FOR_EMBEDDINGS))
     return {name: conversion.for_tosa for name, conversion in chosen.items() if conversion}
 
 

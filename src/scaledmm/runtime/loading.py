@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
 from scaledmm import runtime
+from scaledmm.runtime.executable import Executable
 from scaledmm.runtime.llm import settings
 from scaledmm.runtime.llm.language_model import LanguageModel
+from scaledmm.runtime.texts import models
+from scaledmm.runtime.texts import settings as text_settings
 
 
 def load(
@@ -15,12 +19,18 @@ def load(
     *,
     check_weights: bool = False,
     device: int | str | None = None,
-) -> runtime.Model | LanguageModel:
+) -> Any:
     """Opens a folder that `scaledmm compile` or `save` wrote. The weights are mapped, not read.
 
     A compiled checkpoint comes back as `from_pretrained` returns it. `threads` is the number of CPU threads, by
     default one a core. `check_weights` reads every weight and compares its hash. `device` is a GPU's index, by
     default 0. Raises InputError for a damaged folder, and DeviceError if this machine cannot run the model.
     """
-    executable = runtime.open_executable(path, threads, check_weights=check_weights, device=device)
+    return model_of(runtime.open_executable(path, threads, check_weights=check_weights, device=device))
+
+
+def model_of(executable: Executable) -> runtime.Model | LanguageModel | models.Embedder | models.Classifier:
+    """With the methods of the task that the folder was compiled for."""
+    if texts := text_settings.of_folder(executable.folder):
+        return models.BY_TASK[texts.task](executable, texts)
     return LanguageModel(executable) if settings.is_language_model(executable.folder) else runtime.Model(executable)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from scaledmm.checkpoints.files import pipelines
 from scaledmm.checkpoints.files.sources import DESCRIPTIONS, weight_files
 from scaledmm.core import documents
 from scaledmm.driver import digests
 from scaledmm.runtime import workers
 from scaledmm.runtime.artifact import safetensors
 
-_VOCABULARIES = ("*.model", "merges.txt", "vocab.txt")  # a tokenizer's class may read these beside tokenizer.json
 _ALWAYS_HASHED_BYTES = 2**26
 _MOUNTS = Path("/proc/self/mountinfo")
 # On these, a write through a memory map moves the file's times if its page was clean. On tmpfs, for one, it need not.
@@ -19,8 +19,9 @@ _DATING_EVERY_WRITE = ("ext4", "xfs")
 
 
 def fingerprint(folder: Path) -> str:
-    others = (path for pattern in (*DESCRIPTIONS, *_VOCABULARIES) for path in folder.glob(pattern))
-    paths = sorted(filter(Path.is_file, {*weight_files(folder), *others}))
+    patterns = *DESCRIPTIONS, *pipelines.VOCABULARIES, *pipelines.nested_patterns(folder)
+    others = (path for pattern in patterns for path in folder.glob(pattern))
+    paths = sorted(filter(Path.is_file, {*weight_files(pipelines.transformer(folder)), *others}))
     return repr([(str(path.relative_to(folder)), _stamp(path) or _digest(path)) for path in paths])
 
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from scaledmm.checkpoints.files import pipelines
 from scaledmm.core.fields import Fields
 from scaledmm.errors import InputError, UnsupportedProgramError
 from scaledmm.runtime.artifact.folder import is_model
@@ -24,7 +25,11 @@ NAMED, _INDEX_SUFFIX = "transformers_weights", ".safetensors.index.json"
 
 def is_checkpoint(source: Source) -> bool:
     """Whether this is a folder with a config.json, or could be a hub id. It reads no file and asks no hub."""
-    return (Path(source) / "config.json").is_file() or _is_hub_id(source)
+    return _is_described(Path(source)) or _is_hub_id(source)
+
+
+def _is_described(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("config.json", pipelines.MODULES))
 
 
 def _is_hub_id(source: Source) -> bool:
@@ -47,7 +52,7 @@ def locate(source: Source, revision: str | None, check: Callable[[Path], None]) 
     folder = _download(str(source), revision, check) if _is_hub_id(source) else Path(source)
     if not folder.is_dir():
         raise InputError(f"{source} is neither a folder nor a hub id of the form owner/name")
-    if not ((folder / "config.json").is_file() or is_model(folder)):
+    if not (_is_described(folder) or is_model(folder)):
         raise InputError(f"{source} is not a checkpoint: it has no config.json")
     return folder
 
@@ -101,8 +106,13 @@ def _download(hub_id: str, revision: str | None, check: Callable[[Path], None]) 
     from scaledmm.checkpoints.files import hub
 
     folder = hub.fetch(hub_id, revision, DESCRIPTIONS)
-    if not (folder / "config.json").is_file():
+    if not _is_described(folder):
         raise InputError(f"{hub_id} is not a checkpoint: it has no config.json")
+    vocabularies = () if (folder / "tokenizer.json").exists() else pipelines.VOCABULARIES
+    if rest := [*vocabularies, *pipelines.nested_patterns(folder)]:
+        hub.fetch(hub_id, folder.name, rest)
+    if pipelines.transformer(folder) != folder:
+        return folder
     config = Fields.read(folder / "config.json")
     _refuse_other_files(folder, config)
     named = _named_weights(config)

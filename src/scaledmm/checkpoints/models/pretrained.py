@@ -1,4 +1,4 @@
-"""An ordinary checkpoint as transformers itself runs it, in float32. None of its code runs, and nothing is fetched."""
+"""An ordinary checkpoint as transformers itself runs it. None of its code runs, and nothing is fetched."""
 
 from __future__ import annotations
 
@@ -23,15 +23,16 @@ _WITHHELD = ("_", "auto_map", "attn_implementation", "experts_implementation", "
 
 def language_model(folder: Path) -> Any:
     kind = Fields.read(folder / "config.json").get("model_type", str)
-    return _loaded(folder, WRAPPERS.get(kind, "AutoModelForCausalLM"))
+    return loaded(folder, WRAPPERS.get(kind, "AutoModelForCausalLM"))
 
 
 def any_model(folder: Path, with_head: bool) -> Any:
     named = Fields.read(folder / "config.json").items("architectures", str, default=[])
-    return _loaded(folder, named[0] if with_head and named else "AutoModel")
+    return loaded(folder, named[0] if with_head and named else "AutoModel")
 
 
-def _loaded(folder: Path, class_name: str) -> Any:
+def loaded(folder: Path, class_name: str, dtype: torch.dtype = torch.float32, attention: str | None = "eager") -> Any:
+    """An `attention` of None is the class's own choice."""
     config = Fields.read(folder / "config.json")
     if read_quantisation(folder, config):
         raise InputError(f"{folder} is quantised; the original is the ordinary checkpoint that it was made from")
@@ -43,8 +44,8 @@ def _loaded(folder: Path, class_name: str) -> Any:
         model, found = getattr(transformers, class_name).from_pretrained(
             folder,
             config=transformers.AutoConfig.for_model(**_given(config.values)),
-            dtype=torch.float32,
-            attn_implementation="eager",
+            dtype=dtype,
+            attn_implementation=attention,
             experts_implementation="eager",
             local_files_only=True,
             trust_remote_code=False,

@@ -1,0 +1,119 @@
+"""The one table of tasks, and the way from a checkpoint's files to its row."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+from scaledmm.checkpoints import compiling, saving
+from scaledmm.checkpoints.choices import Choices
+from scaledmm.checkpoints.files import pipelines
+from scaledmm.checkpoints.tasks import descriptions, texts
+from scaledmm.checkpoints.tasks.descriptions import CLASSIFICATION, EMBEDDING
+from scaledmm.core.fields import Fields
+from scaledmm.core.options import Options
+from scaledmm.core.progress import Progress
+from scaledmm.core.signature import MAIN
+from scaledmm.driver import pipeline
+from scaledmm.errors import InputError, UnsupportedProgramError
+from scaledmm.importer.graphs.trace import Trace
+from scaledmm.runtime.artifact import staging
+
+Program = tuple[dict[str, Trace], dict[str, bytes]]  # functions, and the files that go beside them
+_STATIC_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Task:
+    """Each function takes a checkpoint's folder first."""
+
+    what: str
+    refused: tuple[str, ...]  # the choices that mean nothing for it
+    check_config: Callable[[Path, str | None], None]  # with the recipe; it needs no weight
+    compile: Callable[[Path, Path, Options, Choices], None]
+    trace: Callable[[Path, Choices, bool], Trace]  # one function that eager can run too, perhaps of static sizes
+    fixed_steps: Callable[[Path, Choices, int | None, str | None], Program]  # for TOSA, by its tokens and its name
+    save: Callable[[Path, Path, Choices], None]  # as a quantised checkpoint
+
+
+def _compile(
+    make: Callable[[Path, Choices], Program], folder: Path, output: Path, options: Options, choices: Choices
+) -> None:
+    staging.check_destination(output)
+    traces, contents = make(folder, choices)
+    with Progress() as progress, tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
+        progress.stage("compiling", 30)
+        files = {name: Path(scratch, name) for name in contents}
+        for name, path in files.items():
+            path.write_bytes(contents[name])
+        options = dataclasses.replace(options, verify_passes=False)
+        pipeline.build(pipeline.read(traces, options), options, output, files)
+
+
+def _of_texts(name: str, what: str) -> Task:
+    def make(folder: Path, choices: Choices) -> Program:
+        found, files = texts.program(name, folder, choices)
+        return {MAIN: found}, files
+
+    def trace(folder: Path, choices: Choices, fixed: bool) -> Trace:
+        return texts.program(name, folder, choices, (choices.context or _STATIC_TOKENS) if fixed else None)[0]
+
+    def fixed_steps(folder: Path, choices: Choices, prefill: int | None, function: str | None) -> Program:
+        if prefill is not None or function not in (None, MAIN):
+            raise InputError(f"{what} has one function, main, and no prefill; --context gives it its tokens")
+        return {MAIN: trace(folder, choices, True)}, {}
+
+    check, compile = functools.partial(texts.check_config, name), functools.partial(_compile, make)
+    return Task(what, ("rows", "activations", "head"), check, compile, trace, fixed_steps, _cannot_save)
+
+
+def _cannot_save(folder: Path, output: Path, choices: Choices) -> None:
+    raise UnsupportedProgramError("only a causal language model is written as a checkpoint; compile this one instead")
+
+
+TASKS = {
+    "generation": Task(
+        "a causal language model",
+        (),
+        compiling.check_config,
+        compiling.compile,
+        compiling.trace,
+        compiling.fixed_steps,
+        saving.save,
+    ),
+    EMBEDDING: _of_texts(EMBEDDING, "an embedding model"),
+    CLASSIFICATION: _of_texts(CLASSIFICATION, "a classifier"),
+}
+_WITHOUT_A_TASK = ("ForMaskedLM", "ForPreTraining", "EncoderModel")  # whose body sentence-transformers embeds with
+_OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
+
+
+def task_of(folder: Path, choices: Choices) -> Task:
+    task = TASKS[choices.task or _own_task(folder)]
+    if given := [name for name in task.refused if getattr(choices, name) is not None]:
+        raise InputError(f"{folder} is {task.what}, for which {given[0]} means nothing; leave it out")
+    return task
+
+
+def _own_task(folder: Path) -> str:
+    if pipelines.modules(folder):
+        if name := descriptions.library_task(folder):
+            return name
+        library = Fields.read(folder / pipelines.CONFIG)
+        raise library.unsupported(
+            "model_type", "this kind of model", f"it runs {', '.join(descriptions.LIBRARY_TASKS)}"
+        )
+    config = Fields.read(folder / "config.json")
+    named = next(iter(config.items("architectures", str, default=[])), "")
+    if named.endswith(descriptions.HEAD):
+        return CLASSIFICATION
+    if named.endswith(_OTHER_HEADS):
+        raise config.unsupported("architectures", "this head", "any module goes through scaledmm.compile")
+    is_bare = named == MODEL_MAPPING_NAMES.get(config.get("model_type", str))
+    return EMBEDDING if is_bare or named.endswith(_WITHOUT_A_TASK) else "generation"

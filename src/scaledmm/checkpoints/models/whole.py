@@ -1,0 +1,57 @@
+"""A model that transformers loads whole, for the tasks that run its own forward. `quantize` then swaps its linears."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from scaledmm.checkpoints.choices import Choices
+from scaledmm.checkpoints.models import pretrained, relative_positions
+from scaledmm.importer.exporting import export
+from scaledmm.importer.graphs.editing import mutates
+from scaledmm.importer.graphs.trace import Trace
+from scaledmm.quantisation import modules
+from scaledmm.quantisation.plans import Plan
+
+Samples = Callable[[], Iterable[Mapping[str, Any]]]  # the keywords of each call of a calibration
+
+
+def loaded(folder: Path, class_name: str, choices: Choices) -> Any:
+    """In float32 by default, whatever is stored: a CPU is no faster in float16, and it overflows."""
+    model = pretrained.loaded(folder, class_name, getattr(torch, choices.dtype or "float32"), attention=None)
+    model.config.use_cache = False
+    relative_positions.tabulate(model)
+    return model
+
+
+def quantised(model: Any, plan: Plan, samples: Samples | None, is_head: Callable[[str], bool]) -> Any:
+    """The embeddings and the heads stay, unless the plan names them."""
+    if plan.recipe is None:
+        return model
+    spared = {name for name, each in model.named_modules() if isinstance(each, nn.Embedding) or is_head(name)}
+    return modules.by_plan(model, plan, samples and samples(), spared)
+
+
+class Holder(nn.Module):
+    """Holds a model's parts and not the model, so that its layers keep their names."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        for name, part in model.named_children():
+            self.add_module(name, part)
+        vars(self)["whole"] = model
+
+    whole: Any
+
+
+def traced(module: nn.Module, inputs: Mapping[str, torch.Tensor], sizes: Mapping[str, Any] | None) -> Trace:
+    """One export serves every size: the runtime makes these inputs itself, and no model branches on a size of 1."""
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        exported = export.export(module, (), inputs, sizes)
+    return export.trace(exported, functional=not any(map(mutates, exported.graph.nodes)))

@@ -1,0 +1,72 @@
+"""What the embed and classify commands share: a model, and lines of text for it."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import io
+import itertools
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from scaledmm.cli import common
+from scaledmm.errors import InputError
+
+_LINES_AT_ONCE = 1024
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="CHECKPOINT|MODEL", help="a folder or a hub id")
+    add("file", metavar="FILE", nargs="?", default="-", help="UTF-8 text, an input on each line (default: stdin)")
+    add("--prompt-name", metavar="NAME", help="the checkpoint's prompt that goes before each text, such as query")
+    add("--prompt", metavar="TEXT", help="another text that goes before each")
+    add("--quantize", metavar="RECIPE", help="quantise an ordinary checkpoint, as with mxint8a8")
+    common.add_rounding(parser)
+    common.add_revision(parser)
+    add("--context", metavar="N", type=int, help="cut each text to so many tokens (default: the checkpoint's length)")
+    add("--target", help="a name that `scaledmm targets` lists (default: this CPU)")
+    add("--threads", metavar="N", type=int, help="CPU threads (default: one a core)")
+    add("--device", metavar="N", help="the index of the GPU to run on (default: 0)")
+
+
+def model(arguments: argparse.Namespace, task: str) -> Any:
+    """The command names the task, so any checkpoint that can do it will."""
+    from scaledmm import checkpoints
+    from scaledmm.runtime.artifact.folder import is_model
+    from scaledmm.runtime.texts import models, settings
+
+    choices = checkpoints.Choices.of(**common.choices(arguments))
+    choices = choices if is_model(Path(arguments.source)) else dataclasses.replace(choices, task=task)
+    where = arguments.threads, arguments.device, arguments.revision
+    executable = checkpoints.executable(arguments.source, arguments.target, choices, *where)
+    if (found := settings.of_folder(executable.folder)) is None or found.task != task:
+        raise InputError(f"{arguments.source} was not compiled for {task}; compile its checkpoint with --task {task}")
+    return models.BY_TASK[task](executable, found)
+
+
+def opened(arguments: argparse.Namespace) -> io.TextIOWrapper:
+    file = sys.stdin.buffer if arguments.file == "-" else Path(arguments.file).open("rb")  # noqa: SIM115
+    return io.TextIOWrapper(file, "utf-8-sig")
+
+
+def groups(file: io.TextIOWrapper) -> Iterator[list[str]]:
+    """A blank line is a text too, so that results keep in step with lines. A typed line is answered at once."""
+    try:
+        while lines := list(itertools.islice(file, 1 if file.isatty() else _LINES_AT_ONCE)):
+            if any("\0" in line for line in lines):  # as UTF-16 without its mark has
+                raise UnicodeError
+            yield [line.removesuffix("\n") for line in lines]
+    except UnicodeError:
+        raise InputError(f"{file.name} is not UTF-8 text; save it again in that encoding") from None
+
+
+def prompt(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {"prompt_name": arguments.prompt_name, "prompt": arguments.prompt}
+
+
+def shortest(row: Any) -> list[float]:
+    """Float32 values, which print with no more digits than they have."""
+    return [float(str(value)) for value in row]

@@ -1,0 +1,1 @@
+"""Models that give one row for each text: embedders, classifiers and rerankers."""
