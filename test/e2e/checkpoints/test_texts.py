@@ -1,0 +1,81 @@
+"""Compiled embedding models and classifiers, against transformers on each text alone."""
+
+import io
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support.text_models import FAMILIES, PAIRS, TEXTS, add_modules, alone, assert_close, random_model, save
+
+import scaledmm
+from scaledmm.cli.main import main
+
+CLASSIFIER = "AutoModelForSequenceClassification"
+
+
+@pytest.fixture(scope="module")
+def embedder(tmp_path_factory):
+    """Its checkpoint, its folder in mxint8a8, and the original's embeddings of TEXTS."""
+    folder, model = tmp_path_factory.mktemp("embedder"), random_model("bert")
+    checkpoint = add_modules(save(folder / "checkpoint", model), ("Pooling", {}), ("Normalize", None))
+    assert main(["compile", str(checkpoint), "--quantize", "mxint8a8", "-o", str(folder / "compiled")]) == 0
+    wanted = torch.stack([F.normalize(states.mean(0), dim=0) for states in alone(model, checkpoint, TEXTS)])
+    return checkpoint, folder / "compiled", wanted
+
+
+def test_a_quantised_embedding_is_near_the_original_and_the_same_in_any_batch_and_thread(embedder):
+    model = scaledmm.load(embedder[1], threads=1)
+    together = model.embed(TEXTS)
+    assert 1e-4 < (torch.from_numpy(together) - embedder[2]).abs().max() < 2e-2
+    with ThreadPoolExecutor(3) as pool:
+        assert np.array_equal(np.concatenate(list(pool.map(model.embed, ([text] for text in TEXTS)))), together)
+    assert np.array_equal(model.embed(TEXTS[::-1] * 30)[: len(TEXTS)], together[::-1])
+
+
+def test_the_embed_command_reads_lines_as_windows_saves_them_and_needs_no_torch(embedder, tmp_path):
+    (file := tmp_path / "texts.txt").write_bytes(("\ufeff" + "\r\n".join(TEXTS)).encode())
+    program = "import sys; sys.modules['torch'] = None; from scaledmm.cli.main import main; sys.exit(main())"
+    done = subprocess.run([sys.executable, "-c", program, "embed", embedder[1], file], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    wanted = scaledmm.load(embedder[1]).embed(TEXTS)
+    assert np.array_equal(np.float32([json.loads(line) for line in done.stdout.splitlines()]), wanted)
+    assert main(["embed", str(embedder[1]), str(file), "-o", str(tmp_path / "out.npy")]) == 0
+    assert np.array_equal(np.load(tmp_path / "out.npy"), wanted)
+
+
+def test_a_command_for_another_task_or_a_file_in_another_encoding_is_refused(embedder, tmp_path, capsys):
+    (file := tmp_path / "texts.txt").write_bytes("w5".encode("utf-16-le"))
+    assert main(["embed", str(embedder[1]), str(file)]) == 2
+    assert "not UTF-8" in capsys.readouterr().err
+    assert main(["classify", str(embedder[1]), str(file)]) == 2
+    assert "not compiled for classification" in capsys.readouterr().err
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("command", [["inspect"], ["verify"], ["bench"], ["compile", "--emit", "tosa", "-o", "x.mlir"]])
+def test_the_commands_for_any_source_take_an_embedding_model(embedder, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main([*command, str(embedder[0]), "--quantize", "mxint8a8"]) == 0
+
+
+@pytest.mark.always("roberta-pairs")
+@pytest.mark.parametrize(
+    "kind", [kind for kind in FAMILIES if kind not in ("fnet", "xlm-roberta")], ids="{}-pairs".format
+)
+def test_a_classifier_of_each_family(kind, tmp_path, monkeypatch, capsys):
+    model = random_model(kind, CLASSIFIER, id2label={0: "no", 1: "yes", 2: "perhaps"})
+    compiled = scaledmm.from_pretrained(save(tmp_path, model))
+    wanted = alone(model, tmp_path, [*TEXTS, *PAIRS])
+    assert_close(compiled.classify([*TEXTS, *PAIRS]), wanted)
+    assert_close(compiled.classify(TEXTS[:1]), wanted[:1])
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\t".join(PAIRS[0]).encode())))
+    capsys.readouterr()
+    assert main(["classify", str(tmp_path)]) == 0
+    label, score = capsys.readouterr().out.split("\t")
+    best = wanted[len(TEXTS)].softmax(0).max(0)
+    assert (label, float(score)) == (["no", "yes", "perhaps"][best.indices], pytest.approx(best.values.item(), 1e-4))
