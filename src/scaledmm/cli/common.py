@@ -35,6 +35,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="CHECKPOINT|MODEL", help="a folder or a hub id")
     add("--quantize", metavar="RECIPE", help=f"quantise an ordinary checkpoint: {', '.join(CONVERSIONS)}")
+    add_task(parser)
     add_widths(parser)
     add_revision(parser)
     add_cache(parser)
@@ -66,7 +67,9 @@ def add_revision(parser: argparse.ArgumentParser) -> None:
 
 
 def add_cache(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--context", metavar="N", type=int, help="the most tokens in one of a checkpoint's sequences")
+    parser.add_argument(
+        "--context", metavar="N", type=int, help="the most tokens in one of a checkpoint's sequences or texts"
+    )
     parser.add_argument("--rows", metavar="N", type=int, help="how many sequences a checkpoint's cache holds")
 
 

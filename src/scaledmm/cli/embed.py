@@ -14,6 +14,7 @@ from pathlib import Path
 
 from scaledmm.cli import lines
 from scaledmm.errors import InputError
+from scaledmm.formats.dtypes import F32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
         model = lines.model(arguments, "embedding")
         results = (model.embed(group, **lines.prompt(arguments)) for group in lines.groups(file))
         if output:
-            tensor_files.write(output, {"embeddings": np.concatenate([model.embed([]), *results])})
+            embeddings = np.concatenate([model.embed([]), *results])
+            tensor_files.write(output, {"embeddings": tensor_files.in_memory(F32, embeddings)})
             return 0
         for rows in results:
             print(*(json.dumps(lines.shortest(row)) for row in rows), sep="\n", flush=True)

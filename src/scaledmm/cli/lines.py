@@ -19,17 +19,10 @@ _LINES_AT_ONCE = 1024
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="CHECKPOINT|MODEL", help="a folder or a hub id")
+    common.add_model(parser)
     add("file", metavar="FILE", nargs="?", default="-", help="UTF-8 text, an input on each line (default: stdin)")
     add("--prompt-name", metavar="NAME", help="the checkpoint's prompt that goes before each text, such as query")
     add("--prompt", metavar="TEXT", help="another text that goes before each")
-    add("--quantize", metavar="RECIPE", help="quantise an ordinary checkpoint, as with mxint8a8")
-    common.add_rounding(parser)
-    common.add_revision(parser)
-    add("--context", metavar="N", type=int, help="cut each text to so many tokens (default: the checkpoint's length)")
-    add("--target", help="a name that `scaledmm targets` lists (default: this CPU)")
-    add("--threads", metavar="N", type=int, help="CPU threads (default: one a core)")
-    add("--device", metavar="N", help="the index of the GPU to run on (default: 0)")
 
 
 def model(arguments: argparse.Namespace, task: str) -> Any:
@@ -39,7 +32,8 @@ def model(arguments: argparse.Namespace, task: str) -> Any:
     from scaledmm.runtime.texts import models, settings
 
     choices = checkpoints.Choices.of(**common.choices(arguments))
-    choices = choices if is_model(Path(arguments.source)) else dataclasses.replace(choices, task=task)
+    if not (choices.task or is_model(Path(arguments.source))):
+        choices = dataclasses.replace(choices, task=task)
     where = arguments.threads, arguments.device, arguments.revision
     executable = checkpoints.executable(arguments.source, arguments.target, choices, *where)
     if (found := settings.of_folder(executable.folder)) is None or found.task != task:

@@ -67,7 +67,7 @@ def test_a_checkpoint_that_changes_during_its_compile_is_not_cached(tmp_path, mo
         folders.write(output)
 
     monkeypatch.setenv("SCALEDMM_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(checkpoints, "_compiler", lambda: types.SimpleNamespace(compile=compile))
+    monkeypatch.setattr(checkpoints, "_task", lambda *_: types.SimpleNamespace(compile=compile))
     with pytest.raises(scaledmm.InputError, match="changed while it was compiled"):
         scaledmm.from_pretrained(edited("modelopt-fp8", tmp_path / "checkpoint"))
     assert not list((tmp_path / "cache").iterdir())

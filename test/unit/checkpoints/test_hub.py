@@ -132,7 +132,7 @@ def test_the_weights_that_transformers_would_read_are_fetched(hub, named, fetche
 @pytest.mark.parametrize(
     ("changes", "options", "message"),
     [
-        ({"model_type": "bert", "architectures": ["BertModel"]}, {}, "(?i)bert"),
+        ({"model_type": "vit", "architectures": ["ViTModel"]}, {}, "(?i)vit"),
         ({"quantization_config": {"quant_method": "gptq"}}, {}, "GPTQ"),
         ({"num_key_value_heads": 3}, {}, "num_key_value_heads"),
         ({}, {"quantize": "fp8"}, "quantised already"),

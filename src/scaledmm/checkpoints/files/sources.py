@@ -110,7 +110,7 @@ def _download(hub_id: str, revision: str | None, check: Callable[[Path], None]) 
         raise InputError(f"{hub_id} is not a checkpoint: it has no config.json")
     vocabularies = () if (folder / "tokenizer.json").exists() else pipelines.VOCABULARIES
     if rest := [*vocabularies, *pipelines.nested_patterns(folder)]:
-        hub.fetch(hub_id, folder.name, rest)
+        hub.fetch(hub_id, folder.name, [*rest, "config.json"])  # the client warns if no file matches
     if pipelines.transformer(folder) != folder:
         return folder
     config = Fields.read(folder / "config.json")
