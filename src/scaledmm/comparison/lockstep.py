@@ -18,7 +18,7 @@ from scaledmm.errors import Diagnostic, Error, InputError
 from scaledmm.importer.graphs.origins import origin_of
 from scaledmm.importer.graphs.trace import Trace
 from scaledmm.kernels.selection import IREES_OWN
-from scaledmm.ops.registry import MATMUL, Op
+from scaledmm.ops.registry import MATMUL, QUANTISED_CONVOLUTION, Op
 from scaledmm.reference.emulation import emulate
 
 
@@ -75,17 +75,19 @@ class Lockstep(torch.fx.Interpreter):
         call, shape = self._next_call(op, layer, expected.sizes), tuple(expected.sizes.values() or got.shape)
         error = worst(expected.errors(got, call["sum_error"]))
         self.rows.append(
-            Row(op.name, layer, call.get("recipe", op.name), shape, error, call["kernel"], expected.source)
+            Row(call["op"], layer, call.get("recipe", op.name), shape, error, call["kernel"], expected.source)
         )
         return got if expected.like is None else _laid_out(got, expected.like)
 
     def _next_call(self, op: Op, layer: str, sizes: Mapping[str, int]) -> Mapping[str, Any]:
         """The first row left in the manifest that fits."""
+        names = (op.name, QUANTISED_CONVOLUTION.name) if op is MATMUL else (op.name,)
         for call in self._calls_left:
-            if (call["op"], call["layer"]) == (op.name, layer) and all(call.get(n) in (None, sizes[n]) for n in sizes):
+            if call["op"] in names and call["layer"] == layer and all(call.get(n) in (None, sizes[n]) for n in sizes):
                 self._calls_left.remove(call)
                 return call
-        return {"recipe": "unquantised" if op is MATMUL else op.name, "kernel": IREES_OWN, "sum_error": 0.0}
+        recipe = "unquantised" if op is MATMUL else op.name
+        return {"op": op.name, "recipe": recipe, "kernel": IREES_OWN, "sum_error": 0.0}
 
     def _other(self, node: Node, got: Tensor) -> Tensor:
         eager = super().run_node(node)

@@ -29,8 +29,8 @@ _QUANTISE = f"{dialect.QUANTISE}.default"
 # These have one right answer. Adding is not among them, because a compiler may fuse it with a product.
 _EXACT = views.SAME_ORDER.union(
     """_to_copy abs amax amin cat clamp clamp_max clamp_min constant_pad_nd copy div embedding full
-    full_like gather index index_copy index_put index_select masked_fill maximum minimum mul neg ones relu repeat
-    select_scatter slice_scatter stack where zeros zeros_like""".split()  # noqa: SIM905
+    full_like gather index index_copy index_put index_select masked_fill maximum minimum mul neg ones patches relu
+    repeat select_scatter slice_scatter stack where zeros zeros_like""".split()  # noqa: SIM905
 )
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")  # any answer is right
 

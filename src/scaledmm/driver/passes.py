@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from scaledmm.core.options import FOLDER, GOALS, MATMULS, PROGRAM, Options
 from scaledmm.exporter.boundaries import order_inputs, resolve_boundaries
 from scaledmm.exporter.control_flow import convert_control_flow, isolate_regions
+from scaledmm.exporter.convolutions import write_convolutions
 from scaledmm.exporter.functions import extract_matmuls
 from scaledmm.exporter.lean import merge_equal_ops
 from scaledmm.exporter.state import bridge_state, write_variables
@@ -32,6 +33,7 @@ from scaledmm.lowering.cache_guard import guard_cache
 from scaledmm.lowering.describing.attention_views import absorb_attention_views
 from scaledmm.lowering.describing.cached import describe_cached_ops
 from scaledmm.lowering.describing.calls import describe_calls
+from scaledmm.lowering.describing.convolutions import absorb_patches
 from scaledmm.lowering.describing.experts import describe_experts
 from scaledmm.lowering.describing.grouped_calls import describe_grouped_calls
 from scaledmm.lowering.describing.layers import describe_layers
@@ -81,6 +83,7 @@ STAGES = {
         Pass("describe-experts", describe_experts, "describe a checkpoint's experts", (FOLDER,)),
         Pass("absorb-quantisers", absorb_quantisers, "move quantisers into matmuls", (FOLDER, PROGRAM)),
         Pass("use-tosas-rule", use_tosas_rule, "round MX activations by TOSA's cast, if asked to", (PROGRAM,)),
+        Pass("absorb-patches", absorb_patches, "make a matmul of patches a convolution", (FOLDER, PROGRAM)),
         Pass("mark-extreme-scales", mark_extreme_scales, "check MX scales' range", (FOLDER,)),
         Pass("describe-cached-ops", describe_cached_ops, "describe ops that keep a cache", (FOLDER, PROGRAM)),
         Pass("describe-layers", describe_layers, "describe attention, convolutions, norms", (FOLDER,)),
@@ -120,6 +123,7 @@ STAGES = {
 }
 EXPORT = (
     Pass("extract-matmuls", extract_matmuls, "keep only the TOSA functions", (MATMULS,)),
+    Pass("write-convolutions", write_convolutions, "write quantised convolutions, or their patches", (PROGRAM,)),
     Pass(
         "resolve-boundaries", resolve_boundaries, "make each argument of TOSA a constant, an input or TOSA", (PROGRAM,)
     ),

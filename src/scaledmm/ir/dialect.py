@@ -32,7 +32,7 @@ STATE_LOAD = "scaledmm.state.load"
 STATE_STORE = "scaledmm.state.store"
 DESCRIPTION = "scaledmm.description"
 # The operators that scaledmm registers with PyTorch. They arrive as a `torch.operator` of this name.
-QUANTISE, WEIGHT_ONLY = "scaledmm.quantise", "scaledmm.linear"
+QUANTISE, WEIGHT_ONLY, PATCHES = "scaledmm.quantise", "scaledmm.linear", "scaledmm.patches"
 
 _DECODED: dict[tuple[type, str], Description] = {}  # by their text, since passes read each one many times
 

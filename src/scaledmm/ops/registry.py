@@ -8,7 +8,7 @@ from scaledmm.ops import grouped_matmul, matmul
 from scaledmm.ops.attention import Attention
 from scaledmm.ops.batched_matmul import BatchedMatmul
 from scaledmm.ops.cached_attention import CachedAttention
-from scaledmm.ops.convolution import Convolution
+from scaledmm.ops.convolution import Convolution, QuantisedConvolution
 from scaledmm.ops.description import Description
 from scaledmm.ops.normalisation import Normalisation
 from scaledmm.ops.recurrences import CausalConvolution, DeltaRule
@@ -37,9 +37,10 @@ DELTA_RULE = Op("delta_rule", DeltaRule, ("scaledmm.delta_rule",))
 CACHED = (CACHED_ATTENTION, CAUSAL_CONVOLUTION, DELTA_RULE)
 ATTENTION = Op("attention", Attention)
 CONVOLUTION = Op("convolution", Convolution)
+QUANTISED_CONVOLUTION = Op("quantised_convolution", QuantisedConvolution)
 BATCHED_MATMUL = Op("batched_matmul", BatchedMatmul)
 NORMALISATION = Op("normalisation", Normalisation)
-OPS = (MATMUL, GROUPED_MATMUL, *CACHED, ATTENTION, CONVOLUTION, BATCHED_MATMUL, NORMALISATION)
+OPS = (MATMUL, GROUPED_MATMUL, *CACHED, ATTENTION, CONVOLUTION, QUANTISED_CONVOLUTION, BATCHED_MATMUL, NORMALISATION)
 
 BY_IR_NAME = {op.ir_name: op for op in OPS}
 _BY_DESCRIPTION = {op.description: op for op in OPS}

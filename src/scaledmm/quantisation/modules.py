@@ -16,10 +16,11 @@ from scaledmm.formats.dtypes import HIGH_PRECISION
 from scaledmm.quantisation import calibration as calibrating
 from scaledmm.quantisation import linears
 from scaledmm.quantisation.conversions import CONVERSIONS, Conversion
+from scaledmm.quantisation.convolutions import as_matrix, convolved, is_convolution
 from scaledmm.quantisation.copies import copied
 from scaledmm.quantisation.lazy import Lazy, torch_dtype
 from scaledmm.quantisation.plans import Plan
-from scaledmm.quantisation.replacements import QuantisedEmbedding, QuantisedLinear, is_conv1d
+from scaledmm.quantisation.replacements import QuantisedConvolution, QuantisedEmbedding, QuantisedLinear, is_conv1d
 from scaledmm.quantisation.weights import QuantisedWeight
 
 _FOR_EMBEDDINGS = CONVERSIONS["mxint8a8"]  # a narrower lookup would be no faster, and no calibration could mend it
@@ -34,7 +35,7 @@ def quantize(
     skip: Iterable[str] = (),
     layers: Mapping[str, str] | None = None,
 ) -> nn.Module:
-    """A copy of `module` with its linears and embeddings quantised. It runs in eager, exports and compiles.
+    """A copy of `module` with its linears, convolutions and embeddings quantised, which exports and compiles.
 
     Args:
         recipe: Such as "mxint8a8", "mxfp6a8", "nvfp4a8", "fp8" or "mxfp8".
@@ -57,7 +58,8 @@ def by_plan(
     if not (conversions := _conversions(found, plan, spared)):
         raise InputError(
             f"quantize would change no layer of this {type(module).__name__}; it takes each nn.Linear, Conv1D and "
-            "nn.Embedding that is neither skipped nor quantised already, and that has no forward of its own"
+            "nn.Embedding, and each nn.Conv1d and nn.Conv2d of one group and at least 16 channels, that is neither "
+            "skipped nor quantised already, and that has no forward of its own"
         )
     with torch.no_grad():
         weights = {name: _checked_weight(name, found[name], conversions[name]) for name in conversions}
@@ -78,7 +80,7 @@ def _quantisable(module: nn.Module) -> dict[str, Any]:
         if each._forward_hooks or each._forward_pre_hooks or "forward" in vars(each):
             return False
         is_known = type(each) is nn.Linear or is_conv1d(each) or (type(each) is nn.Embedding and not each.max_norm)
-        return is_known and type(each.weight) in (Tensor, nn.Parameter)
+        return (is_known or is_convolution(each)) and type(each.weight) in (Tensor, nn.Parameter)
 
     return {name: each for name, each in module.named_modules() if is_plain(each)}
 
@@ -107,7 +109,7 @@ def _checked_weight(name: str, module: Any, conversion: Conversion) -> Lazy:
         raise InputError(f"the weight of {name!r} is {found}; load it in float32, bfloat16 or float16, or skip it")
     if not weight.isfinite().all():
         raise InputError(f"the weight of {name!r} holds a NaN or an infinity; mend it, or skip that layer")
-    weight = weight.T if is_conv1d(module) else weight
+    weight = weight.T if is_conv1d(module) else as_matrix(weight) if is_convolution(module) else weight
     linears.stored_k(name, weight.shape[1], conversion.format)
     return Lazy(weight.dtype, tuple(weight.shape), lambda: weight.cpu().contiguous())
 
@@ -125,7 +127,9 @@ def _calibrated(
     names = [name for name in conversions if id(found[name].weight) not in looked_up]
     product = calibrating.product_in(each for each in running.modules() if not _is_of_torch(each))
     for name in names:
-        calibrating.divert(running.get_submodule(name), name, product)
+        calibrating.divert(layer := running.get_submodule(name), name, product)
+        if is_convolution(layer):
+            layer.forward = functools.partial(convolved, layer, layer.forward)
     calls, kept = _calls(_without_fast_paths(running), samples), dict[str, Lazy]()
     with Progress() as progress:
         progress.stage("calibrating", 0)
@@ -174,7 +178,8 @@ def _tensors(
 def _replacement(original: Any, conversion: Conversion, tensors: _Tensors) -> nn.Module:
     if _is_embedding(original):
         return QuantisedEmbedding(conversion.format, tensors, original).train(original.training)
-    return QuantisedLinear(conversion.format, conversion.rule, tensors, original).train(original.training)
+    kind = QuantisedConvolution if is_convolution(original) else QuantisedLinear
+    return kind(conversion.format, conversion.rule, tensors, original).train(original.training)
 
 
 def _without_fast_paths(module: nn.Module) -> nn.Module:

@@ -11,6 +11,7 @@ from torch import Tensor
 from scaledmm.formats.formats import Format
 from scaledmm.formats.rules import RULES
 from scaledmm.importer.custom_ops.checkpoints import linear
+from scaledmm.quantisation import convolutions
 from scaledmm.quantisation.embeddings import Embedding
 from scaledmm.quantisation.weights import row_steps
 
@@ -53,20 +54,15 @@ class QuantisedEmbedding(_Quantised):
         return self._rows(input)
 
 
-class QuantisedLinear(_Quantised):
+class _Product(_Quantised):
     """Each row of the input is quantised by itself, so no result depends on the rest of its batch."""
 
     bias: Tensor | None
 
     def __init__(self, format: Format, rule: str | None, tensors: Mapping[str, Tensor], original: Any) -> None:
         super().__init__(format, tensors, original.weight)
-        self.format, self.rule, self.is_transposed = format, rule, is_conv1d(original)
-        self.out_features, self.in_features = original.weight.shape[:: -1 if self.is_transposed else 1]
+        self.format, self.rule = format, rule
         self.register_buffer("bias", None if original.bias is None else original.bias.detach().clone())
-
-    @property
-    def weight(self) -> Tensor:
-        return super().weight.T if self.is_transposed else super().weight
 
     def forward(self, input: Tensor) -> Tensor:
         x = input[None] if input.ndim == 1 else input.flatten(0, -2)
@@ -82,6 +78,30 @@ class QuantisedLinear(_Quantised):
         stored, scale = self.stored, self.format.scale
         weight = stored.weight, stored.scales, stored.global_scale
         return linear(x, *weight, bias, scale.block_rows, scale.block_k, rule, self.format.named_element)
+
+
+class QuantisedLinear(_Product):
+    def __init__(self, format: Format, rule: str | None, tensors: Mapping[str, Tensor], original: Any) -> None:
+        super().__init__(format, rule, tensors, original)
+        self.is_transposed = is_conv1d(original)
+        self.out_features, self.in_features = original.weight.shape[:: -1 if self.is_transposed else 1]
+
+    @property
+    def weight(self) -> Tensor:
+        return super().weight.T if self.is_transposed else super().weight
+
+
+class QuantisedConvolution(_Product):
+    def __init__(self, format: Format, rule: str | None, tensors: Mapping[str, Tensor], original: Any) -> None:
+        super().__init__(format, rule, tensors, original)
+        vars(self).update({name: getattr(original, name) for name in convolutions.SETTINGS})
+
+    @property
+    def weight(self) -> Tensor:
+        return convolutions.as_filters(super().weight, self)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return convolutions.convolved(self, super().forward, input)
 
 
 def is_conv1d(module: torch.nn.Module) -> bool:

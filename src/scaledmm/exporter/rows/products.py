@@ -44,10 +44,8 @@ def _integers(listed: Value) -> list[int]:
     return [int(number(each)) for each in items(listed)]
 
 
-def _fitted(
-    x: Value, spans: Sequence[int], stride: Sequence[int], padding: Sequence[int]
-) -> tuple[Value, dict[str, Any]]:
-    """TOSA's last window must end where the padding does. Takes channels last, and gives the op's attributes too."""
+def fitted(x: Value, spans: Sequence[int], stride: Sequence[int], padding: Sequence[int]) -> tuple[Value, list[int]]:
+    """TOSA's last window must end where the padding does. Takes channels last, and gives the op's padding too."""
     widths = []
     for along, (span, step, margin) in enumerate(zip(spans, stride, padding, strict=True), 1):
         length = size_of(x, along)
@@ -59,6 +57,13 @@ def _fitted(
             used = (length + (2 * margin - span)) // step * step + span
             x = layout.sliced(layout.padded(x, along, margin, margin, 0), along, 0, used)
             widths += [0, 0]
+    return x, widths
+
+
+def _fitted(
+    x: Value, spans: Sequence[int], stride: Sequence[int], padding: Sequence[int]
+) -> tuple[Value, dict[str, Any]]:
+    x, widths = fitted(x, spans, stride, padding)
     return x, {"pad": mlir.DenseI64ArrayAttr.get(widths), "stride": mlir.DenseI64ArrayAttr.get(list(stride))}
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from scaledmm.errors import Diagnostic, UnsupportedProgramError
 from scaledmm.formats import dtypes
@@ -16,12 +17,13 @@ from scaledmm.formats.recipes import MX_SCALE
 from scaledmm.importer.tosa.batches import Batches, product
 from scaledmm.importer.tosa.constants import Constants
 from scaledmm.importer.tosa.matmuls import E8M0_ONE, batches_of
-from scaledmm.ir import tensors, tosa
+from scaledmm.ir import tensors, tosa, windows
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import before, operands, origin, producer, replace
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import F32
-from scaledmm.ir.values import Value, select
+from scaledmm.ir.values import Value
+from scaledmm.ops.convolution import Window
 from scaledmm.ops.matmul import Matmul, Role
 
 NAME = "tosa.conv2d_block_scaled"
@@ -99,18 +101,13 @@ def _of_shape(plane: Batches, shape: Sequence[Size], operation: mlir.Operation) 
 
 
 def _patches(
-    plane: Batches, shape: Sequence[Size], axes: Sequence[_Axis], padding: int, operation: mlir.Operation
+    plane: Batches, shape: Sequence[Any], axes: Sequence[_Axis], padding: int, operation: mlir.Operation
 ) -> Batches:
     """Of the elements or the scales, whose bytes have this `shape`. `padding` is the byte outside the image."""
     source, (batch, _, _, depth) = _of_shape(plane, shape, operation), shape
     places, kernel = [axis.places for axis in axes], [axis.kernel for axis in axes]
-
-    def entry(n: Value, *at: Value) -> Value:
-        wanted = [at[i] * axis.stride + at[2 + i] * axis.dilation - axis.padding[0] for i, axis in enumerate(axes)]
-        y, x = (index.max(0).min(axis.size - 1) for index, axis in zip(wanted, axes, strict=True))
-        return select(y.eq(wanted[0]) & x.eq(wanted[1]), tensors.extract(source, n, y, x, at[4]), padding)
-
-    patches = tensors.generate([batch, *places, *kernel, depth], source.type.element, entry)
+    moves = [Window(axis.kernel, axis.stride, axis.padding[0], axis.dilation) for axis in axes]
+    patches = windows.patches(source, moves, places, depth, padding)
     rows = tensors.reshape(patches, [1, batch * math.prod(places), math.prod(kernel) * depth])
     return Batches(rows, plane.dtype, None)
 

@@ -33,6 +33,7 @@ BINDERS: Mapping[registry.Op, Callable[[Binding], Value]] = {
     **dict.fromkeys(registry.CACHED, cached.bind),
     registry.ATTENTION: layers.bind_attention,
     registry.CONVOLUTION: layers.bind_convolution,
+    registry.QUANTISED_CONVOLUTION: layers.bind_quantised_convolution,
     registry.BATCHED_MATMUL: layers.bind_batched_matmul,
     registry.NORMALISATION: layers.bind,
 }

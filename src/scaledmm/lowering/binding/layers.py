@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from scaledmm.errors import Diagnostic
-from scaledmm.ir import control, tensors
+from scaledmm.ir import control, tensors, windows
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.torch_types import to_builtin
 from scaledmm.ir.types import tensor
 from scaledmm.ir.values import Value, as_value
+from scaledmm.lowering.binding.matmul import packed
 from scaledmm.lowering.binding.uses import Binding
+from scaledmm.ops.matmul import Role
 
 
 def bind(binding: Binding) -> Value:
@@ -30,10 +32,18 @@ def bind_attention(binding: Binding) -> Value:
 
 
 def bind_convolution(binding: Binding) -> Value:
-    for size, window in zip(_sizes(binding, "input")[2:], binding.description.windows, strict=True):
-        if isinstance(size, Value):
-            _require(binding, size + 2 * window.padding > window.reach, "the padded input is smaller than the filter")
+    windows.require_room(binding.description.windows, _sizes(binding, "input")[2:], binding.where)
     return bind(binding)
+
+
+def bind_quantised_convolution(binding: Binding) -> Value:
+    convolution, given, packing = binding.description, binding.given, binding.choice.kernel.packing
+    assert packing is not None
+    windows.require_room(convolution.patches.windows, _sizes(binding, Role.A)[1:3], binding.where)
+    arguments = {role: to_builtin(value) for role, value in given.items() if role is not Role.B_SCALE}
+    for role in arguments.keys() - {Role.A, Role.B}:
+        arguments[role] = tensors.reshape(arguments[role], convolution.arguments[role].shape)
+    return binding.call(arguments | {Role.B: packed(binding.program, convolution.matmul, given, packing)})[0]
 
 
 def bind_batched_matmul(binding: Binding) -> Value:

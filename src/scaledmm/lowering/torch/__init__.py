@@ -12,6 +12,7 @@ from scaledmm.ir.torch_ops import name_of, shape_of
 from scaledmm.ir.torch_types import from_builtin, to_builtin
 from scaledmm.ir.types import Type
 from scaledmm.ir.values import Value
+from scaledmm.lowering.torch.patches import lower_patches
 from scaledmm.lowering.torch.quantisers import lower_quantisers
 from scaledmm.lowering.torch.rows import Lowering
 from scaledmm.lowering.torch.storage import refuse_float64, refuse_what_is_left, store_as_bytes
@@ -27,6 +28,7 @@ def legalise(program: Program, options: Options) -> None:
     if options.target.backend == "vulkan":
         refuse_float64(program)
     lower_quantisers(program)
+    lower_patches(program)
     mark_quantisation(program)
     operators = [op for op in program.operations() if name_of(op).startswith(("aten.", "prims.", "prim.m"))]
     rows = [(operation, row_of(TorchCall.of(operation))) for operation in operators]

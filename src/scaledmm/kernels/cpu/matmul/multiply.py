@@ -123,12 +123,15 @@ class Band:
             loop(start, stop, height, functools.partial(self._tile, b, packed.chunk, length, height))
 
     def _tile(self, b: Source, chunk: Value, length: Value, height: int, row: Value) -> None:
-        record = self.plan.record_at(chunk, self.first + row, self.m)
         if isinstance(b, Staged):
             when(chunk.eq(self.plan.chunks - 1), functools.partial(self._prefetch_result, b.origin.panel, row, height))
-        for index, sums in enumerate(Tile(self.plan, self.prepared, record, height, b).multiply(length)):
+        for index, sums in enumerate(self.tile(b, chunk, height, self.first + row).multiply(length)):
             at = (row + index) * self.plan.panel
             self.sums.store(at, self.sums.load(at, self.plan.panel) + sums)
+
+    def tile(self, b: Source, chunk: Value, height: int, first: Value) -> Tile:
+        """A convolution has its own, whose rows of A lie elsewhere."""
+        return Tile(self.plan, self.prepared, self.plan.record_at(chunk, first, self.m), height, b)
 
     def _prefetch_result(self, panel: Value, first: Value, height: int) -> None:
         """A panel's part of each row is a cache line of its own, and with a short K those misses would show."""

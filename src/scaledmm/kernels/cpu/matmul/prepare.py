@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from scaledmm.formats import dtypes
@@ -47,13 +47,19 @@ def activation(plan: CpuPlan, arguments: Mapping[Role, Value], m: Size) -> Value
 
 
 def prepare_rows(
-    plan: CpuPlan, m: Size, given: Mapping[Role, Buffer], prepared: Buffer, first: Value, last: Value
+    plan: CpuPlan,
+    m: Size,
+    given: Mapping[Role, Buffer],
+    prepared: Buffer,
+    first: Value,
+    last: Value,
+    source: Callable[[Value], Value] | None = None,
 ) -> None:
-    """Takes room on the stack, so call it outside any loop or branch."""
+    """Takes room on the stack, so call it outside any loop or branch. `source` gives the row of A for each."""
     slots = CHUNK // plan.block
     rows = _Rows(plan, m, given, prepared, scratch(slots, I32), scratch(slots, F32))
     with plan.isa.with_subnormals():
-        loop(first, last, 1, rows.prepare)
+        loop(first, last, 1, lambda row: rows.prepare(row, source(row) if source else row.min(m - 1)))
 
 
 @dataclass(frozen=True)
@@ -65,8 +71,7 @@ class _Rows:
     largest: Buffer  # of each block of the current chunk
     factors: Buffer  # what the quantiser takes for each of them
 
-    def prepare(self, row: Value) -> None:
-        source = row.min(self.m - 1)
+    def prepare(self, row: Value, source: Value) -> None:
         if scale := outer_scale(self.plan.matmul.a):
             stored = self._outer_scale(scale, source)
             self.prepared.store(self.plan.row_factor_at(row, self.m), codecs.decode(stored, scale.dtype))

@@ -86,9 +86,9 @@ class Tile:
         assert isinstance(engine, Bytes)
         self._prefetch_next_tile(at)
         for index, pair in enumerate(zip(words, words, strict=True)):
-            b, first = vectors.interleave(*pair), at // engine.depth + self.record + 2 * index
+            b, first = vectors.interleave(*pair), at // engine.depth + 2 * index
             for row in range(0, self.height, 2):
-                a = vectors.concatenate([self.prepared.load(first + (row + i) * self.plan.record, 2) for i in (0, 1)])
+                a = vectors.concatenate([self.prepared.load(first + self._record(row + i), 2) for i in (0, 1)])
                 a = vectors.shuffle(a, (lane % 4 for lane in range(2 * panel)))
                 total = engine.multiply_matrices(vectors.concatenate(sums[row : row + 2]), a, b)
                 sums[row : row + 2] = vectors.split(total, panel)
@@ -104,9 +104,10 @@ class Tile:
 
     def _word(self, row: int, variable: Value, fixed: int) -> Value:
         """A word of a row's record, in every lane."""
-        return vectors.splat(
-            self.prepared.item(variable + self.record + (row * self.plan.record + fixed)), self.plan.panel
-        )
+        return vectors.splat(self.prepared.item(variable + self._record(row) + fixed), self.plan.panel)
+
+    def _record(self, row: int) -> Size:
+        return self.record + row * self.plan.record
 
 
 def _rows_of_pairs(sums: Sequence[Value]) -> list[Value]:

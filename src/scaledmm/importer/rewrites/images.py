@@ -1,0 +1,102 @@
+"""Brings what stands between two convolutions into the form that their kernels take in."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from scaledmm.importer.custom_ops.patches import PATCHES
+from scaledmm.importer.graphs.editing import Inserter, aten, example, family, named_arguments
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_POINTWISE = ("clone", "_to_copy", "hardtanh", "hardswish", "hardsigmoid", "gelu", "silu")  # those that lack the tag
+
+
+def split_batch_norms(graph: Graph) -> None:
+    """Outside training, one is a product and a sum in float32, as in eager. Their constants can then be folded."""
+    for node in list(graph.nodes):
+        if node.target not in (aten.batch_norm.default, aten._native_batch_norm_legit_no_training.default):
+            continue
+        given, is_whole = named_arguments(node), node.target is aten.batch_norm.default
+        results = [node] if is_whole else [user for user in node.users if user.users]
+        is_plain = is_whole or all(user.target is operator.getitem and user.args[1] == 0 for user in results)
+        if is_plain and not given.get("training") and example(given["input"]).dtype in _FLOATS:
+            normalised = _normalised(Inserter(node), **given)
+            for result in results:
+                _replace(result, normalised)
+
+
+def _normalised(insert: Inserter, input: Node, running_mean: Node, running_var: Node, eps: float, **rest: Any) -> Node:
+    def cast(x: Node, dtype: torch.dtype = torch.float32) -> Node:
+        return x if example(x).dtype == dtype else insert(aten._to_copy.default, x, dtype=dtype)
+
+    factor = insert(aten.rsqrt.default, insert(aten.add.Tensor, cast(running_var), eps))
+    factor = insert(aten.mul.Tensor, factor, cast(rest["weight"])) if rest["weight"] else factor
+    shift = insert(aten.neg.default, insert(aten.mul.Tensor, cast(running_mean), factor))
+    shift = insert(aten.add.Tensor, shift, cast(rest["bias"])) if rest["bias"] else shift
+    factor, shift = (insert(aten.view.default, x, [-1, *[1] * (example(input).dim() - 2)]) for x in (factor, shift))
+    return cast(insert(aten.add.Tensor, insert(aten.mul.Tensor, cast(input), factor), shift), example(input).dtype)
+
+
+def keep_channels_last(graph: Graph) -> None:
+    """A quantised convolution takes and gives channels last. Pointwise ops keep them so, and the moves cancel."""
+    if not graph.find_nodes(op="call_function", target=PATCHES):
+        return
+    for node in list(graph.nodes):
+        if _moves(node, _last) and _moves(source := node.all_input_nodes[0], _first):
+            node.replace_all_uses_with(source.all_input_nodes[0])
+        elif _is_pointwise(node):
+            _move_after(node, example(node).dim())
+    for node in reversed(graph.nodes):
+        if not node.users and family(node) == "permute":
+            graph.erase_node(node)
+
+
+def _move_after(node: Node, rank: int) -> None:
+    insert = Inserter(node)
+
+    def channels_last(x: Node) -> Node:
+        if not isinstance(x.meta["val"], torch.Tensor) or not example(x).dim():
+            return x
+        if example(x).dim() == rank and _moves(x, _first):
+            return x.all_input_nodes[0]
+        while example(x).dim() < rank:
+            x = insert(aten.unsqueeze.default, x, 0)
+        return insert(aten.permute.default, x, _last(rank))
+
+    if any(_moves(x, _first) and example(x).dim() == rank for x in node.all_input_nodes):
+        args, kwargs = map_arg((node.args, node.kwargs), channels_last)
+        target: Any = node.target
+        kwargs = {name: value for name, value in kwargs.items() if name != "memory_format"}
+        moved = args[0] if target is aten.clone.default else insert(target, *args, **kwargs)
+        _replace(node, insert(aten.permute.default, moved, _first(rank)))
+        node.graph.erase_node(node)
+
+
+def _replace(old: Node, new: Node) -> None:
+    new.meta["val"] = old.meta["val"]  # later ops were traced with its strides
+    old.replace_all_uses_with(new)
+
+
+def _last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def _first(rank: int) -> list[int]:
+    return [0, rank - 1, *range(1, rank - 1)]
+
+
+def _moves(node: Node, order: Any) -> bool:
+    axes: Any = node.args[1] if node.target is aten.permute.default else ()
+    return len(axes) > 2 and list(axes) == order(len(axes))
+
+
+def _is_pointwise(node: Node) -> bool:
+    target: Any = node.target
+    if not family(node) or target._schema.is_mutable or not isinstance(node.meta.get("val"), torch.Tensor):
+        return False
+    return torch.Tag.pointwise in target.tags or family(node) in _POINTWISE
