@@ -24,6 +24,7 @@ _HOST = 254
 _SECONDS = 900
 # From NVIDIA's table of compute capabilities, and AMD's of its accelerators. Others have 64.
 _SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx950": 160}
+_SHARED_KIB |= {"sm_103": 227, "sm_121": 99}
 
 
 @dataclass(frozen=True)

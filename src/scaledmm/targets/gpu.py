@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 
 from scaledmm.core.target import Target
@@ -98,7 +99,9 @@ GPUS = (
     Gpu("cuda", "sm_89", ("l4", "l40", "l40s", "rtx4090"), _ADA, "interpreted", 99, 142),
     Gpu("cuda", "sm_90", ("h100", "h200", "gh200"), _HOPPER, "interpreted", 227, 132, described=True),
     Gpu("cuda", "sm_100", ("b200", "gb200"), _BLACKWELL, "interpreted", 227, 148, described=True),
+    Gpu("cuda", "sm_103", ("b300", "gb300"), _BLACKWELL, "interpreted", 227, 160, described=True),
     Gpu("cuda", "sm_120", ("rtx5090", "rtxpro6000"), _BLACKWELL_RTX, "interpreted", 99, 188),
+    Gpu("cuda", "sm_121", ("gb10", "dgxspark"), _BLACKWELL_RTX, "interpreted", 99, 48, described=True),
     Gpu("rocm", "gfx90a", ("mi210", "mi250", "mi250x"), _CDNA2, "interpreted", 64, 110),
     Gpu("rocm", "gfx942", ("mi300", "mi300a", "mi300x", "mi325x"), _CDNA3, "interpreted", 64, 304),
     Gpu("rocm", "gfx950", ("mi350x", "mi355x"), _CDNA4, "interpreted", 160, 256),
@@ -127,6 +130,7 @@ def check_device(target_name: str, index: int = 0) -> drivers.Driver | None:
     if not _runs_on(BY_NAME[target_name], (found := driver.device()).arch):
         suggestion = f"compile it again with the target {backend!r}, or choose another device"
         raise DeviceError(f"{needed}, but the GPU is {found}; {suggestion}")
+    _warn_if_older(BY_NAME[target_name], found)
     return driver
 
 
@@ -137,7 +141,17 @@ def _detect(backend: str, index: int) -> Gpu:
     fitting = [gpu for gpu in GPUS if gpu.backend == backend and _runs_on(gpu, found.arch)]
     if not fitting:
         raise DeviceError(f"no target runs on {found}; `scaledmm targets` lists the GPUs that scaledmm compiles for")
+    _warn_if_older(fitting[-1], found)
     return fitting[-1]
+
+
+def _warn_if_older(gpu: Gpu, found: drivers.Device) -> None:
+    """sm_80 to sm_88 have the same matrix units."""
+    own = BY_NAME.get(f"{gpu.backend}:{found.arch}")
+    if gpu.backend == "cuda" and gpu.arch != found.arch and int(found.arch.removeprefix("sm_")) >= 89:
+        cure = f"compile it for {own.target.name}" if own else "scaledmm has no target for this GPU yet"
+        cause = f"{found} gets the code of the older {gpu.target.name}, which leaves its newer matrix units idle"
+        warnings.warn(f"{cause}; {cure}", stacklevel=1)
 
 
 def _runs_on(gpu: Gpu, arch: str) -> bool:

@@ -23,10 +23,19 @@ def test_names_and_products_are_distinct():
     assert [targets.resolve(name).name for name in ("H100", "mi355x")] == ["cuda:sm_90", "rocm:gfx950"]
 
 
-def test_bare_cuda_is_the_latest_target_that_the_gpu_runs():
-    machine = Machine("cuda:sm_90", "cuda:sm_87", "cuda:sm_103", "cuda:sm_120")
-    script = "from scaledmm import targets; result = [targets.resolve('cuda', index).arch for index in range(4)]"
-    assert machine.python(script) == ["sm_90", "sm_86", "sm_89", "sm_120"]
+def test_bare_cuda_is_the_latest_target_that_the_gpu_runs_and_an_older_one_is_told():
+    machine = Machine("cuda:sm_90", "cuda:sm_87", "cuda:sm_103", "cuda:sm_121", "cuda:sm_130")
+    script = """
+        import warnings
+        from scaledmm import targets
+        with warnings.catch_warnings(record=True) as caught:
+            found = [targets.resolve("cuda", index).arch for index in range(5)]
+            targets.gpu.check_device("cuda:sm_80")
+        result = found, [str(each.message) for each in caught]
+    """
+    found, (unknown, older) = machine.python(script)
+    assert found == ["sm_90", "sm_86", "sm_103", "sm_121", "sm_89"]
+    assert "(sm_130) gets the code of the older cuda:sm_89" in unknown and older.endswith("compile it for cuda:sm_90")
 
 
 def test_a_gpu_that_is_too_old_is_named():

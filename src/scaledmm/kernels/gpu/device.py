@@ -8,7 +8,16 @@ from scaledmm.ir.program import Program
 from scaledmm.targets.gpu import BY_NAME
 
 # The first version of PTX that has each architecture. IREE's runtime needs a driver that reads 7.3 in any case.
-_OLDEST_PTX = {"sm_80": 73, "sm_86": 73, "sm_89": 78, "sm_90": 78, "sm_100": 86, "sm_120": 87}
+_OLDEST_PTX = {
+    "sm_80": 73,
+    "sm_86": 73,
+    "sm_89": 78,
+    "sm_90": 78,
+    "sm_100": 86,
+    "sm_103": 88,
+    "sm_120": 87,
+    "sm_121": 88,
+}
 _DEVICES = {
     # IREE's code uses only 16-bit mma.sync here, and no more shared memory than every NVIDIA GPU has.
     "cuda": """#hal.device.target<"cuda", [#hal.executable.target<"cuda", "cuda-nvptx-fb", {{

@@ -17,6 +17,7 @@ EXPECTED = {
     "cuda:sm_100": ["tcgen05.mma fp8", "mma.sync bf16", *["tcgen05.mma block-scaled"] * 4],
     "cuda:sm_120": ["mma.sync fp8", "mma.sync bf16", *["mma.sync block-scaled"] * 4],
 }
+EXPECTED |= {"cuda:sm_103": EXPECTED["cuda:sm_100"], "cuda:sm_121": EXPECTED["cuda:sm_120"]}
 # The oldest that has the architecture and its instructions, for IREE's kernels and for Triton's.
 PTX_VERSIONS = {
     "cuda:sm_80": {"7.3", "7.8"},
@@ -24,7 +25,9 @@ PTX_VERSIONS = {
     "cuda:sm_89": {"7.8", "8.4"},
     "cuda:sm_90": {"7.8", "8.0"},
     "cuda:sm_100": {"8.6", "8.8"},
+    "cuda:sm_103": {"8.8"},
     "cuda:sm_120": {"8.7"},
+    "cuda:sm_121": {"8.8"},
 }
 TARGETS = [gpu.target.name for gpu in GPUS if gpu.backend == "cuda"]
 

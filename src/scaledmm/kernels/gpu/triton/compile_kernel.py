@@ -21,7 +21,14 @@ from triton.runtime.errors import PTXASError
 
 # The versions of PTX to try, oldest first, so that old drivers read it. The first is the one that brought the
 # architecture. sm_89's FP8 and sm_100's block-scaled instruction need the last.
-_PTX_VERSIONS = {"sm_89": (78, 84), "sm_90": (80,), "sm_100": (86, 88), "sm_120": (87,)}
+_PTX_VERSIONS = {
+    "sm_89": (78, 84),
+    "sm_90": (80,),
+    "sm_100": (86, 88),
+    "sm_103": (88,),
+    "sm_120": (87,),
+    "sm_121": (88,),
+}
 _PLACEHOLDER = "unnamed_entry"  # Triton's cache would return a kernel under the first name that it had
 
 
