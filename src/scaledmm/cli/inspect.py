@@ -92,6 +92,7 @@ def _of_model(arguments: argparse.Namespace) -> Report:
             "outputs": [f"{spec.name}: {spec}" for spec in signature.outputs],
             "conditions": signature.conditions(),
             "forms": manifest.forms(name),
+            "graphs": [form for form in manifest.forms(name).values() if manifest.functions[form].records],
             "command": upstream_command.command(opened, name),
         }
         for name, signature in manifest.signatures().items()
@@ -139,7 +140,8 @@ def _source_lines(report: Report) -> list[str]:
 def _model_lines(report: Report) -> list[str]:
     facts = [("target", [report["target"]]), ("needs", [" ".join(report["features"])])]
     for name, function in report["functions"].items():
-        forms = [f"{form} for {purpose}" for purpose, form in function["forms"].items() if form != name]
+        ways = dict.fromkeys(function["graphs"], ", launched as one graph")
+        forms = [f"{form} for {use}{ways.get(form, '')}" for use, form in function["forms"].items() if form != name]
         facts += [("function", [name]), ("inputs", function["inputs"]), ("outputs", function["outputs"])]
         facts += [("where", function["conditions"]), ("forms", forms)]
     facts += [

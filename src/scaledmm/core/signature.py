@@ -14,7 +14,9 @@ from scaledmm.formats.dtypes import DType
 MAIN = "main"  # the function of a program that has no name for it
 FEW_ROWS = 64  # up to this M, a GPU takes longer to read B than to multiply, and has kernels of its own
 Size = int | str  # a number, or an expression of symbols
-Purpose = Literal["any call", "few rows", "one token"]
+Purpose = Literal["any call", "few rows", "few tokens", "one token"]
+UNCHECKED: tuple[Purpose, ...] = ("few tokens", "one token")
+RECORD_INTO, SETTLE = "scaledmm_record_into", "scaledmm_settle"  # functions of a module that has a form which records
 Region = tuple[str, ...]  # the sizes that meet all of these conditions
 _UNNAMED = re.compile(r"[su]\d+")  # export's own symbols
 _ASSUMED = re.compile(r"\w+ >= [012]")  # export traces as if sizes were at least 2, yet its programs take 0 and 1
@@ -185,13 +187,15 @@ class Signature:
 class Function:
     """A public function of a module. Users call those made for any call, and the runtime picks among their forms.
 
-    A form for few rows has the GPU kernels for those. One for one token takes only dynamic sizes of 1, and checks no
-    value.
+    A form for few rows has the GPU kernels for those. One for few tokens has them too, and checks no value. Nor does
+    one for one token, which takes only dynamic sizes of 1.
     """
 
     signature: Signature
     made_for: Purpose = "any call"
     form_of: str | None = None  # the function that it is a faster copy of
+    chooses: bool = False  # whether it has one more result: the likeliest token of each row of its logits
+    records: bool = False  # whether it only records its commands, for the runtime to launch
 
 
 def contains(region: Region, values: Mapping[str, int]) -> bool:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from scaledmm import subprocesses
 from scaledmm.core.options import Options
-from scaledmm.driver.empty_allocations import allocate_at_least_a_word
+from scaledmm.driver import recordings
+from scaledmm.driver.driver_limits import keep_within_limits
 from scaledmm.driver.subnormals import keep_subnormals
 from scaledmm.errors import CompilerError, Diagnostic, Error, InputError, Origin, UnsupportedProgramError
 from scaledmm.ir.bindings import mlir
@@ -36,6 +37,9 @@ def compile_module(program: Program, options: Options, scratch: Path) -> Path:
     (scratch / _INPUT).write_text(program.text(generic=True), encoding="utf-8")
     flags = [*_FLAGS, *options.target.iree_flags, *device.compiler_flags(options)]
     flags += [f"--verify={options.verify_passes:d}"]
+    backend = options.target.backend
+    records = options.decode_entry and backend in ("cuda", "rocm")
+    flags += recordings.FLAGS if records else ()
     kinds = ("intermediates", "binaries")  # PTX counts as a binary
     dump = [f"--iree-hal-dump-executable-{kind}-to={options.dump_dir.resolve()}" for kind in kinds if options.dump_dir]
 
@@ -44,11 +48,15 @@ def compile_module(program: Program, options: Options, scratch: Path) -> Path:
         if done.returncode:
             raise _failure(program, scratch, [source, *flags, *last], done)
 
+    def for_the_driver(hal: str) -> str:
+        return keep_within_limits(recordings.record(hal, program.functions) if records else hal, backend)
+
     # Each edit needs IR that exists only after one of IREE's phases.
     phase, edit = {
         "cpu": ("executable-configurations", lambda text: keep_subnormals(text, options.target)),
-        "rocm": ("hal", allocate_at_least_a_word),
-    }.get(options.target.backend, (None, None))
+        "cuda": ("hal", for_the_driver),
+        "rocm": ("hal", for_the_driver),
+    }.get(backend, (None, None))
     if edit is None:
         run(_INPUT, "-o", _OUTPUT)
     else:

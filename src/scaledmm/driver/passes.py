@@ -26,6 +26,7 @@ from scaledmm.importer.dialect.literals import hoist_literals
 from scaledmm.importer.tosa import describe_tosa_calls
 from scaledmm.ir.program import Program
 from scaledmm.kernels.gpu.device import describe_device
+from scaledmm.lowering.alignment import align_operands
 from scaledmm.lowering.binding.kernels import bind_kernels, record_kernels
 from scaledmm.lowering.binding.lookups import tie_lookups
 from scaledmm.lowering.binding.parameters import bind_weights
@@ -40,7 +41,7 @@ from scaledmm.lowering.describing.layers import describe_layers
 from scaledmm.lowering.describing.linears import describe_linears, describe_weight_only
 from scaledmm.lowering.describing.quantised import absorb_quantisers, use_tosas_rule
 from scaledmm.lowering.describing.scale_ranges import mark_extreme_scales
-from scaledmm.lowering.entry_points import add_decode_entry, add_few_rows_entry
+from scaledmm.lowering.entry_points import add_decode_entry, add_few_rows_entry, choose_tokens
 from scaledmm.lowering.files import admit_ops
 from scaledmm.lowering.inputs import protect_inputs
 from scaledmm.lowering.loops import align_loops
@@ -108,11 +109,13 @@ STAGES = {
         Pass("add-few-rows-entry", add_few_rows_entry, "copy each function for calls with few rows"),
         Pass("add-decode-entry", add_decode_entry, "copy each function for dynamic sizes of 1"),
         Pass("bind-kernels", bind_kernels, "call a kernel for each described op"),
+        Pass("choose-tokens", choose_tokens, "find the likeliest next tokens on a GPU"),
     ),
     "iree": (
         Pass("lower-tosa", lower_tosa, "lower TOSA to linalg and arith"),
         Pass("align-loops", align_loops, "give each while loop the form that IREE takes"),
         Pass("bind-weights", bind_weights, "make weights IREE's named parameters"),
+        Pass("align-operands", align_operands, "copy what a GPU kernel would find at an odd address"),
         Pass("isolate-slices", isolate_slices, "keep slices from the fusions that fail on them"),
         Pass("isolate-totals", isolate_crossed_totals, "store a total that is read two ways"),
         Pass("vary-terms", vary_terms, "keep the terms of a reduction from being one scalar"),

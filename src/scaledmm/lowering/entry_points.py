@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 
 from scaledmm.core.options import Options
-from scaledmm.core.signature import MAIN, Function, Purpose
+from scaledmm.core.signature import MAIN, UNCHECKED, Function, Purpose
+from scaledmm.formats import dtypes
 from scaledmm.importer.dialect.entry_point import read_signatures
 from scaledmm.ir import control, dialect, tensors
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.program import Program, function_of, operands, replace
+from scaledmm.ir.program import Program, before, function_of, operands, replace
 from scaledmm.ir.torch_types import TorchTensor, from_builtin, to_builtin
 from scaledmm.ir.types import tensor
-from scaledmm.ir.values import Value
+from scaledmm.ir.values import Value, create
+from scaledmm.kernels.gpu import greedy
 from scaledmm.kernels.kernel import Inline, Rows
 from scaledmm.kernels.selection import choose
+from scaledmm.ops import registry
 from scaledmm.ops.description import Description
+from scaledmm.targets.gpu import BY_NAME
 
-_ROWS = {"any call": Rows.MANY, "few rows": Rows.FEW, "one token": Rows.ONE}
+_ROWS = {"any call": Rows.MANY, "few rows": Rows.FEW, "few tokens": Rows.FEW, "one token": Rows.ONE}
 
 
 def expected_rows(program: Program, function: str) -> Rows:
@@ -43,19 +48,47 @@ def add_decode_entry(program: Program, options: Options) -> None:
     """For a language model's next token, where every dynamic size is 1. IREE records its dispatches only once.
 
     It checks no value, since that makes the host wait for the device. Its caller has, and indices are still clamped.
+    The same goes for the form for few rows of a function with a cache, which computes the next tokens of a batch.
     """
     if not options.decode_entry:
         return
     read_signatures(program)
     forms = dict(_add_form(program, name, "one token", "decode") for name in _originals(program))
+    for name in set(map(function_of, program.operations(*(op.ir_name for op in registry.CACHED)))):
+        if name in program.functions and program.functions[name].made_for == "few rows":
+            program.functions[name] = dataclasses.replace(program.functions[name], made_for="few tokens")
+    unchecked = _unchecked(program)
     for check in program.operations("cf.assert", "util.optimization_barrier"):  # the barriers belong to checks
-        if function_of(check) in forms:
+        if function_of(check) in unchecked:
             replace(check, operands(check)[: len(check.results)])
     for form in forms.values():
         block = form.regions[0].blocks[0]
         for argument in block.arguments:
             _make_static(block, argument)
         control.set_types(form, inputs=block.arguments.types)
+
+
+def choose_tokens(program: Program, options: Options) -> None:
+    """On a GPU, those forms also give the likeliest tokens, so that greedy decoding need not download the logits."""
+    if options.target.backend not in ("cuda", "rocm"):
+        return
+    for name in _unchecked(program):
+        function, form = program.functions[name], program.definitions()[name]
+        logits, *others = function.signature.outputs
+        if others or logits.dtype is not dtypes.F32 or len(logits.shape) != 2 or not isinstance(logits.shape[1], int):
+            continue
+        end = control.terminator(form.regions[0].blocks[0])
+        with before(end):
+            tokens = greedy.likeliest(to_builtin(operands(end)[0]), BY_NAME[options.target.name])
+            type = TorchTensor(tokens.type.shape, "si32").build()
+            create("func.return", [*operands(end), from_builtin(tokens, type)])
+        end.erase()
+        control.set_types(form, results=[*control.type_of(form).results, type])
+        program.functions[name] = dataclasses.replace(function, chooses=True)
+
+
+def _unchecked(program: Program) -> list[str]:
+    return [name for name, function in program.functions.items() if function.made_for in UNCHECKED]
 
 
 def _originals(program: Program) -> list[str]:

@@ -25,11 +25,6 @@ class Boundary:
     def __init__(self, device: devices.Device, stateful: bool) -> None:
         self._device = device
         self._stateful = stateful  # then a result may be a buffer that the next call changes
-        self._token_buffers: dict[str, list[iree.HalBuffer]] = {}  # by function
-
-    def __del__(self) -> None:
-        for buffers in self._token_buffers.values():
-            self._device.drop(buffers)
 
     def take(self, value: Any, types: TensorTypes) -> Taken:
         """Checks the type. The usual case comes first, as this runs for every input of every call."""
@@ -64,19 +59,6 @@ class Boundary:
         else:
             buffer = where
         return iree.HalBufferView(buffer, shape, types.element)
-
-    def token_views(
-        self, function: str, taken: Sequence[Taken], all_types: Sequence[TensorTypes], sizes: Sequence[int]
-    ) -> list[iree.HalBufferView]:
-        """A decode step's inputs on a GPU: the same buffers for every token, filled in one go. Else none."""
-        addresses = [where for _, _, where, _ in taken if isinstance(where, int)]
-        if self._device.vendor is None or len(addresses) < len(taken):
-            return []
-        if (buffers := self._token_buffers.get(function)) is None:
-            buffers = self._token_buffers[function] = [self._device.allocate(size) for size in sizes]
-        self._device.fill(list(zip(buffers, addresses, sizes, strict=True)))
-        parts = zip(buffers, taken, all_types, strict=True)
-        return [iree.HalBufferView(buffer, shape, types.element) for buffer, (*_, shape), types in parts]
 
     def to_device(self, value: Any, types: TensorTypes) -> DeviceTensor:
         def copied(taken: Taken) -> DeviceTensor:

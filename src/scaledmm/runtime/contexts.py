@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import iree.runtime as iree
 
 from scaledmm.core import versions
+from scaledmm.core.signature import RECORD_INTO, SETTLE
 from scaledmm.errors import DeviceError, Error, InputError
 from scaledmm.runtime import devices
 from scaledmm.runtime.artifact import manifest
@@ -45,12 +46,17 @@ class Contexts:
             self._functions[name] = module.lookup_function(name) or module.lookup_function(record.form_of or name)
             if self._functions[name] is None:
                 raise InputError(f"{folder.path / manifest.MODULE} has no function {name}; {manifest.SUGGESTION}")
+        if any(record.records for record in folder.manifest.functions.values()):
+            self._functions |= {name: module.lookup_function(name) for name in (RECORD_INTO, SETTLE)}
         self._idle.append(self._new_context())
 
     def __del__(self) -> None:
         self._device.drop(self._idle)
+        self._device.release_spare_memory()
 
-    def invoke(self, inputs: Iterable[iree.HalBufferView], count: int, function: str) -> list[iree.HalBufferView]:
+    def invoke(
+        self, inputs: Iterable[iree.HalBufferView | iree.HalCommandBuffer], count: int, function: str
+    ) -> list[iree.HalBufferView]:
         """Returns the `count` results. Call it with `turn` held."""
         try:
             context = self._idle.pop()
@@ -63,7 +69,7 @@ class Contexts:
             context.invoke(self._functions[function], arguments, results)
             return [results.get_as_object(index, iree.HalBufferView) for index in range(count)]
         except devices.IREE_ERRORS as error:
-            raise self._failed(error) from None
+            raise self.failure(error) from None
         finally:
             self._idle.append(context)
 
@@ -72,9 +78,8 @@ class Contexts:
         return not isinstance(self.turn, contextlib.nullcontext) and self.turn.locked()
 
     def restart(self) -> None:
-        """Sets the module's mutable globals back to their first values."""
-        with self.turn:
-            self._device.drop(self._idle)
+        """Sets the module's mutable globals back to their first values. Call it with `turn` held."""
+        self._device.drop(self._idle)
 
     def _new_context(self) -> iree.VmContext:
         self._folder.check_not_overwritten()
@@ -86,6 +91,8 @@ class Contexts:
     def _unloadable(self, error: Exception) -> Error:
         record, reason = self._folder.manifest, devices.reason(error)
         built, running = (tools.get("iree-base-runtime") for tools in (record.versions, versions.installed()))
+        if devices.is_out_of_memory(error):
+            return DeviceError("the device has too little free memory for the model; free some, or quantise it further")
         if built != running:
             return InputError(
                 f"{self._folder.path} was compiled for IREE {built}, and the installed runtime, {running}, refuses it "
@@ -93,8 +100,10 @@ class Contexts:
             )
         return DeviceError(f"the device cannot load the model, which needs {record.target.name}: {reason}")
 
-    def _failed(self, error: Exception) -> Error:
+    def failure(self, error: Exception) -> Error:
         code, reason = devices.status(error)
+        if devices.is_out_of_memory(error):
+            return DeviceError("the device has too little free memory for this call; split the call, or free some")
         if code in ("FAILED_PRECONDITION", "INVALID_ARGUMENT", "OUT_OF_RANGE"):  # the module's own checks
             return InputError(reason)
         return DeviceError(f"the call failed on {self._folder.manifest.target.name}: {code} {reason}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import re
 import threading
 import traceback
@@ -17,11 +18,13 @@ import numpy as np
 from scaledmm.core.weights import Array
 from scaledmm.errors import DeviceError
 from scaledmm.runtime import host
+from scaledmm.runtime.artifact.safetensors import ALIGNMENT
 from scaledmm.targets.drivers import Driver
 
 _T = TypeVar("_T")
 IREE_ERRORS = (RuntimeError, ValueError, IndexError)
 _STAGING_BYTES = 16 << 20
+_ANYWHERE = contextlib.nullcontext()
 _BYTES = np.dtype(np.uint8)
 _DEVICE_LOCAL = int(iree.MemoryType.DEVICE_LOCAL)
 _HOST_LOCAL = int(iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE)
@@ -37,6 +40,8 @@ def _moving(size: int) -> Iterator[None]:
     try:
         yield
     except IREE_ERRORS as error:
+        if is_out_of_memory(error):
+            raise DeviceError(f"the device has too little free memory for {size:,} more bytes; free some") from None
         raise DeviceError(f"the device cannot hold or copy {size:,} bytes: {reason(error)}") from None
 
 
@@ -54,11 +59,17 @@ def _bound(vendor: Driver) -> Iterator[None]:
 class Device:
     """A device with memory of its own. Use it, and let go of its buffers, only inside `current()`."""
 
-    def __init__(self, handle: iree.HalDevice, vendor: Driver | None = None) -> None:
-        self.handle, self.allocator, self.vendor = handle, handle.allocator, vendor
-        self.current: Callable[[], contextlib.AbstractContextManager[None]]
-        self.current = functools.partial(_bound, vendor) if vendor else contextlib.nullcontext
+    vendor: Driver | None = None
+
+    def __init__(self, handle: iree.HalDevice) -> None:
+        self.handle, self.allocator = handle, handle.allocator
         self._staging_turn = threading.Lock()
+
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        return _ANYWHERE
+
+    def release_spare_memory(self) -> None:
+        """Frees what is kept for later calls of the same shapes."""
 
     def allocate(self, size: int) -> iree.HalBuffer:
         with _moving(size):
@@ -79,16 +90,6 @@ class Device:
                 self.copy(staging, buffer, len(part), target_offset=start)
         return buffer
 
-    def fill(self, parts: Sequence[tuple[iree.HalBuffer, int, int]]) -> None:
-        """Copies a few bytes to each buffer, given their address on the host and their number, and waits once."""
-        with self._staging_turn, _moving(sum(size for _, _, size in parts)):
-            (staging, staged), commands, start = self._staging, iree.HalCommandBuffer(self.handle), 0
-            for buffer, address, size in parts:
-                staged[start : start + size] = _EVERY_ADDRESS[address : address + size]
-                commands.copy(staging, buffer, source_offset=start, length=size)
-                start += size
-            self._execute(commands)
-
     def fetch(self, view: iree.HalBufferView, size: int, copy: bool = False) -> Array:
         """The bytes of a result, which belong to the caller. With `copy`, the module may still write to `view`."""
         data = host.aligned_empty((size,), _BYTES)
@@ -104,11 +105,10 @@ class Device:
             return
         with _moving(size):
             commands = iree.HalCommandBuffer(self.handle)
-            commands.copy(source, target, length=size, **offsets)
+            commands.copy(source, target, length=size, end=True, **offsets)
             self._execute(commands)
 
     def _execute(self, commands: iree.HalCommandBuffer) -> None:
-        commands.end()
         done = self.handle.create_semaphore(0)
         self.handle.queue_execute(commands, [], [(done, 1)])
         done.wait(1)
@@ -119,6 +119,58 @@ class Device:
         with _moving(_STAGING_BYTES):
             buffer = self.allocator.allocate_buffer(_HOST_LOCAL | _HOST_CACHED, _DEFAULT | _MAPPING, _STAGING_BYTES)
             return buffer, buffer.map().asarray((_STAGING_BYTES,), _BYTES)
+
+
+class Gpu(Device):
+    """Of CUDA or ROCm. `open_for_graphs` opens it a second time, in the mode whose command buffers are graphs."""
+
+    vendor: Driver
+
+    def __init__(self, handle: iree.HalDevice, vendor: Driver, open_for_graphs: Callable[[], iree.HalDevice]) -> None:
+        super().__init__(handle)
+        self.vendor, self._for_graphs = vendor, functools.cache(open_for_graphs)
+
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        return _bound(self.vendor)
+
+    def release_spare_memory(self) -> None:
+        with contextlib.suppress(DeviceError), self.current():
+            self.allocator.trim()
+
+    def graph_commands(self) -> iree.HalCommandBuffer:
+        """Unlike any other, it can run more than once."""
+        return iree.HalCommandBuffer(self._for_graphs())
+
+    def stage(
+        self, commands: iree.HalCommandBuffer, buffers: Sequence[iree.HalBuffer], sizes: Sequence[int], upload: bool
+    ) -> None:
+        """Adds the copies by which `run_staged` fills these buffers, or reads them."""
+        staging, _ = self._staging
+        for buffer, start, size in zip(buffers, _starts(sizes), sizes, strict=False):
+            if upload:
+                commands.copy(staging, buffer, source_offset=start, length=size)
+            else:
+                commands.copy(buffer, staging, target_offset=start, length=size)
+
+    def run_staged(
+        self, commands: iree.HalCommandBuffer, inputs: Sequence[tuple[int, int]], result_sizes: Sequence[int]
+    ) -> list[Array]:
+        """Each input is an address on the host and a size. It waits once, and returns the bytes of each result."""
+        _, staged = self._staging
+        with self._staging_turn:
+            for (address, size), start in zip(inputs, _starts([size for _, size in inputs]), strict=False):
+                staged[start : start + size] = _EVERY_ADDRESS[address : address + size]
+            self._execute(commands)
+            places = zip(_starts(result_sizes), result_sizes, strict=False)
+            return [host.aligned_copy(staged[start : start + size]) for start, size in places]
+
+
+def _starts(sizes: Sequence[int]) -> list[int]:
+    return list(itertools.accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
+
+
+def can_stage(sizes: Sequence[int]) -> bool:
+    return _starts(sizes)[-1] <= _STAGING_BYTES
 
 
 class Cpu(Device):
@@ -160,6 +212,10 @@ def status(error: Exception) -> tuple[str, str]:
     text = str(error)
     match = re.search(r"\b([A-Z]{3,}(?:_[A-Z]+)*); (.*?)(?:; (?:while invoking|\n)|\n|$)", text)
     return (match[1], match[2].rstrip("; ")) if match else ("", text.partition("\n")[0])
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return re.search("CUDA_ERROR_OUT_OF_MEMORY|hipErrorOutOfMemory", str(error)) is not None
 
 
 def reason(error: Exception) -> str:

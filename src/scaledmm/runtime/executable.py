@@ -7,7 +7,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,14 +16,18 @@ import iree.runtime as iree
 from scaledmm.core import expressions
 from scaledmm.core.signature import FEW_ROWS, Purpose, Signature, TensorSpec
 from scaledmm.errors import DeviceError, InputError
-from scaledmm.runtime import opening, resident, workers
+from scaledmm.formats import dtypes
+from scaledmm.runtime import devices, opening, replays, resident, workers
 from scaledmm.runtime.artifact.folder import Folder
 from scaledmm.runtime.artifact.manifest import Manifest
-from scaledmm.runtime.boundary import NUMPY, TORCH_GPU, Boundary, Taken
+from scaledmm.runtime.boundary import NUMPY, TORCH, TORCH_GPU, Boundary, Taken
 from scaledmm.runtime.contexts import Contexts
+from scaledmm.runtime.devices import Gpu
 from scaledmm.runtime.host import TensorTypes
+from scaledmm.runtime.replays import Replays
 
 _REMEMBERED_SHAPES = 1024
+_TOKENS = TensorTypes(TensorSpec("tokens", dtypes.I32, (None,)))
 Shape = Sequence[int]
 
 
@@ -35,7 +39,7 @@ class CallShapes:
     input_bytes: list[int]
     empty_results: list[Shape] | None  # their shapes, if the call has nothing to compute
     form: str  # of the function, for these shapes
-    token_form: str | None  # a faster one, which checks no value
+    unchecked_form: str | None  # a faster one, which checks no value
     times: workers.CallTimes = field(default_factory=workers.CallTimes)
 
 
@@ -95,6 +99,8 @@ class Executable:
                 movable = needs.backend == "cpu" and not stateful
                 with self._device.current():
                     self._contexts = Contexts(self.folder, self._device, parallel=movable and self.threads == 1)
+                self._replays = Replays(self._contexts, self._device) if isinstance(self._device, Gpu) else None
+                self._last_plan: CallShapes | None = None
                 self._compares_times = movable and self.threads > 1
                 self._process = os.getpid()
 
@@ -106,52 +112,86 @@ class Executable:
         """Gives the buffers that calls change their first values again."""
         self._state_owner = 0
         self.open()
-        self._contexts.restart()
+        with self._contexts.turn:
+            self._release_memory()
+            self._contexts.restart()
 
-    def run(self, tensors: Sequence[Any], checked: bool = False, function: str | None = None) -> list[Any]:
-        return self.call(tensors, NUMPY, checked, function)[0]
+    def _release_memory(self) -> None:
+        if self._replays:
+            self._replays.forget()
+        self._device.release_spare_memory()
+
+    def run(
+        self, tensors: Sequence[Any], checked: bool = False, function: str | None = None, greedy: bool = False
+    ) -> list[Any]:
+        return self.call(tensors, NUMPY, checked, function, greedy)[0]
 
     def call(
-        self, tensors: Sequence[Any], default_place: int = NUMPY, checked: bool = False, function: str | None = None
+        self,
+        tensors: Sequence[Any],
+        default_place: int = NUMPY,
+        checked: bool = False,
+        function: str | None = None,
+        greedy: bool = False,
     ) -> tuple[list[Any], dict[str, int]]:
         """The results, and the values of the signature's symbols. `default_place` serves a call with no inputs.
 
-        Only a caller that has `checked` the inputs' values may reach a form for one token, which does not.
+        Only a caller that has `checked` the inputs' values may reach a form for next tokens, which does not. If it is
+        `greedy` too, a GPU may answer with each row's likeliest token in place of the logits: -1 if that is not finite.
         """
         if self._process != os.getpid():
             self.open()
         if self.folder.manifest.target.backend == "cpu":  # a GPU has its own copy
             self.folder.check_not_overwritten()
         with self._device.current():
-            return self._call(self._callee(function), tensors, default_place, checked)
+            return self._call(self._callee(function), tensors, default_place, checked, greedy)
 
     def _call(
-        self, callee: _Callee, tensors: Sequence[Any], default_place: int, checked: bool
+        self, callee: _Callee, tensors: Sequence[Any], default_place: int, checked: bool, greedy: bool
     ) -> tuple[list[Any], dict[str, int]]:
         boundary = self.boundary
         taken = [boundary.take(tensor, types) for tensor, types in zip(tensors, callee.inputs, strict=True)]
         places, _, _, shapes = zip(*taken, strict=True) if taken else ((default_place,), (), (), ())
-        plan = callee.plan(shapes)
+        plan, place = callee.plan(shapes), max(places)
         if TORCH_GPU in places:
             resident.wait_for_torch(self._device)  # until its stream has written the inputs
         contexts = self._inline_contexts if plan.times.inline else self._contexts
+        form = (checked and plan.unchecked_form) or plan.form
         with contexts.turn:
             if callee.signature.stateful:
                 self._state_owner = self._process
-            views = self._invoke(contexts, callee, taken, plan, checked)
-            return boundary.deliver(views, callee.outputs, max(places), tensors), plan.symbols
+            if plan is not self._last_plan:
+                self._device.release_spare_memory()
+                self._last_plan = plan
+            try:
+                if self.folder.manifest.functions[form].records:
+                    if place <= TORCH and devices.can_stage(plan.input_bytes):
+                        return self._replay(form, callee, taken, plan, place, greedy), plan.symbols
+                    form = plan.form
+                views = self._invoke(contexts, form, callee, taken, plan)
+                return boundary.deliver(views, callee.outputs, place, tensors), plan.symbols
+            except DeviceError:
+                self._release_memory()  # it may be what the call lacked
+                raise
+
+    def _replay(
+        self, form: str, callee: _Callee, taken: list[Taken], plan: CallShapes, place: int, greedy: bool
+    ) -> list[Any]:
+        assert self._replays
+        described = zip(taken, plan.input_bytes, callee.inputs, strict=True)
+        inputs = [replays.Input(int(at), size, shape, types.element) for (_, _, at, shape), size, types in described]
+        count, chooses = len(callee.outputs), greedy and self.folder.manifest.functions[form].chooses
+        wanted, all_types = (range(count, count + 1), [_TOKENS]) if chooses else (range(count), callee.outputs)
+        results = zip(self._replays.run(form, inputs, wanted), all_types, strict=True)
+        return [(types.as_torch if place == TORCH else types.as_numpy)(*result) for result, types in results]
 
     def _invoke(
-        self, contexts: Contexts, callee: _Callee, taken: list[Taken], plan: CallShapes, checked: bool
+        self, contexts: Contexts, form: str, callee: _Callee, taken: list[Taken], plan: CallShapes
     ) -> list[iree.HalBufferView]:
         if plan.empty_results is not None:
             empty = zip(plan.empty_results, callee.outputs, strict=True)
             return [iree.HalBufferView(self._device.allocate(0), shape, types.element) for shape, types in empty]
-        views: Iterable[iree.HalBufferView] = map(self.boundary.view, taken, callee.inputs, plan.input_bytes)
-        form = plan.form
-        if checked and plan.token_form:
-            form = plan.token_form
-            views = self.boundary.token_views(form, taken, callee.inputs, plan.input_bytes) or views
+        views = map(self.boundary.view, taken, callee.inputs, plan.input_bytes)
         start = time.perf_counter()
         try:
             results = contexts.invoke(views, len(callee.outputs), form)
@@ -180,15 +220,16 @@ def _plan(
     )
     one_token = all(isinstance(size, int) or given == 1 for size, given in axes)
     idle = empty and not signature.stateful
-    few_rows = "few rows" in forms and max(map(_rows, signature.inputs, shapes), default=0) <= FEW_ROWS
+    few_rows = max(map(_rows, signature.inputs, shapes), default=0) <= FEW_ROWS
     if not (idle or signature.is_traced(symbols)):
         raise InputError(
             f"{signature.given(symbols, symbols)}, which torch.export did not trace and nothing has checked: the "
             "module may take another branch there. Pass the module to scaledmm.compile, or to scaledmm.save_program "
             "as module=. If you did, export it again with an example of this size"
         )
-    form, token_form = forms["few rows" if few_rows else "any call"], forms.get("one token") if one_token else None
-    return CallShapes(symbols, sizes, results if idle else None, form, token_form)
+    form = (few_rows and forms.get("few rows")) or forms["any call"]
+    unchecked = (one_token and forms.get("one token")) or (few_rows and forms.get("few tokens")) or None
+    return CallShapes(symbols, sizes, results if idle else None, form, unchecked)
 
 
 def _rows(spec: TensorSpec, shape: Shape) -> int:

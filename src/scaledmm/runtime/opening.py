@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import threading
 from collections.abc import Sequence
@@ -18,6 +19,9 @@ from scaledmm.targets import cpu, drivers, gpu, ptx_versions
 
 _DRIVERS = {"cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
 _DEVICE_POINTER_OFFSET = 136  # in IREE's iree_hal_cuda_buffer_t
+# With its own allocator, IREE's HIP driver allocates on a thread that ends for good at the first failure, and keeps
+# every size for ever. With this one the caller allocates, and gets the error.
+_HIP_ALLOCATOR = "caching:device_local=*;*;64"
 
 _open: dict[tuple[int, str, int | None], devices.Device] = {}
 _opening = threading.Lock()
@@ -57,19 +61,33 @@ def open_device(folder: Folder, threads: int, index: int | None = None) -> devic
         return _open[key]
 
 
-def _create(name: str, index: int | None) -> iree.HalDevice:
+def _create(name: str, index: int | None, allocators: list[str] | None = None) -> iree.HalDevice:
     driver = iree._binding.create_hal_driver(name)
-    return driver.create_default_device() if index is None else driver.create_device_by_uri(f"{name}://{index}")
+    return (
+        driver.create_default_device()
+        if index is None
+        else driver.create_device_by_uri(f"{name}://{index}", allocators)
+    )
 
 
 def _open_gpu(name: str, vendor: drivers.Driver) -> devices.Device:
     """Always by its index, because under MPI IREE's default is the GPU of the process's rank."""
     library_alias.add(vendor.libraries[-1], vendor.library_name)
     with vendor.current():
-        device = devices.Device(_create(name, vendor.index), vendor)
-        if isinstance(vendor, drivers.Cuda):  # IREE's HIP driver keeps freed memory itself
-            vendor.keep_pool_mapped(_address_in_pool(device.handle))
-    return device
+        handle = _create(name, vendor.index, None if isinstance(vendor, drivers.Cuda) else [_HIP_ALLOCATOR])
+        if isinstance(vendor, drivers.Cuda):
+            vendor.keep_pool_mapped(_address_in_pool(handle))
+    return devices.Gpu(handle, vendor, functools.partial(_open_for_graphs, name, vendor.index))
+
+
+def _open_for_graphs(name: str, index: int) -> iree.HalDevice:
+    """In this mode IREE makes a graph even of commands that run once, so the device serves only to make ours."""
+    with _opening:
+        iree.flags.parse_flags(f"--{name}_use_streams=false")
+        try:
+            return devices.immortal(_create(name, index))
+        finally:
+            iree.flags.parse_flags(f"--{name}_use_streams=true")
 
 
 def _address_in_pool(handle: iree.HalDevice) -> int:

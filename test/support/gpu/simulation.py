@@ -35,9 +35,13 @@ class Machine(simulator.Machine):
             folder = simulator.library(Path(__file__).with_name("torch_cuda.c"), "libcuda.so.1").name
             self.environment |= {"LD_LIBRARY_PATH": folder, "LD_PRELOAD": f"{folder}/libcuda.so.1"}
 
+    def between(self, start, end):
+        """The lines of the log between a script's two notes, the last time that it made them."""
+        first, last = (len(self.log) - self.log[::-1].index([note]) for note in (start, end))
+        return self.log[first : last - 1]
+
     def costs(self, start, end):
-        """What the driver did between a script's two notes."""
-        lines = self.log[self.log.index([start]) : self.log.index([end])]
+        lines = self.between(start, end)
         work = [first for first, *_ in lines if first in ("event", "launch", "upload", "download", "copy")]
         batches = [list(run) for is_end, run in itertools.groupby(work, lambda first: first == "event") if not is_end]
         return Costs(

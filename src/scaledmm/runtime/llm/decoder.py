@@ -14,7 +14,7 @@ from scaledmm.core.weights import Array
 from scaledmm.errors import InputError, needing
 from scaledmm.runtime import Model
 from scaledmm.runtime.executable import Executable
-from scaledmm.runtime.llm import settings
+from scaledmm.runtime.llm import sampling, settings
 from scaledmm.runtime.llm.continuation import Continuation, Decode
 from scaledmm.runtime.llm.generation import Generation
 from scaledmm.runtime.llm.scheduler import Scheduler
@@ -96,15 +96,22 @@ class Decoder(Scheduler):
             self.forget()
         super()._step()
 
+    def _best(self, inputs: Mapping[str, Array]) -> Array:
+        if MAIN not in self.executable.folder.manifest.functions:
+            return super()._best(inputs)
+        found = _step(self.executable, inputs, greedy=True)
+        return found if found.ndim == 1 else sampling.best(found)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         Model(self.executable).save(path)
 
 
-def _step(executable: Executable, inputs: Mapping[str, Array]) -> Array:
+def _step(executable: Executable, inputs: Mapping[str, Array], greedy: bool = False) -> Array:
     """Format 1 has one sequence, and takes the position of its first token."""
     known = {**inputs, "position": inputs["positions"][:1]}
-    logits: Array = executable.run([known[spec.name] for spec in executable.signature().inputs], checked=True)[0]
-    return logits
+    tensors = [known[spec.name] for spec in executable.signature().inputs]
+    found: Array = executable.run(tensors, checked=True, greedy=greedy)[0]
+    return found
 
 
 def _fixed_steps(executable: Executable, inputs: Mapping[str, Array]) -> Array:

@@ -42,6 +42,7 @@ int cuPointerGetAttribute(Pool **out, int attribute, char *memory) {
   return SUCCESS;
 }
 
+static int error_name(int code, const char **out) { *out = code == OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR"; return SUCCESS; }
 static int error_text(int code, const char **out) { return asprintf((char **)out, "stub error %d", code) < 0; }
 static int device_memory(char **out, size_t size) { NEEDS_CONTEXT; return allocate(out, size, DEVICE); }
 static int host_memory(char **out, size_t size, unsigned flags) { NEEDS_CONTEXT; return pin(out, size, flags); }
@@ -78,18 +79,46 @@ static int set_attribute(Function *function, int attribute, int value) {
   return value <= shared_limit ? SUCCESS : INVALID_VALUE;
 }
 
+typedef struct { Function *function; unsigned grid[3], block[3], shared; void **parameters; } KernelNode;
+
+static int prepare(Launch *out, KernelNode *node) {
+  Function *function = node->function;
+  unsigned *grid = node->grid, *block = node->block;
+  if (!grid[0] || !grid[1] || !grid[2] || grid[1] > 65535 || grid[2] > 65535) return INVALID_VALUE;
+  if (block[0] * block[1] * block[2] > 1024 || node->shared > function->shared_limit) return INVALID_VALUE;
+  *out = (Launch){function->module, function->name, {grid[0], grid[1], grid[2], block[0], block[1], block[2]}, node->shared};
+  /* Like the real driver, read as many parameters as the PTX declares, each at its declared width. */
+  void **next = node->parameters;
+  for (char *at = function->header; (at = strstr(at + 1, ".param .")); next++)
+    out->values[out->count++] = atoi(at + strlen(".param .u")) == 64 ? *(uint64_t *)*next : *(uint32_t *)*next;
+  return SUCCESS;
+}
+
 static int launch_kernel(Function *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                          unsigned bz, unsigned shared, Handle *stream, void **parameters) {
   NEEDS_CONTEXT;
   if (function->module->device != stream->device) return BROKEN(INVALID_HANDLE, "a kernel is on another device");
-  if (!gx || !gy || !gz || gy > 65535 || gz > 65535 || bx * by * bz > 1024 || shared > function->shared_limit)
-    return INVALID_VALUE;
-  /* Like the real driver, read as many parameters as the PTX declares, each at its declared width. */
-  uint64_t values[512];
-  int count = 0;
-  for (char *at = function->header; (at = strstr(at + 1, ".param .")); parameters++)
-    values[count++] = atoi(at + strlen(".param .u")) == 64 ? *(uint64_t *)*parameters : *(uint32_t *)*parameters;
-  return launch(function->module, function->name, (unsigned[]){gx, gy, gz, bx, by, bz}, shared, values, count);
+  Launch launch;
+  return prepare(&launch, &(KernelNode){function, {gx, gy, gz}, {bx, by, bz}, shared, parameters}) ?: run_launch(&launch);
+}
+
+static int add_kernel_node(Node **out, Graph *graph, Node **needs, size_t count, KernelNode *kernel) {
+  NEEDS_CONTEXT;
+  Node node = {KERNEL};
+  return prepare(&node.launch, kernel) ?: add_node(out, graph, needs, count, node);
+}
+
+typedef struct { size_t x, y, z, level; int type; char *host, *device; void *array, *reserved; size_t pitch, height; } Side;
+typedef struct { Side from, to; size_t size; } CopyNode;
+typedef struct { char *to; size_t pitch; unsigned pattern, width; size_t count; } FillNode;
+
+static int add_copy_node(Node **out, Graph *graph, Node **needs, size_t count, CopyNode *copy) {
+  char *from = (copy->from.host ?: copy->from.device) + copy->from.x;
+  return add_node(out, graph, needs, count, (Node){COPY, .to = copy->to.device + copy->to.x, from, copy->size});
+}
+
+static int add_fill_node(Node **out, Graph *graph, Node **needs, size_t count, FillNode *fill) {
+  return add_node(out, graph, needs, count, (Node){FILL, .to = fill->to, 0, fill->count * fill->width, fill->width, fill->pattern});
 }
 
 int cuGetProcAddress(const char *symbol, void **out);
@@ -99,7 +128,7 @@ static const struct { const char *name; void *function; } functions[] = {
     SAME(cuGetProcAddress), SAME(cuInit), SAME(cuDriverGetVersion), SAME(cuDeviceGetCount), SAME(cuDeviceGet),
     SAME(cuDeviceGetName), SAME(cuDeviceGetAttribute), SAME(cuDevicePrimaryCtxRetain), SAME(cuCtxSetCurrent),
     SAME(cuMemPoolSetAttribute), {"cuCtxPushCurrent", cuCtxPushCurrent_v2}, {"cuCtxPopCurrent", cuCtxPopCurrent_v2},
-    {"cuGetErrorName", error_text}, {"cuGetErrorString", error_text},
+    {"cuGetErrorName", error_name}, {"cuGetErrorString", error_text},
     {"cuStreamCreate", stream_or_event}, {"cuEventCreate", stream_or_event}, {"cuEventRecord", record_event},
     {"cuEventElapsedTime", elapsed_milliseconds}, {"cuEventSynchronize", synchronise},
     {"cuStreamSynchronize", synchronise}, {"cuLaunchHostFunc", call_back},
@@ -110,7 +139,9 @@ static const struct { const char *name; void *function; } functions[] = {
     {"cuMemcpyAsync", copy}, {"cuMemcpyHtoDAsync", copy},
     {"cuMemsetD8Async", fill8}, {"cuMemsetD16Async", fill16}, {"cuMemsetD32Async", fill32},
     {"cuModuleLoadDataEx", load_module}, {"cuModuleGetFunction", find_function}, {"cuFuncSetAttribute", set_attribute},
-    {"cuLaunchKernel", launch_kernel}, {"cuGraphCreate", unsupported},
+    {"cuLaunchKernel", launch_kernel}, {"cuGraphCreate", create_graph}, {"cuGraphAddEmptyNode", add_empty_node},
+    {"cuGraphAddKernelNode", add_kernel_node}, {"cuGraphAddMemcpyNode", add_copy_node},
+    {"cuGraphAddMemsetNode", add_fill_node}, {"cuGraphInstantiate", instantiate_graph}, {"cuGraphLaunch", launch_graph},
 };
 
 int cuGetProcAddress(const char *symbol, void **out) {

@@ -94,17 +94,49 @@ int hipModuleGetFunction(Function **out, Image *module, const char *name) {
 /* IREE asks for a kernel's LDS. The interpreter checks that against the architecture's. */
 int hipFuncGetAttribute(int *out) { *out = 0; return SUCCESS; }
 
+typedef struct { unsigned block[3]; void *extra; Function *function; unsigned grid[3]; uint64_t **parameters; unsigned lds; } KernelNode;
+
 /* IREE gives every parameter eight bytes, of which the interpreter keeps as many as the kernel declares. */
+static int prepare(Launch *out, KernelNode *node) {
+  Function *function = node->function;
+  unsigned *grid = node->grid, *block = node->block;
+  if (!grid[0] || !grid[1] || !grid[2] || (uint64_t)grid[0] * block[0] >> 32) return INVALID_CONFIGURATION;
+  if (block[0] * block[1] * block[2] > MOST_THREADS) return INVALID_CONFIGURATION;
+  *out = (Launch){function->module, function->name, {grid[0], grid[1], grid[2], block[0], block[1], block[2]}, node->lds};
+  for (; out->count < function->arguments; out->count++) out->values[out->count] = *node->parameters[out->count];
+  return SUCCESS;
+}
+
 int hipModuleLaunchKernel(Function *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                           unsigned bz, unsigned lds, Handle *stream, uint64_t **parameters) {
   if (function->module->device != stream->device) return BROKEN(INVALID_HANDLE, "a kernel is on another device");
   if (current != stream->device) return BROKEN(INVALID_DEVICE, "a kernel is launched from another device");
-  if (!gx || !gy || !gz || bx * by * bz > MOST_THREADS || (uint64_t)gx * bx >> 32) return INVALID_CONFIGURATION;
-  uint64_t values[512];
-  for (int i = 0; i < function->arguments; i++) values[i] = *parameters[i];
-  unsigned shape[] = {gx, gy, gz, bx, by, bz};
-  return launch(function->module, function->name, shape, lds, values, function->arguments);
+  Launch launch;
+  return prepare(&launch, &(KernelNode){{bx, by, bz}, 0, function, {gx, gy, gz}, parameters, lds}) ?: run_launch(&launch);
 }
+
+/* Graphs. The structures are those of ROCm 6 and 7. */
+
+typedef struct { size_t x, y, z, level; int type; char *host, *device; void *array; size_t pitch, height; } Side;
+typedef struct { Side from, to; size_t size; } CopyNode;
+typedef struct { char *to; unsigned width; size_t height, pitch; unsigned pattern; size_t count; } FillNode;
+
+int hipGraphAddKernelNode(Node **out, Graph *graph, Node **needs, size_t count, KernelNode *kernel) {
+  Node node = {KERNEL};
+  return prepare(&node.launch, kernel) ?: add_node(out, graph, needs, count, node);
+}
+
+int hipDrvGraphAddMemcpyNode(Node **out, Graph *graph, Node **needs, size_t count, CopyNode *copy) {
+  char *from = (copy->from.host ?: copy->from.device) + copy->from.x;
+  return add_node(out, graph, needs, count, (Node){COPY, .to = copy->to.device + copy->to.x, from, copy->size});
+}
+
+int hipGraphAddMemsetNode(Node **out, Graph *graph, Node **needs, size_t count, FillNode *fill) {
+  return add_node(out, graph, needs, count, (Node){FILL, .to = fill->to, 0, fill->count * fill->width, fill->width, fill->pattern});
+}
+
+SAME_AS(create_graph, hipGraphCreate) SAME_AS(add_empty_node, hipGraphAddEmptyNode)
+SAME_AS(instantiate_graph, hipGraphInstantiate) SAME_AS(launch_graph, hipGraphLaunch)
 
 /* IREE needs the rest to exist. */
 
@@ -112,11 +144,10 @@ int hipModuleLaunchKernel(Function *function, unsigned gx, unsigned gy, unsigned
 NOTHING(DeviceGetUuid) NOTHING(DevicePrimaryCtxRelease) NOTHING(DeviceEnablePeerAccess) NOTHING(GetLastError)
 NOTHING(EventDestroy) NOTHING(EventQuery) NOTHING(StreamDestroy) NOTHING(StreamWaitEvent) NOTHING(ModuleUnload)
 NOTHING(MemPoolDestroy) NOTHING(MemPoolGetAttribute) NOTHING(MemPoolTrimTo) NOTHING(MemPrefetchAsync)
+NOTHING(GraphDestroy) NOTHING(GraphExecDestroy)
 int hipDeviceCanAccessPeer(int *out) { *out = 0; return SUCCESS; }
 
 #define UNSUPPORTED(name) SAME_AS(unsupported, hip##name)
-UNSUPPORTED(GraphCreate) UNSUPPORTED(GraphDestroy) UNSUPPORTED(GraphInstantiate) UNSUPPORTED(GraphLaunch)
-UNSUPPORTED(GraphExecDestroy) UNSUPPORTED(GraphAddEmptyNode) UNSUPPORTED(GraphAddEventRecordNode)
-UNSUPPORTED(GraphAddKernelNode) UNSUPPORTED(GraphAddMemsetNode) UNSUPPORTED(FuncSetAttribute) UNSUPPORTED(LaunchKernel)
+UNSUPPORTED(GraphAddEventRecordNode) UNSUPPORTED(FuncSetAttribute) UNSUPPORTED(LaunchKernel)
 UNSUPPORTED(MallocAsync) UNSUPPORTED(Memset) UNSUPPORTED(MemsetAsync) UNSUPPORTED(ModuleGetGlobal)
 UNSUPPORTED(ModuleLoadData)

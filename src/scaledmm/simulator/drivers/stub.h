@@ -225,20 +225,26 @@ static int load_image(Image **out, const void *bytes, size_t size, int device) {
   return SUCCESS;
 }
 
-/* `shape` is the grid and then the block. Returns when the kernel has run. */
-static int launch(Image *image, const char *name, const unsigned shape[6], unsigned shared_bytes,
-                  const uint64_t *values, int count) {
+/* `shape` is the grid and then the block. */
+typedef struct { Image *image; const char *name; unsigned shape[6], shared_bytes; int count; uint64_t values[512]; } Launch;
+
+/* Returns when the kernel has run. */
+static int run_launch(const Launch *launch) {
+  Image *image = launch->image;
   struct sockaddr_un address = {AF_UNIX};
   strncpy(address.sun_path, getenv("STUB_SOCKET"), sizeof address.sun_path - 1);
   int server = socket(AF_UNIX, SOCK_STREAM, 0);
   if (connect(server, (struct sockaddr *)&address, sizeof address)) abort();
-  NOTE("launch %s %d", name, image->device);
-  dprintf(server, "%s %d %zu %zu %u", name, image->device, (size_t)(image->bytes - ARENA), image->size, shared_bytes);
-  for (int i = 0; i < 6; i++) dprintf(server, " %u", shape[i]);
-  for (int i = 0; i < count; i++) dprintf(server, " %zu", (size_t)values[i]);
+  NOTE("launch %s %d", launch->name, image->device);
+  dprintf(server, "%s %d %zu %zu", launch->name, image->device, (size_t)(image->bytes - ARENA), image->size);
+  dprintf(server, " %u", launch->shared_bytes);
+  for (int i = 0; i < 6; i++) dprintf(server, " %u", launch->shape[i]);
+  for (int i = 0; i < launch->count; i++) dprintf(server, " %zu", (size_t)launch->values[i]);
   dprintf(server, "\n");
   char done;
   int status = read(server, &done, 1) == 1 ? SUCCESS : LAUNCH_FAILED;
   close(server);
   return status;
 }
+
+#include "graphs.h"

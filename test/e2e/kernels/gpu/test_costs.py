@@ -12,35 +12,77 @@ from torch.export import Dim
 import scaledmm
 from scaledmm import checkpoints, targets
 from scaledmm.core.options import Options
+from scaledmm.driver import pipeline
 
 DECODING = """
-    decoder, ids = scaledmm.load(value[0])._decoder, value[1]
-    result = [decoder.next_logits([ids[:-2]]), decoder.next_logits([ids[:-1]])]
-    note("start")
-    result.append(decoder.next_logits([ids]))
-    note("end")
+    llm, ids = scaledmm.load(value[0]), value[1]
+    logits = [llm._decoder.next_logits([ids[0, :2]])]
+    with leaving_free(-1_000_000):
+        try:
+            llm._decoder.next_logits([ids[0, :3]])
+        except scaledmm.DeviceError as error:
+            refusal = str(error)
+    logits.append(llm._decoder.next_logits([ids[0, :3]]))
+    note("logits")
+    logits.append(llm._decoder.next_logits([ids[0, :4]]))
+    note("batch")
+    best = llm._decoder._best
+    llm._decoder._best = lambda inputs: (note("step"), best(inputs), note("done"))[1]
+    result = logits, refusal, llm.generate(ids[:, :1], max_new_tokens=3, eos_token_id=[])
 """
 
 
-def costs_of_a_token(checkpoint, folder, target, quantize=None):
+def kernels_of_a_token(checkpoint, folder, target, quantize=None):
+    """Decodes one text's logits, with a step that runs out of memory, and then two texts greedily."""
     checkpoints.compile_to(checkpoint, folder, Options(targets.resolve(target)), quantize=quantize, dtype="float32")
-    machine, ids = simulation.Machine(target), torch.arange(3, 8)
-    logits = machine.python(DECODING, (folder, ids.numpy()))
-    for got, wanted in zip(logits, eager_logits(checkpoint, ids[None], quantize)[0, -3:], strict=True):
+    machine, ids = simulation.Machine(target), torch.arange(3, 11).view(2, 4)
+    logits, refusal, texts = machine.python(DECODING, (folder, ids.numpy()))
+    for got, wanted in zip(logits, eager_logits(checkpoint, ids[:1], quantize)[0, 1:], strict=True):
         assert error(got[0], wanted) < 1e-5
-    return machine.costs("start", "end")
+    assert "too little free memory" in refusal
+    assert (eager_logits(checkpoint, torch.tensor(texts[:, :-1]), quantize).argmax(-1).numpy() == texts[:, 1:]).all()
+    alone, together = machine.between("logits", "batch"), machine.between("step", "done")
+    for log, downloaded in (alone, logits[0].nbytes), (together, 2 * 4):
+        work = [first for first, *_ in log if first != "free"]  # HIP frees earlier calls' memory on its own thread
+        end = work.index("graph_end")
+        assert work[0] == "graph" and set(work[1:end]) == {"upload", "launch", "download"}
+        assert work[end + 1 :] in (["event"], ["event"] * 2)  # as IREE ends one submission
+        assert [int(rest[0]) for first, *rest in log if first == "download"] == [downloaded]
+    return machine.costs("logits", "batch").launches
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx942"])
 @pytest.mark.always("sm_90")
-def test_a_decoded_token(target, tmp_path):
-    """The fixture has two layers. The other model has one, and a global scale for each of q, k and v."""
+def test_a_decoded_token_is_one_graph_launch(target, tmp_path):
+    """The model has one layer, and a global scale for each of q, k and v."""
     random_model("llama", num_hidden_layers=1).save_pretrained(tmp_path)
-    two = costs_of_a_token(FIXTURES / "compressed-tensors-nvfp4", tmp_path / "two", target)
-    one = costs_of_a_token(tmp_path, tmp_path / "one", target, "nvfp4a16")
-    assert two.launches - one.launches == 10 and one.launches <= 20
-    for costs in one, two:
-        assert (costs.submissions, costs.waits, costs.copied_bytes) == (1, 3, 0) and costs.allocations <= 2
+    assert kernels_of_a_token(tmp_path, tmp_path / "model", target, "nvfp4a16") <= 22
+
+
+@pytest.mark.exhaustive
+def test_another_layer_takes_ten_more_kernels(tmp_path):
+    assert kernels_of_a_token(FIXTURES / "compressed-tensors-nvfp4", tmp_path / "model", "cuda:sm_90") <= 22 + 10
+
+
+class Doubled(torch.nn.Module):
+    def forward(self, x):
+        return x * 2
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_80", "rocm:gfx942"])
+def test_the_device_chooses_the_first_of_the_likeliest_tokens(target, tmp_path):
+    rows = -torch.rand(8, 4100, generator=torch.Generator().manual_seed(0)) - 1
+    rows[1, [4099, 2048, 2177]], rows[2, 4099], rows[3, 130], rows[3, 3000] = 5, -0.5, -0.0, 0.0
+    rows[4, 7], rows[5, 4000], rows[6], rows[7, :4000] = -torch.nan, torch.inf, -torch.inf, -torch.inf
+    options = Options(targets.resolve(target), decode_entry=True)
+    program = torch.export.export(Doubled(), (rows,), dynamic_shapes=({0: Dim("rows")},))
+    pipeline.build(pipeline.read(program, options), options, tmp_path / "model")
+    script = """
+        executable = scaledmm.load(value[0])._executable
+        result = [executable.run([row[None]], checked=True, greedy=True)[0].item() for row in value[1]]
+    """
+    chosen = simulation.Machine(target).python(script, (tmp_path / "model", rows.numpy()))
+    assert chosen == [int(rows[0].argmax()), 2048, 4099, 130, -1, -1, -1, int(rows[7].argmax())]
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,11 @@ def test_the_wrong_gpu_is_named(for_hopper, found, message):
         simulation.run(for_hopper, [MODULE.inputs()], found)
 
 
+def test_the_commands_of_a_call_with_static_sizes_are_recorded_once(for_hopper):
+    """IREE then binds each call's buffers to them, with this function."""
+    assert b"hal.device.queue.execute.indirect" in (for_hopper / "module.vmfb").read_bytes()
+
+
 def test_too_little_shared_memory_is_refused_before_a_launch(for_hopper):
     with pytest.raises(scaledmm.DeviceError, match="shared memory"):
         simulation.run(for_hopper, [MODULE.inputs()], "cuda:sm_90", shared_kib=8)

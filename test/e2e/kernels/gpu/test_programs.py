@@ -109,16 +109,24 @@ def test_a_dynamic_n_and_a_dynamic_m_of_zero(target, tmp_path):
 
 
 class Slices(torch.nn.Module):
-    def forward(self, a, b, a_scale, b_scale):
-        doubled = a_scale * 2
-        return torch._scaled_mm(a[1:], b.t(), doubled[1:], b_scale, out_dtype=F32), doubled.sum()
+    """Whole rows, and then an operand and a result at odd places in flat tensors."""
+
+    def forward(self, a, b, a_scale, b_scale, flat):
+        doubled, flat = a_scale * 2, flat ^ 1
+        cut = flat[3:].view(a.dtype).view(a.shape)
+        askew = torch._scaled_mm(cut, b.t(), a_scale, b_scale, out_dtype=F32)
+        joined = torch.cat([doubled[:3, 0], askew.flatten()])
+        return torch._scaled_mm(a[1:], b.t(), doubled[1:], b_scale, out_dtype=F32), joined, doubled.sum() + flat.sum()
 
 
 def test_slices_reach_triton_as_aligned_as_it_was_promised(tmp_path):
-    call = draw("rowwise", 6, 32, 512, result=F32)
-    inputs = (call.a, call.b, *call.scale_a, *call.scale_b)
-    run = simulation.run(build(tmp_path, torch.export.export(Slices(), inputs), "h100").folder, [inputs], "cuda:sm_90")
-    assert_all_within_bound(run.results[0][:1], [replace(call, a=call.a[1:], scale_a=[call.scale_a[0][1:] * 2])])
+    call = draw("rowwise", 70, 32, 128, result=F32)
+    flat = torch.cat([torch.zeros(3, dtype=torch.uint8), call.a.view(torch.uint8).flatten() ^ 1])
+    inputs = (call.a, call.b, *call.scale_a, *call.scale_b, flat)
+    made = build(tmp_path, torch.export.export(Slices(), inputs), "h100")
+    rows, joined, _ = simulation.run(made.folder, [inputs], "cuda:sm_90").results[0]
+    expected = [replace(call, a=call.a[1:], scale_a=[call.scale_a[0][1:] * 2]), call]
+    assert_all_within_bound([rows, joined[3:].reshape(70, 32)], expected)
 
 
 @pytest.mark.parametrize(

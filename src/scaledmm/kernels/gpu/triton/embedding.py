@@ -120,8 +120,12 @@ def _alignment(type: Type) -> int:
 
 
 def _layout(inputs: int, outputs: int, integers: int) -> mlir.Attribute:
-    bindings = [f"#hal.pipeline.binding<storage_buffer{flags}>" for flags in [", ReadOnly"] * inputs + [""] * outputs]
-    return mlir.Attribute.parse(f"#hal.pipeline.layout<constants = {integers}, bindings = [{', '.join(bindings)}]>")
+    """IREE records a call's commands once only if every buffer may be bound later, which it calls Indirect."""
+    flags = ['"ReadOnly|Indirect"'] * inputs + ["Indirect"] * outputs
+    bindings = ", ".join(f"#hal.pipeline.binding<storage_buffer, {each}>" for each in flags)
+    return mlir.Attribute.parse(
+        f"#hal.pipeline.layout<constants = {integers}, bindings = [{bindings}], flags = Indirect>"
+    )
 
 
 def _code(symbol: str, kernel: Compiled, gpu: Gpu, spec: str) -> mlir.Attribute:
