@@ -1,10 +1,29 @@
 """Memory that a simulated kernel reads and writes, for all its threads at once. A stray access is a fault."""
 
+import math
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
+
+Array = np.ndarray[Any, np.dtype[Any]]
+_THREADS_AT_ONCE, _SHARED_BYTES_AT_ONCE = 1 << 15, 1 << 21
 
 
 class KernelFaultError(Exception):
     """What would crash a kernel on a GPU, or what an interpreter does not know how to run."""
+
+
+def batches(grid: tuple[int, ...], block_size: int, shared_bytes: int) -> Iterator[Array]:
+    """The numbers of a grid's blocks, as many at a time as keep an interpreter's own memory small."""
+    at_once = min(_THREADS_AT_ONCE // block_size, _SHARED_BYTES_AT_ONCE // max(shared_bytes, 1))
+    for first in range(0, math.prod(grid), at_once):
+        yield np.arange(first, min(first + at_once, math.prod(grid)))
+
+
+def windows(array: Array, size: int) -> Array:
+    """A view with a row for each run of `size` elements."""
+    return np.ndarray((len(array) - size + 1, size), array.dtype, array, strides=2 * (array.itemsize,))
 
 
 class Memory:
@@ -20,17 +39,17 @@ class Memory:
         """The `size` bytes at each address, along a new last axis. They are 0 where `active` is false."""
         offsets, chosen = self._offsets(addresses, size, active)
         if chosen is None:
-            return self._windows(size)[offsets]
+            return windows(self.data, size)[offsets]
         found = np.zeros((*chosen.shape, size), np.uint8)
         if offsets.size:
-            found[chosen] = self._windows(size)[offsets]
+            found[chosen] = windows(self.data, size)[offsets]
         return found
 
     def store(self, addresses, data, active=True):
         """`data` is shaped as `load` returns it."""
         offsets, chosen = self._offsets(addresses, data.shape[-1], active)
         if offsets.size:
-            self._windows(data.shape[-1])[offsets] = data if chosen is None else data[chosen]
+            windows(self.data, data.shape[-1])[offsets] = data if chosen is None else data[chosen]
 
     def update(self, addresses, function, operands, active=True):
         """An atomic operation: each thread in turn stores `function(old, *its operands)`. Returns the old values."""
@@ -45,9 +64,6 @@ class Memory:
 
     def check(self, addresses, size, active=True):
         self._offsets(addresses, size, active)
-
-    def _windows(self, size):
-        return np.ndarray((len(self.data) - size + 1, size), np.uint8, self.data, strides=(1, 1))
 
     def _offsets(self, addresses, size, active):
         """Of the active threads, with the mask that chose them, or None if they are all active."""
@@ -70,7 +86,7 @@ class PrivateMemories:
     """
 
     def __init__(self, count, size, name):
-        self.size, self._all = size, Memory(np.full(count * size, 0xFF, np.uint8), name=name)
+        self.size, self.name, self._all = size, name, Memory(np.full(count * size, 0xFF, np.uint8), name=name)
 
     def load(self, owners, addresses, size, active=True):
         return self._all.load(self._placed(owners, addresses, size, active), size, active)
@@ -87,7 +103,5 @@ class PrivateMemories:
         stray = ((addresses < 0) | (addresses > self.size - size)) & active
         if stray.any():
             address = int(np.broadcast_to(addresses, stray.shape)[stray].flat[0])
-            raise KernelFaultError(
-                f"a stray access of {size} bytes at {address} in {self.size} bytes of {self._all.name}"
-            )
+            raise KernelFaultError(f"a stray access of {size} bytes at {address} in {self.size} bytes of {self.name}")
         return addresses + np.asarray(owners, np.int64) * self.size

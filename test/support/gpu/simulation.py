@@ -73,10 +73,13 @@ class Run:
 
 def run(folder, calls, gpu, **settings):
     """Calls the model in `folder` with each tuple of tensors, on a `Machine` with that GPU."""
-    machine, calls = Machine(gpu, **settings), [[as_array(tensor) for tensor in call] for call in calls]
+    machine = Machine(gpu, **settings)
+    return Run(call(machine, folder, calls), max(int(size) for size, _ in machine.noted("allocate")))
+
+
+def call(machine, folder, calls):
     script = "model = scaledmm.load(value[0]); result = [model(*arguments) for arguments in value[1]]"
-    results = machine.python(script, (folder, calls))
-    return Run(results, max(int(size) for size, _ in machine.noted("allocate")))
+    return machine.python(script, (folder, [[as_array(tensor) for tensor in call] for call in calls]))
 
 
 def as_array(tensor):

@@ -53,10 +53,9 @@ def run(body):
         ("redux.sync.add.u32 %r0, %laneid, -1;", 496),
         ("setp.lt.u32 %p0, %laneid, 3; vote.sync.ballot.b32 %r0, %p0, -1;", 7),
         ("shfl.sync.up.b32 %r0, %laneid, 2, 0, -1;", 29),
-        ("st.shared.b32 [tile], 0; atom.shared.add.u32 %r0, [tile], 2;", 126),
+        ("st.shared.b32 [tile], 0; bar.sync 0; atom.shared.add.u32 %r0, [tile], 2;", 126),
         ("ld.b32 %r0, [%d0+4];", 0x07060504),
-        (f"{COPY} cp.async.wait_group 0; ld.shared.b32 %r0, [tile];", 0x13121110),
-        (f"{COPY} cp.async.wait_group 1; ld.shared.b32 %r0, [tile];", 0xFFFFFFFF),
+        (f"{COPY} cp.async.wait_group 0; bar.sync 0; ld.shared.b32 %r0, [tile];", 0x13121110),
     ],
 )
 def test_an_instruction(body, expected):
@@ -66,17 +65,14 @@ def test_an_instruction(body, expected):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("sad.u32 %r0, 1, 2, 3;", "at sad.u32 .*does not know this instruction"),
+        ("sad.u32 %r0, 1, 2, 3;", "at `sad.u32 .*does not know this instruction"),
         ("add.cc.u32 %r0, 1, 2;", "does not know this instruction"),
         ("mov.u32 %r0, %clock;", "does not know the operand %clock"),
         ("ld.global.b32 %r0, [%d0+32];", "a stray access of 4 bytes"),
         ("ld.shared.b32 %r0, [tile+16];", "a stray access .* of shared memory"),
         ("ld.global.b32 %r0, [%d0+2];", "not aligned"),
-        ("setp.lt.u32 %p0, %tid.x, 32; @%p0 bra OTHER; bar.sync 0; OTHER: bar.sync 0;", "only some of a group of 64"),
-        (
-            "mbarrier.init.shared.b64 [tile], 1; mbarrier.try_wait.parity.shared.b64 %p0, [tile], 0;",
-            "nothing completes",
-        ),
+        ("setp.lt.u32 %p0, %tid.x, 32; @%p0 bra OTHER; bar.sync 0; OTHER: bar.sync 1;", "hangs"),
+        ("setp.lt.u32 %p0, %laneid, 9; @%p0 bra OTHER; bar.warp.sync -1; OTHER: bar.sync 0;", "hangs"),
         ("tcgen05.ld.sync.aligned.32x32b.x1.b32 {%r0}, [0];", "outside its own quarter"),
     ],
 )

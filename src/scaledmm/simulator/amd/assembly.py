@@ -101,6 +101,9 @@ class Instruction:
         self.name = "v_dual" if "::" in text else _usual_name(mnemonic)
         self.unread_modifiers = set()  # a rule that leaves one unread does not know what the instruction does
 
+    def __str__(self):
+        return self.text
+
     @functools.cached_property
     def _parsed(self):
         operands, modifiers = [], {}

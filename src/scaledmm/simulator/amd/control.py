@@ -13,7 +13,7 @@ _CONDITIONS = {
 }
 
 
-@rule(r"s_(?:nop|sleep|wait\w+|delay_alu|clause|setprio|set_inst_prefetch_distance|barrier_signal)|v_nop")
+@rule(r"s_(?:nop|sleep|wait_alu|waitcnt_depctr|delay_alu|clause|setprio|set_inst_prefetch_distance)|v_nop")
 @rule(r"(?:buffer|global)_(?:gl[01]_inv|inv|invl2|wb|wbl2|wbinvl1_vol)")
 def no_effect(waves, instruction):
     pass
@@ -31,10 +31,16 @@ def end(waves, instruction):
     waves.jump(waves.next_address)
 
 
-@rule(r"s_barrier(?:_wait)?")
-def barrier(waves, instruction):
-    waves.waiting |= waves.running
-    waves.jump(waves.next_address)
+@rule(r"s_barrier(?:_(signal|wait))?")
+def barrier(waves, instruction, half):
+    """It waits for no memory operation. RDNA 4 has it in two halves."""
+    if half and instruction.text.split()[-1] not in ("-1", "0xffff"):
+        raise KernelFaultError("only the workgroup's own barrier is known")
+    if half != "wait":
+        waves.barrier.arrive(waves.running[:, 0])
+    if half != "signal":
+        waves.waiting |= waves.running
+        waves.jump(waves.next_address)
 
 
 @rule(r"s_branch|s_cbranch_(scc|vcc|exec)(0|1|z|nz)")

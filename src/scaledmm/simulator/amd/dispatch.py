@@ -5,16 +5,15 @@ import struct
 
 import numpy as np
 
-from scaledmm.simulator.amd import code_objects
+from scaledmm.simulator.amd import code_objects, counters
 from scaledmm.simulator.amd.assembly import TTMP
 from scaledmm.simulator.amd.rules import execute
 from scaledmm.simulator.amd.transfers import SCRATCH_DESCRIPTOR, AddressSpace
 from scaledmm.simulator.amd.waves import Waves
-from scaledmm.simulator.memory import KernelFaultError, Memory
+from scaledmm.simulator.memory import KernelFaultError, Memory, batches
 
 LDS_BYTES = {"gfx950": 160 << 10}  # for one workgroup, where it is not 64 KiB
 _CODE, _ARGUMENTS, _PACKET = 1 << 44, 2 << 44, 3 << 44  # addresses that no allocation has
-_LANES_AT_ONCE = 1 << 15
 _COMPATIBILITY_PROLOGUE = 256  # bytes that load the arguments where the hardware does not preload them
 _IEEE_FLOATS = 0xF0  # round to nearest, and keep subnormals
 
@@ -29,9 +28,7 @@ def launch(image, name, grid, block, dynamic_lds_bytes, values, memory):
     constants = {_CODE: kernel.code.segments, _ARGUMENTS: arguments, _PACKET: np.frombuffer(bytearray(packet), "u1")}
     space = AddressSpace(memory, [Memory(data, base=base, name="constant memory") for base, data in constants.items()])
     waves_per_group = math.ceil(math.prod(block) / kernel.metadata[".wavefront_size"])
-    at_once = _LANES_AT_ONCE // max(math.prod(block), 64)
-    for first in range(0, math.prod(grid), at_once):
-        groups = np.arange(first, min(first + at_once, math.prod(grid)))
+    for groups in batches(grid, max(math.prod(block), 64), lds_bytes):
         waves = Waves(kernel, len(groups), waves_per_group, lds_bytes, space)
         _start(waves, kernel, arguments, np.unravel_index(groups[waves.group], grid, order="F"), block)
         with np.errstate(all="ignore"):
@@ -92,22 +89,39 @@ def _start(waves, kernel, arguments, group_ids, block):
 
 
 def _run(waves, kernel):
-    """The waves that are furthest behind run first, so that waves which a branch has parted meet again."""
     while not waves.ended.all():
         if (waves.waiting | waves.ended).all():
-            waves.waiting[:] = False
-        ready = ~(waves.waiting | waves.ended)
-        address = int(waves.pc[ready].min())
-        waves.run_only(ready & (waves.pc == address))
-        meeting = int(waves.pc[ready & ~waves.running].min(initial=2**62))
+            _pass_barrier(waves, kernel)
+        address, meeting = choose(waves, ~(waves.waiting | waves.ended))
         waves.must_schedule = False
         while not waves.must_schedule:
-            instruction = kernel.code.instruction_at(address - _CODE)
+            instruction = waves.order.instruction = kernel.code.instruction_at(address - _CODE)
             address = waves.next_address = address + 4 * len(instruction.words)
             try:
+                if waves.in_flight:
+                    counters.check_registers(waves, instruction)
                 execute(waves, instruction)
-            except Exception as error:
-                error.add_note(f"at `{instruction.text}` in {kernel.metadata['.name']}")
-                raise
+                counters.count(waves, instruction)
+            except KernelFaultError as fault:
+                raise type(fault)(f"{kernel.metadata['.name']}, at `{instruction}`: {fault}") from None
             if address >= meeting and not waves.must_schedule:
                 waves.jump(address)
+
+
+def choose(waves, ready):
+    """The waves that are furthest behind run first, so that waves which a branch has parted meet again.
+
+    Returns their address, and that of the next waves.
+    """
+    address = int(waves.pc[ready].min())
+    waves.run_only(ready & (waves.pc == address))
+    return address, int(waves.pc[ready & ~waves.running].min(initial=2**62))
+
+
+def _pass_barrier(waves, kernel):
+    """Waves that have ended are not waited for."""
+    waves.barrier.open((~waves.ended).reshape(waves.order.blocks, -1).sum(1))
+    leaving = waves.barrier.leave(waves.waiting[:, 0])
+    if not leaving.any():
+        raise KernelFaultError(f"{kernel.metadata['.name']} hangs: nothing completes the wait at a barrier")
+    waves.waiting &= ~leaving[:, None]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from scaledmm.simulator.amd import counters
 from scaledmm.simulator.amd.assembly import M0, Operand
 from scaledmm.simulator.amd.numbers import wide
 from scaledmm.simulator.amd.rules import rule
@@ -31,17 +32,28 @@ class AddressSpace:
         self.device.store(addresses, data, active)
 
 
-class _Private:
-    """LDS or scratch memory, as the waves see it."""
-
-    def __init__(self, memories, owners):
-        self._memories, self._owners = memories, owners
+class _Scratch:
+    def __init__(self, waves):
+        self._waves = waves
 
     def load(self, addresses, size, active):
-        return self._memories.load(self._owners, addresses, size, active)
+        return self._waves.scratch.load(self._waves.thread, addresses, size, active)
 
     def store(self, addresses, data, active):
-        self._memories.store(self._owners, addresses, data, active)
+        self._waves.scratch.store(self._waves.thread, addresses, data, active)
+
+
+class _Lds:
+    """As an operation of this queue sees it. A wave's lanes run in step, so they count as one thread."""
+
+    def __init__(self, waves, queue=counters.LDS):
+        self._memory, self._who = waves.lds, (queue, waves.wave, 0 * waves.wave)
+
+    def load(self, addresses, size, active):
+        return self._memory.read(*self._who, np.broadcast_to(addresses, active.shape), size, active)
+
+    def store(self, addresses, data, active):
+        self._memory.write(*self._who, np.broadcast_to(addresses, active.shape), data, active)
 
 
 class _Buffer:
@@ -63,14 +75,6 @@ class _Buffer:
     def store(self, offsets, data, active):
         addresses, step, inside = self._words(offsets, data.shape[-1], active)
         self._memory.store(addresses, data.reshape(*inside.shape, step), inside)
-
-
-def _lds(waves):
-    return _Private(waves.lds, waves.group)
-
-
-def _scratch(waves):
-    return _Private(waves.scratch, waves.thread)
 
 
 def _load(waves, register, memory, addresses, kind, bits, half):
@@ -99,7 +103,9 @@ def _load_to_lds(waves, instruction, memory, addresses, bits):
     if size not in (4, 16):
         raise KernelFaultError("a load to LDS of this size is unknown")
     start = wide(waves.read(Operand("s", M0), "u32") & 0x3FFFF) + instruction.modifier("offset", 0)
-    _lds(waves).store(start + size * waves.lane, memory.load(addresses, size, waves.active), waves.active)
+    _Lds(waves, counters.LOADS).store(
+        start + size * waves.lane, memory.load(addresses, size, waves.active), waves.active
+    )
 
 
 def _sum(waves, instruction, *operands):
@@ -122,7 +128,7 @@ def flat_access(waves, instruction, segment, action, *data):
     first, second, *base = instruction.operands
     register, address = (first, second) if action == "load" else (second, first)
     addresses = _sum(waves, instruction, address, *base)
-    memory, addresses = (_scratch(waves), addresses % 2**32) if segment == "scratch" else (waves.memory, addresses)
+    memory, addresses = (_Scratch(waves), addresses % 2**32) if segment == "scratch" else (waves.memory, addresses)
     _MOVES[action](waves, register, memory, addresses, *data)
 
 
@@ -138,7 +144,7 @@ def buffer_access(waves, instruction, action, kind, bits, half):
     offsets = _sum(waves, instruction, *[lane_offset] * bool(instruction.modifier("offen"))) % 2**32
     wave_offset = waves.read(wave_offset, "u32")
     if (flags & _ADDS_THREAD_ID)[waves.running].any():
-        memory, offsets = _scratch(waves), offsets + wave_offset // waves.width
+        memory, offsets = _Scratch(waves), offsets + wave_offset // waves.width
     else:
         memory, offsets = _Buffer(waves.memory, low | (high & 0xFFFF) << 32, size), offsets + wave_offset
     if instruction.modifier("lds"):
@@ -150,7 +156,7 @@ def buffer_access(waves, instruction, action, kind, bits, half):
 @rule(rf"ds_(load|store)_{_DATA}")
 def lds_access(waves, instruction, action, *data):
     register, address = instruction.operands[:: 1 if action == "load" else -1]
-    _MOVES[action](waves, register, _lds(waves), _sum(waves, instruction, address) % 2**32, *data)
+    _MOVES[action](waves, register, _Lds(waves), _sum(waves, instruction, address) % 2**32, *data)
 
 
 @rule(r"ds_(load|store)2(st64)?_b(32|64)")
@@ -164,14 +170,14 @@ def two_lds_accesses(waves, instruction, action, strided, bits):
     start, step = wide(waves.read(address, "u32")), 4 * words * (64 if strided else 1)
     for n, register in enumerate(registers):
         addresses = (start + step * instruction.modifier(f"offset{n}", 0)) % 2**32
-        _MOVES[action](waves, register, _lds(waves), addresses, "b", bits, None)
+        _MOVES[action](waves, register, _Lds(waves), addresses, "b", bits, None)
 
 
 @rule(r"ds_load_b64_tr_b(8|16)")
 def transposing_lds_load(waves, instruction, bits):
     """The 128 bytes that a row of lanes loads are a matrix with 16 columns, and each lane gets one column."""
     register, address = instruction.operands
-    data = _lds(waves).load(_sum(waves, instruction, address) % 2**32, 8, waves.active).view(f"u{int(bits) // 8}")
+    data = _Lds(waves).load(_sum(waves, instruction, address) % 2**32, 8, waves.active).view(f"u{int(bits) // 8}")
     waves.write_bytes(register, data.reshape(len(data), 4, -1, 16).swapaxes(2, 3).reshape(data.shape))
 
 

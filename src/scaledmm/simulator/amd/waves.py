@@ -5,6 +5,10 @@ import numpy as np
 from scaledmm.simulator.amd.assembly import EXEC, Operand
 from scaledmm.simulator.formats import FORMATS
 from scaledmm.simulator.memory import PrivateMemories
+from scaledmm.simulator.races.barriers import Barrier
+from scaledmm.simulator.races.order import Order
+from scaledmm.simulator.races.registers import RegistersInFlight
+from scaledmm.simulator.races.shadow import SharedMemory
 
 TYPES = {f"{kind}{size}": np.dtype(f"{kind}{size // 8}") for kind in "uif" for size in (16, 32, 64)}
 TYPES |= {f"b{size}": TYPES[f"u{size}"] for size in (16, 32, 64)} | {"bf16": np.dtype(FORMATS["bf16"])}
@@ -26,7 +30,9 @@ class Waves:
         self.shape, self.lane = (count, self.width), np.arange(self.width)
         self.wave = np.arange(count)[:, None]
         self.group, self.thread = self.wave // waves_per_group, self.wave * self.width + self.lane
-        self.lds = PrivateMemories(groups, lds_bytes, "LDS")
+        self.order = Order(groups, waves_per_group)
+        self.barrier, self.in_flight = Barrier(self.order), RegistersInFlight(self.order)
+        self.lds = SharedMemory(self.order, lds_bytes, "LDS")
         self.scratch = PrivateMemories(count * self.width, kernel.descriptor.scratch_bytes, "scratch memory")
         self.scalars = np.full((_SCALAR_REGISTERS, count, 1), _UNWRITTEN, np.uint32)
         self.vectors = [np.full(self.shape, _UNWRITTEN, np.uint32)] * _VECTOR_REGISTERS  # replaced, never changed

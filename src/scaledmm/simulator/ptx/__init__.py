@@ -1,7 +1,7 @@
 """An interpreter of PTX, in which every thread of a grid is one element of a NumPy array.
 
-It shows that indexing, decoding, register layouts and barriers' places are right. It knows nothing of timing, races,
-or the width of a matrix unit's accumulator. An unknown instruction or a stray access is a `KernelFaultError`.
+An unknown instruction, a stray access, a race or a hang is a `KernelFaultError`. It knows nothing of speed, or of the
+width of a matrix unit's accumulator.
 
 Each module below adds a family of instructions to the table in rules.py. Quoted headings are those of NVIDIA's
 "Parallel Thread Execution ISA", and `cute/` is CUTLASS's `include/cute/`.
@@ -9,8 +9,20 @@ Each module below adds a family of instructions to the table in rules.py. Quoted
 
 import math
 
-from scaledmm.simulator.memory import KernelFaultError
-from scaledmm.simulator.ptx import floats, integers, matrix, schedule, source, tensor_memory, transfers, warps  # noqa: F401
+import numpy as np
+
+from scaledmm.simulator.memory import KernelFaultError, batches
+from scaledmm.simulator.ptx import (  # noqa: F401 (they register rules)
+    floats,
+    integers,
+    matrix,
+    mbarriers,
+    source,
+    tensor_memory,
+    transfers,
+    warps,
+)
+from scaledmm.simulator.ptx.schedule import Schedule
 from scaledmm.simulator.ptx.threads import Threads
 
 
@@ -18,4 +30,6 @@ def launch(image, name, grid, block, shared_bytes, values, memory):
     kernel = source.parse(image.decode(), name)
     if math.prod(block) != kernel.threads:
         raise KernelFaultError(f"{name} is launched with a block of {block}, for {kernel.threads} threads")
-    schedule.run(kernel, Threads(kernel, grid, block, shared_bytes, values, memory))
+    for blocks in batches(grid, kernel.threads, shared_bytes + len(kernel.images.get("shared", b""))):
+        with np.errstate(all="ignore"):
+            Schedule(Threads(kernel, grid, blocks, block, shared_bytes, values, memory)).run()

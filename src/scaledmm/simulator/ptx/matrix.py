@@ -5,8 +5,10 @@ import numpy as np
 from scaledmm.simulator import formats
 from scaledmm.simulator.memory import KernelFaultError
 from scaledmm.simulator.ptx.rules import SHARED, WARP, WARPGROUP, flag, rule
+from scaledmm.simulator.races.order import Queue, RaceError
 
 _ELEMENTS = r"(?P<a_type>f16|bf16|e4m3|e5m2|e2m1)\.(?P<b_type>f16|bf16|e4m3|e5m2|e2m1)"
+_WGMMA = Queue("wgmma.wait_group", async_proxy=True)
 K_BYTES = 32  # of each row, in every instruction here
 
 
@@ -103,29 +105,59 @@ def tile(threads, chosen, descriptor, rows, type, transposed=False):
         size, byte = 16, np.array([0, 16])
         at = start + row // 8 * stride + row % 8 * width + byte // width * leading + byte % width
     at ^= (at >> 7 & width // 16 - 1) << 4
-    data = threads.shared.load(threads.block[chosen, None, None], at, size)
+    data = threads.read_shared(np.asarray(chosen)[:, None, None], at, size)
     return formats.unpack(data.reshape(len(chosen), rows, K_BYTES), type)
 
 
-@rule(rf"wgmma\.mma_async\.sync\.aligned\.m64n(?P<n>\d+)k(?P<k>\d+)\.f32\.{_ELEMENTS}", WARPGROUP)
+class _Fences:
+    """`wgmma.fence` must come between a warpgroup's own use of registers and the next `wgmma` that takes them."""
+
+    def __init__(self, threads):
+        self.passed = np.zeros(threads.order.count, bool)  # since the last wait
+        self.results = {}  # what `wgmma` has left in each register
+
+    def check(self, threads, registers):
+        unfenced = (threads.active_warps & ~self.passed).any()
+        if unfenced and any(threads.registers.get(name) is not self.results.get(name, False) for name in registers):
+            raise RaceError("a race on its registers, for want of wgmma.fence")
+
+
+@rule(rf"wgmma\.mma_async\.sync\.aligned\.m64n(?P<n>\d+)k(?P<k>\d+)\.f32\.{_ELEMENTS}", WARPGROUP, _WGMMA)
 def _warpgroup_multiply(threads, d, a, b, keep, a_sign, b_sign, *transposes, n, k, a_type, b_type):
     """Each of the four warps has 16 rows of A and of the result, laid out as for `mma`."""
     groups, n = whole_groups(threads, WARPGROUP), int(n)
     _check_depth(k, a_type, b_type)
     leaders = np.flatnonzero(groups) * WARPGROUP
     a_transposed, b_transposed = (text == "1" for text in ("0", "0", *transposes)[-2:])
+    fences = threads.state(_Fences)
+    fences.check(threads, [*d, *a] if isinstance(a, list) else d)
     if isinstance(a, list):
+        threads.in_flight.claim(a, _WGMMA, threads.active_warps, writes=False)
         a = _a_from_registers(threads, a, a_type).reshape(len(groups), 64, -1)[groups]
     else:
         a = tile(threads, leaders, a, 64, a_type, a_transposed)
     product = np.zeros((len(groups), 64, n))
     product[groups] = multiply(a, tile(threads, leaders, b, n, b_type, b_transposed)) * int(a_sign) * int(b_sign)
     _accumulate(threads, d, product.reshape(-1, 16, n), d, threads.read(keep, "pred")[:, None])
+    fences.results |= {name: threads.registers[name] for name in d}
 
 
-@rule(r"wgmma\.(?:fence|commit_group|wait_group)\.sync\.aligned", WARPGROUP)
-def _warpgroup_order(threads, left=None):
-    """Each multiplication has ended before the next instruction."""
+@rule(r"wgmma\.fence\.sync\.aligned", WARPGROUP)
+def _warpgroup_fence(threads):
+    threads.state(_Fences).passed |= threads.active_warps
+
+
+@rule(r"wgmma\.commit_group\.sync\.aligned", WARPGROUP)
+def _warpgroup_commit(threads):
+    threads.order.commit(_WGMMA, threads.active_warps)
+
+
+@rule(r"wgmma\.wait_group\.sync\.aligned", WARPGROUP)
+def _warpgroup_wait(threads, left):
+    """A `wgmma` reads shared memory in the name of its first warp, and all four learn that it is complete."""
+    threads.order.wait(_WGMMA, threads.active_warps, int(left, 0))
+    threads.order.share(_WGMMA, threads.active_warps, threads.order.rank // 4 * 4)
+    threads.state(_Fences).passed &= ~threads.active_warps
 
 
 @rule(rf"(?P<name>ld|st)matrix\.sync\.aligned\.m8n8\.x[124]{flag('trans')}\.{SHARED}\.b16", WARP)

@@ -3,12 +3,13 @@
 import functools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scaledmm.simulator.memory import KernelFaultError
+from scaledmm.simulator.races.order import AT_ONCE, Queue
 
 # Who must reach an instruction before any of them executes it.
-THREAD, WARP, WARPGROUP, BLOCK = 1, 32, 128, 1024
+THREAD, WARP, WARPGROUP = 1, 32, 128
 INTEGER = r"(?P<type>[bus](?:16|32|64))"
 FLOAT = r"(?P<type>f64|(?:f32|f16|bf16)(?:x2)?)"
 SHARED = r"shared(?:::cta)?"
@@ -18,15 +19,22 @@ SHARED = r"shared(?:::cta)?"
 class Rule:
     pattern: str
     execute: Callable  # takes the threads, the operands, and the pattern's named groups
-    together: int
+    together: int = THREAD
+    queue: Queue = AT_ONCE  # that its accesses to shared memory and its results belong to
+    waits: bool = False  # whether it returns the threads that must stay at it
+
+    @property
+    def priority(self) -> tuple[bool, int]:
+        """Lower ones run first, so that threads which have parted meet again."""
+        return self.waits, self.together
 
 
 _RULES = []
 
 
-def rule(pattern, together=THREAD):
+def rule(pattern, together=THREAD, queue=AT_ONCE, waits=False):
     def add(execute):
-        _RULES.append(Rule(pattern, execute, together))
+        _RULES.append(Rule(pattern, execute, together, queue, waits))
         return execute
 
     return add
@@ -45,8 +53,8 @@ def find(opcode):
     """The rule, with the opcode's parts bound to it. An unknown instruction faults only if a thread executes it."""
     for each in _RULES:
         if found := re.fullmatch(each.pattern, opcode):
-            return Rule(opcode, functools.partial(each.execute, **found.groupdict()), each.together)
-    return Rule(opcode, _unknown, THREAD)
+            return replace(each, execute=functools.partial(each.execute, **found.groupdict()))
+    return Rule(opcode, _unknown)
 
 
 def _unknown(*_):

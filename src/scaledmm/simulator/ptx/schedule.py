@@ -1,57 +1,104 @@
-"""Control flow. Threads that branch apart run in turn, and meet again where they must execute together."""
+"""Control flow. Threads that branch apart run in turn, and meet again where they must execute together.
+
+Threads that an instruction holds back, at a barrier for one, try it again once no others can run.
+"""
 
 import numpy as np
 
-from scaledmm.simulator.memory import KernelFaultError
+from scaledmm.simulator.memory import Array, KernelFaultError
 from scaledmm.simulator.ptx import rules
+from scaledmm.simulator.ptx.source import Statement
+from scaledmm.simulator.ptx.threads import Threads
 
 _MOST_STEPS = 20_000_000
-_BRANCHES, _ENDS = ("bra", "bra.uni"), ("ret", "exit")
+_BRANCHES, _TABLE_BRANCHES, _ENDS = ("bra", "bra.uni"), ("brx.idx", "brx.idx.uni"), ("ret", "exit")
 
 
-def run(kernel, threads):
-    table = [rules.find(statement.opcode) for statement in kernel.statements]
-    waiting = {0: threads.active}  # the threads that are at each statement
-    with np.errstate(all="ignore"):
+class Schedule:
+    def __init__(self, threads: Threads) -> None:
+        self.threads, self.kernel = threads, threads.kernel
+        self.rules = [rules.find(statement.opcode) for statement in self.kernel.statements]
+        self.ready: dict[int, Array] = {0: threads.active}  # the threads that are at each statement
+        self.held: dict[int, Array] = {}
+
+    def run(self) -> None:
+        moved = False
         for _ in range(_MOST_STEPS):
-            if not waiting:
-                return
-            position = min(waiting, key=lambda at: (table[at].together, at))
-            statement, here = kernel.statements[position], waiting.pop(position)
+            if not self.ready:
+                if not self.held:
+                    return
+                if not moved:
+                    places = " and ".join(f"`{self.kernel.statements[at]}`" for at in sorted(self.held))
+                    raise KernelFaultError(f"{self.kernel.name} hangs: nothing completes the wait at {places}")
+                self.ready, self.held, moved = self.held, {}, False
+            position, here = self.take()
+            statement = self.threads.order.instruction = self.kernel.statements[position]
             try:
-                _step(threads, statement, table[position], position, here, waiting)
+                moved |= self._step(statement, position, here)
             except KernelFaultError as fault:
-                raise KernelFaultError(f"{kernel.name}, at {statement}: {fault}") from None
-    raise KernelFaultError(f"{kernel.name} does not end")
+                raise type(fault)(f"{self.kernel.name}, at `{statement}`: {fault}") from None
+        raise KernelFaultError(f"{self.kernel.name} does not end")
+
+    def take(self) -> tuple[int, Array]:
+        """The statement to run next, and its threads."""
+        if len(self.ready) == 1:
+            return self.ready.popitem()
+        position = min(self.ready, key=lambda at: (self.rules[at].priority, at))
+        return position, self.ready.pop(position)
+
+    def _step(self, statement: Statement, position: int, here: Array) -> bool:
+        """Returns whether any thread has got past it."""
+        threads, rule = self.threads, self.rules[position]
+        active = here & threads.read(statement.guard, "pred") if statement.guard else here
+        if statement.opcode in (*_BRANCHES, *_TABLE_BRANCHES, *_ENDS):
+            self._branch(statement, active)
+            _send(self.ready, position + 1, here & ~active)
+            return True
+        held = None
+        if rule.together > rules.THREAD and (self.ready or self.held):
+            held = self._incomplete(active, min(rule.together, threads.block_size)) & here
+            active = active & ~held
+        if count := np.count_nonzero(active):
+            threads.begin(active, count == threads.count, rule.queue)
+            if (waiting := rule.execute(threads, *statement.operands)) is not None:
+                held = waiting if held is None else held | waiting
+        if held is not None and held.any():
+            _send(self.held, position, held)
+            return _send(self.ready, position + 1, here & ~held)
+        self.ready[position + 1] = self.ready[position + 1] | here if position + 1 in self.ready else here
+        return True
+
+    def _branch(self, statement: Statement, active: Array) -> None:
+        if statement.opcode in _ENDS:
+            self.threads.ended |= active
+        elif statement.opcode in _BRANCHES:
+            _send(self.ready, self.kernel.labels[statement.operands[0]], active)
+        else:
+            index, labels = self.threads.read(statement.operands[0], "u32"), self.kernel.tables[statement.operands[1]]
+            if (index[active] >= len(labels)).any():
+                raise KernelFaultError("the index is past the end of the table")
+            for each, label in enumerate(labels):
+                _send(self.ready, self.kernel.labels[label], active & (index == each))
+
+    def _incomplete(self, active: Array, size: int) -> Array:
+        """The groups of which some threads are elsewhere. Threads that have ended are not waited for."""
+        elsewhere = np.logical_or.reduce([*self.ready.values(), *self.held.values()])
+        group = self.threads.group(size)
+        return np.isin(group, np.intersect1d(group[active], group[elsewhere]))
 
 
-def _step(threads, statement, rule, position, here, waiting):
-    active = here & threads.read(statement.guard, "pred") if statement.guard else here
-    if statement.opcode in _BRANCHES or statement.opcode in _ENDS:
-        if statement.opcode in _BRANCHES:
-            _send(waiting, threads.kernel.labels[statement.operands[0]], active)
-        _send(waiting, position + 1, here & ~active)
-        return
-    if count := np.count_nonzero(active):
-        threads.active, threads.all_active = active, count == threads.count
-        if rule.together > rules.THREAD and waiting:
-            _check_together(active, waiting.values(), min(rule.together, threads.block_size))
-        rule.execute(threads, *statement.operands)
-    waiting[position + 1] = waiting[position + 1] | here if position + 1 in waiting else here
-
-
-def _send(waiting, position, chosen):
-    if chosen.any():
-        waiting[position] = waiting.get(position, False) | chosen
-
-
-def _check_together(active, elsewhere, size):
-    """Threads that have ended are not waited for."""
-    present = active.reshape(-1, size).any(1)
-    if any((present & others.reshape(-1, size).any(1)).any() for others in elsewhere):
-        raise KernelFaultError(f"only some of a group of {size} threads reach it")
+def _send(places: dict[int, Array], position: int, chosen: Array) -> bool:
+    if not chosen.any():
+        return False
+    places[position] = places[position] | chosen if position in places else chosen
+    return True
 
 
 @rules.rule("trap")
-def _trap(threads):
+def _trap(threads: Threads) -> None:
     raise KernelFaultError("the kernel traps")
+
+
+@rules.rule(r"setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32", rules.WARPGROUP)
+def _share_registers(threads: Threads, count: str) -> None:
+    """PTX's registers have no limit."""

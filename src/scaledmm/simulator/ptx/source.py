@@ -25,7 +25,15 @@ class Statement:
     operands: list  # each a name, a number's text, an Address, or a list of names
 
     def __str__(self):
-        return f"{self.opcode} {self.operands}"
+        return f"{self.opcode} {', '.join(map(_shown, self.operands))}".strip()
+
+
+def _shown(operand):
+    if isinstance(operand, Address):
+        return f"[{operand.base}+{operand.offset}]" if operand.offset else f"[{operand.base}]"
+    if isinstance(operand, list):
+        return "{" + ", ".join(map(str, operand if len(operand) <= 4 else [operand[0], "...", operand[-1]])) + "}"
+    return str(operand)
 
 
 @dataclass
@@ -35,6 +43,7 @@ class Kernel:
     threads: int
     statements: list[Statement] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
+    tables: dict[str, list[str]] = field(default_factory=dict)  # the labels that each `brx` chooses among
     register_types: dict[str, str] = field(default_factory=dict)
     variables: dict[str, tuple[str, int]] = field(default_factory=dict)  # each one's state space and address there
     images: dict[str, bytearray] = field(default_factory=dict)  # what each state space holds at first
@@ -74,6 +83,8 @@ def _read_body(kernel, body):
             scopes.pop()
         elif token["label"]:
             kernel.labels[scopes[-1].get(token["label"], token["label"])] = len(kernel.statements)
+        elif text.startswith(".branchtargets"):
+            kernel.tables[next(reversed(kernel.labels))] = re.findall(r"[$\w]+", text)[1:]
         elif text.startswith(".reg"):
             type, names = re.fullmatch(r"\.reg\s*\.(\w+)\s+(.*)", text, re.DOTALL).groups()
             for name, count in re.findall(r"([%$\w]+)(?:<(\d+)>)?", names):

@@ -7,17 +7,39 @@ import numpy as np
 
 from scaledmm.simulator import formats
 from scaledmm.simulator.memory import KernelFaultError
-from scaledmm.simulator.ptx import matrix, warps
+from scaledmm.simulator.ptx import matrix, mbarriers
 from scaledmm.simulator.ptx.rules import SHARED, WARP, one_of, rule
+from scaledmm.simulator.races.order import Queue
+from scaledmm.simulator.races.shadow import Shadow
 
 _LANES, _COLUMNS = 128, 512
 _ONE_BLOCK = r"cta_group::1"
+_RUN = 16  # lanes that every instruction here touches together
+# Tensor memory needs no proxy fence, so all three count as that proxy's.
+UNIT = Queue("tcgen05.commit and a wait for its mbarrier", in_order=True, async_proxy=True)
+_LOADS, _STORES = (Queue(f"tcgen05.wait::{name}", async_proxy=True) for name in ("ld", "st"))
 
 
 class _TensorMemory:
     def __init__(self, threads):
         self.words = np.full((threads.blocks, _LANES, _COLUMNS), 0xFFFFFFFF, np.uint32)
         self.allocated = np.zeros((threads.blocks, _COLUMNS + 1), bool)
+        self._threads, self._shadow = threads, Shadow(threads.order, _LANES // _RUN * _COLUMNS, "tensor memory")
+
+    def read(self, issuers, lanes, columns):
+        """The three broadcast together."""
+        return self.words[self._touched(self._shadow.read, issuers, lanes, columns)]
+
+    def write(self, issuers, lanes, columns, words):
+        self.words[self._touched(self._shadow.write, issuers, lanes, columns)] = words
+
+    def _touched(self, access, issuers, lanes, columns):
+        threads = self._threads
+        places = self.checked(threads.block[issuers], lanes, columns)
+        warps, lanes, columns = np.broadcast_arrays(threads.grid_warp[issuers], lanes, columns)
+        first = lanes % _RUN == 0
+        access(threads.queue, warps[first], 0 * warps[first], lanes[first] // _RUN * _COLUMNS + columns[first], 1)
+        return places
 
     def checked(self, blocks, lanes, columns):
         if (lanes >= _LANES).any() or not self.allocated[blocks, np.minimum(columns, _COLUMNS)].all():
@@ -44,19 +66,26 @@ def _allocate(threads, address, count):
 def _free(threads, address, count):
     memory, first = threads.state(_TensorMemory), _first_lanes(threads)[:, None]
     columns = threads.read(address, "s32")[first] + np.arange(int(count, 0))
-    memory.checked(threads.block[first], np.array(0), columns)
+    memory.write(first[..., None], np.arange(0, _LANES, _RUN), columns[..., None], 0xFFFFFFFF)
     memory.allocated[threads.block[first], columns] = False
 
 
-@rule(rf"tcgen05\.(?:relinquish_alloc_permit\.{_ONE_BLOCK}|wait::ld|wait::st)\.sync\.aligned", WARP)
+@rule(rf"tcgen05\.relinquish_alloc_permit\.{_ONE_BLOCK}\.sync\.aligned", WARP)
 @rule(r"tcgen05\.fence::(?:before|after)_thread_sync")
-def _order(threads):
-    """Each instruction has ended before the next."""
+def _no_effect(threads):
+    """The fences only keep the assembler from moving instructions across a barrier."""
+
+
+@rule(r"tcgen05\.wait::(?P<name>ld|st)\.sync\.aligned", WARP)
+def _wait(threads, *, name):
+    queue = _LOADS if name == "ld" else _STORES
+    threads.order.commit(queue, threads.active_warps)
+    threads.order.wait(queue, threads.active_warps)
 
 
 @rule(rf"tcgen05\.commit\.{_ONE_BLOCK}\.mbarrier::arrive::one\.shared::cluster\.b64")
 def _commit(threads, address):
-    warps.arrive(threads, address)
+    mbarriers.arrive(threads, address, after=UNIT)
 
 
 # The lane and the column of register r of thread t. "Matrix fragments for shape ..." under "tcgen05 Memory Layout";
@@ -67,7 +96,8 @@ _SHAPES = {
 }
 
 
-@rule(rf"tcgen05\.(?P<name>ld|st)\.sync\.aligned\.{one_of('shape', _SHAPES)}\.x\d+\.b32", WARP)
+@rule(rf"tcgen05\.(?P<name>ld)\.sync\.aligned\.{one_of('shape', _SHAPES)}\.x\d+\.b32", WARP, _LOADS)
+@rule(rf"tcgen05\.(?P<name>st)\.sync\.aligned\.{one_of('shape', _SHAPES)}\.x\d+\.b32", WARP, _STORES)
 def _move(threads, *operands, name, shape):
     memory, chosen = threads.state(_TensorMemory), np.flatnonzero(threads.active)[:, None]
     matrix.whole_groups(threads, WARP)
@@ -76,12 +106,12 @@ def _move(threads, *operands, name, shape):
     lane, column = _SHAPES[shape](threads.lane[chosen], np.arange(len(registers)), int(offset[0], 0) if offset else 0)
     if ((first_lane + lane) // WARP != threads.warp[chosen] % 4).any():
         raise KernelFaultError("a warp reaches outside its own quarter of the lanes")
-    places = memory.checked(threads.block[chosen], first_lane + lane, first_column + column)
+    places = chosen, first_lane + lane, first_column + column
     if name == "st":
-        memory.words[places] = threads.words(registers)[threads.active]
+        memory.write(*places, threads.words(registers)[threads.active])
     else:
         words = np.zeros((threads.count, len(registers)), "u4")
-        words[threads.active] = memory.words[places]
+        words[threads.active] = memory.read(*places)
         threads.write_words(registers, words)
 
 
@@ -92,12 +122,14 @@ _KINDS |= {"mxf4": _FOUR_BITS, "mxf4nvf4": _FOUR_BITS}
 _UNKNOWN_FIELDS = 1 << 31 | 3 << 13 | 0xF  # a longer K, negation, saturation and sparsity
 
 
-@rule(rf"tcgen05\.mma\.{_ONE_BLOCK}\.kind::{one_of('kind', _KINDS)}(?:\.block_scale\.block(?P<block>16|32))?")
+@rule(
+    rf"tcgen05\.mma\.{_ONE_BLOCK}\.kind::{one_of('kind', _KINDS)}(?:\.block_scale\.block(?P<block>16|32))?", queue=UNIT
+)
 def _multiply(threads, d, a, b, descriptor, *rest, kind, block):
     """One thread starts it. "Instruction descriptor"; `InstrDescriptor` in cute/arch/mma_sm100_desc.hpp."""
     memory, (*scales, keep) = threads.state(_TensorMemory), rest
     for thread in np.flatnonzero(threads.active):
-        bits, owner = int(threads.read(descriptor, "u32")[thread]), threads.block[thread]
+        bits = int(threads.read(descriptor, "u32")[thread])
         m, n, types = (
             (bits >> 24 & 31) << 4,
             (bits >> 17 & 63) << 3,
@@ -107,9 +139,9 @@ def _multiply(threads, d, a, b, descriptor, *rest, kind, block):
         if not known or None in types or bits & _UNKNOWN_FIELDS or not (isinstance(a, str) or kind == "f16"):
             raise KernelFaultError(f"the interpreter does not know the instruction descriptor {bits:#x}")
 
-        def places(address, lanes, columns, thread=thread, owner=owner):
+        def places(address, lanes, columns, thread=thread):
             lane, column = divmod(threads.address(address, "shared")[thread], 1 << 16)
-            return memory.checked(owner, lane + lanes, column + columns)
+            return thread, lane + lanes, column + columns
 
         # Each quarter of the lanes works on a quarter of the rows ("Data Path Layout Organization", D and F).
         quarter, row, column = np.arange(4)[:, None], np.arange(m // 4), np.arange(n)
@@ -118,19 +150,19 @@ def _multiply(threads, d, a, b, descriptor, *rest, kind, block):
         else:
             # In tensor memory, a row of A lies in its result's lane, two values a column ("Packing formats of elements
             # in Tensor and Shared memory"; `tmem_frg` in cute/atom/mma_traits_sm100.hpp).
-            words = memory.words[places(a, (WARP * quarter + row)[..., None], np.arange(matrix.K_BYTES // 4))]
+            words = memory.read(*places(a, (WARP * quarter + row)[..., None], np.arange(matrix.K_BYTES // 4)))
             left = formats.unpack(words.view("u1"), types[0])
         right = matrix.tile(threads, [thread], b, n, types[1], bits >> 16 & 1)
         if block:
             # Row i's scales are bytes of the word at lane i % 32 and column i // 32, and each quarter reads its own
             # copy ("Scale Factor A ID" and "B ID"; `tmem_sf_frg` in cute/atom/mma_traits_sm100.hpp).
             count, type = 8 * matrix.K_BYTES // formats.bits(types[0]) // int(block), ("e4m3", "e8m0")[bits >> 23 & 1]
-            a_words = memory.words[places(scales[0], WARP * quarter + row, quarter)]
-            b_words = memory.words[places(scales[1], WARP * quarter + column % WARP, column // WARP)]
+            a_words = memory.read(*places(scales[0], WARP * quarter + row, quarter))
+            b_words = memory.read(*places(scales[1], WARP * quarter + column % WARP, column // WARP))
             left = matrix.scaled(left, a_words[..., None].view("u1")[..., bits >> 29 & 3 :][..., :count], type)
             right = matrix.scaled(right, b_words[..., None].view("u1")[..., bits >> 4 & 3 :][..., :count], type)
         results = places(d, (WARP * quarter + row)[..., None], column)
         total = matrix.multiply(left, right) + (
-            memory.words[results].view("f4") if threads.read(keep, "pred")[thread] else 0
+            memory.read(*results).view("f4") if threads.read(keep, "pred")[thread] else 0
         )
-        memory.words[results] = total.astype("f4").view("u4")
+        memory.write(*results, total.astype("f4").view("u4"))

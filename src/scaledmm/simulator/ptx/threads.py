@@ -1,4 +1,4 @@
-"""The registers and the memories of all the threads of a grid."""
+"""The registers and the memories of the threads of some of a grid's blocks."""
 
 import math
 
@@ -6,6 +6,9 @@ import numpy as np
 
 from scaledmm.simulator.memory import KernelFaultError, Memory, PrivateMemories
 from scaledmm.simulator.ptx.rules import WARP
+from scaledmm.simulator.races.order import AT_ONCE, Order
+from scaledmm.simulator.races.registers import RegistersInFlight
+from scaledmm.simulator.races.shadow import WHOLE_WARP, SharedMemory
 
 # Where each state space lies among generic addresses. Global memory is everywhere else.
 WINDOWS, _WINDOW_SIZE = {"shared": 1 << 60, "local": 2 << 60, "const": 3 << 60, "global": 0}, 1 << 60
@@ -24,27 +27,59 @@ _DTYPES = {type: dtype_of(type) for type in (*_TYPES, "pred", "f16", "bf16", "f3
 
 
 class Threads:
-    def __init__(self, kernel, grid, block, shared_bytes, values, memory):
-        self.kernel, self.block_size, self.blocks = kernel, math.prod(block), math.prod(grid)
+    def __init__(self, kernel, grid, blocks, block, shared_bytes, values, memory):
+        self.kernel, self.block_size, self.blocks = kernel, math.prod(block), len(blocks)
         self.count = self.blocks * self.block_size
         self.index = np.arange(self.count)
         self.block, thread = np.divmod(self.index, self.block_size)
         self.lane, self.warp = thread % WARP, thread // WARP
+        self.order = Order(self.blocks, math.ceil(self.block_size / WARP))
+        self.grid_warp = self.block * self.order.warps_per_block + self.warp  # as `order` numbers them
+        self.in_flight, self.ended = RegistersInFlight(self.order), np.zeros(self.count, bool)
         self.arguments = dict(zip(kernel.parameters, values, strict=True))
         self.registers = {"%laneid": self.lane, "%warpid": self.warp}
-        for name, index, sizes in (("tid", thread, block), ("ctaid", self.block, grid)):
+        for name, index, sizes in (("tid", thread, block), ("ctaid", blocks[self.block], grid)):
             for axis, size in zip("xyz", sizes, strict=True):
                 index, self.registers[f"%{name}.{axis}"] = np.divmod(index, size)
                 self.registers[f"%n{name}.{axis}"] = np.full(self.count, size)
         sizes = {space: len(kernel.images.get(space, b"")) for space in ("shared", "local")}
-        self.shared = PrivateMemories(self.blocks, sizes["shared"] + shared_bytes, "shared memory")
+        self.shared = SharedMemory(self.order, sizes["shared"] + shared_bytes, "shared memory")
         local = PrivateMemories(self.count, sizes["local"], "local memory")
         constants = Memory(np.array(kernel.images.get("const", []), np.uint8), name="constant memory")
         # Each memory, with the arguments that say whose copy is meant.
         self._spaces = {"global": (memory,), "const": (constants,)}
-        self._spaces |= {"shared": (self.shared, self.block), "local": (local, self.index)}
-        self.active, self.all_active = np.ones(self.count, bool), True
+        self._spaces |= {"shared": (_Shared(self),), "local": (local, self.index)}
         self._states = {}
+        self.begin(np.ones(self.count, bool), True, AT_ONCE)
+
+    def begin(self, active, all_active, queue):
+        """An instruction."""
+        self.active, self.all_active, self.queue, self._active_warps = active, all_active, queue, None
+
+    @property
+    def active_warps(self):
+        if self._active_warps is None:
+            self._active_warps = self.warps_of(self.active)
+        return self._active_warps
+
+    def warps_of(self, chosen):
+        """A mask of the warps that have any of the chosen threads."""
+        warps = np.zeros(self.order.count, bool)
+        warps[self.grid_warp[chosen]] = True
+        return warps
+
+    def group(self, size):
+        """The number of each thread's warp or warpgroup."""
+        return self.grid_warp - self.warp % math.ceil(size / WARP)
+
+    def read_shared(self, issuers, addresses, size):
+        """For an operation that these threads start for a whole tile. They broadcast against the addresses."""
+        return self.shared.read(
+            self.queue, self.grid_warp[issuers], np.array(WHOLE_WARP), addresses, size, np.array(True)
+        )
+
+    def write_shared(self, issuers, addresses, data):
+        self.shared.write(self.queue, self.grid_warp[issuers], np.array(WHOLE_WARP), addresses, data, np.array(True))
 
     def state(self, kind):
         """The one `kind(self)` of this launch, in which a family of instructions keeps what only it knows."""
@@ -53,6 +88,8 @@ class Threads:
         return self._states[kind]
 
     def read(self, operand, type):
+        if operand in self.in_flight:
+            self.in_flight.check(operand, self.active_warps, False, self.queue)
         bits, dtype = self.registers.get(operand), _DTYPES[type]
         if bits is None:
             if operand.startswith("!"):
@@ -77,6 +114,8 @@ class Threads:
         """A narrower value is extended by its own sign, as loads and conversions do."""
         if register == "_":
             return
+        if register in self.in_flight:
+            self.in_flight.check(register, self.active_warps, True, self.queue)
         type = self.kernel.register_types[register]
         values = values.astype(_DTYPES[type], copy=False)
         self.registers[register] = (
@@ -90,6 +129,8 @@ class Threads:
     def write_words(self, registers, words):
         for register, column in zip(vector(registers), words.T, strict=True):
             self.write(register, column)
+        if self.queue is not AT_ONCE:
+            self.in_flight.claim(vector(registers), self.queue, self.active_warps)
 
     def address(self, operand, space):
         type = "u32" if space in ("shared", "local") else "s64"
@@ -122,6 +163,26 @@ class Threads:
         if sum(map(np.count_nonzero, masks.values())) != np.count_nonzero(active):
             raise KernelFaultError(f"a stray access, outside {space} memory")
         return [(self._spaces[name], offsets, mask) for name, mask in masks.items() if mask.any()]
+
+
+class _Shared:
+    """Shared memory, as each thread of the current instruction sees it."""
+
+    def __init__(self, threads):
+        self._threads = threads
+
+    def load(self, addresses, size, active):
+        threads = self._threads
+        return threads.shared.read(threads.queue, threads.grid_warp, threads.lane, addresses, size, active)
+
+    def store(self, addresses, data, active):
+        threads = self._threads
+        threads.shared.write(threads.queue, threads.grid_warp, threads.lane, addresses, data, active)
+
+    def update(self, addresses, function, operands, active):
+        """Atomics do not race with each other, so each counts as a read."""
+        self.load(addresses, operands[0].itemsize, active)
+        return self._threads.shared.update(self._threads.block, addresses, function, operands, active)
 
 
 def vector(operand):

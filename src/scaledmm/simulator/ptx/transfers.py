@@ -4,9 +4,12 @@ import numpy as np
 
 from scaledmm.simulator.memory import KernelFaultError
 from scaledmm.simulator.ptx.integers import LOGIC
-from scaledmm.simulator.ptx.rules import SHARED, one_of, rule
+from scaledmm.simulator.ptx.rules import SHARED, flag, one_of, rule
 from scaledmm.simulator.ptx.threads import WINDOWS, dtype_of, vector
+from scaledmm.simulator.races.order import Queue
 
+COPIES = Queue("cp.async.wait_group")
+BULK_STORES = Queue("cp.async.bulk.wait_group", async_proxy=True)  # from shared memory to global
 _TYPE = r"(?P<type>[bus](?:8|16|32|64)|f32|f64)"
 _SPACE = r"(?:\.(?P<space>global|shared|local|const)(?:::cta)?)?"
 # One thread runs at a time and nothing is cached, so orderings and hints change nothing.
@@ -57,43 +60,36 @@ def _atomic(threads, *operands, space, name, type):
     threads.write(result, old.view(dtype_of(type)))
 
 
-class _Copies:
-    """A copy lands only when its thread waits for its group. Until then, its target holds NaNs."""
-
-    def __init__(self, threads):
-        self.committed = np.zeros(threads.count, int)
-        self.pending = []  # each copy's group in each thread, the threads that have not waited, its target, its bytes
-
-
-@rule(rf"cp\.async\.c[ag]\.{SHARED}\.global(?:\.L2::\d+B)?")
+@rule(rf"cp\.async\.c[ag]\.{SHARED}\.global(?:\.L2::\d+B)?", queue=COPIES)
 def _copy(threads, target, source, size, present=None):
-    copies, size = threads.state(_Copies), int(size, 0)
-    present = threads.read(present or str(size), "u32")
+    present, size = threads.read(present or size, "u32"), int(size, 0)
     if not np.isin(present[threads.active], (0, size)).all():
         raise KernelFaultError("the interpreter does not know copies that are filled in part")
     data = threads.load("global", threads.address(source, "global"), size, threads.active & (present > 0))
-    target = threads.address(target, "shared")
-    threads.store("shared", target, np.full_like(data, 0xFF), threads.active)
-    copies.pending.append((copies.committed, threads.active.copy(), target, data))
+    threads.store("shared", threads.address(target, "shared"), data, threads.active)
 
 
-@rule(r"cp\.async\.commit_group")
-def _commit_copies(threads):
-    copies = threads.state(_Copies)
-    copies.committed = copies.committed + threads.active
+@rule(rf"cp\.async{flag('bulk')}\.commit_group")
+def _commit_copies(threads, *, bulk):
+    threads.order.commit(BULK_STORES if bulk else COPIES, threads.active_warps)
 
 
-@rule(r"cp\.async\.wait_(?:group|all)")
-def _wait_for_copies(threads, left="-1"):
-    copies = threads.state(_Copies)
-    for group, outstanding, target, data in copies.pending:
-        landing = outstanding & threads.active & (group < copies.committed - int(left, 0))
-        if landing.any():
-            threads.store("shared", target, data, landing)
-            outstanding &= ~landing
-    copies.pending = [copy for copy in copies.pending if copy[1].any()]
+@rule(rf"cp\.async{flag('bulk')}\.wait_group(?:\.read)?")
+def _wait_for_copies(threads, left, *, bulk):
+    threads.order.wait(BULK_STORES if bulk else COPIES, threads.active_warps, int(left, 0))
 
 
-@rule(rf"fence\.proxy\.async(?:\.{SHARED})?|fence\.(?:sc|acq_rel)\.(?:cta|gpu|sys)|membar\.(?:cta|gl|sys)")
+@rule(r"cp\.async\.wait_all")
+def _wait_for_all_copies(threads):
+    threads.order.commit(COPIES, threads.active_warps)
+    threads.order.wait(COPIES, threads.active_warps)
+
+
+@rule(rf"fence\.proxy\.async(?:\.{SHARED})?")
+def _proxy_fence(threads):
+    threads.order.fence_proxy(threads.active_warps)
+
+
+@rule(r"fence\.(?:sc|acq_rel)\.(?:cta|gpu|sys)|membar\.(?:cta|gl|sys)")
 def _fence(threads):
-    """Every write is visible at once."""
+    """Races on global memory are not checked."""

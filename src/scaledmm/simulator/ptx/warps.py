@@ -2,15 +2,34 @@
 
 import numpy as np
 
-from scaledmm.simulator.memory import KernelFaultError
 from scaledmm.simulator.ptx.integers import LOGIC
-from scaledmm.simulator.ptx.rules import BLOCK, SHARED, WARP, one_of, rule
+from scaledmm.simulator.ptx.rules import WARP, one_of, rule
+from scaledmm.simulator.races.barriers import Barrier
 
 
-@rule(r"(?:bar|barrier)(?:\.cta)?\.sync(?:\.aligned)?", BLOCK)
+class _Barriers(dict):
+    """A block's sixteen, by number."""
+
+    def __init__(self, threads):
+        self._order = threads.order
+
+    def __missing__(self, number):
+        return self.setdefault(number, Barrier(self._order))
+
+
+@rule(r"(?:bar|barrier)(?:\.cta)?\.(?P<action>sync|arrive)(?:\.aligned)?", WARP, waits=True)
+def _barrier(threads, number, count=None, *, action):
+    """With no count of threads, it waits for all that have not ended."""
+    barrier, warps = threads.state(_Barriers)[int(number, 0)], threads.active_warps
+    barrier.arrive(warps & ~barrier.expected, will_wait=action == "sync")
+    live = threads.warps_of(~threads.ended).reshape(threads.blocks, -1).sum(1)
+    barrier.open(int(count, 0) // WARP if count else live)
+    return threads.active & (warps & ~barrier.leave(warps))[threads.grid_warp] if action == "sync" else None
+
+
 @rule(r"bar\.warp\.sync", WARP)
-def _barrier(threads, name):
-    """The schedule has already waited for the others."""
+def _warp_barrier(threads, members):
+    threads.order.acquire(threads.active_warps, threads.order.released())
 
 
 @rule(r"shfl\.sync\.(?P<mode>bfly|idx|down|up)\.b32", WARP)
@@ -58,48 +77,3 @@ def _elect(threads, results, members):
     leader = _over_members(threads, np.minimum, threads.lane, members)
     for result, value in zip(results.split("|"), (leader, leader == threads.lane), strict=True):
         threads.write(result, value)
-
-
-class Barriers(dict):
-    """The mbarrier objects, by block and address: the arrivals that a phase needs, and all arrivals so far."""
-
-    def __init__(self, threads):
-        self._threads = threads
-
-    def keys_of(self, address):
-        """Of each active thread."""
-        threads, addresses = self._threads, self._threads.address(address, "shared")
-        threads.load("shared", addresses, 8, threads.active)
-        return list(zip(threads.block[threads.active].tolist(), addresses[threads.active].tolist(), strict=True))
-
-    def __missing__(self, key):
-        raise KernelFaultError("the mbarrier is not initialised")
-
-
-@rule(rf"mbarrier\.init\.{SHARED}\.b64")
-def _initialise(threads, address, count):
-    barriers = threads.state(Barriers)
-    barriers.update({key: [int(count, 0), 0] for key in barriers.keys_of(address)})
-
-
-@rule(rf"mbarrier\.inval\.{SHARED}\.b64")
-def _invalidate(threads, address):
-    barriers = threads.state(Barriers)
-    for key in barriers.keys_of(address):
-        barriers.pop(key, None)
-
-
-def arrive(threads, address):
-    barriers = threads.state(Barriers)
-    for key in barriers.keys_of(address):
-        barriers[key][1] += 1
-
-
-@rule(rf"mbarrier\.try_wait\.parity\.{SHARED}\.b64", BLOCK)
-def _wait(threads, result, address, parity):
-    """Every thread that can do other work has done it by now, so a phase that is not complete never will be."""
-    barriers = threads.state(Barriers)
-    phases = np.array([arrived // needed for needed, arrived in map(barriers.__getitem__, barriers.keys_of(address))])
-    if (phases % 2 == threads.read(parity, "u32")[threads.active] % 2).any():
-        raise KernelFaultError("it waits for a phase that nothing completes")
-    threads.write(result, np.ones(threads.count, bool))
