@@ -6,6 +6,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from scaledmm.core.garbage import full_collections_deferred
 from scaledmm.errors import CompilerError, DeviceError, Error, InputError, InvalidProgramError, UnsupportedProgramError
 
 if TYPE_CHECKING:
@@ -65,7 +66,8 @@ def __getattr__(name: str) -> Any:
 
 def _module(name: str, needed_for: str) -> ModuleType:
     try:
-        return importlib.import_module(f"scaledmm.{name}")
+        with full_collections_deferred():
+            return importlib.import_module(f"scaledmm.{name}")
     except ModuleNotFoundError as error:
         suggestion = "this install can only load and run models; install scaledmm with its dependencies"
         raise ModuleNotFoundError(f"scaledmm.{needed_for} needs {error.name}: {suggestion}", name=error.name) from error

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 
 from scaledmm import runtime, targets, verifiers
 from scaledmm.core.options import Options
+from scaledmm.core.progress import compile_stage
 from scaledmm.driver import inspection, pipeline
 from scaledmm.errors import InputError
 from scaledmm.importer import frozen
@@ -53,9 +54,10 @@ def compile(
     index = targets.device_index(device)
     options = Options(targets.resolve(target, index, tuning), kernels, v1_scales)
     given = args, kwargs, dynamic_shapes
-    source = _functions(program, *given) if isinstance(program, Mapping) else as_source(program, *given)
-    traced = pipeline.trace(source, options, program) if isinstance(program, torch.nn.Module) else source
-    executable = pipeline.compile_executable(traced, options, threads, index)
+    with compile_stage("tracing"):
+        source = _functions(program, *given) if isinstance(program, Mapping) else as_source(program, *given)
+        module = program if isinstance(program, torch.nn.Module) else None
+        executable = pipeline.compile_executable(source, options, threads, index, module)
     pipeline.warn_if_unquantised(executable.folder.manifest.calls)
     return LanguageModel(executable) if settings.is_language_model(executable.folder) else runtime.Model(executable)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 import shutil
@@ -9,10 +10,17 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, Future
+from contextvars import ContextVar
 from pathlib import Path
+from typing import TypeVar
 
 Finished = subprocess.CompletedProcess[str]
+_Result = TypeVar("_Result")
+_IS_CANCELLED = ContextVar[Callable[[], bool]]("is_cancelled", default=lambda: False)
+_POLL_SECONDS = 0.1
 
 # Asks Linux to kill this process when its parent ends, and then becomes the command. `preexec_fn` would do the same
 # by a fork, which is unsafe beside threads, and can fail beside a large model.
@@ -33,10 +41,47 @@ def run(
     The child ends with this process, even if that is killed.
     """
     tied = [sys.executable, "-I", "-S", "-c", _TIED_TO_PARENT, str(os.getpid()), *command]
-    done = subprocess.run(tied, input=text, cwd=cwd, env=env, capture_output=True, encoding="utf-8", errors="replace")
-    if done.returncode == -signal.SIGINT:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        tied, stdin=pipe, stdout=pipe, stderr=pipe, cwd=cwd, env=env, encoding="utf-8", errors="replace"
+    ) as child:
+        try:
+            stdout, stderr = _communicate(child, text)
+        finally:
+            child.kill()
+    if child.returncode == -signal.SIGINT:
         raise KeyboardInterrupt
-    return done
+    return Finished(tied, child.returncode, stdout, stderr)
+
+
+def _communicate(child: subprocess.Popen[str], text: str) -> tuple[str, str]:
+    if text:  # a second `communicate` would not write what is left of it
+        return child.communicate(text)
+    while not _IS_CANCELLED.get()():
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return child.communicate(timeout=_POLL_SECONDS)
+    raise CancelledError
+
+
+@contextlib.contextmanager
+def in_background(work: Callable[[], _Result]) -> Iterator[Future[_Result]]:
+    """For work that mostly waits for `run`. If the block ends first, as on an error, that child is killed."""
+    result, left = Future[_Result](), threading.Event()
+
+    def attempt() -> None:
+        _IS_CANCELLED.set(left.is_set)
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    thread = threading.Thread(target=attempt, name="scaledmm-compiler")
+    thread.start()
+    try:
+        yield result
+    finally:
+        left.set()
+        thread.join()
 
 
 def ending(done: Finished) -> str:

@@ -17,6 +17,8 @@ config.test_source_root = str(Path(__file__).parent)
 config.test_exec_root = str(Path(tempfile.gettempdir(), f"scaledmm-lit-{os.getuid()}"))
 config.environment["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), config.environment["PATH"]])
 config.environment["OMP_NUM_THREADS"] = "1"
+config.environment["SCALEDMM_CACHE_DIR"] = str(Path(config.test_exec_root, "cache"))
+config.environment["SCALEDMM_CACHE_GB"] = "0"
 config.environment["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
 config.substitutions.append((r"\bFileCheck\b", "filecheck"))
 config.substitutions.append(("%PYTHON", sys.executable))

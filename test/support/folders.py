@@ -32,11 +32,11 @@ def weights(seed=0):
 def write(path, seed=0, tensors=None, extras=()):
     """Folders of different seeds are as if from different compiles."""
     with tempfile.TemporaryDirectory() as scratch:
-        for name in ("module", *extras):
+        for name in extras:
             Path(scratch, name).write_bytes(f"{name} {seed}".encode())
         files = {name: Path(scratch, name) for name in extras}
         folder.write(
-            path, Path(scratch, "module"), tensors or weights(seed), {"main": Function(SIGNATURE)}, TARGET, files
+            path, f"module {seed}".encode, tensors or weights(seed), {"main": Function(SIGNATURE)}, TARGET, files
         )
     return path
 

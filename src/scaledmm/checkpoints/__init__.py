@@ -11,6 +11,7 @@ from scaledmm import patches, runtime, targets
 from scaledmm.checkpoints.choices import Choices
 from scaledmm.checkpoints.files import sources
 from scaledmm.checkpoints.files.sources import Source, is_checkpoint
+from scaledmm.core.garbage import full_collections_deferred
 from scaledmm.core.options import Options
 from scaledmm.driver import cache
 from scaledmm.errors import InputError
@@ -116,9 +117,11 @@ def executable(
         return runtime.open_executable(folder, threads, device=index)
     opening.check_index(options.target.backend, index)
     from scaledmm.checkpoints.files import fingerprints  # imports xxhash, which a compiled folder can do without
+    from scaledmm.core.progress import compile_stage
 
     fingerprint = fingerprints.fingerprint(folder)
 
+    @compile_stage("loading")
     def build(output: Path) -> None:
         _task(folder, choices).compile(folder, output, options, choices)
         if fingerprints.fingerprint(folder) != fingerprint:
@@ -169,7 +172,7 @@ def _task(folder: Path, choices: Choices) -> Task:
 @contextlib.contextmanager
 def _needing_transformers() -> Iterator[None]:
     try:
-        with patches.torchao_notices_hidden():  # transformers imports torchao
+        with patches.torchao_notices_hidden(), full_collections_deferred():  # transformers imports torchao
             yield
     except ModuleNotFoundError as error:
         raise InputError(f"compiling a checkpoint needs {error.name}; install scaledmm[checkpoints]") from error

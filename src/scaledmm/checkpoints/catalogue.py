@@ -18,7 +18,6 @@ from scaledmm.checkpoints.tasks import descriptions, texts
 from scaledmm.checkpoints.tasks.descriptions import CLASSIFICATION, EMBEDDING
 from scaledmm.core.fields import Fields
 from scaledmm.core.options import Options
-from scaledmm.core.progress import Progress
 from scaledmm.core.signature import MAIN
 from scaledmm.driver import pipeline
 from scaledmm.errors import InputError, UnsupportedProgramError
@@ -47,8 +46,7 @@ def _compile(
 ) -> None:
     staging.check_destination(output)
     traces, contents = make(folder, choices)
-    with Progress() as progress, tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
-        progress.stage("compiling", 30)
+    with tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
         files = {name: Path(scratch, name) for name in contents}
         for name, path in files.items():
             path.write_bytes(contents[name])

@@ -5,9 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-import math
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -22,7 +20,7 @@ from scaledmm.checkpoints.tasks import generation
 from scaledmm.core import records
 from scaledmm.core.fields import Fields
 from scaledmm.core.options import Options
-from scaledmm.core.progress import Progress
+from scaledmm.core.progress import compile_stage
 from scaledmm.driver import pipeline
 from scaledmm.importer.graphs.trace import Trace
 from scaledmm.quantisation.lazy import Lazy
@@ -45,15 +43,14 @@ def compile(folder: Path, output: Path, options: Options, choices: Choices) -> N
     step = assembly.filled(_unwritten)
     # Verifying between passes is half of IREE's time, and shows nothing in many equal layers that it does not in a few.
     options = dataclasses.replace(generation.with_decode_entry(options), verify_passes=assembly.layers <= _FEW_LAYERS)
-    with Progress() as progress, tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
+    with compile_stage("tracing"), tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
         files = _files(folder, assembly, Path(scratch))
-        progress.stage("tracing", 0)
         traced = generation.trace(step, assembly.settings)
-        _stream_weights(traced, assembly.tensors, progress)
-        progress.stage("compiling", 30)
+        _stream_weights(traced, assembly.tensors)
         pipeline.build(pipeline.read(traced, options), options, output, files)
 
 
+@compile_stage("tracing")
 def fixed_steps(
     folder: Path, choices: Choices, prefill: int | None, function: str | None
 ) -> tuple[dict[str, Trace], dict[str, bytes]]:
@@ -64,7 +61,7 @@ def fixed_steps(
         files = {name: path.read_bytes() for name, path in _files(folder, assembly, Path(scratch)).items()}
     traces = {name: generation.trace(step, assembly.settings, count) for name, count in counts.items()}
     for traced in traces.values():
-        _load_by(traced, assembly.tensors, lambda tensor: tensor.load())
+        _stream_weights(traced, assembly.tensors)
     return traces, files
 
 
@@ -91,22 +88,8 @@ def assembled(folder: Path, choices: Choices) -> Assembly:
     return with_weights(calibrated(folder, choices)) if choices.calibration else assembly
 
 
-def _stream_weights(traced: Trace, tensors: dict[str, Lazy], progress: Progress) -> None:
+def _stream_weights(traced: Trace, tensors: dict[str, Lazy]) -> None:
     """Has each weight read when it is written out."""
-    sizes = {tensor: math.prod(tensor.shape) for tensor in tensors.values()}
-    total = sum(sizes.values())
-
-    def load(tensor: Lazy) -> torch.Tensor:
-        # Passes read single numbers, to compare them, and E8M0 scales, for their range.
-        if math.prod(tensor.shape) > 1 and tensor.dtype != torch.float8_e8m0fnu:
-            progress.stage("writing weights", 80)
-        progress.advance(20 * sizes.pop(tensor, 0) / total)
-        return tensor.load()
-
-    _load_by(traced, tensors, load)
-
-
-def _load_by(traced: Trace, tensors: dict[str, Lazy], load: Callable[[Lazy], torch.Tensor]) -> None:
     for node, constant in traced.constants.items():
         if constant.name in tensors:
-            traced.constants[node] = dataclasses.replace(constant, load=functools.partial(load, tensors[constant.name]))
+            traced.constants[node] = dataclasses.replace(constant, load=tensors[constant.name].load)

@@ -65,24 +65,28 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def to_folder(arguments: argparse.Namespace, output: Path) -> None:
-    options = common.options(arguments, stopped := common.stopped(arguments))
-    if stopped:
-        from scaledmm.driver import pipeline
+    from scaledmm.core.progress import compile_stage
 
+    options = common.options(arguments, stopped := common.stopped(arguments))
+    if not stopped and common.is_checkpoint(arguments):
+        from scaledmm import checkpoints
+
+        folder = common.checkpoint(arguments)  # a download has its own bar
+        with compile_stage("loading"):
+            checkpoints.compile_to(folder, output, options, **common.choices(arguments))
+        return
+    from scaledmm.driver import pipeline
+
+    if stopped:
         if output.exists() and output.samefile(arguments.source):
             raise InputError(f"{output} is the source, which would be lost; give -o another folder")
         pipeline.resume(stopped, options, output)
-    elif common.is_checkpoint(arguments):
-        from scaledmm import checkpoints
-
-        checkpoints.compile_to(common.checkpoint(arguments), output, options, **common.choices(arguments))
-    else:
-        from scaledmm.driver import pipeline
-
+        return
+    with compile_stage("loading"):
         program = pipeline.read(Path(arguments.source), options)
         pipeline.build(program, options, output)
-        if not options.stop_after:
-            pipeline.warn_if_unquantised(program.calls)
+    if not options.stop_after:
+        pipeline.warn_if_unquantised(program.calls)
 
 
 def _emit(arguments: argparse.Namespace) -> None:

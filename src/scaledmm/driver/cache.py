@@ -14,7 +14,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from scaledmm.core import records, versions
 from scaledmm.core.options import Options
 from scaledmm.errors import InputError
 from scaledmm.runtime.artifact import folder, staging
+from scaledmm.runtime.artifact.manifest import MANIFEST, MODULE, WEIGHTS
 
 PLACE_VARIABLE, SIZE_VARIABLE = "SCALEDMM_CACHE_DIR", "SCALEDMM_CACHE_GB"
 _DEFAULT_GB = 20.0
@@ -95,17 +96,27 @@ def _toolchain() -> bytes:
 def _admit(entry: Path, root: Path, limit: float) -> None:
     """Moves `entry` in, after evicting its namesake and then the least recently used."""
     with contextlib.suppress(OSError), staging.locked(root, exclusive=True):
-        named = (path for path in root.iterdir() if _ENTRY.fullmatch(path.name))
-        others = [path for path in named if os.access(path, os.R_OK) and folder.is_model(path)]
-        others.sort(key=lambda path: path.stat().st_mtime_ns, reverse=True)
         total = _size(entry)
-        for other in others:
-            total += 0 if other.name == entry.name else _size(other)
-            if other.name == entry.name or total > limit:
-                shutil.rmtree(other.rename(entry.with_name(f"evicted-{other.name}")))
+        for _, name, size in sorted(_entries(root), reverse=True):
+            total += 0 if name == entry.name else size
+            if name == entry.name or total > limit:
+                shutil.rmtree((root / name).rename(entry.with_name(f"evicted-{name}")))
         os.utime(entry)
         entry.rename(root / entry.name)
 
 
+def _entries(root: Path) -> Iterator[tuple[int, str, int]]:
+    """When each was last used, its name and its size. Every compile lists them, and there may be thousands."""
+    for entry in os.scandir(root):
+        with contextlib.suppress(OSError):  # it is another user's, or no folder
+            sizes = _sizes(entry) if _ENTRY.fullmatch(entry.name) else {}
+            if MODULE in sizes or {MANIFEST, WEIGHTS} <= sizes.keys():
+                yield entry.stat().st_mtime_ns, entry.name, sum(sizes.values())
+
+
+def _sizes(entry: os.PathLike[str]) -> dict[str, int]:
+    return {file.name: file.stat().st_size for file in os.scandir(entry)}
+
+
 def _size(entry: Path) -> int:
-    return sum(path.stat().st_size for path in entry.iterdir())
+    return sum(_sizes(entry).values())

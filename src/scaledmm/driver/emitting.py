@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from scaledmm.core import documents
 from scaledmm.core.options import MATMULS, PROGRAM, TOSA_OPS, Options
+from scaledmm.core.progress import compile_stage
 from scaledmm.core.weights import Weight
 from scaledmm.driver import carried_files, passes, pipeline
 from scaledmm.errors import InputError, UnsupportedProgramError
@@ -74,6 +75,7 @@ def check_beside(output: Path, source: Path) -> None:
             )
 
 
+@compile_stage("loading")
 def to_tosa(
     source: Source,
     options: Options,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import importlib.util
 import re
 from pathlib import Path
@@ -22,19 +23,18 @@ _FLAGS = (
     "--iree-input-demote-f64-to-f32=false",
     "--iree-opt-const-eval=false",  # it would fold with the compiler's arithmetic, not with eager's
     "--mlir-print-op-on-diagnostic=false",
-    # IREE may blame a constant for an op that it left unconverted. Only the IR at that point shows the op.
-    "--mlir-print-ir-after-failure",
-    "--mlir-print-debuginfo",
-    "--mlir-print-local-scope",
+    "--mlir-print-debuginfo",  # so that a failure in the second run still names a line of the input
 )
+# IREE may blame a constant for an op that it left unconverted. Only the IR at that point shows the op.
+_SHOWING_THE_FAILURE = "--mlir-print-ir-after-failure", "--mlir-print-local-scope"
 _ERROR = re.compile(rf"^(?:{_INPUT}:(?P<line>\d+):\d+: |.*?: )?error: (?P<message>.*)", re.MULTILINE | re.IGNORECASE)
 _CRASHED_KERNEL = re.compile(r"on function '@\"?(?P<name>[^'\"]+)")
 _UNCONVERTED = re.compile(rf'= "?torch\.(?:aten|prims)\..* loc\(.*?"{_INPUT}":(?P<line>\d+)')
 
 
-def compile_module(program: Program, options: Options, scratch: Path) -> Path:
-    """Compiles `program` in the folder `scratch`, and returns the path of the module."""
-    (scratch / _INPUT).write_text(program.text(generic=True), encoding="utf-8")
+def compile_module(program: Program, options: Options, scratch: Path, text: str | None = None) -> Path:
+    """Compiles `program` in the folder `scratch`, and returns the path of the module. `text` is its generic form."""
+    _write(scratch / _INPUT, text or program.text(generic=True))
     flags = [*_FLAGS, *options.target.iree_flags, *device.compiler_flags(options)]
     flags += [f"--verify={options.verify_passes:d}"]
     backend = options.target.backend
@@ -61,9 +61,20 @@ def compile_module(program: Program, options: Options, scratch: Path) -> Path:
         run(_INPUT, "-o", _OUTPUT)
     else:
         run(_INPUT, "-o", _HALFWAY, f"--compile-to={phase}")
-        (scratch / _HALFWAY).write_text(edit((scratch / _HALFWAY).read_text(encoding="utf-8")), encoding="utf-8")
+        _write(scratch / _HALFWAY, edit((scratch / _HALFWAY).read_text(encoding="utf-8")))
         run(_HALFWAY, "-o", _OUTPUT, f"--compile-from={phase}")
     return scratch / _OUTPUT
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise _no_space(path.parent) if error.errno == errno.ENOSPC else error from None
+
+
+def _no_space(scratch: Path) -> Error:
+    return InputError(f"no space is left in {scratch.parent} to compile in; free some, or set TMPDIR")
 
 
 def _compiler() -> Path:
@@ -77,10 +88,12 @@ def _compiler() -> Path:
 def _failure(program: Program, scratch: Path, flags: list[str], done: subprocesses.Finished) -> Error:
     log = done.stderr
     if "No space left on device" in log:
-        return InputError(f"no space is left in {scratch.parent} to compile in; free some, or set TMPDIR")
+        return _no_space(scratch)
     error = _ERROR.search(log)
     unsupported = error is not None and "failed to legalize operation 'torch." in error["message"]
-    blamed = _UNCONVERTED.search(log) if error and unsupported and "'torch.constant" in error["message"] else error
+    blamed = error
+    if error and unsupported and "'torch.constant" in error["message"]:
+        blamed = _UNCONVERTED.search(subprocesses.run([_compiler(), *flags, *_SHOWING_THE_FAILURE], cwd=scratch).stderr)
     line = int(blamed["line"]) if blamed and blamed["line"] else _line_of_crash(log, flags, scratch)
     operation = None if line is None else _operation_at(program, scratch / _INPUT, line)
     where = Origin() if operation is None else origin(operation)
@@ -100,9 +113,8 @@ def _line_of_crash(log: str, flags: list[str], scratch: Path) -> int | None:
     kernel = _CRASHED_KERNEL.search(log)
     if kernel is None:
         return None
-    flow = subprocesses.run(
-        [_compiler(), _INPUT, *flags[1 : flags.index("-o")], "--compile-to=flow"], cwd=scratch
-    ).stdout
+    earlier = [*flags[1 : flags.index("-o")], *_SHOWING_THE_FAILURE, "--compile-to=flow"]
+    flow = subprocesses.run([_compiler(), _INPUT, *earlier], cwd=scratch).stdout
     launch = re.search(rf'flow\.dispatch .*::@"?{re.escape(kernel["name"])}\b.*?"{_INPUT}":(\d+)', flow)
     return int(launch[1]) if launch else None
 

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 from scaledmm.core.options import STAGES, Options
-from scaledmm.core.signature import MAIN
-from scaledmm.driver import carried_files, iree_compile, passes, stopped
+from scaledmm.core.progress import compile_stage
+from scaledmm.core.signature import MAIN, Signature
+from scaledmm.driver import carried_files, finishing, passes, stopped
 from scaledmm.driver.dumps import Dumps
 from scaledmm.errors import InputError
 from scaledmm.formats.recipes import UNQUANTISED
 from scaledmm.importer.dialect import mlir_text
 from scaledmm.importer.tosa import flatbuffers
 from scaledmm.ir.program import Program
-from scaledmm.kernels.gpu import grids
 from scaledmm.lowering.files import admit, compiles
 from scaledmm.runtime import opening, workers
 from scaledmm.runtime.artifact import folder, staging
@@ -38,6 +39,7 @@ def is_mlir(source: Source) -> TypeGuard[Path]:
     return isinstance(source, Path) and source.suffix.lower() in (".mlir", flatbuffers.SUFFIX)
 
 
+@compile_stage("loading")
 def read(source: Source, options: Options, keeps: IsCore | None = None) -> Program:
     """Any source, as Torch dialect or TOSA with its weights beside it.
 
@@ -53,7 +55,9 @@ def read(source: Source, options: Options, keeps: IsCore | None = None) -> Progr
         return _admitted(reader.read(source), options, keeps)
     from scaledmm.importer import fx  # imports torch, which MLIR sources can do without
 
-    program = fx.to_program(traces(source, options), keeps)
+    traced = traces(source, options)
+    with compile_stage("lowering"):
+        program = fx.to_program(traced, keeps)
     passes.run_stage(STAGES[0], program, options)
     return program
 
@@ -72,24 +76,37 @@ def trace(source: Source, options: Options, module: torch.nn.Module | None = Non
     return traces(source, options, module)[MAIN]
 
 
+@compile_stage("tracing")
 def traces(source: Source, options: Options, module: torch.nn.Module | None = None) -> dict[str, Trace]:
     """Each exported program as a graph, with its activations' quantisation recognised for the tuned kernels.
 
     `module` is the one that was exported. With it, the sizes that export never saw are checked.
     """
-    from scaledmm.importer import branches, files, tracing
-    from scaledmm.importer.exporting import dimension_names
+    from scaledmm.importer import files
     from scaledmm.importer.graphs.trace import Trace
 
     source = files.load_program(source) if isinstance(source, Path) else source
     found: dict[str, Any] = dict(source) if isinstance(source, Mapping) else {MAIN: source}
     originals = {name: each for name, each in found.items() if not isinstance(each, Trace)}
-    made = tracing.traced(list(originals.values()), options.kernels == "tuned", options.quantises_b)
-    for (name, original), traced in zip(originals.items(), made, strict=True):
-        traced.signature = branches.settled(traced, original, module, options.eager_v1_scales)
-        traced.signature = dimension_names.named(traced.signature, original)
-        found[name] = traced
+    for name, (traced, settled) in zip(originals, _unsettled([*originals.values()], options, module), strict=True):
+        found[name] = dataclasses.replace(traced, signature=settled())
     return found
+
+
+def _unsettled(
+    originals: Sequence[ExportedProgram], options: Options, module: torch.nn.Module | None
+) -> Iterator[tuple[Trace, Callable[[], Signature]]]:
+    """Each trace, which takes only the sizes that export saw, and the check that gives its whole signature."""
+    from scaledmm.importer import branches, tracing
+    from scaledmm.importer.exporting.dimension_names import named
+
+    def settled(traced: Trace, original: ExportedProgram) -> Signature:
+        return named(branches.settled(traced, original, module, options.eager_v1_scales), original)
+
+    made = tracing.traced(originals, options.kernels == "tuned", options.quantises_b)
+    for traced, original in zip(made, originals, strict=True):
+        signature = named(traced.signature, original)
+        yield dataclasses.replace(traced, signature=signature), functools.partial(settled, traced, original)
 
 
 def describe(program: Program, options: Options) -> None:
@@ -97,13 +114,14 @@ def describe(program: Program, options: Options) -> None:
     passes.run_stage("described", program, options)
 
 
+@compile_stage("lowering")
 def build(
     program: Program,
     options: Options,
     output: Path,
     extra_files: Mapping[str, Path] = {},
-    compile_module: Callable[[Program, Options, Path], Path] = iree_compile.compile_module,
     after: str = STAGES[0],
+    settled: Callable[[], Signature] | None = None,
 ) -> None:
     """Compiles what `read` returned, or what a later stage left, into the folder `output`."""
     with program.editing(), tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
@@ -117,15 +135,7 @@ def build(
             if stage == options.stop_after:
                 stopped.write(stopped.Stopped(stage, program, options, extra_files), output)
                 return
-        dumped = Path(scratch, "dumps")
-        try:
-            module = compile_module(
-                program, dataclasses.replace(options, dump_dir=options.dump_dir and dumped), Path(scratch)
-            )
-        finally:
-            dump.collect(dumped)
-        described = extra_files, program.calls, program.state, grids.of_kernels(program)
-        folder.write(output, module, program.weights, program.functions, options.target, *described)
+        finishing.write_folder(program, options, output, extra_files, Path(scratch), dump, settled)
 
 
 def resume(found: stopped.Stopped, options: Options, output: Path) -> None:
@@ -144,13 +154,23 @@ def warn_if_unquantised(calls: Iterable[Mapping[str, Any]]) -> None:
         warnings.warn(f"{cause}; quantise it first, for instance with torchao's quantize_", stacklevel=3)
 
 
-def compile_executable(source: Source, options: Options, threads: int | None, device: int | None = None) -> Executable:
-    """It needs its device only once called, so any machine can compile and save it."""
+@compile_stage("loading")
+def compile_executable(
+    source: Source,
+    options: Options,
+    threads: int | None,
+    device: int | None = None,
+    module: torch.nn.Module | None = None,
+) -> Executable:
+    """It needs its device only once called, so any machine can compile and save it. `module` is as for `traces`."""
     workers.count(threads)  # refuses a bad count before the work, not after
     opening.check_index(options.target.backend, device)
+    settled = None
+    if module is not None:
+        [(source, settled)] = _unsettled([cast("ExportedProgram", source)], options, module)
     directory = tempfile.TemporaryDirectory(prefix="scaledmm-")
     try:
-        build(read(source, options), options, Path(directory.name))
+        build(read(source, options), options, Path(directory.name), settled=settled)
         return Executable(folder.read(Path(directory.name)), threads, owner=directory, device=device)
     except BaseException:
         directory.cleanup()

@@ -59,7 +59,7 @@ def write(stopped: Stopped, output: Path) -> None:
         text = mlir_text.of_stage(program, stopped.stage, locations=True).encode()
         contents = {PROGRAM: text} | {name: safetensors.map_file(path) for name, path in stopped.extra_files.items()}
         files = {name: folder.write_file(scratch / name, [data]) for name, data in contents.items()}
-        files[WEIGHTS], _, _ = folder.write_weights(scratch / WEIGHTS, weights, files[PROGRAM])
+        files[WEIGHTS], _, _ = folder.write_weights(scratch / WEIGHTS, weights, lambda: files[PROGRAM])
         options, target = records.encode(stopped.options), stopped.options.target
         del options["target"]
         types = {name: type for name, type in _function_types(program).items() if name in program.functions}

@@ -1,8 +1,7 @@
-"""Compiles a piece of a graph, with IREE's part of the work cached on disk."""
+"""Compiles a piece of a graph."""
 
 from __future__ import annotations
 
-import functools
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,26 +10,26 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from scaledmm.core.options import Options
+from scaledmm.core.progress import compile_stage
 from scaledmm.core.signature import Signature, TensorSpec
-from scaledmm.driver import cache, iree_compile, pipeline
+from scaledmm.driver import pipeline
 from scaledmm.dynamo import devices
 from scaledmm.importer import rewriting
 from scaledmm.importer.exporting import signatures
 from scaledmm.importer.graphs.editing import outputs_of
 from scaledmm.importer.graphs.trace import Constant, Trace, copy_graph
-from scaledmm.ir.program import Program
 from scaledmm.runtime.artifact import folder
-from scaledmm.runtime.artifact.manifest import MODULE
 from scaledmm.runtime.executable import Executable
 
 
+@compile_stage("lowering")
 def compile_graph(
     graph: Graph, constants: Mapping[Node, Tensor], options: Options, threads: int, gpu: int | None
 ) -> Executable:
     """The model takes the placeholders that are not among `constants`."""
     program = pipeline.read(_trace(graph, constants, options), options)
     with tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
-        pipeline.build(program, options, Path(scratch), compile_module=_cached_module)
+        pipeline.build(program, options, Path(scratch))
         return Executable(folder.read(Path(scratch)), threads, device=gpu)  # mapped, so it outlives its files
 
 
@@ -53,15 +52,3 @@ def _spec(node: Node) -> TensorSpec:
     """Dynamo's guards hold the relations between dynamic sizes."""
     spec = signatures.tensor_spec(node.name, node.meta["val"])
     return TensorSpec(spec.name, spec.dtype, tuple(size if isinstance(size, int) else None for size in spec.shape))
-
-
-def _cached_module(program: Program, options: Options, scratch: Path) -> Path:
-    """The key is the IR, which holds no weight. So other weights are only repacked, and the cache stays small."""
-    key = cache.key(options, "module", program.text(generic=True))
-    entry = cache.load_or_build(key, functools.partial(_build_entry, program, options, scratch))
-    (scratch / MODULE).write_bytes(entry.contents[MODULE])
-    return scratch / MODULE
-
-
-def _build_entry(program: Program, options: Options, scratch: Path, entry: Path) -> None:
-    folder.write(entry, iree_compile.compile_module(program, options, scratch), {}, program.functions, options.target)

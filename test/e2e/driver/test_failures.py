@@ -21,6 +21,13 @@ from scaledmm.driver import iree_compile, pipeline
 from scaledmm.importer.dialect import mlir_text
 
 
+@pytest.fixture(autouse=True)
+def without_cache(monkeypatch):
+    """A module from the cache would need no compiler."""
+    monkeypatch.setenv("SCALEDMM_CACHE_GB", "0")
+    monkeypatch.setenv("SCALEDMM_CACHE_DIR", "/dev/null/none")
+
+
 class Decomposes(torch.nn.Module):
     def forward(self, x):
         return torch.linalg.qr(x)[0]

@@ -18,6 +18,7 @@ import torch
 from torch.export import ExportedProgram
 
 from scaledmm import patches
+from scaledmm.core.progress import compile_stage
 from scaledmm.errors import InputError, UnsupportedProgramError
 from scaledmm.importer import branches, tracing
 from scaledmm.importer.branches import verdicts
@@ -71,6 +72,7 @@ def load_program(path: str | os.PathLike[str]) -> ExportedProgram:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
 
 
+@compile_stage("checking sizes")
 def _checked(program: ExportedProgram, module: torch.nn.Module) -> Verdicts:
     [trace] = tracing.traced([program])
     branches.check_source(trace, program, module, "swizzled")

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import os
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -98,7 +98,7 @@ def is_stopped(path: Path) -> bool:
 
 def write(
     folder: Path,
-    module: Path,
+    module: Callable[[], safetensors.Contents],
     weights: Mapping[str, Weight],
     functions: Mapping[str, Function],
     target: Target,
@@ -107,25 +107,29 @@ def write(
     state: Sequence[TensorSpec] = (),
     launches: Mapping[str, manifest.Launch] = {},
 ) -> None:
-    """Replaces an earlier model in `folder`, and keeps every other file. A failure changes nothing."""
+    """Replaces an earlier model in `folder`, and keeps every other file. A failure changes nothing.
+
+    `module` is called once the weights are written, so that it can be compiled meanwhile.
+    """
     assert all(map(manifest.is_plain_name, extra_files)) and not {MANIFEST, MODULE, WEIGHTS} & extra_files.keys()
-    copied = {MODULE: module, **extra_files}
-    with staging.replacing_model(Path(folder), [*copied, WEIGHTS, MANIFEST]) as stage:
-        files = {name: write_file(stage / name, [safetensors.map_file(source)]) for name, source in copied.items()}
-        files[WEIGHTS], compile_id, header = write_weights(stage / WEIGHTS, weights, files[MODULE])
+    with staging.replacing_model(Path(folder), [MODULE, *extra_files, WEIGHTS, MANIFEST]) as stage:
+        module_file = functools.cache(lambda: write_file(stage / MODULE, [module()]))
+        copied = {name: write_file(stage / name, [safetensors.map_file(path)]) for name, path in extra_files.items()}
+        weights_file, compile_id, header = write_weights(stage / WEIGHTS, weights, module_file)
+        files = {MODULE: module_file(), **copied, WEIGHTS: weights_file}
         needs = Requirements(target.name, cast("Any", target.backend), tuple(sorted(target.features)))
         interface = dict(functions), tuple(calls), tuple(state), dict(launches)
         record = Manifest(compile_id, needs, versions.installed(), files, _sha256(header), *interface)
         (stage / MANIFEST).write_text(record.text())
 
 
-def write_weights(path: Path, weights: Mapping[str, Weight], module: File) -> tuple[File, str, bytes]:
+def write_weights(path: Path, weights: Mapping[str, Weight], module: Callable[[], File]) -> tuple[File, str, bytes]:
     """Also gives the id that ties them to their module, and the header that holds it."""
     tensors = safetensors.aligned(weights)
     # The id depends on the data, so the header is written last, into the space left for it.
     space = len(safetensors.header(tensors, {manifest.ID_KEY: "0" * manifest.ID_LENGTH}))
     written = write_file(path, safetensors.data(tensors), start=space)
-    compile_id = manifest.compile_id(module.sha256, written.sha256)
+    compile_id = manifest.compile_id(module().sha256, written.sha256)
     header = safetensors.header(tensors, {manifest.ID_KEY: compile_id})
     with path.open("r+b") as file:
         file.write(header)
