@@ -6,6 +6,7 @@ Each has a test that fails once the package no longer needs it.
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import sys
 import threading
@@ -35,6 +36,29 @@ def export_keeping_copies() -> contextlib.AbstractContextManager[object]:
     from torch.export import exported_program
 
     return _replaced(exported_program, "_remove_unnecessary_copy_op_pass", lambda *given: given)
+
+
+@contextlib.contextmanager
+def composite_ops_found_once() -> Iterator[None]:
+    """Most of a small program's `run_decompositions` goes on two things that change no result.
+
+    It lists the composite ops again for each namespace, and builds the annotations of a function for each of them.
+    """
+    import torch
+    from torch._export import utils
+
+    class Unsubscripted:
+        def __getitem__(self, _: object) -> object:
+            return self
+
+        def __instancecheck__(self, given: object) -> bool:
+            return callable(given)
+
+    listing = functools.cache(utils._materialize_cpp_cia_ops)
+    with _TABLES_LOCK, _replaced(utils, "_materialize_cpp_cia_ops", listing), contextlib.ExitStack() as undo:
+        if hasattr(torch._ops, "Callable"):
+            undo.enter_context(_replaced(torch._ops, "Callable", Unsubscripted()))
+        yield
 
 
 @contextlib.contextmanager

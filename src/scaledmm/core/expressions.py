@@ -115,4 +115,7 @@ def _evaluator(node: ast.expr) -> _Evaluator:
 
 def _applied(function: Callable[..., Any], *operands: ast.expr) -> _Evaluator:
     parts = [_evaluator(operand) for operand in operands]
+    if len(parts) == 2:  # most are, and this is three times as fast
+        left, right = parts
+        return lambda values: function(left(values), right(values))
     return lambda values: function(*[part(values) for part in parts])

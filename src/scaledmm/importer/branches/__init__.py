@@ -51,11 +51,11 @@ def check_source(trace: Trace, original: ExportedProgram, module: torch.nn.Modul
 
 
 def _examined(trace: Trace, original: ExportedProgram, module: torch.nn.Module, v1_scales: str) -> Signature:
-    signature, unknown = trace.signature, list[Region]()
+    signature, unknown, passed = trace.signature, list[Region](), set[tuple[int, ...]]()
     if 1 << len(signature.example) >= _MAX_EXPORTS and (region := _traced_from_one(trace, original, module)):
         signature = replace(signature, traced=(*signature.traced, region))
     for _ in range(_MAX_EXPORTS):
-        sizes = regions.next_sizes(signature, [*signature.traced, *signature.other_branches, *unknown])
+        sizes = regions.next_sizes(signature, [*signature.traced, *signature.other_branches, *unknown], passed)
         if sizes is None:
             break
         try:

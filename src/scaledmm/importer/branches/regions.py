@@ -56,15 +56,19 @@ def of_export(again: Signature, original: Signature, sizes: Mapping[str, int], f
     return region if contains(region, sizes) else ()
 
 
-def next_sizes(signature: Signature, known: Sequence[Region]) -> dict[str, int] | None:
-    """Sizes that the model takes, at which it has something to compute, and that are in none of the regions."""
+def next_sizes(signature: Signature, known: Sequence[Region], passed: set[tuple[int, ...]]) -> dict[str, int] | None:
+    """Sizes that the model takes, at which it has something to compute, and that are in none of the regions.
+
+    `passed` gathers the sizes that are not. Regions only grow, so the next search leaves those out.
+    """
     if not signature.example:
         return None
     for sizes in _candidates(signature.example, [signature.guards, *known]):
-        if not any(contains(region, sizes) for region in known):
+        if (values := tuple(sizes.values())) not in passed and not any(contains(region, sizes) for region in known):
             with contextlib.suppress(InputError, ValueError):
                 if _is_worth_tracing(signature, sizes):
                     return sizes
+        passed.add(values)
     return None
 
 

@@ -15,8 +15,10 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_map_only
 
 from scaledmm import patches
+from scaledmm.core.progress import compile_stage
 from scaledmm.errors import Error, UnsupportedProgramError
 from scaledmm.importer.exporting import export_failures, out_overloads, signatures, snapshots, writes
+from scaledmm.importer.exporting.repeats import Repeats
 from scaledmm.importer.graphs.editing import outputs_of
 from scaledmm.importer.graphs.sharing import constant_of
 from scaledmm.importer.graphs.trace import Constant, Trace, copy_graph
@@ -26,11 +28,12 @@ _MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 _UNTRACKED_SUBCLASS = "NotImplemented"  # all that torch says of a tensor subclass that is made during the call
 
 
+@compile_stage("tracing")
 def export(
     module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
 ) -> ExportedProgram:
     inputs = tuple(args), dict(kwargs or {})
-    with _tracing(), out_overloads.rewritten():
+    with _tracing(), Repeats(), out_overloads.rewritten():
         if isinstance(dynamic_shapes, torch.export.ShapesCollection):
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *inputs)
         # Export takes one tensor given twice for a single input, and fails on an input that is a view of another.
@@ -48,7 +51,8 @@ def export(
 def trace(original: ExportedProgram, functional: bool = False) -> Trace:
     """`functional` vouches that nothing is mutated and no tensor is a subclass, which saves a second, slow trace."""
     writes.refuse_broadcast_targets(original.graph_module)
-    with _tracing(), patches.export_keeping_copies(), out_overloads.rewritten(original.graph_module):
+    rewritten = out_overloads.rewritten(original.graph_module)
+    with _tracing(), patches.export_keeping_copies(), patches.composite_ops_found_once(), rewritten:
         # This also makes the graph functional, and opens tensor subclasses: torchao's matmuls hide inside them.
         exported = original if functional else original.run_decompositions({})
     graph, _ = copy_graph(exported.graph)
