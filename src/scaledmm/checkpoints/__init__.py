@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from scaledmm import patches, runtime, targets
 from scaledmm.checkpoints.choices import Choices
 from scaledmm.checkpoints.files import sources
 from scaledmm.checkpoints.files.sources import Source, is_checkpoint
+from scaledmm.checkpoints.tasks.detection import own_task
 from scaledmm.core.garbage import full_collections_deferred
 from scaledmm.core.options import Options
 from scaledmm.driver import cache
@@ -33,6 +35,7 @@ __all__ = [
     "from_pretrained",
     "is_checkpoint",
     "locate",
+    "own_task",
     "quantize_to",
     "traced",
 ]
@@ -119,6 +122,7 @@ def executable(
     from scaledmm.checkpoints.files import fingerprints  # imports xxhash, which a compiled folder can do without
     from scaledmm.core.progress import compile_stage
 
+    choices = dataclasses.replace(choices, task=choices.task or own_task(folder))
     fingerprint = fingerprints.fingerprint(folder)
 
     @compile_stage("loading")

@@ -8,14 +8,13 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-
-from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+from typing import NoReturn
 
 from scaledmm.checkpoints import compiling, saving
 from scaledmm.checkpoints.choices import Choices
-from scaledmm.checkpoints.files import pipelines
-from scaledmm.checkpoints.tasks import descriptions, texts
-from scaledmm.checkpoints.tasks.descriptions import CLASSIFICATION, EMBEDDING
+from scaledmm.checkpoints.models import whole
+from scaledmm.checkpoints.tasks import generation, texts, translation
+from scaledmm.checkpoints.tasks.detection import CLASSIFICATION, EMBEDDING, GENERATION, own_task
 from scaledmm.core.fields import Fields
 from scaledmm.core.options import Options
 from scaledmm.core.signature import MAIN
@@ -71,12 +70,20 @@ def _of_texts(name: str, what: str) -> Task:
     return Task(what, ("rows", "activations", "head"), check, compile, trace, fixed_steps, _cannot_save)
 
 
+def _compile_translation(folder: Path, output: Path, options: Options, choices: Choices) -> None:
+    _compile(translation.program, folder, output, generation.with_decode_entry(options), choices)
+
+
+def _has_no_tosa() -> NoReturn:
+    raise UnsupportedProgramError("an encoder-decoder's caches have no TOSA; --matmuls-only writes its matmuls")
+
+
 def _cannot_save(folder: Path, output: Path, choices: Choices) -> None:
     raise UnsupportedProgramError("only a causal language model is written as a checkpoint; compile this one instead")
 
 
 TASKS = {
-    "generation": Task(
+    GENERATION: Task(
         "a causal language model",
         (),
         compiling.check_config,
@@ -85,33 +92,25 @@ TASKS = {
         compiling.fixed_steps,
         saving.save,
     ),
+    "translation": Task(
+        "an encoder-decoder",
+        ("activations",),
+        whole.check_config,
+        _compile_translation,
+        lambda folder, choices, fixed: _has_no_tosa() if fixed else translation.trace(folder, choices),
+        lambda *_: _has_no_tosa(),
+        _cannot_save,
+    ),
     EMBEDDING: _of_texts(EMBEDDING, "an embedding model"),
     CLASSIFICATION: _of_texts(CLASSIFICATION, "a classifier"),
 }
-_WITHOUT_A_TASK = ("ForMaskedLM", "ForPreTraining", "EncoderModel")  # whose body sentence-transformers embeds with
-_OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
 
 
 def task_of(folder: Path, choices: Choices) -> Task:
-    task = TASKS[choices.task or _own_task(folder)]
+    name = choices.task or own_task(folder)
+    if name == GENERATION and translation.is_encoder_decoder(Fields.read(folder / "config.json")):
+        name = "translation"
+    task = TASKS[name]
     if given := [name for name in task.refused if getattr(choices, name) is not None]:
         raise InputError(f"{folder} is {task.what}, for which {given[0]} means nothing; leave it out")
     return task
-
-
-def _own_task(folder: Path) -> str:
-    if pipelines.modules(folder):
-        if name := descriptions.library_task(folder):
-            return name
-        library = Fields.read(folder / pipelines.CONFIG)
-        raise library.unsupported(
-            "model_type", "this kind of model", f"it runs {', '.join(descriptions.LIBRARY_TASKS)}"
-        )
-    config = Fields.read(folder / "config.json")
-    named = next(iter(config.items("architectures", str, default=[])), "")
-    if named.endswith(descriptions.HEAD):
-        return CLASSIFICATION
-    if named.endswith(_OTHER_HEADS):
-        raise config.unsupported("architectures", "this head", "any module goes through scaledmm.compile")
-    is_bare = named == MODEL_MAPPING_NAMES.get(config.get("model_type", str))
-    return EMBEDDING if is_bare or named.endswith(_WITHOUT_A_TASK) else "generation"

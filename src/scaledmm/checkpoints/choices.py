@@ -18,7 +18,7 @@ SELF = "self"  # the calibration on text that the model samples
 _MOST_ROWS = 512
 # Each task, with its other names: its method's, and those on the hub.
 TASK_NAMES = {
-    "generation": ("generate", "text-generation", "text2text-generation"),
+    "generation": ("generate", "text-generation", "text2text-generation", "translation", "summarization"),
     "embedding": ("embed", "feature-extraction", "sentence-similarity"),
     "classification": (
         "classify",

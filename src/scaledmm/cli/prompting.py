@@ -59,8 +59,8 @@ class Speaker:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         from scaledmm import checkpoints
-        from scaledmm.runtime.llm.decoder import Decoder
         from scaledmm.runtime.llm.generation import Generation
+        from scaledmm.runtime.translation.translator import decoder_of
 
         # What can be wrong with the request is found before the compile.
         options = {name: getattr(arguments, name) for name in _OPTIONS}
@@ -68,10 +68,12 @@ class Speaker:
         Generation.of(options)
         choices = checkpoints.Choices.of(**common.choices(arguments))
         folder = common.checkpoint(arguments)
+        if checkpoints.is_checkpoint(folder) and (task := choices.task or checkpoints.own_task(folder)) != "generation":
+            raise InputError(f"{arguments.source} is for {task}; use embed or classify, or give --task generation")
         if not (folder / "tokenizer.json").is_file():
             raise InputError(f"{folder} has no tokenizer.json, which text needs; save the model's tokenizer there")
         executable = checkpoints.executable(folder, arguments.target, choices, arguments.threads, arguments.device)
-        self._decoder = Decoder(executable)
+        self._decoder = decoder_of(executable)
         self._generation = self._decoder.generation(options, arguments.limit, for_text=True)
         self._system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
         self._template_options = dict(arguments.template_option)
@@ -88,7 +90,7 @@ class Speaker:
         from scaledmm.runtime.llm import results
 
         request = self._decoder.continuation(np.array(prompt, np.int64), self._generation)
-        detokenizer = self.tokenizer.detokenizer(prompt if continues else ())
+        detokenizer = self._decoder.detokenizer(prompt if continues else ())
         with self._decoder.submitted([request]):
             for piece in results.text(request, self._timed(results.read(self._decoder, request)), detokenizer):
                 pieces.append(piece)

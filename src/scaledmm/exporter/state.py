@@ -35,7 +35,8 @@ def faults(program: Program) -> list[Diagnostic]:
         if spec.dtype not in (*_HOLDERS, *_AS_BYTES) or not all(spec.shape):
             found.append(Diagnostic(Origin(), f"the program changes {name!r}, a {spec}, which no variable can hold"))
     for operation in program.operations(*_CACHED):
-        if KERNELS[dialect.op_of(operation)].cached_tosa is None:
+        meaning = KERNELS[dialect.op_of(operation)].cached_tosa
+        if meaning is None or not meaning.says(dialect.description_of(operation)):
             found.append(Diagnostic(origin(operation), f"{operation.name} has no TOSA"))
         elif None in bridge.builtin_type(operation.result, operation).shape:
             found.append(Diagnostic(origin(operation), f"{operation.name} has TOSA only for a static number of tokens"))

@@ -33,11 +33,18 @@ def guard_cache(program: Program) -> None:
         descriptions = [dialect.description_of(use) for use in uses]
         rows, context, rewind = descriptions[0].rows, descriptions[0].context, min(x.rewind for x in descriptions)
         for places in dict.fromkeys(map(_places, uses)):
-            with before(next(use for use in uses if _places(use) == places)):
+            first = next(use for use in uses if _places(use) == places)
+            with before(first):
                 positions, sequences = (to_builtin(Value(each)) for each in places)
                 type = tensor((round_up(rows, 4),), I64)  # whole vectors
                 spans = Global(f"scaledmm_spans_{number}", type, zeroed=True)
-                earlier = spans.load()
+                earlier, op = spans.load(), dialect.description_of(first)
+                if not op.stores:
+                    _check_held(positions, sequences, earlier, rows)
+                    continue
+                if op.reads:
+                    message = f"a call takes at most {MOST_TOKENS} tokens"
+                    control.require(as_value(tensors.dim(positions, 0)) <= MOST_TOKENS, message)
                 _check(positions, sequences, earlier, rows, context)
                 spans.store(_advanced(positions, sequences, earlier, rewind))
 
@@ -78,10 +85,18 @@ def _check(positions: Value, sequences: Value, spans: Value, rows: int, context:
             worst = worst.max(select(fault, as_value(number, I32), 0))
         return worst
 
-    control.require(as_value(tensors.dim(positions, 0)) <= MOST_TOKENS, f"a call takes at most {MOST_TOKENS} tokens")
     worst = tensors.extract(tensors.generic([(positions, "t"), (sequences, "t")], (tensors.full((), 0, I32), ""), note))
     for number, message in enumerate(messages, 1):
         control.require(worst.ne(number), message)
+
+
+def _check_held(positions: Value, sequences: Value, spans: Value, rows: int) -> None:
+    def note(position: Value, sequence: Value, faults: Value) -> Value:
+        _, end = _ends(tensors.extract(spans, clamped(sequence, rows)))
+        return faults | ((position < 0) | (position >= end) | (sequence < 0) | (sequence >= rows)).to(I32)
+
+    faults = tensors.generic([(positions, "t"), (sequences, "t")], (tensors.full((), 0, I32), ""), note)
+    control.require(tensors.extract(faults).eq(0), "a token may read only a source that was encoded for its sequence")
 
 
 def _advanced(positions: Value, sequences: Value, spans: Value, rewind: int) -> Value:

@@ -53,7 +53,10 @@ def add_decode_entry(program: Program, options: Options) -> None:
     if not options.decode_entry:
         return
     read_signatures(program)
-    forms = dict(_add_form(program, name, "one token", "decode") for name in _originals(program))
+    attentions = program.operations(registry.CACHED_ATTENTION.ir_name)
+    encoders = {function_of(each) for each in attentions if not dialect.description_of(each).reads}
+    decoders = [name for name in _originals(program) if name not in encoders]
+    forms = dict(_add_form(program, name, "one token", "decode") for name in decoders)
     for name in set(map(function_of, program.operations(*(op.ir_name for op in registry.CACHED)))):
         if name in program.functions and program.functions[name].made_for == "few rows":
             program.functions[name] = dataclasses.replace(program.functions[name], made_for="few tokens")

@@ -10,9 +10,10 @@ from scaledmm.ops.description import Argument, Description
 MOST_TOKENS = 512  # in one call. It bounds the memory of a long prompt, and the slots that a window needs
 # Of each token. A call's sequences ascend, and the tokens of each are at consecutive positions.
 PLACES = {"positions": Argument(I64, (None,)), "sequences": Argument(I64, (None,))}
+ATTENDING = ("scaledmm.attend", "scaledmm.attend_with_biases", "scaledmm.store_source", "scaledmm.cross_attend")
 # By operator, the parameters that are its cache.
 CACHES = {
-    "scaledmm.attend": ("keys", "values"),
+    **dict.fromkeys(ATTENDING, ("keys", "values")),
     "scaledmm.causal_convolution": ("history",),
     "scaledmm.delta_rule": ("matrices",),
 }
@@ -24,6 +25,19 @@ class Cached(Description):
 
     rows: int  # how many sequences the cache holds
     context: int  # the most tokens in one sequence
+
+    @property
+    def stores(self) -> bool:
+        return True
+
+    @property
+    def reads(self) -> bool:
+        return True
+
+    @property
+    def for_layout(self) -> Cached:
+        """Ops may share a cache only if they agree on this."""
+        return self
 
     @property
     def rewind(self) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from scaledmm.ops import grouped_matmul, matmul
 from scaledmm.ops.attention import Attention
 from scaledmm.ops.batched_matmul import BatchedMatmul
+from scaledmm.ops.cached import ATTENDING
 from scaledmm.ops.cached_attention import CachedAttention
 from scaledmm.ops.convolution import Convolution, QuantisedConvolution
 from scaledmm.ops.description import Description
@@ -31,7 +32,7 @@ GROUPED_MATMUL = Op(
     grouped_matmul.GroupedMatmul,
     (grouped_matmul.V1, grouped_matmul.V2, grouped_matmul.UNSCALED, grouped_matmul.EXPERTS),
 )
-CACHED_ATTENTION = Op("cached_attention", CachedAttention, ("scaledmm.attend",))
+CACHED_ATTENTION = Op("cached_attention", CachedAttention, ATTENDING)
 CAUSAL_CONVOLUTION = Op("causal_convolution", CausalConvolution, ("scaledmm.causal_convolution",))
 DELTA_RULE = Op("delta_rule", DeltaRule, ("scaledmm.delta_rule",))
 CACHED = (CACHED_ATTENTION, CAUSAL_CONVOLUTION, DELTA_RULE)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -50,9 +50,9 @@ def quantize(
 
 
 def by_plan(
-    module: nn.Module, plan: Plan, calibration: Iterable[Any] | None, spared: Collection[str] = ()
+    module: nn.Module, plan: Plan, calibration: Iterable[Any] | None, spared: Mapping[str, Conversion | None] = {}
 ) -> nn.Module:
-    """The layers that are `spared` stay as they are, unless the plan names them."""
+    """The layers that are `spared` get the conversions given there, if any, unless the plan names them."""
     if found := _quantisable(module):
         plan.check_patterns(found, spared)
     if not (conversions := _conversions(found, plan, spared)):
@@ -85,11 +85,13 @@ def _quantisable(module: nn.Module) -> dict[str, Any]:
     return {name: each for name, each in module.named_modules() if is_plain(each)}
 
 
-def _conversions(found: Mapping[str, Any], plan: Plan, spared: Collection[str]) -> dict[str, Conversion]:
+def _conversions(
+    found: Mapping[str, Any], plan: Plan, spared: Mapping[str, Conversion | None]
+) -> dict[str, Conversion]:
     """An embedding that is tied to a linear follows it, so that the two stay one."""
 
     def choose(name: str, usual: Conversion | None) -> Conversion | None:
-        return plan.conversion_of(name, None if name in spared else usual, name in spared)
+        return plan.conversion_of(name, spared.get(name, usual), name in spared)
 
     chosen = {name: choose(name, plan.usual) for name, each in found.items() if not _is_embedding(each)}
     heads = {id(found[name].weight): conversion for name, conversion in chosen.items()}

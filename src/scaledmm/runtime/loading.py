@@ -11,6 +11,7 @@ from scaledmm.runtime.llm import settings
 from scaledmm.runtime.llm.language_model import LanguageModel
 from scaledmm.runtime.texts import models
 from scaledmm.runtime.texts import settings as text_settings
+from scaledmm.runtime.translation.model import EncoderDecoder
 
 
 def load(
@@ -33,4 +34,6 @@ def model_of(executable: Executable) -> runtime.Model | LanguageModel | models.E
     """With the methods of the task that the folder was compiled for."""
     if texts := text_settings.of_folder(executable.folder):
         return models.BY_TASK[texts.task](executable, texts)
-    return LanguageModel(executable) if settings.is_language_model(executable.folder) else runtime.Model(executable)
+    if not settings.is_language_model(executable.folder):
+        return runtime.Model(executable)
+    return (EncoderDecoder if settings.of_folder(executable.folder).source else LanguageModel)(executable)

@@ -167,8 +167,12 @@ def test_a_recipe_spares_embeddings_and_heads_and_calibration_brings_it_nearer(t
     plain = in_eager(tmp_path, "classification", quantize="mxfp4a8", skip="*.value")
     layers = plain._executable.module.named_modules()
     changed = [name.removeprefix("bert.encoder.layer.0.") for name, x in layers if "Quantised" in type(x).__name__]
-    assert changed == [*("attention.self.query", "attention.self.key"), "attention.output.dense"] + [
-        *("intermediate.dense", "output.dense")
+    assert changed == [
+        "attention.self.query",
+        "attention.self.key",
+        "attention.output.dense",
+        "intermediate.dense",
+        "output.dense",
     ]
     calibrated = in_eager(tmp_path, "classification", quantize="mxfp4a8", calibration=["\n".join(lines), PAIRS[0]])
     errors = [np.linalg.norm(each.classify(lines) - wanted) for each in (calibrated, plain)]

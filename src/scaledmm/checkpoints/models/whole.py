@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,22 @@ from torch import nn
 
 from scaledmm.checkpoints.choices import Choices
 from scaledmm.checkpoints.models import pretrained, relative_positions
+from scaledmm.checkpoints.tools import read_quantisation
+from scaledmm.core.fields import Fields
+from scaledmm.errors import InputError
 from scaledmm.importer.exporting import export
 from scaledmm.importer.graphs.editing import mutates
 from scaledmm.importer.graphs.trace import Trace
 from scaledmm.quantisation import modules
+from scaledmm.quantisation.conversions import Conversion
 from scaledmm.quantisation.plans import Plan
 
-Samples = Callable[[], Iterable[Mapping[str, Any]]]  # the keywords of each call of a calibration
+Samples = Iterable[Mapping[str, Any]]  # the keywords of each call of a calibration
+
+
+def check_config(folder: Path, quantize: str | None) -> None:
+    if read_quantisation(folder, Fields.read(folder / "config.json")) and quantize:
+        raise InputError(f"{folder} is quantised already; quantize applies only to an ordinary checkpoint")
 
 
 def loaded(folder: Path, class_name: str, choices: Choices) -> Any:
@@ -29,12 +38,13 @@ def loaded(folder: Path, class_name: str, choices: Choices) -> Any:
     return model
 
 
-def quantised(model: Any, plan: Plan, samples: Samples | None, is_head: Callable[[str], bool]) -> Any:
-    """The embeddings and the heads stay, unless the plan names them."""
-    if plan.recipe is None:
+def quantised(model: Any, plan: Plan, samples: Samples | None, heads: Mapping[str, Conversion | None]) -> Any:
+    """Unless the plan names them, `heads` get their own conversions, and embeddings none but that of a tied head."""
+    if plan.recipe is None and not any(heads.values()):
         return model
-    spared = {name for name, each in model.named_modules() if isinstance(each, nn.Embedding) or is_head(name)}
-    return modules.by_plan(model, plan, samples and samples(), spared)
+    tied = {id(getattr(model.get_submodule(name), "weight", None)): each for name, each in heads.items()}
+    tables = {name: tied.get(id(x.weight)) for name, x in model.named_modules() if isinstance(x, nn.Embedding)}
+    return modules.by_plan(model, plan, samples, {**heads, **tables})
 
 
 class Holder(nn.Module):
@@ -54,4 +64,6 @@ def traced(module: nn.Module, inputs: Mapping[str, torch.Tensor], sizes: Mapping
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         exported = export.export(module, (), inputs, sizes)
+    exported.graph.eliminate_dead_code()
+    exported.graph_module.recompile()
     return export.trace(exported, functional=not any(map(mutates, exported.graph.nodes)))

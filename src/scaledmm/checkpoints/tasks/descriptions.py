@@ -11,13 +11,12 @@ from transformers.models.auto import modeling_auto
 
 from scaledmm.checkpoints.files import pipelines
 from scaledmm.checkpoints.tasks import pooling
+from scaledmm.checkpoints.tasks.detection import CLASSIFICATION, CLASSIFIER, EMBEDDING, library_task
 from scaledmm.core.fields import Fields
 from scaledmm.errors import InputError
 from scaledmm.runtime.texts.settings import Activation
 
-EMBEDDING, CLASSIFICATION = "embedding", "classification"
-LIBRARY_TASKS = {"SentenceTransformer": EMBEDDING, "CrossEncoder": CLASSIFICATION}  # by the library's `model_type`
-HEAD = "ForSequenceClassification"
+_LONGEST = 1 << 20  # for a model that states no limit
 _OLD_NAMES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 _OUTPUTS = {"feature-extraction": "last_hidden_state", "sequence-classification": "logits"}  # by `transformer_task`
 _REFUSED = {
@@ -74,8 +73,10 @@ class Description:
         kind = self.config.get("model_type", str)
         if self.has_head:
             classes = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
-            if not any(name.endswith(HEAD) for name in self.config.items("architectures", str, default=[HEAD])):
-                raise self.config.unsupported("architectures", f"it as a classifier, since it is no ...{HEAD}")
+            if not any(
+                name.endswith(CLASSIFIER) for name in self.config.items("architectures", str, default=[CLASSIFIER])
+            ):
+                raise self.config.unsupported("architectures", f"it as a classifier, since it is no ...{CLASSIFIER}")
         else:
             classes = modeling_auto.MODEL_MAPPING_NAMES
         name = classes.get(kind)
@@ -139,15 +140,6 @@ class Description:
         if stated < least:
             raise InputError(f"a length of {stated} leaves no room for a text; give a context of at least {least}")
         return int(min(stated, table or stated))
-
-
-_LONGEST = 1 << 20  # for a model that states no limit
-
-
-def library_task(folder: Path) -> str | None:
-    """None for a model of sentence-transformers that gives many vectors, or sparse ones."""
-    config = Fields.read(folder / pipelines.CONFIG, optional=True)
-    return LIBRARY_TASKS.get(config.get("model_type", str, default="SentenceTransformer"))
 
 
 def _positions_in_table(model: Any) -> int | None:

@@ -18,7 +18,8 @@ from scaledmm.checkpoints.choices import SELF, Choices
 from scaledmm.checkpoints.files import pipelines, tokenizer
 from scaledmm.checkpoints.models import configs, whole
 from scaledmm.checkpoints.tasks import pooling
-from scaledmm.checkpoints.tasks.descriptions import CLASSIFICATION, Description
+from scaledmm.checkpoints.tasks.descriptions import Description
+from scaledmm.checkpoints.tasks.detection import CLASSIFICATION
 from scaledmm.core import records
 from scaledmm.errors import InputError
 from scaledmm.importer.graphs.trace import Trace
@@ -84,6 +85,7 @@ class Built:
 
 def check_config(task: str, folder: Path, quantize: str | None) -> None:
     Description.read(folder, task)
+    whole.check_config(pipelines.transformer(folder), quantize)
 
 
 def original(task: str, folder: Path, choices: Choices) -> Built:
@@ -132,13 +134,11 @@ def quantised(built: Built, choices: Choices) -> Built:
     """A head and a pooler see one row for each text, so quantising them would save no time."""
     model = built.module.whole
     body = "" if model.base_model is model else f"{model.base_model_prefix}."
-
-    def is_head(name: str) -> bool:
-        return not name.startswith(body) or "pooler" in name.split(".")
-
-    samples = (lambda: _samples(built, choices)) if choices.calibration else None
+    names = (name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear))
+    heads = dict.fromkeys(name for name in names if not name.startswith(body) or "pooler" in name.split("."))
+    samples = _samples(built, choices) if choices.calibration else None
     return dataclasses.replace(
-        built, module=Rows(whole.quantised(model, choices.plan, samples, is_head), built.module.pooling)
+        built, module=Rows(whole.quantised(model, choices.plan, samples, heads), built.module.pooling)
     )
 
 

@@ -33,8 +33,20 @@ class _Attention:
     given: Mapping[str, Value]
 
     def build(self) -> list[Value]:
-        op, tokens = self.op, tensors.dim(self.given["query"], 0)
-        storage = Type(op.cache_dtype.storage)
+        op, tokens = self.op, tensors.dim(self.given["positions"], 0)
+        keys, values = self._stored(tokens) if op.stores else (self.given["keys"], self.given["values"])
+        if not op.reads:
+            return [self.given["key"], keys, values]
+        query = tensors.generate(
+            [tokens, op.kv_heads, op.group, op.head_dim],
+            F32,
+            lambda t, h, g, d: self._rotated("query", t, h * op.group + g, d) * self._scale(_KEYS) * op.scaling,
+        )
+        result = self._weighted_mean(self._scores(query, keys), values)
+        return [tensors.reshape(result, [tokens, op.heads * op.value_dim]), keys, values]
+
+    def _stored(self, tokens: tensors.Size) -> tuple[Value, Value]:
+        op, storage = self.op, Type(self.op.cache_dtype.storage)
         key = tensors.generate(
             [tokens, op.kv_heads, op.head_dim],
             storage,
@@ -45,15 +57,8 @@ class _Attention:
             storage,
             lambda t, h, d: self._encoded(self._read("value", t, h * op.value_dim + d), _VALUES),
         )
-        query = tensors.generate(
-            [tokens, op.kv_heads, op.group, op.head_dim],
-            F32,
-            lambda t, h, g, d: self._rotated("query", t, h * op.group + g, d) * self._scale(_KEYS) * op.scaling,
-        )
         keys = slots.stored(op, self.given, self.given["keys"], key)
-        values = slots.stored(op, self.given, self.given["values"], value)
-        result = self._weighted_mean(self._scores(query, keys), values)
-        return [tensors.reshape(result, [tokens, op.heads * op.value_dim]), keys, values]
+        return keys, slots.stored(op, self.given, self.given["values"], value)
 
     def _scores(self, query: Value, keys: Value) -> Value:
         op = self.op
@@ -73,6 +78,9 @@ class _Attention:
                 score = emit("math.tanh", [score / op.softcap], F32) * op.softcap
             position, _ = slots.place(op, self.given, tensors.loop_index(0))
             age = (position + op.slots - tensors.loop_index(3)) % op.slots
+            if op.biased:
+                head = tensors.loop_index(1) * op.group + tensors.loop_index(2)
+                score += tensors.extract(self.given["biases"], head, op.context - 1 - age)
             return select((age <= position) & (age < op.window), score, -math.inf)
 
         scores = tensors.generic([(query, "thgd")], (tensors.full(shape, 0.0, F32), "thgs"), add)

@@ -141,4 +141,4 @@ def build(op: CachedAttention, given: Mapping[str, Value]) -> tuple[Value, dict[
     return _Attention(op, given, given["query"].type.shape[0] or 0).build()
 
 
-TOSA = CachedTosa(caches, build)
+TOSA = CachedTosa(caches, build, lambda op: not (op.biased or op.only))

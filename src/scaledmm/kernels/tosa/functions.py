@@ -47,6 +47,7 @@ class CachedTosa:
 
     caches: Callable[[Any], Mapping[str, Argument]]  # in the order of the op's own
     build: Callable[[Any, Mapping[str, Value]], tuple[Value, dict[str, Value]]]  # the result, and the new caches
+    says: Callable[[Any], bool]  # whether it has TOSA for this description
 
 
 def is_function_of(operation: mlir.Operation, description: Description) -> bool:

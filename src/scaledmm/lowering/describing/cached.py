@@ -26,7 +26,7 @@ def describe_cached_ops(program: Program) -> None:
             description = describe(*(TorchTensor.of(value.raw.type) or literal(value) for value in given.values()))
             caches = [_cache(call, given[role]) for role in CACHES[name_of(call)]]
             for place, name in enumerate(caches):
-                if layouts.setdefault(name, layout := (description, caches, place)) != layout:
+                if layouts.setdefault(name, layout := (description.for_layout, caches, place)) != layout:
                     raise _refusal(call, f"the operators that share the cache {name!r} differ; give each its own")
             with before(call):
                 replace(call, [dialect.described(description, given, call.result.type, caches=caches)])
@@ -73,6 +73,34 @@ def _attention(
     return CachedAttention(rows, context, window, query.dtype, keys.dtype, *sizes, scaling, *extras)
 
 
+def _storing(key: Any, value: Any, positions: Any, sequences: Any, keys: Any, values: Any) -> Cached:
+    return _of_whole_texts(keys, values, 1.0, only="store")
+
+
+def _crossing(query: Any, positions: Any, sequences: Any, keys: Any, values: Any, scaling: float) -> Cached:
+    return _of_whole_texts(keys, values, scaling, only="read")
+
+
+def _with_biases(
+    query: Any,
+    key: Any,
+    value: Any,
+    positions: Any,
+    sequences: Any,
+    keys: Any,
+    values: Any,
+    biases: Any,
+    scaling: float,
+) -> Cached:
+    return _of_whole_texts(keys, values, scaling, biased=True)
+
+
+def _of_whole_texts(keys: Any, values: Any, scaling: float, **extras: Any) -> Cached:
+    rows, context, heads, head_dim = keys.shape
+    sizes = heads, heads, head_dim, values.shape[3]
+    return CachedAttention(rows, context, context, keys.dtype, keys.dtype, *sizes, scaling, **extras)
+
+
 def _convolution(x: Any, weight: Any, positions: Any, sequences: Any, history: Any, context: int) -> Cached:
     return CausalConvolution(history.shape[0], context, weight.shape[0], x.dtype, x.shape[1])
 
@@ -85,6 +113,9 @@ def _delta_rule(
 
 _DESCRIBERS: dict[str, Callable[..., Cached]] = {
     "scaledmm.attend": _attention,
+    "scaledmm.attend_with_biases": _with_biases,
+    "scaledmm.store_source": _storing,
+    "scaledmm.cross_attend": _crossing,
     "scaledmm.causal_convolution": _convolution,
     "scaledmm.delta_rule": _delta_rule,
 }

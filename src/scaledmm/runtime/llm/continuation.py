@@ -51,6 +51,10 @@ class Continuation(Request):
             self.end("length")
 
     @property
+    def prompt(self) -> Array:
+        return self._buffer[: self.prompt_length]
+
+    @property
     def tokens(self) -> Array:
         return self.text[self.prompt_length :]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from scaledmm.runtime.llm.generation import Generation
 from scaledmm.runtime.llm.scheduler import Scheduler
 
 if TYPE_CHECKING:
+    from scaledmm.runtime.llm.detokenizer import Detokenizer
     from scaledmm.runtime.llm.grammars import Constraint, Vocabulary
     from scaledmm.runtime.llm.text import Tokenizer
 
@@ -71,6 +72,7 @@ class Decoder(Scheduler):
         number: int = 0,
         decode: Decode | None = None,
         constraint: Constraint | None = None,
+        kind: type[Continuation] = Continuation,
     ) -> Continuation:
         """`decode` and `constraint` stand in for the checkpoint's tokenizer and the generation's schema."""
         self.check(prompt)
@@ -79,7 +81,10 @@ class Decoder(Scheduler):
         if generation.json_schema is not None:
             constraint = self.vocabulary.of_schema(generation.json_schema)
         decode = decode or (self.tokenizer.decode if generation.stop_strings else str)
-        return Continuation(prompt, generation, self.settings.context, number, decode, constraint)
+        return kind(prompt, generation, self.settings.context, number, decode, constraint)
+
+    def detokenizer(self, continued: Sequence[int] = ()) -> Detokenizer:
+        return self.tokenizer.detokenizer(continued)
 
     def check(self, prompt: Array) -> None:
         context, vocabulary = self.settings.context, self.settings.vocabulary

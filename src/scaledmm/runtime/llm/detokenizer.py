@@ -12,14 +12,16 @@ _REPLACEMENT = "\ufffd"
 
 
 class Detokenizer:
-    """Special tokens are kept: they part a model's reasoning and its tool calls from its answer.
+    """Special tokens are kept by default: they part a model's reasoning and its tool calls from its answer.
 
     The library's own DecodeStream cannot be flushed, and fails where a stray byte changes earlier text.
     """
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer, continued: Sequence[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: tokenizers.Tokenizer, continued: Sequence[int] = (), keeps_special: bool = True
+    ) -> None:
         """A text that `continued` others keeps the space before its first word."""
-        self._tokenizer = tokenizer
+        self._tokenizer, self._keeps_special = tokenizer, keeps_special
         self._pending: list[int] = []
         self._settle(next(([token] for token in reversed(continued) if self._is_whole(token)), []))
 
@@ -52,5 +54,5 @@ class Detokenizer:
         return name is not None and not _BYTE_TOKEN.fullmatch(name) and _REPLACEMENT not in self._decode([token])
 
     def _decode(self, tokens: list[int]) -> str:
-        text: str = self._tokenizer.decode(tokens, skip_special_tokens=False)
+        text: str = self._tokenizer.decode(tokens, skip_special_tokens=not self._keeps_special)
         return text

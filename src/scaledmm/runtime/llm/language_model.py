@@ -10,6 +10,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from scaledmm.core.weights import Array
 from scaledmm.errors import InputError
 from scaledmm.runtime.executable import Executable
 from scaledmm.runtime.llm import batches, results
@@ -65,21 +66,19 @@ class LanguageModel:
             options: Those of `GenerationOptions`, which mean what they do in transformers. The checkpoint's
                 generation_config.json gives their defaults.
         """
-        rows = batches.token_ids(input_ids)
         generation = self._generation(input_ids, max_new_tokens, options)
         if generation.top_logprobs and not return_dict_in_generate:
             raise InputError("top_logprobs come back in the record of return_dict_in_generate=True; pass that too")
         if return_logprobs or return_dict_in_generate:
             generation = dataclasses.replace(generation, top_logprobs=generation.top_logprobs or 0)
         pad = batches.pad_token(pad_token_id, self._settings.pad_token, generation.stop_tokens)
-        prompts = batches.unpadded(rows, attention_mask, pad, [*generation.stop_tokens, *self._settings.stop_tokens])
         decode = None if tokenizer is None else tokenizer.decode
-        requests = [self._decoder.continuation(prompt, generation, row, decode) for row, prompt in enumerate(prompts)]
+        rows, requests = self._requests(input_ids, attention_mask, pad, generation, decode, options)
         with self._decoder.submitted(requests), batches.streaming(streamer, input_ids, rows) as send:
             for request in requests:
                 for token in results.read(self._decoder, request):
                     send(token)
-        generated = _generated(input_ids, rows, requests, pad or 0)
+        generated = self._generated(input_ids, rows, requests, pad or 0, return_dict_in_generate)
         if return_dict_in_generate:
             return generated
         if "context" in generated.finish_reasons:
@@ -129,13 +128,22 @@ class LanguageModel:
         generation = self._decoder.generation({**options, "max_new_tokens": max_new_tokens}, _NEW_TOKENS)
         return batches.with_hooks_like(input_ids, generation)
 
+    def _requests(
+        self, given: Any, mask: Any, pad: int | None, generation: Generation, decode: Any, options: Any
+    ) -> tuple[Array, list[Continuation]]:
+        """The tokens with which each row of the result begins, and the request that continues it."""
+        rows = batches.token_ids(given)
+        prompts = batches.unpadded(rows, mask, pad, [*generation.stop_tokens, *self._settings.stop_tokens])
+        return rows, [self._decoder.continuation(prompt, generation, row, decode) for row, prompt in enumerate(prompts)]
 
-def _generated(given: Any, rows: Any, requests: Sequence[Continuation], pad: int) -> Generated:
-    tokens = batches.padded([request.tokens.tolist() for request in requests], pad, np.int64)
-    logprobs = batches.padded([[each.chosen for each in request.logprobs] for request in requests], 0, np.float32)
-    return Generated(
-        batches.like(given, np.concatenate([rows, tokens], 1)),
-        [request.finish_reason for request in requests],
-        batches.like(given, logprobs),
-        [[each.top for each in request.logprobs] for request in requests],
-    )
+    def _generated(
+        self, given: Any, rows: Array, requests: Sequence[Continuation], pad: int, as_record: bool
+    ) -> Generated:
+        tokens = batches.padded([request.tokens.tolist() for request in requests], pad, np.int64)
+        logprobs = batches.padded([[each.chosen for each in request.logprobs] for request in requests], 0, np.float32)
+        return Generated(
+            batches.like(given, np.concatenate([rows, tokens], 1)),
+            [request.finish_reason for request in requests],
+            batches.like(given, logprobs),
+            [[each.top for each in request.logprobs] for request in requests],
+        )

@@ -17,6 +17,7 @@ class Request(abc.ABC):
     """Its text is token ids that the caller has checked. It may grow, but never changes."""
 
     wants_only_the_best = False  # of each token's logits
+    source: Array | None = None  # what an encoder-decoder's text follows from
 
     def __init__(self, text: Array, first_wanted: int) -> None:
         self.text, self.first_wanted = text, first_wanted  # the position whose logits come next

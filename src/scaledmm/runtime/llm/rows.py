@@ -31,6 +31,9 @@ class Rows:
     def forget(self) -> None:
         self._rows = [_Row() for _ in range(self._settings.rows)]
 
+    def empty(self, number: int) -> None:
+        self._rows[number] = _Row()
+
     def take(self, text: Array, first_wanted: int, taken: Container[int]) -> int:
         """The row that holds most of `text`, of those that lose no prefix by it. Otherwise, of any."""
 

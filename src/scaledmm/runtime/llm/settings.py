@@ -15,6 +15,29 @@ FILE = "generation.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 # A model that was written as TOSA has these in place of `main`: for a fixed number of tokens, and for one.
 PREFILL, DECODE = "prefill", "decode"
+ENCODE = "encode"  # an encoder-decoder has this beside `main`
+
+
+@dataclass(frozen=True)
+class Speech:
+    """Whisper's tokens, and the choices that its checkpoint makes among them."""
+
+    languages: dict[str, int]  # by code, and by name
+    tasks: dict[str, int]
+    forced: tuple[int | None, ...]  # after the first token, unless a language or a task is named
+    no_timestamps: int | None
+    language: str | None
+    task: str | None
+
+
+@dataclass(frozen=True)
+class Source:
+    """What an encoder-decoder reads."""
+
+    start: int  # the decoder's first token
+    longest: int  # the most positions that the encoder gives
+    features: tuple[int, int] | None = None  # the shape of a source of floats; None for token ids
+    speech: Speech | None = None
 
 
 @dataclass(frozen=True)
@@ -30,6 +53,7 @@ class Settings:
     switch: int | None = None  # the length past which all of a text is rotated by other angles
     skipped: dict[str, int] = field(default_factory=dict)  # how many tensors of each kind the compile left out
     defaults: dict[str, Any] = field(default_factory=dict)  # the checkpoint's options for generating
+    source: Source | None = None  # of an encoder-decoder
 
 
 def special_tokens(folder: Path) -> tuple[tuple[int, ...], int | None]:
@@ -46,7 +70,7 @@ def special_tokens(folder: Path) -> tuple[tuple[int, ...], int | None]:
 
 def of_folder(folder: Folder) -> Settings:
     if not is_language_model(folder):
-        raise InputError(f"{folder.path} was not compiled from a checkpoint, so it cannot generate; run it instead")
+        raise InputError(f"{folder.path} was not compiled from a checkpoint that generates, so it cannot generate")
     what = str(folder.path / FILE)
     return records.decode(Settings, documents.parse_json(folder.contents[FILE][:], what), what, ignore_unknown=True)
 

@@ -64,8 +64,8 @@ class Tokenizer:
     def decode(self, tokens: list[int]) -> str:
         return self.core.decode(tokens, skip_special_tokens=False)
 
-    def detokenizer(self, continued: Sequence[int] = ()) -> Detokenizer:
-        return Detokenizer(self.core, continued)
+    def detokenizer(self, continued: Sequence[int] = (), keeps_special: bool = True) -> Detokenizer:
+        return Detokenizer(self.core, continued, keeps_special)
 
 
 def _text(files: Mapping[str, Contents], name: str) -> str:

@@ -22,17 +22,22 @@ def kernel_for(op: CachedAttention, target: Target) -> Kernel:
     layout = Layout(op, isa.best_for(target))
 
     def build(symbol: str, given: Mapping[str, Value]) -> list[Value]:
-        tokens = as_value(tensors.dim(given["query"], 0))
-        query, keys, values = dispatch_named(
+        tokens = as_value(tensors.dim(given["positions"], 0))
+        query, *caches = dispatch_named(
             f"{symbol}_store",
             [ceil_div(tokens, storing.TOKENS)],
             tokens,
-            {name: value for name, value in given.items() if name != "sinks"},
-            (tensors.sizes(given["query"]), F32),
+            {name: value for name, value in given.items() if name not in ("sinks", "biases")},
+            ([tokens, op.heads * op.head_dim], F32),
             lambda tokens, buffers: storing.store(layout, tokens, buffers),
-            in_place=("keys", "values"),
+            in_place=("keys", "values") * op.stores,
         )
-        inputs = {name: given[name] for name in ("positions", "sequences", "sinks", "scales") if name in given}
+        keys, values = caches or (given["keys"], given["values"])
+        if not op.reads:
+            return [given["key"], keys, values]
+        inputs = {
+            name: given[name] for name in ("positions", "sequences", "sinks", "scales", "biases") if name in given
+        }
         (result,) = dispatch_named(
             f"{symbol}_attend",
             [ceil_div(tokens * op.group, attending.ROWS), op.kv_heads],

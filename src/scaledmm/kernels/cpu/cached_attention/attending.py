@@ -16,6 +16,7 @@ from scaledmm.kernels import codecs
 from scaledmm.kernels.cpu.cached_attention.layout import SPAN, Layout
 from scaledmm.kernels.cpu.named_buffers import Buffers, position_of, sequence_of
 from scaledmm.kernels.cpu.softmax import exp_of_nonpositive
+from scaledmm.ops.cached_attention import SPARE_BIASES
 
 ROWS = 4  # of queries in a tile; they share each key and value that is loaded
 _NO_SCORE = -3.0e38  # finite, so that a block which a row cannot see gives zeros and no NaN
@@ -58,7 +59,8 @@ class Tile:
             def score_block(offset: Value, *tops: Value) -> list[Value]:
                 scores, largest = self._scores(places, slot + offset), list(tops)
                 for row in range(ROWS):
-                    for index, score in enumerate(self._masked(scores[row], positions[row] - first - offset)):
+                    age = positions[row] - first - offset
+                    for index, score in enumerate(self._masked(self._biased(scores[row], heads[row], age), age)):
                         self.weights.store(offset + (row * SPAN + index * self.lanes), score)
                         largest[row] = select(score > largest[row], score, largest[row])
                 return largest
@@ -97,6 +99,12 @@ class Tile:
         if (cap := self.op.softcap) is not None:
             flat = [emit("math.tanh", [score / cap], score.type) * cap for score in flat]
         return [flat[row * count : (row + 1) * count] for row in range(ROWS)]
+
+    def _biased(self, scores: Sequence[Value], head: Value, age_of_first: Value) -> Sequence[Value]:
+        if not (op := self.op).biased:
+            return scores
+        first = head * (op.context + SPARE_BIASES) + (op.context - 1) - age_of_first.max(0)
+        return [x + self.buffers["biases"].load(first + i * self.lanes, self.lanes) for i, x in enumerate(scores)]
 
     def _masked(self, scores: Sequence[Value], age_of_first: Value) -> list[Value]:
         """Hides later positions, whose keys may be any bits, and those that have left the window."""

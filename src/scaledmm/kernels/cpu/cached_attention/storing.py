@@ -62,9 +62,11 @@ def _store_token(layout: Layout, buffers: Buffers, token: Value) -> None:
         x = load("value", (token * op.kv_heads + head) * op.value_dim + index, value_lanes)
         buffers["values"].store(layout.slot(sequence, head, position) * op.value_dim + index, encoded(x, 1))
 
-    _each(op.heads, width, lanes, store_query)
-    _each(op.kv_heads, width, lanes, store_key)
-    _each(op.kv_heads, op.value_dim, value_lanes, store_value)
+    if op.reads:
+        _each(op.heads, width, lanes, store_query)
+    if op.stores:
+        _each(op.kv_heads, width, lanes, store_key)
+        _each(op.kv_heads, op.value_dim, value_lanes, store_value)
 
 
 def _each(heads: int, size: int, step: int, body: Callable[[Value, Value], None]) -> None:

@@ -33,12 +33,20 @@ def select_kernel(op: CachedAttention, target: Target) -> Kernel | NoKernel:
         return refusal
     if op.group > _LARGEST_GROUP:
         return NoKernel(f"more than {_LARGEST_GROUP} heads share their keys")
+    if op.biased:
+        return NoKernel("Triton's kernel adds no bias to a score")
     state = {name: Argument(op.cache_dtype, (op.rows, op.kv_heads, op.slots, size)) for name, size in sizes.items()}
     return Kernel("running softmax by Triton", Inline(functools.partial(_build, op, gpu)), state=state)
 
 
 def _build(op: CachedAttention, gpu: Gpu, site: Site, given: Mapping[str, Value]) -> list[Value]:
-    query, *caches = _rotate_and_store(op, gpu, site, given)
+    if not op.reads:
+        return [given["key"], *_rotate_and_store(op, gpu, site, {**given, "query": given["key"]})[1:]]
+    if op.stores:
+        query, *caches = _rotate_and_store(op, gpu, site, given)
+    else:
+        query = tensors.elementwise([given["query"]], F32, lambda x: codecs.decode(x, op.dtype))
+        caches = [given["keys"], given["values"]]
     few = site.rows.given(tensors.dim(query, 0)) is not Rows.MANY
     ready = {**given, "query": query, "keys": caches[0], "values": caches[1]}
     choices = tiles.choices(gpu, op.dtype, max(op.head_dim, op.value_dim), few)

@@ -1,0 +1,103 @@
+"""Compiled encoder-decoders, against transformers."""
+
+import numpy as np
+import pytest
+import torch
+from support.encoder_decoders import FAMILIES, SOURCES, features, saved
+
+import scaledmm
+from scaledmm.cli.main import main
+
+TARGETS = torch.randint(5, 50, (3, 45), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(scope="module")
+def t5(tmp_path_factory):
+    """It has fewer rows than SOURCES."""
+    folder = tmp_path_factory.mktemp("t5")
+    original = saved("t5", folder / "checkpoint", no_repeat_ngram_size=2)
+    scaledmm.from_pretrained(folder / "checkpoint", rows=2, context=700).save(folder / "compiled")
+    return original, scaledmm.load(folder / "compiled"), folder
+
+
+def assert_is_like(model, original, sources, **given):
+    wanted = original(sources, **given, decoder_input_ids=TARGETS).logits
+    torch.testing.assert_close(model(sources, **given, decoder_input_ids=TARGETS), wanted, atol=1e-4, rtol=0)
+    wanted = original.generate(sources, **given, max_new_tokens=20)
+    assert len(wanted.unique(dim=0)) == len(sources)
+    assert torch.equal(model.generate(sources, **given, max_new_tokens=20), wanted)
+
+
+def test_t5_gives_transformers_logits_and_tokens(t5):
+    original, model, _ = t5
+    assert_is_like(model, original, SOURCES, attention_mask=SOURCES != 1)
+    long = torch.randint(5, 64, (1, 600))
+    wanted = original(long, decoder_input_ids=long[:, :300]).logits
+    torch.testing.assert_close(model(long, decoder_input_ids=long[:, :300]), wanted, atol=1e-4, rtol=0)
+    start = torch.tensor([[7, 8]] * 3)
+    wanted = original.generate(SOURCES, decoder_input_ids=start, max_new_tokens=4)
+    assert torch.equal(model.generate(SOURCES, 4, decoder_input_ids=start), wanted)
+
+
+def test_streams_that_take_each_other_s_rows_keep_their_own_sources(t5):
+    original, model, _ = t5
+    sources = [torch.tensor([[token, 30, token, 2]]) for token in (9, 10, 11)]
+    streams = [model.stream(source, 40, min_new_tokens=40) for source in sources]
+    got = torch.tensor(list(zip(*streams, strict=True))).T
+    assert torch.equal(got, original.generate(torch.cat(sources), max_new_tokens=40, min_new_tokens=40)[:, 1:])
+
+
+def test_the_generate_command_prints_the_answer_alone(t5, capsys):
+    original, _, folder = t5
+    assert main(["generate", str(folder / "compiled"), "--prompt", "w9 w30", "--max-new-tokens", "6"]) == 0
+    wanted = original.generate(torch.tensor([[0, 9, 30, 2]]), max_new_tokens=6)[0].tolist()
+    assert capsys.readouterr().out == " ".join(f"w{token}" for token in wanted if token > 4) + "\n"
+
+
+def test_the_module_refuses_to_read_a_source_that_it_does_not_hold(t5):
+    executable = scaledmm.runtime.open_executable(t5[2] / "compiled")
+    zero = np.zeros(1, np.int64)
+    executable.run([SOURCES[0].numpy(), zero], function="encode")
+    executable.run([zero, zero, zero, zero, zero + 6])
+    for row, end in (0, 7), (1, 0):
+        with pytest.raises(scaledmm.InputError, match="only a source that was encoded"):
+            executable.run([zero, zero, zero + row, zero, zero + end])
+
+
+def test_bad_requests(t5):
+    _, model, _ = t5
+    for options, message in [
+        ({"input_ids": [[5] * 701]}, "the source has 701 tokens, past the model's 700"),
+        ({"input_ids": [[64]]}, "outside the vocabulary"),
+        ({}, "give the source once"),
+        ({"input_ids": SOURCES, "language": "en"}, "are for Whisper"),
+        ({"input_ids": SOURCES, "decoder_input_ids": [[5]]}, r"of shape \[3, tokens\]"),
+        ({"input_ids": SOURCES, "num_beams": 4}, "does not implement it"),
+    ]:
+        with pytest.raises(scaledmm.InputError, match=message):
+            model.generate(**options)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", [kind for kind in FAMILIES if kind not in ("t5", "whisper")])
+def test_other_families_of_text(kind, tmp_path):
+    forced = {"forced_bos_token_id": 0, "forced_eos_token_id": 2, "min_length": 6, "no_repeat_ngram_size": 2}
+    original = saved(kind, tmp_path, **forced)
+    assert_is_like(scaledmm.from_pretrained(tmp_path), original, SOURCES, attention_mask=SOURCES != 1)
+
+
+@pytest.mark.exhaustive
+def test_whisper(tmp_path):
+    original, sounds = saved("whisper", tmp_path, repetition_penalty=2.0), features(3)
+    assert_is_like(model := scaledmm.from_pretrained(tmp_path), original, sounds)
+    for options in {"language": ["french", "en", "<|de|>"]}, {"task": "translate"}, {"return_dict_in_generate": True}:
+        got, wanted = (each.generate(input_features=sounds, max_new_tokens=9, **options) for each in (model, original))
+        assert torch.equal(getattr(got, "sequences", got), getattr(wanted, "sequences", wanted))
+    with pytest.raises(scaledmm.InputError, match=r"30 seconds of sound, floats of shape \[16, 80\]"):
+        model.generate(sounds[..., :70])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("command", [["inspect"], ["verify"], ["verify", "--kernels", "portable"], ["bench"]])
+def test_the_commands_for_any_source(t5, command):
+    assert main([*command, str(t5[2] / "checkpoint"), "--quantize", "mxint8a8", "--context", "64"]) == 0
