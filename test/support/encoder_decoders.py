@@ -5,7 +5,11 @@ import transformers
 from support import text_models
 
 _BART = text_models.FAMILIES["bart"] | {"decoder_layers": 2, "forced_eos_token_id": 2}
-_T5 = text_models.FAMILIES["t5"] | {"num_hidden_layers": 2, "num_decoder_layers": 2, "relative_attention_max_distance": 20}
+_T5 = text_models.FAMILIES["t5"] | {
+    "num_hidden_layers": 2,
+    "num_decoder_layers": 2,
+    "relative_attention_max_distance": 20,
+}
 FAMILIES = {
     "bart": _BART | {"scale_embedding": True},
     "t5": _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},

@@ -27,6 +27,7 @@ TABLES = {
     **dict.fromkeys(("models", "distances"), "whole_models.tables"),
     **dict.fromkeys(("chart", "speed", "quality", "start"), "language"),
     "layers": "layers",
+    "tasks": "tasks",
     "growth": "growth",
     "costs": "runtime_costs",
     "dynamo": "torch_compile",

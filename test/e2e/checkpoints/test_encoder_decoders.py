@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from support.checkpoints import error
 from support.encoder_decoders import FAMILIES, SOURCES, features, saved
 
 import scaledmm
@@ -33,7 +34,7 @@ def test_t5_gives_transformers_logits_and_tokens(t5):
     assert_is_like(model, original, SOURCES, attention_mask=SOURCES != 1)
     long = torch.randint(5, 64, (1, 600))
     wanted = original(long, decoder_input_ids=long[:, :300]).logits
-    torch.testing.assert_close(model(long, decoder_input_ids=long[:, :300]), wanted, atol=1e-4, rtol=0)
+    assert max(map(error, model(long, decoder_input_ids=long[:, :300])[0], wanted[0])) < 1e-4
     start = torch.tensor([[7, 8]] * 3)
     wanted = original.generate(SOURCES, decoder_input_ids=start, max_new_tokens=4)
     assert torch.equal(model.generate(SOURCES, 4, decoder_input_ids=start), wanted)

@@ -21,13 +21,16 @@ class Detokenizer:
         self, tokenizer: tokenizers.Tokenizer, continued: Sequence[int] = (), keeps_special: bool = True
     ) -> None:
         """A text that `continued` others keeps the space before its first word."""
-        self._tokenizer, self._keeps_special = tokenizer, keeps_special
+        self._tokenizer, added = tokenizer, {} if keeps_special else tokenizer.get_added_tokens_decoder()
+        self._skipped = {number for number, token in added.items() if token.special}
         self._pending: list[int] = []
         self._settle(next(([token] for token in reversed(continued) if self._is_whole(token)), []))
 
     def push(self, token: int) -> str:
         """The text that no later token can change."""
         if (name := self._tokenizer.id_to_token(token)) is None:  # a model may have more logits than there are tokens
+            return ""
+        if token in self._skipped:
             return ""
         self._pending.append(token)
         if _BYTE_TOKEN.fullmatch(name):  # one stray byte spoils its whole run
@@ -54,5 +57,5 @@ class Detokenizer:
         return name is not None and not _BYTE_TOKEN.fullmatch(name) and _REPLACEMENT not in self._decode([token])
 
     def _decode(self, tokens: list[int]) -> str:
-        text: str = self._tokenizer.decode(tokens, skip_special_tokens=not self._keeps_special)
+        text: str = self._tokenizer.decode(tokens, skip_special_tokens=False)
         return text
