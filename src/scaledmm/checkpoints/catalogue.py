@@ -17,6 +17,7 @@ from scaledmm.checkpoints.tasks import generation, texts, translation
 from scaledmm.checkpoints.tasks.detection import CLASSIFICATION, EMBEDDING, GENERATION, own_task
 from scaledmm.core.fields import Fields
 from scaledmm.core.options import Options
+from scaledmm.core.progress import compile_stage
 from scaledmm.core.signature import MAIN
 from scaledmm.driver import pipeline
 from scaledmm.errors import InputError, UnsupportedProgramError
@@ -44,7 +45,8 @@ def _compile(
     make: Callable[[Path, Choices], Program], folder: Path, output: Path, options: Options, choices: Choices
 ) -> None:
     staging.check_destination(output)
-    traces, contents = make(folder, choices)
+    with compile_stage("tracing"):
+        traces, contents = make(folder, choices)
     with tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
         files = {name: Path(scratch, name) for name in contents}
         for name, path in files.items():

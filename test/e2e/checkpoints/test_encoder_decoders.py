@@ -35,9 +35,8 @@ def test_t5_gives_transformers_logits_and_tokens(t5):
     long = torch.randint(5, 64, (1, 600))
     wanted = original(long, decoder_input_ids=long[:, :300]).logits
     assert max(map(error, model(long, decoder_input_ids=long[:, :300])[0], wanted[0])) < 1e-4
-    start = torch.tensor([[7, 8]] * 3)
-    wanted = original.generate(SOURCES, decoder_input_ids=start, max_new_tokens=4)
-    assert torch.equal(model.generate(SOURCES, 4, decoder_input_ids=start), wanted)
+    given = {"input_ids": SOURCES[2:], "decoder_input_ids": torch.tensor([[7, 8]]), "max_new_tokens": 4}
+    assert torch.equal(model.generate(**given), original.generate(**given))
 
 
 def test_streams_that_take_each_other_s_rows_keep_their_own_sources(t5):
@@ -71,8 +70,9 @@ def test_bad_requests(t5):
         ({"input_ids": [[5] * 701]}, "the source has 701 tokens, past the model's 700"),
         ({"input_ids": [[64]]}, "outside the vocabulary"),
         ({}, "give the source once"),
-        ({"input_ids": SOURCES, "language": "en"}, "are for Whisper"),
-        ({"input_ids": SOURCES, "decoder_input_ids": [[5]]}, r"of shape \[3, tokens\]"),
+        ({"input_ids": SOURCES}, "look padded with the token 1; pass attention_mask"),
+        ({"input_ids": [[5]], "language": "en"}, "are for Whisper"),
+        ({"input_ids": [[5], [6]], "decoder_input_ids": [[5]]}, r"of shape \[2, tokens\]"),
         ({"input_ids": SOURCES, "num_beams": 4}, "does not implement it"),
     ]:
         with pytest.raises(scaledmm.InputError, match=message):

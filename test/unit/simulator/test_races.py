@@ -66,7 +66,10 @@ CASES = {
     "a read after a write": (f"{STORE} «{BARRIER}» {FAR}", "between warp 0 and warp 2.*a barrier"),
     "a write after a read": (f"{FAR} «{BARRIER}» {STORE}", "ld.shared.*a barrier"),
     "a write after a write": (f"{STORE} «{BARRIER}» st.shared.b32 [%far], 2;", "a barrier"),
-    "one byte of a word": (f"st.shared.b8 [%own+1], 1; ld.shared.b8 %r0, [%far]; «{BARRIER}» {FAR}", "ld.shared.b32.*st.shared.b8"),
+    "one byte of a word": (
+        f"st.shared.b8 [%own+1], 1; ld.shared.b8 %r0, [%far]; «{BARRIER}» {FAR}",
+        "ld.shared.b32.*st.shared.b8",
+    ),
     "within a warp": (f"{STORE} {OWN} «bar.warp.sync -1;» {NEXT}", "between warp 0 and warp 0"),
     "within an instruction": ("«@%first» st.shared.b32 [0], %own;", "different values"),
     "a copy's target": (f"{COPY} {COMMIT} «cp.async.wait_group 0;» {OWN}", "cp.async.wait_group"),

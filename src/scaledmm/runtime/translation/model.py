@@ -44,7 +44,7 @@ class EncoderDecoder(LanguageModel):
     ) -> Any:
         """The float32 logits [batch, tokens, vocabulary] of `decoder_input_ids`."""
         given = _either(input_ids, input_features)
-        sources = self._sources(given, attention_mask, self._settings.pad_token, self._settings.stop_tokens)
+        sources = self._sources(given, attention_mask, self._settings.pad_token)
         texts = _decoder_ids(decoder_input_ids, len(sources))
         return batches.like(given, np.stack(list(map(self._decoder.logits_from, sources, texts))))
 
@@ -61,9 +61,13 @@ class EncoderDecoder(LanguageModel):
         self, input_ids: Any = None, max_new_tokens: int | None = None, *, input_features: Any = None, **options: Any
     ) -> Stream[int]:
         """The new tokens of the answer to one source, as they come."""
-        given, own = _either(input_ids, input_features), _own_options(options)
+        given, own, mask = (
+            _either(input_ids, input_features),
+            _own_options(options),
+            options.pop("attention_mask", None),
+        )
         generation = self._generation(given, max_new_tokens, options)
-        if len(sources := self._sources(given, None, None, ())) != 1:
+        if len(sources := self._sources(given, mask, None)) != 1:
             raise InputError(f"stream takes one source, not {len(sources)}; use generate for a batch")
         request = self._decoder.continuation(sources[0], generation, start=self._starts(1, **own)[0])
         return Stream(request, results.tokens(self._decoder, request))
@@ -78,7 +82,7 @@ class EncoderDecoder(LanguageModel):
     def _requests(
         self, given: Any, mask: Any, pad: int | None, generation: Generation, decode: Any, options: Any
     ) -> tuple[Array, list[Continuation]]:
-        sources = self._sources(given, mask, pad, [*generation.stop_tokens, *self._settings.stop_tokens])
+        sources = self._sources(given, mask, pad)
         starts = self._starts(len(sources), **_own_options(dict(options)))
         requests = [
             self._decoder.continuation(source, generation, row, decode, start=start)
@@ -97,9 +101,13 @@ class EncoderDecoder(LanguageModel):
         sequences = batches.like(given, batches.padded(answers, pad, np.int64))
         return dataclasses.replace(generated, sequences=sequences, logprobs=generated.logprobs[:, : sequences.shape[1]])
 
-    def _sources(self, given: Any, mask: Any, pad: int | None, stop_tokens: Sequence[int]) -> list[Array]:
+    def _sources(self, given: Any, mask: Any, pad: int | None) -> list[Array]:
+        """Without a mask, transformers reads padding as text."""
         if not self._source.features:
-            return batches.unpadded(batches.token_ids(given), mask, pad, stop_tokens)
+            rows = batches.token_ids(given)
+            if mask is None and any(np.ptp((ends != pad).argmax(1)) for ends in (rows, rows[:, ::-1])):
+                raise InputError(f"the sources look padded with the token {pad}; pass attention_mask")
+            return batches.unpadded(rows, np.ones_like(rows) if mask is None else mask, pad, ())
         is_float = host.is_torch(given) and given.is_floating_point()
         features = batches.array("input_features", given.detach().float() if is_float else given)
         if features.ndim != 3 or not len(features):
