@@ -128,6 +128,25 @@ def full(shape: Sequence[Size], number: float, element: Type) -> Value:
     return Value(operation.result)
 
 
+def with_columns(matrix: Value, columns: int) -> Value:
+    """Padded with zeros to this width, unless its own is dynamic."""
+    rows, found = matrix.type.shape
+    if found is None or found == columns:
+        return matrix
+    operation = create(
+        "tensor.pad",
+        [matrix],
+        [Type(matrix.type.scalar, (rows, columns), "tensor")],
+        regions=1,
+        static_low=mlir.DenseI64ArrayAttr.get([0, 0]),
+        static_high=mlir.DenseI64ArrayAttr.get([0, columns - found]),
+        operandSegmentSizes=segments(1, 0, 0),
+    )
+    zero = matrix.type.element
+    fill_region(operation.regions[0], [INDEX, INDEX], lambda *_: [as_value(0, zero)], "tensor.yield")
+    return Value(operation.result)
+
+
 def part(source: Value, starts: Sequence[Size], shape: Sequence[Size], type: Type | None = None) -> Value:
     """A slice, which IREE does not copy where it is contiguous. `type` may leave out axes of size 1."""
     return _slicing("tensor.extract_slice", [source], starts, shape, type or shaped(shape, source.type.element))

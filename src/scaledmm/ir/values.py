@@ -87,7 +87,7 @@ def as_value(value: Value | Number, type: Type = INDEX) -> Value:
     return value if isinstance(value, Value) else constant(value, type)
 
 
-_INT_PREDICATES = {"==": 0, "!=": 1, "<": 2, "<=": 3, ">": 4, ">=": 5}
+_INT_PREDICATES = {"==": 0, "!=": 1, "<": 2, "<=": 3, ">": 4, ">=": 5, "below": 6}
 _FLOAT_PREDICATES = {"==": 1, ">": 2, ">=": 3, "<": 4, "<=": 5, "!=": 13}
 
 
@@ -176,6 +176,10 @@ class Value:
 
     def ne(self, other: Value | Number) -> Value:
         return self._compare("!=", other)
+
+    def is_index_of(self, length: Value) -> Value:
+        """Whether this integer is from 0 to below `length`, in one unsigned comparison."""
+        return self._compare("below", length)
 
     def min(self, other: Value | Number) -> Value:
         """Signed for integers; NaN wins among floats."""

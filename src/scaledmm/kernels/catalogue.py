@@ -12,7 +12,7 @@ from scaledmm.kernels.cpu import cached_attention as cpu_cached_attention
 from scaledmm.kernels.cpu import grouped_matmul as cpu_grouped_matmul
 from scaledmm.kernels.cpu import matmul as cpu_matmul
 from scaledmm.kernels.cpu import recurrences as cpu_recurrences
-from scaledmm.kernels.cpu.convolution import quantised
+from scaledmm.kernels.cpu.convolution import channelwise, quantised
 from scaledmm.kernels.gpu import attention as gpu_attention
 from scaledmm.kernels.gpu import grouped_matmul as gpu_grouped_matmul
 from scaledmm.kernels.gpu import matmul as gpu_matmul
@@ -55,6 +55,7 @@ KERNELS: Mapping[registry.Op, Kernels] = {
     registry.ATTENTION: Kernels(None, cpu_attention.select, gpu_attention.select),
     registry.CONVOLUTION: Kernels(None, convolution.select),
     registry.QUANTISED_CONVOLUTION: Kernels(None, quantised.select_kernel),
+    registry.MAX_POOLING: Kernels(None, channelwise.select_kernel),
     registry.BATCHED_MATMUL: Kernels(None, batched_matmul.select),
     registry.NORMALISATION: Kernels(None, normalisation.kernel_for),
 }

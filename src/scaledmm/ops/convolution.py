@@ -1,4 +1,4 @@
-"""The descriptions of convolutions in one or two dimensions."""
+"""The descriptions of the ops that move a window over an image of one or two dimensions."""
 
 from __future__ import annotations
 
@@ -52,6 +52,20 @@ class Convolution(Description):
 
     def summary(self) -> dict[str, Any]:
         return {"channels": self.channels, "filters": self.filters, **_columns(self.windows), "groups": self.groups}
+
+
+@dataclass(frozen=True)
+class MaxPooling(Description):
+    dtype: DType
+    input: Shape  # [batch, channels, height, width]
+    windows: tuple[Window, ...]
+
+    @property
+    def arguments(self) -> dict[str, Argument]:
+        return {"input": Argument(self.dtype, self.input)}
+
+    def summary(self) -> dict[str, Any]:
+        return {"channels": self.input[1], **_columns(self.windows)}
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from scaledmm.ops.attention import Attention
 from scaledmm.ops.batched_matmul import BatchedMatmul
 from scaledmm.ops.cached import ATTENDING
 from scaledmm.ops.cached_attention import CachedAttention
-from scaledmm.ops.convolution import Convolution, QuantisedConvolution
+from scaledmm.ops.convolution import Convolution, MaxPooling, QuantisedConvolution
 from scaledmm.ops.description import Description
 from scaledmm.ops.normalisation import Normalisation
 from scaledmm.ops.recurrences import CausalConvolution, DeltaRule
@@ -39,9 +39,11 @@ CACHED = (CACHED_ATTENTION, CAUSAL_CONVOLUTION, DELTA_RULE)
 ATTENTION = Op("attention", Attention)
 CONVOLUTION = Op("convolution", Convolution)
 QUANTISED_CONVOLUTION = Op("quantised_convolution", QuantisedConvolution)
+MAX_POOLING = Op("max_pooling", MaxPooling)
+WINDOWED = (CONVOLUTION, QUANTISED_CONVOLUTION, MAX_POOLING)
 BATCHED_MATMUL = Op("batched_matmul", BatchedMatmul)
 NORMALISATION = Op("normalisation", Normalisation)
-OPS = (MATMUL, GROUPED_MATMUL, *CACHED, ATTENTION, CONVOLUTION, QUANTISED_CONVOLUTION, BATCHED_MATMUL, NORMALISATION)
+OPS = (MATMUL, GROUPED_MATMUL, *CACHED, ATTENTION, *WINDOWED, BATCHED_MATMUL, NORMALISATION)
 
 BY_IR_NAME = {op.ir_name: op for op in OPS}
 _BY_DESCRIPTION = {op.description: op for op in OPS}

@@ -22,6 +22,8 @@ _DEVICE_POINTER_OFFSET = 136  # in IREE's iree_hal_cuda_buffer_t
 # With its own allocator, IREE's HIP driver allocates on a thread that ends for good at the first failure, and keeps
 # every size for ever. With this one the caller allocates, and gets the error.
 _HIP_ALLOCATOR = "caching:device_local=*;*;64"
+# IREE zeroes each new buffer, on the calling thread. This keeps freed ones: of up to 64 MiB each, and 128 MiB in all.
+_CPU_POOL = "caching:*=64mib;128mib;1024"
 
 _open: dict[tuple[int, str, int | None], devices.Device] = {}
 _opening = threading.Lock()
@@ -63,11 +65,9 @@ def open_device(folder: Folder, threads: int, index: int | None = None) -> devic
 
 def _create(name: str, index: int | None, allocators: list[str] | None = None) -> iree.HalDevice:
     driver = iree._binding.create_hal_driver(name)
-    return (
-        driver.create_default_device()
-        if index is None
-        else driver.create_device_by_uri(f"{name}://{index}", allocators)
-    )
+    if index is None:
+        return driver.create_default_device(None if name in _DRIVERS.values() else [_CPU_POOL])
+    return driver.create_device_by_uri(f"{name}://{index}", allocators)
 
 
 def _open_gpu(name: str, vendor: drivers.Driver) -> devices.Device:

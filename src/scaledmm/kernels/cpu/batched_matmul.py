@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from scaledmm.core.target import Target
 from scaledmm.ir import tensors
@@ -12,8 +12,8 @@ from scaledmm.ir.tensors import Size
 from scaledmm.ir.values import Value
 from scaledmm.kernels import codecs
 from scaledmm.kernels.cpu import isa
-from scaledmm.kernels.cpu.access import load_up_to, store_up_to
-from scaledmm.kernels.cpu.gemm import Gemm, encode, engine_for, left_operand
+from scaledmm.kernels.cpu.access import load_up_to
+from scaledmm.kernels.cpu.gemm import Gemm, Put, encode, engine_for, left_operand
 from scaledmm.kernels.cpu.matmul.engines import Floats, Pairs
 from scaledmm.kernels.kernel import Kernel
 from scaledmm.ops.batched_matmul import BatchedMatmul
@@ -29,13 +29,13 @@ def _build(product: BatchedMatmul, engine: Floats | Pairs, symbol: str, given: M
 
     def body(m: Size, n: Size, k: Size, a: Buffer, b: Buffer, result: Buffer) -> None:
         gemm, matrix = Gemm(engine, m, n, k), workgroup(2)
-        gemm.run(
-            a.window(matrix * m * k),
-            lambda row, column: codecs.decode(load_up_to(b, (matrix * k + row) * n, column, gemm.panel, n), dtype),
-            lambda row, column, sums: store_up_to(
-                result, (matrix * m + row) * n, column, encode(engine, sums, dtype), n
-            ),
-        )
 
-    inputs, output = [left_operand(engine, given["a"], dtype), given["b"]], ([batch, m, n], given["b"].type.element)
+        def read(column: Value) -> Callable[[Value, Put], None]:
+            return lambda row, put: put(
+                0, codecs.decode(load_up_to(b, (matrix * k + row) * n, column, gemm.panel, n), dtype)
+            )
+
+        gemm.run(a, matrix, read, lambda row, sums: encode(engine, sums, dtype), result)
+
+    inputs, output = [left_operand(engine, given["a"], dtype, k), given["b"]], ([batch, m, n], given["b"].type.element)
     return dispatch(f"{symbol}_multiply", Gemm(engine, m, n, k).grid(batch), [m, n, k], inputs, [output], body)

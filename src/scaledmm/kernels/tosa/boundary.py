@@ -7,10 +7,8 @@ from collections.abc import Mapping
 from scaledmm.formats.dtypes import DType
 from scaledmm.formats.operands import Scale
 from scaledmm.ir import tensors, tosa
-from scaledmm.ir.bindings import mlir
-from scaledmm.ir.control import fill_region
-from scaledmm.ir.types import INDEX, Type
-from scaledmm.ir.values import Value, as_value, create, segments, select
+from scaledmm.ir.types import Type
+from scaledmm.ir.values import Value, select
 from scaledmm.kernels import codecs
 from scaledmm.kernels.tosa import interface
 from scaledmm.ops.matmul import SIDES, Matmul, Role
@@ -21,10 +19,10 @@ def enter(matmul: Matmul, arguments: Mapping[Role, Value]) -> list[Value]:
     inner, found = interface.expressible(matmul), dict(arguments)
     for operand, wanted, (elements, scales, _) in zip((matmul.a, matmul.b), (inner.a, inner.b), SIDES, strict=True):
         if operand.quantiser:
-            found[elements] = _padded(found[elements], inner.k)
+            found[elements] = tensors.with_columns(found[elements], inner.k)
             continue
         rows = tensors.dim(arguments[elements], 0)
-        found[elements] = _padded(
+        found[elements] = tensors.with_columns(
             _as(found[elements], operand.element, wanted.element), wanted.element.stored_size(inner.k)
         )
         if operand.scale and wanted.scale:
@@ -46,24 +44,6 @@ def _as(value: Value, dtype: DType, wanted: DType) -> Value:
     if dtype == wanted:
         return value
     return codecs.unpacked(value, dtype) if wanted == dtype.in_tosa else codecs.decoded(value, dtype)
-
-
-def _padded(matrix: Value, columns: int) -> Value:
-    rows, found = matrix.type.shape
-    if found is None or found == columns:
-        return matrix
-    operation = create(
-        "tensor.pad",
-        [matrix],
-        [Type(matrix.type.scalar, (rows, columns), "tensor")],
-        regions=1,
-        static_low=mlir.DenseI64ArrayAttr.get([0, 0]),
-        static_high=mlir.DenseI64ArrayAttr.get([0, columns - found]),
-        operandSegmentSizes=segments(1, 0, 0),
-    )
-    zero = matrix.type.element
-    fill_region(operation.regions[0], [INDEX, INDEX], lambda *_: [as_value(0, zero)], "tensor.yield")
-    return Value(operation.result)
 
 
 def _plain(flat: Value, scale: Scale, wanted: Scale, rows: tensors.Size, k: int, padded_k: int) -> Value:

@@ -34,6 +34,7 @@ BINDERS: Mapping[registry.Op, Callable[[Binding], Value]] = {
     registry.ATTENTION: layers.bind_attention,
     registry.CONVOLUTION: layers.bind_convolution,
     registry.QUANTISED_CONVOLUTION: layers.bind_quantised_convolution,
+    registry.MAX_POOLING: layers.bind_convolution,
     registry.BATCHED_MATMUL: layers.bind_batched_matmul,
     registry.NORMALISATION: layers.bind,
 }

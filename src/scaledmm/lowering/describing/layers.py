@@ -18,7 +18,7 @@ from scaledmm.ir.torch_ops import tensor_operands
 from scaledmm.kernels.selection import is_tuned
 from scaledmm.ops.attention import Attention
 from scaledmm.ops.batched_matmul import BatchedMatmul
-from scaledmm.ops.convolution import Convolution, Window
+from scaledmm.ops.convolution import Convolution, MaxPooling, Window
 from scaledmm.ops.description import Argument, Description
 from scaledmm.ops.normalisation import Normalisation
 
@@ -40,7 +40,7 @@ def describe_all(program: Program, describe: Callable[[TorchCall], Description |
 def recognised(call: TorchCall) -> Description | None:
     if len(call.results) != 1 or any(0 in tensor.shape or tensor.dtype is None for tensor in call.tensors):
         return None
-    return attention(call) or convolution(call) or batched_matmul(call) or normalisation(call)
+    return attention(call) or convolution(call) or max_pooling(call) or batched_matmul(call) or normalisation(call)
 
 
 def tuned(call: TorchCall, options: Options) -> Description | None:
@@ -80,6 +80,18 @@ def convolution(call: TorchCall) -> Convolution | None:
         return None
     windows = tuple(map(Window, weight.shape[2:], *steps))
     return Convolution(x.dtype, x.shape, weight.shape[0], windows, groups, bias is not None)
+
+
+def max_pooling(call: TorchCall) -> MaxPooling | None:
+    if call.name != "aten.max_pool2d":
+        return None
+    x, size, stride, padding, dilation, ceil_mode = call.arguments
+    given = [each if isinstance(each, list) else [each] for each in (size, stride or size, padding, dilation)]
+    if not _share_a_float(x) or len(x.shape) != 4 or ceil_mode is not False:
+        return None
+    if any(... in axes or len(axes) not in (1, 2) for axes in given):
+        return None
+    return MaxPooling(x.dtype, x.shape, tuple(map(Window, *((axes * 2)[:2] for axes in given))))
 
 
 def batched_matmul(call: TorchCall) -> BatchedMatmul | None:

@@ -104,8 +104,9 @@ def _power(unit: Unit, base: Value, exponent: Value) -> Value:
     return (transcendental.power if base.type.is_float else _integer_power)(base, exponent)
 
 
-def _sigmoid(x: Value) -> Value:
-    return 1.0 / (transcendental.exp(_negated(x)) + 1)
+def _over_sigmoid(x: Value) -> Value:
+    """Beside the 1, a subnormal power would not count."""
+    return (transcendental.builtin("exp", _negated(x)) if x.type.bits == 32 else transcendental.exp(_negated(x))) + 1
 
 
 def _gelu_by_tanh(x: Value) -> Value:
@@ -184,8 +185,8 @@ FORMULAS: dict[str, Formula] = {
     "log10": _plain(transcendental.log10),
     "pow": Formula(_power),
     "ldexp": Formula(lambda unit, x, y: unit.multiply(x, transcendental.exp2(y))),
-    "sigmoid": _plain(_sigmoid),
-    "silu": _plain(lambda x: x * _sigmoid(x)),
+    "sigmoid": _plain(lambda x: 1.0 / _over_sigmoid(x)),
+    "silu": _plain(lambda x: x / _over_sigmoid(x)),
     "gelu none": _plain(lambda x: x * 0.5 * (transcendental.quick_erf(x * math.sqrt(0.5)) + 1)),
     "gelu tanh": _plain(_gelu_by_tanh),
     "bitwise_not": _plain(operator.invert),

@@ -1,4 +1,4 @@
-"""Attention, convolutions, batched matmuls and norms, against eager in float64, with every access checked."""
+"""Attention, convolutions, pooling, batched matmuls and norms, against eager in float64, with every access checked."""
 
 import math
 
@@ -104,11 +104,21 @@ def other_cases():
             lambda *given: F.conv2d(*given, (2, 3), (4, 0), (3, 2), 2),
             (normal(2, 6, 11, 20, dtype=BF16), normal(4, 3, 2, 4, dtype=BF16), normal(4, dtype=BF16)),
         ),
-        (lambda x, w: F.conv2d(x, w, stride=4), (normal(1, 3, 17, 16), normal(200, 3, 4, 4))),
+        (lambda x, w: F.conv2d(x, w, stride=4), (normal(1, 3, 17, 16), normal(300, 3, 4, 4))),
         (
             lambda x, w: F.conv1d(x, w, stride=3, padding=2, groups=5),
             (normal(2, 5, 900, dtype=F16), normal(5, 1, 1, dtype=F16)),
         ),
+        (
+            lambda x, w: F.conv2d(x, w, None, (1, 5), 4),
+            (normal(1, 3, 6, 70, dtype=BF16), normal(5, 3, 3, 11, dtype=BF16)),
+        ),
+        (
+            lambda *given: F.conv2d(*given, 2, 3, groups=9),
+            (normal(2, 9, 15, 9), normal(18, 1, 7, 5), normal(18)),
+        ),
+        (lambda x: F.max_pool2d(x, 3, 2, 1), (normal(2, 5, 21, 40).index_fill(3, torch.tensor([7]), math.nan) - 3,)),
+        (torch.bmm, (normal(2, 5, 7, dtype=BF16), normal(2, 7, 40, dtype=BF16))),  # half of a last pair
         (torch.bmm, (normal(3, 200, 270, dtype=BF16), normal(3, 270, 19, dtype=BF16))),
         (torch.bmm, (normal(2, 203, 6, dtype=BF16), normal(2, 6, 555, dtype=BF16))),  # many panels to a workgroup
         (torch.matmul, (normal(2, 1, 1, 5), normal(3, 5, 33))),
@@ -148,6 +158,7 @@ def test_dynamic_sizes():
                 lambda x, w: F.conv2d(x, w, stride=(1, 2), padding=1),
                 (normal(batch, 2, queries + 2, keys + 4), normal(3, 2, 3, 3)),
             ),
+            (lambda x: F.max_pool2d(x, 2, 1), (normal(batch, 2, queries + 2, keys + 4),)),
             (torch.bmm, (normal(batch, queries, keys), normal(batch, keys, queries))),
             (lambda x: x.softmax(-1), (normal(batch, queries, keys),)),
         ]
@@ -156,7 +167,7 @@ def test_dynamic_sizes():
     example = cases(3, 5, 7)
     dynamic = [
         tuple(dict.fromkeys(axes, Dim.AUTO) for axes in case)
-        for case in ([(0, 1)] * 3 + [(0, 3)], [(0, 2, 3), ()], [(0, 1, 2)] * 2, [(0, 1, 2)])
+        for case in ([(0, 1)] * 3 + [(0, 3)], [(0, 2, 3), ()], [(0, 2, 3)], [(0, 1, 2)] * 2, [(0, 1, 2)])
     ]
     model = compiled("avx2", example, dynamic)
     for sizes in (2, 2, 3), (3, 50, 16), (2, 7, 291):
