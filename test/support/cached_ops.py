@@ -6,9 +6,10 @@ from torch.export import Dim
 from scaledmm import targets
 from scaledmm.core.options import Options
 from scaledmm.driver import pipeline
-from scaledmm.importer.custom_ops.cached import attend, causal_convolution, delta_rule
+from scaledmm.importer.custom_ops.cached import attend, causal_convolution, delta_rule, index_scores, recall
 from scaledmm.importer.exporting import export
 from scaledmm.ops.cached import slots_for
+from scaledmm.ops.sparse import entry_slots
 
 ROWS, CONTEXT, WIDTH = 3, 1400, 144
 
@@ -43,14 +44,45 @@ class Convolution(torch.nn.Module):
 
 
 class DeltaRule(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, corrects=True):
         super().__init__()
+        self.corrects = corrects
         self.matrices = torch.nn.Buffer(torch.full((ROWS, 4, 10, 24), torch.nan))
 
     def forward(self, x, *places):
         query, key = (0.25 * x[i, :, :20].unflatten(1, (2, 10)) for i in range(2))
         gates = (x[i, :, -4:].abs().clamp(max=1.0) for i in range(2))
-        return delta_rule(query, key, x[2, :, :96].unflatten(1, (4, 24)), *gates, *places, self.matrices, CONTEXT)
+        value = x[2, :, :96].unflatten(1, (4, 24))
+        return delta_rule(query, key, value, *gates, *places, self.matrices, CONTEXT, self.corrects)
+
+
+class Recall(torch.nn.Module):
+    """It wants its first entry, its latest, and others that may be negative, too old or yet to come."""
+
+    def __init__(self, width, window=CONTEXT, stride=1, cache=torch.float32):
+        super().__init__()
+        self.numbers, shape = (CONTEXT, window, stride), (ROWS, entry_slots(CONTEXT, window, stride), 2, width)
+        self.entries = torch.nn.Buffer(torch.full(shape, torch.nan).to(cache))
+
+    def forward(self, x, positions, sequences):
+        latest = (positions[:, None, None] + 1) // self.numbers[2] - 1
+        wanted = latest * (torch.arange(9) > 0) + (x[1, :, :18].unflatten(1, (2, 9)) * torch.arange(-1, 8) * 2).long()
+        entry = x[0, :, : self.entries[0, 0].numel()].unflatten(1, (2, -1))
+        return recall(entry, wanted, positions, sequences, self.entries, *self.numbers) + 1
+
+
+class IndexScores(torch.nn.Module):
+    def __init__(self, groups, heads, width, stride=1, cache=torch.float32):
+        super().__init__()
+        self.shape, self.stride = (groups, heads, width), stride
+        shape = ROWS, entry_slots(CONTEXT, CONTEXT, stride), width
+        self.entries = torch.nn.Buffer(torch.full(shape, torch.nan).to(cache))
+
+    def forward(self, x, *places):
+        groups, heads, width = self.shape
+        query = x[1, :, : groups * heads * width].unflatten(1, self.shape)
+        weights = x[2, :, : groups * heads].unflatten(1, (groups, heads))
+        return index_scores(x[0, :, :width], query, weights, *places, self.entries, CONTEXT, self.stride).clamp(min=-50)
 
 
 class Together(torch.nn.ModuleList):

@@ -10,11 +10,16 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from scaledmm.checkpoints.models import eager
+from scaledmm.checkpoints.models.architectures import WRAPPERS
 from scaledmm.checkpoints.models.assembly import assemble
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "checkpoints"
 NAMES = sorted(path.name for path in FIXTURES.iterdir() if path.is_dir())
 TEMPLATE = "{% for m in messages %} {{bos_token}} w10 {{ m.content }}{% endfor %}{{ ' w11' * add_generation_prompt }}"
+# A small tower for images, in the words of any family.
+_TOWER = dict.fromkeys(("hidden_size", "intermediate_size", "out_hidden_size", "vision_output_dim"), 32)
+_TOWER |= {"projector_input_dim": 32, "projector_output_dim": 32, "num_hidden_layers": 1, "depth": 1}
+_TOWER |= {"num_attention_heads": 2, "num_heads": 2, "deepstack_visual_indexes": []}
 
 
 def expected(name):
@@ -59,19 +64,23 @@ def token_by_token(scheduler, ids):
     return torch.cat([torch.from_numpy(scheduler.next_logits([ids[:end].numpy()])) for end in range(1, len(ids) + 1)])
 
 
-def random_model(kind, dtype=torch.float32, **settings):
+def random_model(kind, dtype=torch.float32, wrapper=None, **settings):
     """Its biases and norms are random too, and its attention is sharp enough for a wrong position to show."""
     sizes = {"hidden_size": 96, "intermediate_size": 160, "num_attention_heads": 6, "num_key_value_heads": 2}
     sizes |= {"num_hidden_layers": 2, "vocab_size": 100, "max_position_embeddings": 600, "eos_token_id": None}
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **sizes | settings)
-    model = (
-        transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="eager")
-        .eval()
-        .requires_grad_(False)
-    )
+    if wrapper:
+        model_class = getattr(transformers, WRAPPERS[wrapper])
+        config = model_class.config_class(text_config=sizes | settings, vision_config=dict(_TOWER))
+    else:
+        config = transformers.AutoConfig.for_model(kind, **sizes | settings)
+        model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model = model_class._from_config(config, dtype=dtype, attn_implementation="eager").eval().requires_grad_(False)
     for name, tensor in model.state_dict().items():
-        tensor.normal_(1.0 if "norm" in name or name.endswith(("scale", "scalar")) else 0.0, 0.12)
+        if tensor.is_floating_point():
+            tensor.normal_(1.0 if "norm" in name or name.endswith(("scale", "scalar")) else 0.0, 0.12)
+        else:  # DeepSeek-V4's table of each token's experts
+            tensor.copy_(torch.rand(len(tensor), config.n_routed_experts).topk(tensor.shape[1]).indices)
     return model
 
 

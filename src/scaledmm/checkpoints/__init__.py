@@ -20,6 +20,7 @@ from scaledmm.errors import InputError
 from scaledmm.runtime import loading, opening, workers
 from scaledmm.runtime.artifact import staging
 from scaledmm.runtime.executable import Executable
+from scaledmm.runtime.llm import settings
 
 if TYPE_CHECKING:
     import torch
@@ -123,15 +124,19 @@ def executable(
     from scaledmm.core.progress import compile_stage
 
     choices = dataclasses.replace(choices, task=choices.task or own_task(folder))
-    fingerprint = fingerprints.fingerprint(folder)
+    fingerprint, is_cached = fingerprints.fingerprint(folder), True
 
     @compile_stage("loading")
     def build(output: Path) -> None:
+        nonlocal is_cached
+        is_cached = False
         _task(folder, choices).compile(folder, output, options, choices)
         if fingerprints.fingerprint(folder) != fingerprint:
             raise InputError(f"{folder} changed while it was compiled; try again once nothing writes to it")
 
     built = cache.load_or_build(cache.key(options, "checkpoint", repr(choices), fingerprint), build)
+    if is_cached and choices.context is None and settings.is_language_model(built):  # a compile has said so already
+        settings.warn_if_shortened(settings.of_folder(built))
     return Executable(built, threads, device=index)
 
 

@@ -40,6 +40,8 @@ def trace(folder: Path, choices: Choices, fixed: bool = False) -> Trace:
 def compile(folder: Path, output: Path, options: Options, choices: Choices) -> None:
     staging.check_destination(output)
     assembly = assembled(folder, choices)
+    if choices.context is None:
+        settings.warn_if_shortened(assembly.settings)
     step = assembly.filled(_unwritten)
     # Verifying between passes is half of IREE's time, and shows nothing in many equal layers that it does not in a few.
     options = dataclasses.replace(generation.with_decode_entry(options), verify_passes=assembly.layers <= _FEW_LAYERS)

@@ -66,7 +66,7 @@ def save(folder: Path, output: Path, choices: Choices) -> None:
         for key, tensor in tool.tensors_of(layer.conversion, layer.tensors).items()
     }
     targets = _targets(assembly, layers)
-    described = tool.config_of(targets, _ignored(assembly, config, kept))
+    described = tool.config_of(targets, _ignored(assembly, kept))
     _warn_of_transformers(assembly, next(iter(targets)), kept)
 
     def check() -> None:
@@ -90,6 +90,12 @@ def _refuse_what_the_format_lacks(assembly: Assembly, config: configs.ModelConfi
     for name, layer in assembly.ordinary.items():
         if layer.conversion is None:
             continue
+        if name in assembly.rearranged:
+            name = name.rsplit(".", 2)[0] if layer.is_routed else name
+            raise UnsupportedProgramError(
+                f"{name} is not stored as a linear's weight, which compressed-tensors needs; "
+                f"add --skip '*.{name.rpartition('.')[2]}', or compile the checkpoint with --quantize"
+            )
         if layer.is_routed and not stacks_experts:
             raise UnsupportedProgramError(
                 f"compressed-tensors stores experts one by one, and transformers cannot load those of "
@@ -196,9 +202,9 @@ def _targets(assembly: Assembly, layers: Mapping[str, _Linear]) -> dict[Conversi
     return {conversion: list(dict.fromkeys(named[conversion])) for conversion in order}
 
 
-def _ignored(assembly: Assembly, config: configs.ModelConfig, kept: Mapping[str, Lazy]) -> list[str]:
+def _ignored(assembly: Assembly, kept: Mapping[str, Lazy]) -> list[str]:
     """Every matrix that stays as it is, since what is a linear differs between engines. Routers are an example."""
-    found = [f"re:{pattern}" for pattern in config.skipped.values() if any(re.match(pattern, name) for name in kept)]
+    found = [f"re:{re.escape(each)}\\." for each in _outermost(assembly.skipped, kept)]
     for name, layer in assembly.ordinary.items():
         for part in () if layer.conversion else _parts(name, layer.is_routed):
             found += _selectors(assembly, part, layer.is_routed)
@@ -208,6 +214,17 @@ def _ignored(assembly: Assembly, config: configs.ModelConfig, kept: Mapping[str,
         if key == "weight" and len(tensor.shape) == 2 and not any(pattern.match(owner) for pattern in patterns):
             found += spellings(owner)
     return list(dict.fromkeys(found))
+
+
+def _outermost(skipped: Collection[str], stored: Collection[str]) -> list[str]:
+    """The largest modules that hold only skipped tensors."""
+
+    def parents(name: str) -> list[str]:
+        return [name.rsplit(".", up)[0] for up in range(name.count("."), 0, -1)]
+
+    needed = {parent for name in set(stored).difference(skipped) for parent in parents(name)}
+    found = (next((parent for parent in parents(name) if parent not in needed), None) for name in skipped)
+    return [spelling for each in dict.fromkeys(found) if each for spelling in (each, f"model.{each}")]
 
 
 def _shown(tensors: Mapping[str, Lazy], progress: Progress) -> dict[str, Lazy]:

@@ -12,13 +12,14 @@ from scaledmm.kernels.cpu import cached_attention as cpu_cached_attention
 from scaledmm.kernels.cpu import grouped_matmul as cpu_grouped_matmul
 from scaledmm.kernels.cpu import matmul as cpu_matmul
 from scaledmm.kernels.cpu import recurrences as cpu_recurrences
+from scaledmm.kernels.cpu import sparse as cpu_sparse
 from scaledmm.kernels.cpu.convolution import channelwise, quantised
 from scaledmm.kernels.gpu import attention as gpu_attention
 from scaledmm.kernels.gpu import grouped_matmul as gpu_grouped_matmul
 from scaledmm.kernels.gpu import matmul as gpu_matmul
 from scaledmm.kernels.gpu.attention import cached as gpu_cached_attention
 from scaledmm.kernels.kernel import Kernel, NoKernel
-from scaledmm.kernels.portable import cached_attention, grouped_matmul, matmul, recurrences
+from scaledmm.kernels.portable import cached_attention, grouped_matmul, matmul, recurrences, sparse
 from scaledmm.kernels.tosa import cached_attention as tosa_cached_attention
 from scaledmm.kernels.tosa import grouped, matmuls
 from scaledmm.kernels.tosa.functions import CachedTosa, Tosa
@@ -52,6 +53,8 @@ KERNELS: Mapping[registry.Op, Kernels] = {
     ),
     registry.CAUSAL_CONVOLUTION: Kernels(recurrences.convolution_kernel, cpu_recurrences.convolution_kernel),
     registry.DELTA_RULE: Kernels(recurrences.delta_rule_kernel, cpu_recurrences.delta_rule_kernel),
+    registry.RECALL: Kernels(sparse.recall_kernel, cpu_sparse.recall_kernel),
+    registry.INDEX_SCORES: Kernels(sparse.scores_kernel, cpu_sparse.scores_kernel),
     registry.ATTENTION: Kernels(None, cpu_attention.select, gpu_attention.select),
     registry.CONVOLUTION: Kernels(None, convolution.select),
     registry.QUANTISED_CONVOLUTION: Kernels(None, quantised.select_kernel),

@@ -16,6 +16,8 @@ CACHES = {
     **dict.fromkeys(ATTENDING, ("keys", "values")),
     "scaledmm.causal_convolution": ("history",),
     "scaledmm.delta_rule": ("matrices",),
+    "scaledmm.recall": ("entries",),
+    "scaledmm.index_scores": ("entries",),
 }
 
 

@@ -1,4 +1,4 @@
-"""The descriptions of the two ops of a gated DeltaNet layer that carry state from token to token."""
+"""The descriptions of the two ops of a gated DeltaNet or Mamba-2 layer that carry state from token to token."""
 
 from __future__ import annotations
 
@@ -31,12 +31,14 @@ class DeltaRule(Cached):
     """Each head has a matrix S [head_dim, value_dim], which is zero before position 0.
 
     A token does `S *= decay`, then `S += outer(key, beta * (value - key @ S))`, and gives `query @ S`.
+    Unless it `corrects`, it leaves out `key @ S`, which makes this the recurrence of Mamba-2.
     """
 
     key_heads: int
     heads: int
     head_dim: int
     value_dim: int
+    corrects: bool = True
 
     @property
     def group(self) -> int:

@@ -13,6 +13,7 @@ from scaledmm.ops.convolution import Convolution, MaxPooling, QuantisedConvoluti
 from scaledmm.ops.description import Description
 from scaledmm.ops.normalisation import Normalisation
 from scaledmm.ops.recurrences import CausalConvolution, DeltaRule
+from scaledmm.ops.sparse import IndexScores, Recall
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +36,9 @@ GROUPED_MATMUL = Op(
 CACHED_ATTENTION = Op("cached_attention", CachedAttention, ATTENDING)
 CAUSAL_CONVOLUTION = Op("causal_convolution", CausalConvolution, ("scaledmm.causal_convolution",))
 DELTA_RULE = Op("delta_rule", DeltaRule, ("scaledmm.delta_rule",))
-CACHED = (CACHED_ATTENTION, CAUSAL_CONVOLUTION, DELTA_RULE)
+RECALL = Op("recall", Recall, ("scaledmm.recall",))
+INDEX_SCORES = Op("index_scores", IndexScores, ("scaledmm.index_scores",))
+CACHED = (CACHED_ATTENTION, CAUSAL_CONVOLUTION, DELTA_RULE, RECALL, INDEX_SCORES)
 ATTENTION = Op("attention", Attention)
 CONVOLUTION = Op("convolution", Convolution)
 QUANTISED_CONVOLUTION = Op("quantised_convolution", QuantisedConvolution)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.cached_ops import Attention, Convolution, DeltaRule, Together, compiled, inputs_of
+from support.cached_ops import Attention, Convolution, DeltaRule, IndexScores, Recall, Together, compiled, inputs_of
 from support.checkpoints import error
 
 import scaledmm
@@ -39,9 +39,19 @@ def test_attention(kernels):
 @pytest.mark.parametrize("kernels", ["tuned", "portable"])
 def test_recurrences(kernels):
     torch.manual_seed(0)
-    module = Together([Convolution(40, 4), Convolution(9, 2), DeltaRule()])
+    module = Together([Convolution(40, 4), Convolution(9, 2), DeltaRule(), DeltaRule(corrects=False)])
     executable = compiled(module, kernels)
     calls = [{0: (0, 2), 2: (0, 500)}, {0: (2, 3), 1: (0, 1), 2: (500, 530)}, {1: (1, 2)}, {0: (0, 5), 2: (530, 531)}]
     check(module, executable, calls)
     with pytest.raises(scaledmm.InputError, match="whose earlier tokens the cache holds"):
         executable.run(inputs_of({2: (530, 531)}))
+
+
+@pytest.mark.parametrize("kernels", ["tuned", "portable"])
+def test_sparse_attention(kernels):
+    torch.manual_seed(0)
+    recalls = [Recall(32, cache=torch.float8_e4m3fn), Recall(5, window=6), Recall(24, stride=4, cache=torch.bfloat16)]
+    module = Together([*recalls, IndexScores(1, 8, 16, cache=torch.bfloat16), IndexScores(2, 3, 10, stride=4)])
+    long = [{2: (301, 800)}, {1: (2, 3), 2: (800, 1300)}, {2: (1300, 1400)}, {2: (1001, 1006)}]
+    calls = [{0: (0, 3), 1: (0, 1), 2: (0, 300)}, {0: (3, 4), 1: (1, 2), 2: (300, 301)}, *long]
+    check(module, compiled(module, kernels), calls)

@@ -4,7 +4,9 @@ import dataclasses
 import functools
 import itertools
 import json
+import math
 import statistics
+import sys
 from unittest import mock
 
 import pytest
@@ -74,6 +76,53 @@ def test_the_default_cache_keeps_within_4_gib(tmp_path):
     assert [(each.context, each.rows) for each in found] == [(65536, 1), (16384, 4), (20_000, 3), (100, 8), (90_000, 2)]
     with pytest.raises(scaledmm.InputError, match="past the model's own 100000"):
         assemble(tmp_path, None, None, 100_001)
+
+
+def test_yarn_stretches_the_model_s_own_context(tmp_path):
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 8}
+    model, ids = saved_model("qwen2", tmp_path, max_position_embeddings=8, rope_parameters=yarn), tokens(1, 32)
+    assert error(in_eager(tmp_path).logits(ids[0].numpy()), model(ids).logits[0]) < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("kind", "context", "sizes"),
+    [("deepseek_v3", 40, [40, 32] * 2), ("deepseek_v32", 40, [16, 40] * 2), ("deepseek_v32", 6, [16, 40, 32] * 2)],
+)
+def test_deepseek_caches_its_latent_and_no_head(kind, context, sizes, tmp_path):
+    """The latent has 32 values, and the rotated key 8. Attention is dense if its 6 choices cover the context."""
+    model, ids = saved_model(kind, tmp_path), tokens(1, 6)
+    tensors = assemble(tmp_path, None, None, context, 1).tensors
+    assert sorted(math.prod(x.shape) // context for name, x in tensors.items() if "cache." in name) == sorted(sizes)
+    assert error(in_eager(tmp_path, context=context).logits(ids[0].numpy()), model(ids).logits[0]) < 2e-5
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v32", "minimax_m3_vl_text", "llama4_text"])
+@pytest.mark.always("deepseek_v32")
+def test_an_fp8_cache_serves_sparse_attention_and_chunks(kind, tmp_path):
+    def rounded(x, scale):
+        return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+
+    model, ids = saved_model(kind, tmp_path), tokens(1, 16)
+    layers = {
+        name: module for name, module in model.named_modules() if name.endswith("self_attn") and "vision" not in name
+    }
+    scales = {f"{name}.{key}": torch.tensor(x) for name in layers for key, x in (("k_scale", 0.03), ("v_scale", 0.05))}
+    model.save_pretrained(tmp_path, state_dict=model.state_dict() | scales)
+    section = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["*"]}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": section}))
+    if kind == "deepseek_v32":  # the keys' scale serves the whole latent
+        owner, name = transformers.models.deepseek_v32.modeling_deepseek_v32.DeepseekV32Attention, "expand_kv"
+        original, factors = owner.expand_kv, (None, 0.03, 0.03)
+    else:
+        owner, name = sys.modules[type(model).__module__], "eager_attention_forward"
+        original, factors = owner.eager_attention_forward, (None, None, 0.03, 0.05, None)
+
+    def with_rounding(*given, **options):
+        return original(*(rounded(x, by) if by else x for x, by in zip(given, factors, strict=True)), **options)
+
+    with mock.patch.object(owner, name, with_rounding):
+        wanted = model(ids).logits[0]
+    assert error(in_eager(tmp_path).logits(ids[0].numpy()), wanted) < 1e-4 < error(model(ids).logits[0], wanted)
 
 
 @pytest.mark.parametrize("given", [{"rows": 0}, {"rows": True}, {"context": "4k"}, {"context": 1.5}])
@@ -149,5 +198,6 @@ def test_gemma_4_within_its_wrapper_and_with_shared_keys(tmp_path):
     text, ids = saved_model("gemma4_text", tmp_path / "text", **layers, num_kv_shared_layers=2), tokens(1, 12)
     model = transformers.Gemma4ForConditionalGeneration(transformers.Gemma4Config(text_config=text.config)).eval()
     model.model.language_model.load_state_dict(text.model.state_dict())
-    model.save_pretrained(tmp_path)
+    spare = {"model.language_model.layers.3.self_attn.k_proj.weight": torch.ones(32, 96)}  # transformers ignores it
+    model.save_pretrained(tmp_path, state_dict=model.state_dict() | spare)
     assert error(token_by_token(in_eager(tmp_path), ids[0]), model(ids).logits[0].detach()) < 2e-5

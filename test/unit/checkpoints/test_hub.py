@@ -188,3 +188,15 @@ def test_a_lasting_503_matters_only_until_the_files_are_there(hub):
     folder = checkpoints.locate(NAME)
     hub.outages = lasting
     assert checkpoints.locate(NAME) == folder
+
+
+@pytest.mark.parametrize("unfetched", ["trainer_state.json", "merges.txt", "hf_quant_config.json"])
+def test_offline_the_cache_may_lack_only_files_that_change_no_result(hub, unfetched, monkeypatch):
+    hub.push(**{"model.safetensors": b"main", unfetched: b"{}"})
+    huggingface_hub.snapshot_download(NAME, ignore_patterns=unfetched)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    if unfetched == "hf_quant_config.json":
+        with pytest.raises(scaledmm.InputError, match=unfetched):
+            checkpoints.locate(NAME)
+    else:
+        assert weights(checkpoints.locate(NAME)) == b"main"

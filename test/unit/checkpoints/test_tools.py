@@ -184,6 +184,7 @@ def quark_outputs(*patterns, **changes):
         ("modelopt-fp8", {"kv_cache_scheme": "FP8"}, {}, [1, 1]),
         ("compressed-tensors-fp8", {"kv_cache_scheme": FP8_CACHE}, {"k_scale": 2, "v_scale": 3}, [2, 3]),
         (AUTOFP8, {"kv_cache_scheme": "static"}, {"kv_scale": 2}, [2, 2]),
+        (AUTOFP8, {"kv_cache_scheme": "static"}, {"k_proj.output_scale": 2, "v_proj.output_scale": 3}, [2, 3]),
         (QUARK, quark_outputs("*k_proj", "*v_proj"), {"k_proj.output_scale": 2, "v_proj.output_scale": 3}, [2, 3]),
     ],
 )
@@ -212,7 +213,8 @@ def test_a_cache_that_only_config_json_asks_for(tmp_path):
         ("compressed-tensors-fp8", {"kv_cache_scheme": FP8_CACHE | {"strategy": "attn_head"}}, "KV caches"),
         (AUTOFP8, {"activation_scheme": "dynamic"}, "one dynamic scale a tensor"),
         (BLOCKS, {"fmt": "e5m2"}, "another type"),
-        (BLOCKS, {"expert_dtype": "fp4"}, "experts in another format"),
+        (BLOCKS, {"expert_dtype": "fp4"}, "FP4 experts unless"),
+        (BLOCKS, {"expert_dtype": "int4"}, "experts in this format"),
         (QUARK, {"algo_config": [{"name": "rotation"}]}, "rotation"),
         (QUARK, {"export/weight_format": "fake_quantized"}, "not packed"),
         (QUARK, {"global_quant_config/input_tensors/scale_calculation_mode": "floor"}, "floor"),

@@ -17,13 +17,18 @@ _NESTED = "*/*.json"  # the client's * matches a slash too
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
-def fetch(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    """The folder of one commit, which is named by its hash, with the files that match a pattern."""
+def fetch(hub_id: str, revision: str | None, patterns: Sequence[str], needed: Sequence[str] = ()) -> Path:
+    """The folder of one commit, which is named by its hash, with the files that match a pattern.
+
+    When the hub cannot be reached, it is enough that the cache holds those that are `needed`.
+    """
     try:
         ignored = _NESTED if "*.json" in patterns else None
         wanted = {"revision": revision, "allow_patterns": list(patterns), "ignore_patterns": ignored}
         return Path(_download(hub_id, **wanted, tqdm_class=DownloadBar))
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        if isinstance(error, errors.LocalEntryNotFoundError) and needed:
+            return fetch(hub_id, revision, needed)
         raise InputError(_explained(error, hub_id, revision)) from error
 
 

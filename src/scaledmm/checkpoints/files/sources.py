@@ -19,6 +19,11 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PROGRAM_SUFFIXES = (".pt2", ".mlir", ".tosa")
 # Data only: neither code nor pickles are fetched.
 DESCRIPTIONS = ("*.json", "chat_template.jinja", "additional_chat_templates/*.jinja")
+# Without one of these, a repository that has it would give other results. A tokenizer is missed only by texts.
+_DECISIVE = (
+    *("config.json", "generation_config.json", "hf_quant_config.json", "adapter_config.json"),
+    *(pipelines.MODULES, pipelines.CONFIG, "sentence_*.json"),
+)
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 NAMED, _INDEX_SUFFIX = "transformers_weights", ".safetensors.index.json"
 
@@ -105,12 +110,13 @@ def _shards(folder: Path, index: Path) -> list[Path]:
 def _download(hub_id: str, revision: str | None, check: Callable[[Path], None]) -> Path:
     from scaledmm.checkpoints.files import hub
 
-    folder = hub.fetch(hub_id, revision, DESCRIPTIONS)
+    folder = hub.fetch(hub_id, revision, DESCRIPTIONS, _DECISIVE)
     if not _is_described(folder):
         raise InputError(f"{hub_id} is not a checkpoint: it has no config.json")
     vocabularies = () if (folder / "tokenizer.json").exists() else pipelines.VOCABULARIES
-    if rest := [*vocabularies, *pipelines.nested_patterns(folder)]:
-        hub.fetch(hub_id, folder.name, [*rest, "config.json"])  # the client warns if no file matches
+    if (nested := pipelines.nested_patterns(folder)) or vocabularies:
+        needed = [*nested, "config.json"]  # the client warns if no file matches
+        hub.fetch(hub_id, folder.name, [*vocabularies, *needed], needed)
     if pipelines.transformer(folder) != folder:
         return folder
     config = Fields.read(folder / "config.json")

@@ -6,8 +6,7 @@ import contextlib
 import functools
 import math
 import mmap
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +25,7 @@ _NAMED_IN_A_MESSAGE = 5
 
 class Tensors:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._tensors: dict[str, Lazy] = {}
         self._checked: dict[str, Lazy] = {}  # one for each name, so that tied weights stay one
         for path in weight_files(folder):
@@ -35,7 +34,6 @@ class Tensors:
                 raise InputError(f"{folder} has the tensor {min(twice)} in two files")
             self._tensors |= found
         self._unused = set(self._tensors)
-        self.skip(r".*\.rotary_emb\.inv_freq$")  # old checkpoints hold these, and transformers computes them anew
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -46,18 +44,27 @@ class Tensors:
     def __len__(self) -> int:
         return len(self._tensors)
 
+    def outline(self, name: str) -> Lazy:
+        """The tensor as it is, to look at or to derive others from. That does not count as using it."""
+        return self._tensors[name]
+
+    def derive(self, name: str, tensor: Lazy) -> None:
+        """Adds one that is computed from stored ones."""
+        self._tensors[name] = tensor
+        self._unused.add(name)
+
     def take(self, name: str, types: Collection[DType], *shapes: tuple[int, ...]) -> Lazy:
-        """The tensor, which must have one of these types and shapes. Loading it checks its values."""
+        """The tensor, which must have one of these types, and of these shapes if any. Loading it checks its values."""
         if name not in self._tensors:
             layer = name.rpartition(".")[0] + "."
             others = [other.removeprefix(layer) for other in self._tensors if other.startswith(layer)]
             found = f"; that layer has {_listed(others)}" if others else ""
-            raise InputError(f"{self._folder} is missing the tensor {name}, which its config calls for{found}")
+            raise InputError(f"{self.folder} is missing the tensor {name}, which its config calls for{found}")
         tensor = self._tensors[name]
-        if tensor.dtype not in map(torch_dtype, types) or tensor.shape not in shapes:
+        if tensor.shape not in (shapes := shapes or (tensor.shape,)) or tensor.dtype not in map(torch_dtype, types):
             found = f"{dtypes.name_of(tensor.dtype)} {list(tensor.shape)}"
             needed = f"{' or '.join(type.name for type in types)} {list(shapes[0])}"
-            raise InputError(f"{self._folder}: the tensor {name} is {found}, but the config calls for {needed}")
+            raise InputError(f"{self.folder}: the tensor {name} is {found}, but the config calls for {needed}")
         self._unused.discard(name)
         load = functools.partial(self._load_finite, name, dtypes.E8M0 in types)
         return self._checked.setdefault(name, Lazy(tensor.dtype, tensor.shape, load))
@@ -69,7 +76,7 @@ class Tensors:
         # A bias of -inf turns an expert or a token off.
         if any(math.isnan(each) or (math.isinf(each) and not name.endswith("bias")) for each in extremes):
             fault = "a NaN" if any(map(math.isnan, extremes)) else "an infinity"
-            raise InputError(f"{self._folder}: the tensor {name} holds {fault}; copy or quantise the checkpoint again")
+            raise InputError(f"{self.folder}: the tensor {name} holds {fault}; copy or quantise the checkpoint again")
         return tensor
 
     def take_scale(self, name: str, types: Collection[DType]) -> torch.Tensor:
@@ -77,22 +84,22 @@ class Tensors:
         self.take(name, types, (1,), (), (1, 1))
         scale = self._tensors[name].load().float().reshape(1)
         if not 0 < scale.item() < torch.inf:
-            raise InputError(f"{self._folder}: the scale {name} is {scale.item()}; was that layer calibrated?")
+            raise InputError(f"{self.folder}: the scale {name} is {scale.item()}; was that layer calibrated?")
         return scale
 
     def skip_one(self, name: str) -> None:
         self._unused.discard(name)
 
-    def skip(self, pattern: str) -> list[str]:
-        """Lets the tensors whose names start with this regular expression go unused, and returns those that were."""
-        skipped = sorted(name for name in self._unused if re.match(pattern, name))
+    def skip(self, is_unneeded: Callable[[str], object]) -> list[str]:
+        """Lets the tensors of such names go unused, and returns those that were."""
+        skipped = sorted(filter(is_unneeded, self._unused))
         self._unused.difference_update(skipped)
         return skipped
 
     def check_all_used(self) -> None:
         if self._unused:
             raise InputError(
-                f"{self._folder} has unused tensors, which its config does not account for: {_listed(self._unused)}"
+                f"{self.folder} has unused tensors, which its config does not account for: {_listed(self._unused)}"
             )
 
 

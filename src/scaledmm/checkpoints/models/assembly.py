@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from torch import Tensor
 from scaledmm.checkpoints.files.stored import Tensors
 from scaledmm.checkpoints.models import configs, skeleton
 from scaledmm.checkpoints.models.layers import caches, rotation
+from scaledmm.checkpoints.models.layers.attention import KVCache
+from scaledmm.checkpoints.models.names import Names
 from scaledmm.checkpoints.models.reader import SPARED, Reader
 from scaledmm.checkpoints.models.step import Step
 from scaledmm.checkpoints.tools import read_quantisation
@@ -21,7 +24,6 @@ from scaledmm.core.fields import Fields
 from scaledmm.errors import InputError
 from scaledmm.formats.dtypes import HIGH_PRECISION
 from scaledmm.formats.formats import INT8_ACTIVATIONS
-from scaledmm.ops.cached import MOST_TOKENS
 from scaledmm.quantisation.calibration import Layer
 from scaledmm.quantisation.lazy import Lazy
 from scaledmm.quantisation.plans import Plan
@@ -37,6 +39,8 @@ class Assembly:
     layers: int
     ordinary: dict[str, Layer]  # the linears that are stored unquantised; an expert's is under its index
     stored: Callable[[str], str]  # from a name in `step` to the checkpoint's
+    rearranged: set[str]  # those of `ordinary` that are not stored as a linear's weight
+    skipped: list[str]  # the stored tensors that generating does not need
 
     def filled(self, make: Callable[[Lazy], Tensor]) -> Step:
         """The module, holding `make` of each tensor. Tied tensors stay one."""
@@ -71,8 +75,11 @@ def assemble(
     tensors, dtype = Tensors(folder), _dtype(fields, config.fields, dtype_name)
     if (layers := config.parsed.num_hidden_layers) > len(tensors):
         raise config.fields.invalid("num_hidden_layers", f"is {layers}, but there are only {len(tensors)} tensors")
-    model = skeleton.build(config, dtype)
-    reader = Reader(model, config, tensors, quantisation, plan, dtype, head, calibrated)
+    whole = skeleton.original(config, dtype)
+    with configs.refusals_explained(fields):
+        names = Names(whole, tensors, config.wrapped)
+    model = skeleton.build(config, dtype, whole)
+    reader = Reader(model, config, tensors, names, quantisation, plan, dtype, head, calibrated)
     found = reader.read()
     if plan.recipe and not any(layer.conversion for layer in reader.ordinary.values()):
         raise InputError(f"quantize would change no layer of {folder}; skip fewer of its linears, if it has any")
@@ -82,11 +89,12 @@ def assemble(
             f"activations applies only to stored 4-bit weights, and {folder} has none; "
             "for an ordinary checkpoint, set quantize to nvfp4a8 or mxfp4a8"
         )
-    skipped = {what: len(names) for what, pattern in config.skipped.items() if (names := tensors.skip(pattern))}
-    tensors.check_all_used()
+    skipped = _skip_the_rest(tensors, names, config)
 
     stateful = {name: module for name, module in model.named_modules() if isinstance(module, caches.Cache)}
-    rows, context = caches.capacity(list(stateful.values()), config.parsed.max_position_embeddings, rows, context)
+    rows, context = caches.capacity(list(stateful.values()), config.context, rows, context)
+    if quantisation and quantisation.cache and not any(isinstance(each, KVCache) for each in stateful.values()):
+        raise config.fields.unsupported("model_type", "this architecture with a quantised KV cache")
     for name, cache in stateful.items():
         found |= {f"{name}.{key}": tensor for key, tensor in cache.state(rows, context).items()}
     switch = rotation.switch_of(config.parsed, context)
@@ -96,11 +104,27 @@ def assemble(
         found |= _tabulate_angles(model, lambda rotary: rotation.Angles(rotary, dtype, context, switch, fused))
 
     rewind = min(cache.rewind(context) for cache in stateful.values())
-    tokens = settings.special_tokens(folder)
+    chunk = min(cache.most_tokens(context) for cache in stateful.values())
     generation = settings.Settings(
-        context, config.parsed.vocab_size, *tokens, rows, MOST_TOKENS, rewind, switch, skipped, of_checkpoint(folder)
+        *(context, config.parsed.vocab_size, *settings.special_tokens(folder), rows, chunk, rewind, switch),
+        skipped={what: len(each) for what, each in skipped.items()},
+        defaults=of_checkpoint(folder),
+        own_context=config.context,
     )
-    return Assembly(Step(model, context, switch, fused), found, generation, layers, reader.ordinary, reader.stored)
+    layout = reader.stored, reader.rearranged, [name for each in skipped.values() for name in each]
+    return Assembly(Step(model, context, switch, fused), found, generation, layers, reader.ordinary, *layout)
+
+
+def _skip_the_rest(tensors: Tensors, names: Names, config: configs.ModelConfig) -> dict[str, list[str]]:
+    """The tensors that generating does not need, by what they are. Any other that is unused is an error."""
+    kinds: dict[str, Callable[[str], object]] = {
+        "extra prediction layers": re.compile(config.prediction_layers).match,
+        "towers for images or sound": names.is_in_a_tower,
+        "tensors that transformers ignores": names.is_ignored,
+    }
+    skipped = {what: found for what, is_one in kinds.items() if (found := tensors.skip(is_one))}
+    tensors.check_all_used()
+    return skipped
 
 
 def _dtype(whole: Fields, text: Fields, given: str | None) -> torch.dtype:

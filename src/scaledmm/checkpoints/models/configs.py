@@ -12,7 +12,7 @@ import transformers
 from transformers.activations import ACT2FN
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from scaledmm.checkpoints.models.architectures import ARCHITECTURES, TOWERS, WRAPPERS, Architecture
+from scaledmm.checkpoints.models.architectures import ALIASES, ARCHITECTURES, WRAPPERS, Architecture
 from scaledmm.core.fields import Fields
 from scaledmm.errors import Error, InputError
 
@@ -25,52 +25,71 @@ _LARGEST |= dict.fromkeys(
 # With the first five, transformers could fetch and run code, or quantise in its own way.
 _WITHHELD = {"attn_implementation", "auto_map", "quantization_config", "compression_config", "experts_implementation"}
 _WITHHELD |= {"vision_config", "audio_config", "output_attentions", "output_hidden_states", "output_router_logits"}
+_ACTIVATIONS = ("hidden_act", "hidden_activation")
 _ELSEWHERE = "any module goes through scaledmm.compile"
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     fields: Fields  # of the language model, for messages
-    parsed: Any
+    parsed: Any  # of the language model too
     architecture: Architecture
-    wrapped: bool
-    tied: bool  # whether the head may be stored only as the embedding
+    whole: Any  # of the wrapper, if there is one
+    whole_class: str
+
+    @property
+    def wrapped(self) -> bool:
+        return self.whole is not self.parsed
+
+    @property
+    def tied(self) -> bool:
+        """Whether the head may be stored only as the embedding."""
+        return any(getattr(each, "tie_word_embeddings", False) for each in (self.whole, self.parsed))
 
     @property
     def has_record(self) -> bool:
         return self.parsed.model_type in ARCHITECTURES
 
     @property
-    def skipped(self) -> dict[str, str]:
-        """The tensors that generating does not need: what they are, and a pattern for their names."""
+    def context(self) -> int:
+        """The model's own. Qwen's configs switch YaRN on and leave `max_position_embeddings` as it was."""
+        scaled = (each for each in rotations(self.parsed) if each["rope_type"] == "yarn")
+        stretched = (each["original_max_position_embeddings"] * (each.get("factor") or 1) for each in scaled)
+        return int(max([self.parsed.max_position_embeddings, *stretched]))
+
+    @property
+    def prediction_layers(self) -> str:
+        """A pattern for the tensors that predict several tokens. transformers knows only some models' layers."""
         first = self.parsed.num_hidden_layers
         extra = min(self.fields.get("num_nextn_predict_layers", int, default=0), _LARGEST["num_hidden_layers"])
-        layers = "".join(rf"|model\.layers\.{first + index}\." for index in range(extra))
-        return {
-            **({"towers for images or sound": TOWERS} if self.wrapped else {}),
-            "extra prediction layers": rf"(model\.)?mtp\.{layers}",
-        }
+        return rf"(\w+\.){{0,2}}({'|'.join(['mtp', *(f'layers.{first + index}' for index in range(extra))])})\."
 
 
 def read(config: Fields) -> ModelConfig:
     kind = config.get("model_type", str)
+    kind = ALIASES.get(kind, kind)
     wrapped = kind in WRAPPERS
     text = config.child("text_config") if wrapped else config
     model_class = WRAPPERS[kind] if wrapped else _architecture(kind, config).model_class
-    if config.items("architectures", str, default=[]) not in ([], [model_class]):
+    if model_class is None:
+        raise config.unsupported("model_type", "this language model without its wrapper, and nor does transformers")
+    named = [name.replace("_", "") for name in config.items("architectures", str, default=[])]
+    if named not in ([], [model_class.replace("_", "")]):
         raise config.unsupported("architectures", f"other {kind} models than {model_class}, nor their code")
     for key, limit in _LARGEST.items():
-        if not 0 < (size := text.get(key, int, default=1)) <= limit:
-            raise text.invalid(key, f"is {size}, but must be from 1 to {limit}")
-    values = _given(config) | ({"text_config": _given(text)} if wrapped else {})
+        if not (least := int(key != "sliding_window")) <= (size := text.get(key, int, default=1)) <= limit:
+            raise text.invalid(key, f"is {size}, but must be from {least} to {limit}")
+    values = _given(config) | {"model_type": kind} | ({"text_config": _given(text)} if wrapped else {})
     with refusals_explained(config):
         whole = getattr(transformers, model_class).config_class(**copy.deepcopy(values))
         parsed = whole.get_text_config()
         architecture = _architecture(parsed.model_type, text)
         text.refuse(dict(architecture.refused))
         _check_attention(parsed, text)
-    tied = any(getattr(each, "tie_word_embeddings", False) for each in (whole, parsed))
-    return ModelConfig(text, parsed, architecture, wrapped, tied)
+        for key in _ACTIVATIONS:
+            if text.values.get(key) and getattr(parsed, key) not in ACT2FN:
+                raise text.invalid(key, f"is {text.values[key]!r}, but must be one of {', '.join(ACT2FN)}")
+    return ModelConfig(text, parsed, architecture, whole if wrapped else parsed, model_class)
 
 
 @contextlib.contextmanager
@@ -96,12 +115,7 @@ def _architecture(kind: str, config: Fields) -> Architecture:
 
 def _given(config: Fields) -> dict[str, Any]:
     values = {key: value for key, value in config.values.items() if key not in _WITHHELD and not key.startswith("_")}
-    for key in ("hidden_act", "hidden_activation"):
-        if name := config.get(key, str, default=None):
-            values[key] = name.lower()
-            if values[key] not in ACT2FN:
-                raise config.invalid(key, f"is {name!r}, but must be one of {', '.join(ACT2FN)}")
-    return values
+    return values | {key: name.lower() for key in _ACTIVATIONS if (name := config.get(key, str, default=None))}
 
 
 def rotations(parsed: Any) -> list[dict[str, Any]]:

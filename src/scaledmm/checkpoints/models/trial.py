@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import transformers
 from safetensors.torch import save_file
+from transformers.core_model_loading import revert_weight_conversion
 
 from scaledmm.checkpoints.models import configs, eager
 from scaledmm.checkpoints.models.assembly import assemble
@@ -30,7 +31,7 @@ def refuse_unsupported(fields: Fields) -> None:
     if not config.has_record:
         with configs.refusals_explained(fields):
             small = json.dumps(_small(config.parsed))
-        if fault := _fault(config.architecture.model_class, small):
+        if fault := _fault(config.architecture.model_class or config.whole_class, small):
             what = f"this architecture, which has no record, and whose trial on a small copy failed ({fault})"
             raise config.fields.unsupported("model_type", what, "any module goes through scaledmm.compile")
 
@@ -64,7 +65,8 @@ def _fault(model_class: str, config: str) -> str:
             torch.default_generator.manual_seed(0)
             model = _random_model(getattr(transformers, model_class), json.loads(config))
             Path(folder, "config.json").write_text(config)
-            save_file({name: x.clone() for name, x in model.state_dict().items()}, Path(folder, "model.safetensors"))
+            as_saved = revert_weight_conversion(model, model.state_dict())
+            save_file({name: x.contiguous().clone() for name, x in as_saved.items()}, Path(folder, "model.safetensors"))
             error = _error(model, Path(folder))
     except Exception as failure:  # a model that we do not know can raise anything
         return f"{type(failure).__name__}: {' '.join(str(failure).split())}"

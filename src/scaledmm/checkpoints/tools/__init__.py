@@ -34,7 +34,9 @@ def read_quantisation(folder: Path, config: Fields) -> Quantisation | None:
     if method not in DIALECTS:
         what = _OTHER_METHODS.get(method, method)
         raise inside.unsupported("quant_method", f"{what} checkpoints", f"it reads {', '.join(DIALECTS)}")
-    return DIALECTS[method](inside)
+    # DeepSeek-V4 names its experts' format beside the section.
+    beside_it = {"expert_dtype": config.values.get("expert_dtype")} if method == "fp8" else {}
+    return DIALECTS[method](Fields(beside_it | inside.values, inside.place))
 
 
 def _section(config: Fields) -> Fields:

@@ -4,34 +4,44 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from scaledmm.checkpoints.tools import modelopt
 from scaledmm.checkpoints.tools.patterns import is_head, is_listed
 from scaledmm.checkpoints.tools.quantisation import CacheScheme, Quantisation
 from scaledmm.checkpoints.tools.schemes import Scheme
 from scaledmm.core.fields import Fields
-from scaledmm.formats.formats import FP8_BLOCK, FP8_TENSOR
+from scaledmm.formats.formats import FP8_BLOCK, FP8_TENSOR, MXFP4
 
 # Whatever its name says, `weight_scale_inv` multiplies.
-_BLOCKS = Scheme(FP8_BLOCK, "transformers.fp8_block", scales="weight_scale_inv")
+_BLOCKS = Scheme(FP8_BLOCK, "transformers.fp8_block", scales="weight_scale_inv", other_scales="scale")
 _BY_SCALE_FORMAT = {
     "float": _BLOCKS,
     "ue8m0": replace(_BLOCKS, rule="deepseek.fp8_block_ue8m0", power_of_two_scales=True),
 }
 _AUTOFP8 = Scheme(FP8_TENSOR, "compressed-tensors.fp8_static", calibration="input_scale")
 _MISTRAL = replace(_AUTOFP8, scales="weight_scale_inv", calibration="activation_scale")
-_CACHE = CacheScheme((("k_scale", "v_scale"), ("kv_scale", "kv_scale")))
+# DeepSeek-V4's experts, whose activations are rounded as those of its other linears are.
+_FP4_EXPERTS = Scheme(MXFP4, None, scales=_BLOCKS.scales, other_scales=_BLOCKS.other_scales)
+_CACHE = CacheScheme((("k_scale", "v_scale"), ("kv_scale", "kv_scale"), ("k_proj.output_scale", "v_proj.output_scale")))
 
 
 def read(config: Fields) -> Quantisation:
-    config.refuse({"modules_to_convert": "quantised embeddings", "quantized_layers": "FP8 mixed with other formats"})
+    config.refuse({"modules_to_convert": "quantised embeddings"})
     config.choice("fmt", ("e4m3", "e4m3fn", "float8_e4m3fn"), "FP8 in another type than e4m3")
-    config.choice("expert_dtype", ("fp8",), "experts in another format than the other linears'")
     cache = config.choice("kv_cache_scheme", ("none", "static"), "KV caches without static scales")
-    scheme = _scheme(config)
+    scheme = of_experts = _scheme(config)
+    if config.choice("expert_dtype", ("fp8", "fp4"), "experts in this format") == "fp4":
+        if not scheme.power_of_two_scales:
+            raise config.unsupported("expert_dtype", "FP4 experts unless scale_fmt is ue8m0")
+        of_experts = replace(_FP4_EXPERTS, rule=scheme.rule)
+    requantised = modelopt.by_layer(config.child("quantized_layers", optional=True))
     key = "modules_to_not_convert" if config.values.get("modules_to_not_convert") else "ignored_layers"
-    return Quantisation(
-        lambda name: None if is_head(name) or is_listed(name, config, key) else scheme,
-        _CACHE if cache == "static" else None,
-    )
+
+    def scheme_of(name: str) -> Scheme | None:
+        if is_head(name) or is_listed(name, config, key):
+            return None
+        return requantised(name) or (of_experts if "experts" in name.split(".") else scheme)
+
+    return Quantisation(scheme_of, _CACHE if cache == "static" else None)
 
 
 def _scheme(config: Fields) -> Scheme:

@@ -9,11 +9,13 @@ from scaledmm.checkpoints.tools.patterns import spellings
 from scaledmm.checkpoints.tools.quantisation import CacheScheme, Quantisation, SchemeOf
 from scaledmm.checkpoints.tools.schemes import Scheme
 from scaledmm.core.fields import Fields
-from scaledmm.formats.formats import FP8_TENSOR, NVFP4
+from scaledmm.formats.formats import FP8_ROW, FP8_TENSOR, MXFP8, NVFP4
 
 _NVFP4 = Scheme(NVFP4, "modelopt.nvfp4", global_scale="weight_scale_2", calibration="input_scale")
 SCHEMES = {
     "FP8": Scheme(FP8_TENSOR, "modelopt.fp8_static", calibration="input_scale"),
+    "FP8_PER_CHANNEL_PER_TOKEN": Scheme(FP8_ROW, "compressed-tensors.fp8_row"),
+    "MXFP8": Scheme(MXFP8, "torchao.mxfp8_rceil"),
     "NVFP4": _NVFP4,
     "W4A16_NVFP4": replace(_NVFP4.weight_only, leftover="input_scale"),
 }
@@ -26,7 +28,7 @@ _EXTRAS = {"pre_quant_scale": "AWQ", "has_zero_point": "zero points"}
 def read(config: Fields) -> Quantisation:
     config.refuse(_EXTRAS)
     if config.get("quant_algo", str).upper() == _MIXED:
-        return Quantisation(_by_layer(config.child("quantized_layers")), _cache(config))
+        return Quantisation(by_layer(config.child("quantized_layers")), _cache(config))
     scheme = _scheme(config)
     keys = [key for key in ("exclude_modules", "ignore") if config.values.get(key) is not None]
     # Old versions list nothing, and never quantise the head.
@@ -54,7 +56,7 @@ def _scheme(config: Fields) -> Scheme:
     return SCHEMES[algorithm]
 
 
-def _by_layer(layers: Fields) -> SchemeOf:
+def by_layer(layers: Fields) -> SchemeOf:
     """An entry is a linear, or a module that holds some, such as a layer's experts."""
     schemes = {name: _scheme(layers.child(name)) for name in layers.values}
 

@@ -17,7 +17,7 @@ def spellings(name: str) -> list[str]:
 
 
 def is_head(name: str) -> bool:
-    return name.rpartition(".")[2] == "lm_head"
+    return name.rpartition(".")[2] in ("lm_head", "head")
 
 
 def matches(pattern: str, name: str, config: Fields, key: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 from scaledmm.formats.formats import (
@@ -23,6 +24,16 @@ class Scheme:
     leftover: str | None = None  # what the tool may have stored, and does not use
     globals_divide: bool = False  # whether the global scales of both operands are stored as their inverses
     power_of_two_scales: bool = False  # whether float32 scales may be stored as E8M0
+    other_scales: str | None = None  # another name of `scales`
+
+    @property
+    def tensors(self) -> list[str]:
+        names = self.elements, self.scales, self.other_scales, self.global_scale, self.calibration, self.leftover
+        return [name for name in names if isinstance(name, str)]
+
+    def scales_of(self, linear: str, stored: Container[str]) -> str:
+        """The name of a linear's scales, among these."""
+        return other if (other := f"{linear}.{self.other_scales}") in stored else f"{linear}.{self.scales}"
 
     @property
     def weight_only(self) -> Scheme:

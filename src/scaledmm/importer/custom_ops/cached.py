@@ -8,6 +8,7 @@ so the order of the nodes does not depend on it.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -87,13 +88,15 @@ def delta_rule(
     sequences: Tensor,
     matrices: Tensor,
     context: int,
+    corrects: bool = True,
 ) -> Tensor:
     """As `DeltaRule` describes. `matrices` is [rows, heads, head_dim, value_dim]."""
     query, key = (x.repeat_interleave(value.shape[1] // x.shape[1], 1)[..., None] for x in (query, key))
     result = value.new_empty(value.shape)
     for token, (position, sequence) in enumerate(zip(positions.tolist(), sequences.tolist(), strict=True)):
         state = matrices[sequence].mul_(decay[token, :, None, None]) if position else matrices[sequence].zero_()
-        state += key[token] * (beta[token, :, None] * (value[token] - (key[token] * state).sum(1)))[:, None]
+        error = value[token] - (key[token] * state).sum(1) if corrects else value[token]
+        state += key[token] * (beta[token, :, None] * error)[:, None]
         result[token] = (query[token] * state).sum(1)
     return result
 
@@ -101,6 +104,61 @@ def delta_rule(
 @delta_rule.register_fake
 def _delta_rule_shape(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
     return value.new_empty(value.shape)
+
+
+@torch.library.custom_op("scaledmm::recall", mutates_args=())
+def recall(
+    entry: Tensor,
+    wanted: Tensor,
+    positions: Tensor,
+    sequences: Tensor,
+    entries: Tensor,
+    context: int,
+    window: int,
+    stride: int,
+) -> Tensor:
+    """As `Recall` describes. `entries` is [rows, slots, groups, width]."""
+    _add_entries(entry, positions, sequences, entries, stride)
+    (_, slots, groups, _), complete = entries.shape, (positions[:, None, None] + 1) // stride
+    found = entries[sequences[:, None, None], wanted % slots, torch.arange(groups)[:, None]].float()
+    is_seen = (wanted >= 0) & (wanted < complete) & (wanted >= complete - window)
+    return found.masked_fill(~is_seen[..., None], 0)
+
+
+@recall.register_fake
+def _recall_shape(entry: Tensor, wanted: Tensor, *_: object) -> Tensor:
+    return entry.new_empty(*wanted.shape, entry.shape[2])
+
+
+@torch.library.custom_op("scaledmm::index_scores", mutates_args=())
+def index_scores(
+    entry: Tensor,
+    query: Tensor,
+    weights: Tensor,
+    positions: Tensor,
+    sequences: Tensor,
+    entries: Tensor,
+    context: int,
+    stride: int,
+) -> Tensor:
+    """As `IndexScores` describes. `entries` is [rows, slots, width]."""
+    _add_entries(entry, positions, sequences, entries, stride)
+    scores = query.new_full((*query.shape[:2], context // stride), -torch.inf)
+    for token, (position, sequence) in enumerate(zip(positions.tolist(), sequences.tolist(), strict=True)):
+        seen = entries[sequence, : (position + 1) // stride].float()
+        scores[token, :, : len(seen)] = ((query[token] @ seen.T).relu() * weights[token, ..., None]).sum(1)
+    return scores
+
+
+@index_scores.register_fake
+def _scores_shape(entry: Tensor, query: Tensor, *rest: Any) -> Tensor:
+    context, stride = rest[-2:]
+    return query.new_empty(*query.shape[:2], context // stride)
+
+
+def _add_entries(entry: Tensor, positions: Tensor, sequences: Tensor, entries: Tensor, stride: int) -> None:
+    last = (positions + 1) % stride == 0
+    entries[sequences[last], positions[last] // stride % entries.shape[1]] = _stored(entry[last], entries.dtype)
 
 
 def _runs(positions: Tensor, sequences: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

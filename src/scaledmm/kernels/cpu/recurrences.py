@@ -85,8 +85,11 @@ def delta_rule_kernel(op: DeltaRule, target: Target) -> Kernel:
             return results
 
         when(position_of(op, buffers, token).eq(0), clear)
-        recalled = loop(0, op.head_dim, 1, recall, [zero] * len(columns))
-        deltas = [beta * (buffers["value"].load(p, lanes) - r * decay) for p, r in zip(places, recalled, strict=True)]
+        errors = [buffers["value"].load(place, lanes) for place in places]
+        if op.corrects:
+            recalled = loop(0, op.head_dim, 1, recall, [zero] * len(columns))
+            errors = [value - each * decay for value, each in zip(errors, recalled, strict=True)]
+        deltas = [beta * error for error in errors]
         for place, result in zip(places, loop(0, op.head_dim, 1, learn, [zero] * len(columns)), strict=True):
             buffers["result"].store(place, result)
 

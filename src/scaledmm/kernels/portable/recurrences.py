@@ -46,14 +46,15 @@ def delta_rule_kernel(op: DeltaRule) -> Kernel:
                 kept = tensors.extract(matrices, sequence, h, k, v) * tensors.extract(given["decay"], token, h)
                 return select(position > 0, kept, 0.0)
 
-            def learn(old: Value, key: Value, recalled: Value, _: Value) -> Value:
+            def learn(old: Value, key: Value, recalled: Value, *_: Value) -> Value:
                 h, v = tensors.loop_index(0), tensors.loop_index(2)
-                error = tensors.extract(given["value"], token, h, v) - recalled
+                error = tensors.extract(given["value"], token, h, v)
+                error = error - recalled if op.corrects else error
                 return old + key * (tensors.extract(given["beta"], token, h) * error)
 
             shape, key = [op.heads, op.head_dim, op.value_dim], by_head("key")
             decayed = tensors.generate(shape, F32, decay)
-            inputs = [(decayed, "hkv"), (key, "hk"), (_recalled(key, decayed), "hv")]
+            inputs = [(decayed, "hkv"), (key, "hk"), *([(_recalled(key, decayed), "hv")] if op.corrects else [])]
             state = tensors.generic(inputs, (tensors.empty(shape, F32), "hkv"), learn)
             _, sequence = slots.place(op, given, token)
             return [_with_row(results, token, _recalled(by_head("query"), state)), _with_row(matrices, sequence, state)]

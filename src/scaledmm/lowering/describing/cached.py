@@ -16,13 +16,14 @@ from scaledmm.ir.values import Value
 from scaledmm.ops.cached import CACHES, Cached
 from scaledmm.ops.cached_attention import CachedAttention
 from scaledmm.ops.recurrences import CausalConvolution, DeltaRule
+from scaledmm.ops.sparse import IndexScores, Recall
 
 
 def describe_cached_ops(program: Program) -> None:
     layouts: dict[str, object] = {}  # by cache, all that its layout depends on
     for call in program.operations(OPAQUE):
         if describe := _DESCRIBERS.get(name_of(call)):
-            given = dict(zip(inspect.signature(describe).parameters, operands(call), strict=True))
+            given = dict(zip(inspect.signature(describe).parameters, operands(call), strict=False))
             description = describe(*(TorchTensor.of(value.raw.type) or literal(value) for value in given.values()))
             caches = [_cache(call, given[role]) for role in CACHES[name_of(call)]]
             for place, name in enumerate(caches):
@@ -106,9 +107,32 @@ def _convolution(x: Any, weight: Any, positions: Any, sequences: Any, history: A
 
 
 def _delta_rule(
-    query: Any, key: Any, value: Any, decay: Any, beta: Any, positions: Any, sequences: Any, matrices: Any, context: int
+    query: Any,
+    key: Any,
+    value: Any,
+    decay: Any,
+    beta: Any,
+    positions: Any,
+    sequences: Any,
+    matrices: Any,
+    context: int,
+    corrects: bool = True,
 ) -> Cached:
-    return DeltaRule(matrices.shape[0], context, key.shape[1], *matrices.shape[1:])
+    rows, heads, head_dim, value_dim = matrices.shape
+    return DeltaRule(rows, context, key.shape[1], heads, head_dim, value_dim, bool(corrects))
+
+
+def _recall(
+    entry: Any, wanted: Any, positions: Any, sequences: Any, entries: Any, context: int, window: int, stride: int
+) -> Cached:
+    rows, _, groups, width = entries.shape
+    return Recall(rows, context, window, stride, entries.dtype, groups, width, wanted.shape[2])
+
+
+def _index_scores(
+    entry: Any, query: Any, weights: Any, positions: Any, sequences: Any, entries: Any, context: int, stride: int
+) -> Cached:
+    return IndexScores(entries.shape[0], context, context, stride, entries.dtype, *query.shape[1:])
 
 
 _DESCRIBERS: dict[str, Callable[..., Cached]] = {
@@ -118,4 +142,6 @@ _DESCRIBERS: dict[str, Callable[..., Cached]] = {
     "scaledmm.cross_attend": _crossing,
     "scaledmm.causal_convolution": _convolution,
     "scaledmm.delta_rule": _delta_rule,
+    "scaledmm.recall": _recall,
+    "scaledmm.index_scores": _index_scores,
 }

@@ -91,6 +91,9 @@ def _scatter(target: Value, depth: int, offsets: Value, values: Value, combine: 
     sizes, count = tensors.sizes(target), math.prod(tensors.sizes(offsets))
     # IREE would compute an operand inside the scatter, on a stack that no dynamic size fits. A reshape prevents that,
     # and an axis of size 1 keeps each from being dropped.
+    if offsets.type.shape[1:] == (1,):  # it has the shape of `indices` already
+        column = offsets
+        offsets = tensors.generate([count], I64, lambda row: tensors.extract(column, row, 0))
     width = [math.prod(sizes[depth:]), 1]
     rows = tensors.reshape(target, [math.prod(sizes[:depth]), *width])
     updates, indices = tensors.reshape(values, [count, *width]), tensors.reshape(offsets, [count, 1])

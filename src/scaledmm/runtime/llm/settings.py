@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,7 @@ class Settings:
     skipped: dict[str, int] = field(default_factory=dict)  # how many tensors of each kind the compile left out
     defaults: dict[str, Any] = field(default_factory=dict)  # the checkpoint's options for generating
     source: Source | None = None  # of an encoder-decoder
+    own_context: int | None = None  # the most tokens that the checkpoint allows
 
 
 def special_tokens(folder: Path) -> tuple[tuple[int, ...], int | None]:
@@ -73,6 +75,16 @@ def of_folder(folder: Folder) -> Settings:
         raise InputError(f"{folder.path} was not compiled from a checkpoint that generates, so it cannot generate")
     what = str(folder.path / FILE)
     return records.decode(Settings, documents.parse_json(folder.contents[FILE][:], what), what, ignore_unknown=True)
+
+
+def warn_if_shortened(settings: Settings) -> None:
+    """For a context that the user did not choose."""
+    if settings.context < (settings.own_context or 0):
+        warnings.warn(
+            f"the context is {settings.context:,} tokens, to bound the cache's memory, though the model allows "
+            f"{settings.own_context:,}; give context (or --context) to choose it yourself",
+            stacklevel=1,
+        )
 
 
 def is_language_model(folder: Folder) -> bool:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from scaledmm.errors import InputError
+from scaledmm.ops.cached import MOST_TOKENS
 from scaledmm.quantisation.lazy import Lazy
 
 # The defaults keep within these.
@@ -39,6 +40,17 @@ class Cache(torch.nn.Module, abc.ABC):
     @abc.abstractmethod
     def rewind(self, context: int) -> int:
         """As `ops.cached.Cached.rewind`."""
+
+    def most_tokens(self, context: int) -> int:
+        """In one step."""
+        return MOST_TOKENS
+
+
+def adopt(module: torch.nn.Module, original: torch.nn.Module, but: str = "") -> None:
+    """Gives a module that takes the place of `original` its layers and parameters, under their names."""
+    for name, part in (*original.named_children(), *original.named_parameters(recurse=False)):
+        if name != but:
+            setattr(module, name, part)
 
 
 def unwritten(dtype: torch.dtype, *shape: int) -> Lazy:

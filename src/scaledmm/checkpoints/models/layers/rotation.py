@@ -48,16 +48,18 @@ class Angles(torch.nn.Module):
         lengths = [context] if switch is None else [switch, context]
 
         def angles(kind: tuple[str, ...], lengths: list[int], which: int) -> Tensor:
-            return torch.cat([original(example, torch.arange(length)[None], *kind)[which][0] for length in lengths])
+            found = (original(example, torch.arange(length)[None], *kind) for length in lengths)
+            return torch.cat(
+                [(each if isinstance(each, tuple) else (each.real, each.imag))[which][0] for each in found]
+            )
+
+        def table(kind: tuple[str, ...], which: int) -> Lazy:
+            first = angles(kind, [1], which)
+            return Lazy(first.dtype, (sum(lengths), first.shape[1]), functools.partial(angles, kind, lengths, which))
 
         kinds = [(kind,) for kind in rotary.rope_type] if isinstance(rotary.rope_type, dict) else [()]
-        self.tables = {
-            "_".join((*kind, name)): Lazy(
-                dtype, (sum(lengths), angles(kind, [1], 0).shape[1]), functools.partial(angles, kind, lengths, which)
-            )
-            for kind in kinds
-            for which, name in enumerate(("cos", "sin"))
-        }
+        names = enumerate(("cos", "sin"))
+        self.tables = {"_".join((*kind, name)): table(kind, which) for which, name in names for kind in kinds}
 
     def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> tuple[Tensor, ...]:
         tables = (self.get_buffer(f"{layer_type}_{name}" if layer_type else name) for name in ("cos", "sin"))
