@@ -59,6 +59,8 @@ def lower_total(operation: mlir.Operation, x: Value, *arguments: Value, on_cpu: 
     source, count = to_builtin(cast(cast(x, dtype), computing)), math.prod(reduction.sizes[a] for a in reduction.axes)
     element = source.type.element
     is_short = isinstance(count, int) and count <= (_SHORT_SUM if on_cpu else _SHORT_SUM_ON_GPU)
+    # IREE adds a dynamic batch's last rows in another order. In float64, that does not show in a row's result.
+    is_short &= not (on_cpu and element == F32 and None in shape_of(x))
     if family(operation) == "prod":
         total = reduction.fold(source, 1, element, operator.mul)
     elif is_short or not element.is_float:

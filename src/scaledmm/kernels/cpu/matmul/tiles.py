@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,8 +15,6 @@ from scaledmm.ir.values import Value, as_value, constant
 from scaledmm.kernels.cpu.matmul.engines import Bytes, Integers
 from scaledmm.kernels.cpu.matmul.plan import CHUNK, LINE, CpuPlan
 from scaledmm.kernels.cpu.matmul.sources import Packed, Source
-
-_CHAINS = 4  # sums in flight, of two registers each, that hide the latency of a multiply-add
 
 
 @dataclass(frozen=True)
@@ -55,14 +51,12 @@ class Tile:
             rows = range(self.height)
             sums = [self._word(row, start // plan.block, plan.starts_at) if plan.has_starts else zero for row in rows]
         else:
-            # Short blocks need fewer chains: the processor overlaps one block with the next.
-            wanted = _CHAINS if plan.block > 32 else _CHAINS // 2 // engine.depth
-            chains = max(1, wanted // self.height)
-            sums = [constant(0.0, vector(plan.panel, F32))] * (self.height * chains)
+            # One sum for each row at any height, so that a row's bits do not depend on its batch.
+            # To hide a multiply-add's latency, overlap whole blocks or panels, and never split this sum.
+            sums = [constant(0.0, vector(plan.panel, F32))] * self.height
         step = self._step_by_pairs if by_pairs else self._step
         sums = step(start, *sums) if self._run == plan.block else loop(start, stop, self._run, step, sums)
         sums = _rows_of_pairs(sums) if by_pairs else sums
-        sums = [functools.reduce(operator.add, sums[row :: self.height]) for row in range(self.height)]
         sums = list(map(engine.total, sums)) if isinstance(engine, Integers) else sums
         # A's block scales, if it has any, undo the gain for free.
         return sums if plan.parts or plan.sum_gain == 1 else [row * (1 / plan.sum_gain) for row in sums]
@@ -76,8 +70,7 @@ class Tile:
         self._prefetch_next_tile(at)
         for index, b in enumerate(self.b.words(at, self._run)):
             for row in range(self.height):
-                chain = (index * self.height + row) % len(sums)
-                sums[chain] = engine.dot(sums[chain], b, self._word(row, at // engine.depth, index))
+                sums[row] = engine.dot(sums[row], b, self._word(row, at // engine.depth, index))
         return sums
 
     def _step_by_pairs(self, at: Value, *carried: Value) -> list[Value]:
