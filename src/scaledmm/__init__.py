@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from scaledmm.quantisation.modules import quantize
     from scaledmm.reference.emulation import emulate
     from scaledmm.runtime.loading import load
+    from scaledmm.serving.app import asgi_app
 
 __version__ = "0.2.0"
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "InputError",
     "InvalidProgramError",
     "UnsupportedProgramError",
+    "asgi_app",
     "check",
     "compile",
     "emulate",
@@ -43,6 +45,7 @@ __all__ = [
 
 # Imported on first use, so that `load` needs neither torch nor a compiler.
 _HOMES = {
+    "asgi_app": "serving.app",
     "check": "api",
     "compile": "api",
     "emulate": "reference.emulation",
@@ -70,4 +73,5 @@ def _module(name: str, needed_for: str) -> ModuleType:
             return importlib.import_module(f"scaledmm.{name}")
     except ModuleNotFoundError as error:
         suggestion = "this install can only load and run models; install scaledmm with its dependencies"
+        suggestion = "install scaledmm[serve]" if name.startswith("serving") else suggestion
         raise ModuleNotFoundError(f"scaledmm.{needed_for} needs {error.name}: {suggestion}", name=error.name) from error

@@ -1,5 +1,6 @@
 """The examples of the manual run, and its links lead somewhere."""
 
+import contextlib
 import io
 import os
 import re
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import transformers
+from support import servers
 from support.checkpoints import random_model
 
 from scaledmm.cli.main import main
@@ -20,6 +22,7 @@ from scaledmm.cli.main import main
 ROOT = Path(__file__).parents[2]
 README, *_ = PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SERVED_AT = "http://127.0.0.1:8000/v1"
 SETTING_UP = ("python3 -m venv ", "pip install ", "test/run", "pytest ", ".ci/run")  # what runs these tests
 # What torchao prints when the example imports it: about its enums and, on a first import, about a docstring.
 TORCHAO_NOTICES = re.compile(r".*is an Enum subclass.*\n|.*torchao.*SyntaxWarning.*\n.*\n")
@@ -81,10 +84,13 @@ def test_the_examples_of_a_page_run_in_order(page, readme_run, checkpoint, tmp_p
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))  # for the chat command
     Path(checkpoint.name).symlink_to(checkpoint)
-    if page != README:
-        Path("example.py").write_text("\n".join(blocks(page, "python")))
+    source = "" if page == README else "\n".join(blocks(page, "python"))
+    with contextlib.ExitStack() as stack:
+        if page.name == "serving.md":
+            source = source.replace(SERVED_AT, stack.enter_context(servers.started(commands(page)[0]))[1])
+        Path("example.py").write_text(source)
         runpy.run_path("example.py", run_name="example")
-    for command in commands(page):
+    for command in (command for command in commands(page) if command[1] != "serve"):
         assert (main(command[1:]) if command[0] == "scaledmm" else subprocess.run(command).returncode) == 0, command
 
 

@@ -15,7 +15,7 @@ from scaledmm.runtime.llm.settings import FILE, Settings
 
 CHATML = (
     "{% if tools %}<|im_start|>system\n{{ tools | tojson }} <tool_call></tool_call><|im_end|>\n{% endif %}"
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | replace('/think', '') }}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | replace('/fast', '') }}"
     "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{{ '<think>' if enable_thinking }}{% endif %}"
     "{# </think> #}"
@@ -38,7 +38,7 @@ class Steps:
             inputs=[SimpleNamespace(name=x) for x in ("input_ids", "positions", "sequences", "wanted")]
         )
 
-    def run(self, inputs, checked):
+    def run(self, inputs, checked, greedy=False):
         ids, positions, sequences, wanted = inputs
         assert (np.diff(sequences) >= 0).all()
         self.cache[sequences, positions] = ids
@@ -78,3 +78,18 @@ def files_for(tokenizer):
 def noise(vocabulary):
     """Logits that depend on every token of the text."""
     return lambda text: np.random.default_rng(text).standard_normal(vocabulary) * 3
+
+
+def parrot(tokenizer, **settings):
+    """Its answer to `say:TEXT` is TEXT, with each `^` as `<`. After any other message it writes noise."""
+    core, size = tokenizer.backend_tokenizer, len(tokenizer)
+
+    def predict(text):
+        prompt, found, _ = core.decode(text.tolist(), False).rpartition("assistant\n")
+        if not found or "say:" not in prompt:
+            return noise(size)(text)
+        said = prompt.rpartition("say:")[2].partition("<|im_end|>")[0].replace("^", "<")
+        wanted, start = core.encode(f"{said}<|im_end|>").ids, len(core.encode(prompt + found).ids)
+        return np.eye(size)[wanted[len(text) - start]] * 30
+
+    return stub(predict, size, files_for(tokenizer), **{"context": 2000} | settings)

@@ -26,6 +26,7 @@ _COMMANDS = (
     "chat",
     "embed",
     "classify",
+    "serve",
     "targets",
 )
 _EXIT_STATUSES = """\

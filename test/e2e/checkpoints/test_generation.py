@@ -8,11 +8,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import openai
 import pytest
 import torch
-from support import forks
+from support import forks, servers
 from support.architectures import BY_NAME
-from support.checkpoints import FIXTURES, random_model, save_tokenizer
+from support.checkpoints import FIXTURES, random_model, save_tokenizer, token_by_token
 
 import scaledmm
 from scaledmm.cli.main import main
@@ -111,6 +112,14 @@ def test_the_module_guards_its_cache(llm, model):
     torch.testing.assert_close(torch.tensor(step(PROMPT[0, -1:].tolist(), [4], [1])), model(PROMPT).logits[0, -1:])
 
 
+def test_a_text_s_logits_have_the_same_bits_alone_and_in_any_batch(llm):
+    decoder, texts = llm._decoder, list(np.random.default_rng(0).integers(100, size=(8, 20)))
+    alone = [token_by_token(decoder, torch.tensor(text))[-1].tolist() for text in texts]
+    decoder.forget()
+    assert decoder.next_logits(texts).tolist() == alone  # whole prompts
+    assert [decoder.next_logits(texts[:count]).tolist() for count in (3, 8)] == [alone[:3], alone]  # a token of each
+
+
 def test_threads_do_not_share_a_conversation(llm, model):
     prompts = [PROMPT + shift for shift in range(6)]
     with ThreadPoolExecutor(3) as pool:
@@ -154,6 +163,18 @@ assert main(sys.argv[1:]) == 0
 assert "".join(scaledmm.from_pretrained(sys.argv[2]).chat([{"role": "user", "content": "w5"}], 2))
 assert not {"torch", "transformers", "torch_mlir"} & sys.modules.keys()"""
     subprocess.run([sys.executable, "-c", script, "generate", folder, "--prompt", "w5"], check=True)
+
+
+def test_the_server_needs_no_torch_and_finishes_its_answers_at_sigterm(llm, folder, model):
+    script = "import sys; sys.modules['torch'] = None; from scaledmm.cli.main import main; sys.exit(main(sys.argv[1:]))"
+    with servers.started([sys.executable, "-c", script, "serve", folder, "--api-key", "k"]) as (process, url):
+        client = openai.OpenAI(base_url=url, api_key="k", max_retries=0)
+        messages = [{"role": "user", "content": "w5 w6"}]
+        chunks = client.chat.completions.create(model=folder.name, messages=messages, n=64, stream=True)
+        process.terminate()
+        last = "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices[0].index == 63)
+        assert last.split() == words(model.generate(PROMPT, max_length=CONTEXT))
+        assert (process.wait(), process.stderr.read()) == (0, "")
 
 
 def test_a_saved_folder_needs_no_checkpoint(llm, model, tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,8 +14,13 @@ from scaledmm.core.weights import Array
 from scaledmm.errors import InputError
 
 # With free white space, a small model can go on writing it for ever.
-SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+def as_rule(schema: Mapping[str, Any]) -> str:
+    """For a grammar in llguidance's Lark."""
+    return f"%json {json.dumps({**schema, 'x-guidance': _SPACING})}"
 
 
 class Vocabulary:
@@ -33,21 +39,24 @@ class Vocabulary:
 
     def of_schema(self, schema: Mapping[str, Any]) -> Constraint:
         try:
-            grammar = llguidance.LLMatcher.grammar_from_json_schema(dict(schema), defaults=SPACING)
+            grammar = llguidance.LLMatcher.grammar_from_json_schema(dict(schema), defaults=_SPACING)
         except (ValueError, TypeError, RecursionError) as error:
             raise InputError(f"the schema is not JSON, or is nested too deeply: {error}") from None
         return self.of_grammar(grammar)
 
     def of_grammar(self, grammar: str) -> Constraint:
         matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-        return Constraint(matcher, self._size, self._tokenizer.eos_token)
+        return Constraint(matcher, self._size, self._tokenizer)
+
+    def bytes_of(self, token: int) -> bytes:
+        return self._tokenizer.decode_bytes([token])
 
 
 class Constraint:
     """Follows one text through its grammar."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, size: int, own_stop_token: int) -> None:
-        self._matcher, self._size, self._own_stop_token = matcher, size, own_stop_token
+    def __init__(self, matcher: llguidance.LLMatcher, size: int, tokenizer: llguidance.LLTokenizer) -> None:
+        self._matcher, self._size, self._tokenizer = matcher, size, tokenizer
         self._check()
 
     def allowed(self, stop_tokens: Sequence[int]) -> Array:
@@ -55,7 +64,7 @@ class Constraint:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         allowed = np.unpackbits(bits, count=self._size, bitorder="little").view(bool)
-        allowed[self._own_stop_token : self._own_stop_token + 1] = False
+        allowed[self._tokenizer.eos_token :][:1] = False
         allowed[[token for token in stop_tokens if 0 <= token < self._size]] = self._matcher.is_accepting()
         return allowed
 
@@ -64,6 +73,10 @@ class Constraint:
         self._matcher.consume_token(token)
         self._check()
         return self._matcher.is_stopped()
+
+    def accepts(self, text: str) -> bool:
+        matcher = self._matcher.deep_copy()
+        return matcher.consume_tokens(self._tokenizer.greedy_tokenize(text)) and matcher.is_accepting()
 
     def _check(self) -> None:
         if self._matcher.is_error():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -22,6 +23,7 @@ class Request(abc.ABC):
     def __init__(self, text: Array, first_wanted: int) -> None:
         self.text, self.first_wanted = text, first_wanted  # the position whose logits come next
         self.finish_reason: FinishReason | None = None
+        self.on_news: Callable[[], None] = lambda: None  # is called on the thread that runs the step
         self._error: Exception | None = None
 
     @property
@@ -48,6 +50,7 @@ class Request(abc.ABC):
     def fail(self, error: Exception) -> None:
         self._error = error
         self.end("error")
+        self.on_news()
 
     def raise_error(self) -> None:
         if self._error is not None:
@@ -57,6 +60,7 @@ class Request(abc.ABC):
         """The thread may be another request's, so a failure is kept for this one's own reader."""
         try:
             self._take(results, only_the_best)
+            self.on_news()
         except Exception as error:
             self.fail(error)
         except BaseException:

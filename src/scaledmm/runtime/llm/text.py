@@ -30,17 +30,22 @@ class Tokenizer:
         self.core.no_padding()
         config, older = (_fields(files, name) for name in ("tokenizer_config.json", "special_tokens_map.json"))
         self._special = _special_tokens(older) | _special_tokens(config)
-        self._templates = _chat_templates(files, config)
+        self.templates = _chat_templates(files, config)
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(self._templates.get("default"))
+        return bool(self.templates.get("default"))
 
     @property
     def stop_tokens(self) -> list[int]:
         name = self._special.get("eos_token", "")
         token = self.core.token_to_id(name) if _is_unicode(name) else None
         return [] if token is None else [token]
+
+    @property
+    def unknown_token(self) -> int | None:
+        token: int | None = self.core.token_to_id(self._special.get("unk_token", ""))
+        return token
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if not _is_unicode(text):
@@ -49,7 +54,7 @@ class Tokenizer:
 
     def template(self, with_tools: bool) -> str:
         if not (
-            template := self._templates.get("tool_use" if with_tools and "tool_use" in self._templates else "default")
+            template := self.templates.get("tool_use" if with_tools and "tool_use" in self.templates else "default")
         ):
             raise InputError("the model has no chat template; use an instruction-tuned one, or continue plain text")
         return template

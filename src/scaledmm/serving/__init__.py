@@ -1,0 +1,1 @@
+"""An HTTP server for a compiled model, in OpenAI's protocol. It needs only the runtime."""

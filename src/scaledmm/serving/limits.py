@@ -1,0 +1,10 @@
+"""What one request, and all together, may ask of the server. Each limit is above what real clients send."""
+
+BODY_BYTES = 16 << 20
+BODY_SECONDS = 60  # to send it
+SCHEMA_BYTES = 256 << 10
+REQUESTS = 256  # that run or wait
+CHOICES = 256  # a request's prompts, times its n
+INPUTS = 2048  # to embed, classify or rerank
+STOP_STRINGS = 64
+TOP_LOGPROBS = 20
