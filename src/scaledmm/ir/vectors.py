@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.types import I32, Type, vector
@@ -78,6 +78,16 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
 def reduce(kind: str, value: Value) -> Value:
     """The lanes combined by one of the vector dialect's kinds, such as `add`, `maxsi` or `maximumf`."""
     return emit("vector.reduction", [value], value.type.element, kind=mlir.Attribute.parse(f"#vector.kind<{kind}>"))
+
+
+def reduce_each(combine: Callable[[Value, Value], Value], rows: Sequence[Value]) -> Value:
+    """A lane for each row, in far fewer shuffles than a `reduce` of each. Both sizes are powers of two."""
+    width = lanes_of(rows[0])
+    while width := width // 2:
+        pairs = [concatenate(rows[at : at + 2]) for at in range(0, len(rows), 2)]
+        lower = [index for index in range(lanes_of(pairs[0])) if not index & width]
+        rows = [combine(shuffle(pair, lower), shuffle(pair, (index + width for index in lower))) for pair in pairs]
+    return concatenate(rows)
 
 
 def intrinsic(name: str, operands: Sequence[Value], result: AnyType) -> Value:

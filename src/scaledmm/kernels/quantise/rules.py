@@ -5,12 +5,13 @@
     codes = [element_code(quantiser, x, factor) for x in block]
 
 The arguments of one call have one shape. The bytes are eager's for every input, whether or not the hardware flushes
-subnormals, except for the FP4 codes of a block whose scale is NaN.
+subnormals, except for the FP4 codes of a block whose scale is NaN. Where it is known not to, they take fewer steps.
 """
 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -26,17 +27,20 @@ from scaledmm.kernels.exact import BIAS, LEAST_NORMAL, LIFT, MANTISSA_BITS, magn
 __all__ = ["block_scale", "element_code", "magnitude"]
 
 
-def block_scale(quantiser: Quantiser, largest: Value, calibration: Value | None = None) -> tuple[Value, Value]:
+def block_scale(
+    quantiser: Quantiser, largest: Value, calibration: Value | None = None, may_flush: bool = True
+) -> tuple[Value, Value]:
     """A block's scale as it is stored (i8 or f32), and the float32 factor that `element_code` takes."""
     rule = rule_of(quantiser)
-    block = _Block(rule, quantiser.source, largest.bitcast(F32), calibration)
+    block = _Block(rule, quantiser.source, largest.bitcast(F32), calibration, may_flush)
     return _METHODS[rule.method].scale(block)
 
 
-def element_code(quantiser: Quantiser, x: Value, factor: Value) -> Value:
+def element_code(quantiser: Quantiser, x: Value, factor: Value, may_flush: bool = True) -> Value:
     """An element's code, in the low bits of an i8."""
     rule = rule_of(quantiser)
-    scaled = _METHODS[rule.method].apply(x, factor)
+    apply = _METHODS[rule.method].apply
+    scaled = apply(x, factor) if may_flush else _AS_IN_IEEE.get(apply, apply)(x, factor)
     return codecs.encode(scaled if rule.element.saturates else scaled.max(-rule.top).min(rule.top), rule.element)
 
 
@@ -46,6 +50,7 @@ class _Block:
     source: DType
     largest: Value
     calibration: Value | None
+    may_flush: bool
 
     @property
     def g(self) -> Value:
@@ -53,7 +58,7 @@ class _Block:
         return self.calibration
 
     def ratio(self) -> Value:
-        return exact.divide(self.largest, self.rule.top)
+        return exact.divide(self.largest, self.rule.top) if self.may_flush else self.largest / self.rule.top
 
 
 # Results below 2^-60 round to a zero code, so these two need not be exact there, which keeps them short.
@@ -65,6 +70,9 @@ def _divided(x: Value, divisor: Value) -> Value:
 def _multiplied(x: Value, factor: Value) -> Value:
     huge = magnitude(factor) > BIAS + LIFT << MANTISSA_BITS
     return select(huge, exact.lift(x), x) * select(huge, factor * 2.0**-LIFT, factor)
+
+
+_AS_IN_IEEE: dict[object, Callable[[Value, Value], Value]] = {_divided: operator.truediv, _multiplied: operator.mul}
 
 
 def _multiplied_by_half(x: Value, factor: Value) -> Value:

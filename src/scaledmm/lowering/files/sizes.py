@@ -22,7 +22,7 @@ from scaledmm.lowering.torch.pointwise import number, type_of
 CAST = "torch.tensor_static_info_cast"
 
 # The lowerings of these rows read out of bounds if any size misfits. Those of the others check dynamic sizes.
-_ALWAYS_TRUSTED = frozenset("select cat mm bmm addmm linear convolution".split())  # noqa: SIM905
+_ALWAYS_TRUSTED = frozenset("select cat mm bmm addmm linear convolution max_pool2d".split())  # noqa: SIM905
 _STATIC_TRUSTED = frozenset(
     """slice slice_scatter expand embedding gather index index_select index_put index_copy index_add
     scatter scatter_add scatter_reduce""".split()  # noqa: SIM905

@@ -130,16 +130,19 @@ class Bytes(Integers):
     def narrow(self, values: Value) -> Value:
         return values.to(I32, signed=True).to(I8)
 
-    def start(self, elements: Value, offset: int) -> Value:
-        """The word that a block's sums start from: it cancels B's offset, given the block of A as it is stored."""
-        terms = elements.to(I16, signed=True)
-        if not self._sums_in_halves:
-            return vectors.reduce("add", terms).to(I32, signed=True) * -offset
-        while vectors.lanes_of(terms) > self.depth:
-            first, second = vectors.split(terms, vectors.lanes_of(terms) // 2)
-            terms = first + second
-        halves = (vectors.shuffle(terms, (0, 2)) + vectors.shuffle(terms, (1, 3))) * -offset
-        return vectors.lane(vectors.reinterpret(halves, I32), 0)
+    def starts(self, words: Value, block: int, offset: int) -> Value:
+        """The word that each block's sums start from: it cancels B's offset, given A as it is stored."""
+        unit = I16 if self._sums_in_halves else I32
+
+        def subtract(x: Value, y: Value) -> Value:
+            return vectors.reinterpret(vectors.reinterpret(x, unit) - vectors.reinterpret(y, unit), I32)
+
+        def add(x: Value, y: Value) -> Value:
+            return vectors.reinterpret(vectors.reinterpret(x, unit) + vectors.reinterpret(y, unit), I32)
+
+        excess = self.dot(constant(0, words.type), constant(offset * 0x01010101, words.type), words)
+        excess = vectors.reduce_each(add, vectors.split(excess, block // self.depth))
+        return subtract(constant(0, excess.type), excess)
 
     def dot(self, sums: Value, b: Value, a: Value) -> Value:
         row, b, a = self.row, vectors.reinterpret(b, I8), vectors.reinterpret(a, I8)

@@ -57,7 +57,7 @@ def prepare_rows(
 ) -> None:
     """Takes room on the stack, so call it outside any loop or branch. `source` gives the row of A for each."""
     slots = CHUNK // plan.block
-    rows = _Rows(plan, m, given, prepared, scratch(slots, I32), scratch(slots, F32))
+    rows = _Rows(plan, m, given, prepared, scratch(slots, F32))
     with plan.isa.with_subnormals():
         loop(first, last, 1, lambda row: rows.prepare(row, source(row) if source else row.min(m - 1)))
 
@@ -68,8 +68,7 @@ class _Rows:
     m: Size
     given: Mapping[Role, Buffer]  # under a tensor-wide quantiser, A_SCALE holds the largest magnitude
     prepared: Buffer
-    largest: Buffer  # of each block of the current chunk
-    factors: Buffer  # what the quantiser takes for each of them
+    factors: Buffer  # what the quantiser takes for each block of the current chunk
 
     def prepare(self, row: Value, source: Value) -> None:
         if scale := outer_scale(self.plan.matmul.a):
@@ -134,29 +133,33 @@ class _Rows:
             for part, values in enumerate(plan.scaling.split(scales, 1 / plan.sum_gain)):
                 self.prepared.store(record + plan.part_at(part), values)
         loop(0, length, plan.grain, lambda at: self._grain(row, start, at, record, lift * plan.a_gain))
+        if isinstance(plan.engine, Bytes) and plan.has_starts:  # those past the end of K are never used
+            words = self.prepared.load(record, CHUNK // plan.engine.depth)
+            self.prepared.store(record + plan.starts_at, plan.engine.starts(words, plan.block, plan.decoder.offset))
 
     def _block_scales(self, scale: Scale, row: Value, start: Value) -> Value:
-        """The stored scales of a chunk. Slots past the end of K repeat the last block, and are never used."""
+        """The stored scales of a chunk. Slots past the end of K repeat a block, and are never used."""
         plan, quantiser = self.plan, self.plan.matmul.a.quantiser
 
         def block(slot: Size) -> Value:
             return (start // self.block + slot).min(ceil_div(plan.matmul.k, self.block) - 1)
 
-        def measure(slot: Value) -> None:
+        def measure(slot: int) -> Value:
             first = block(slot) * self.block
             last = first + self.block if plan.k % self.block == 0 else (first + self.block).min(plan.k)
-            self.largest.store(slot, self.reader.largest(self.given[Role.A], row, first, last))
+            return self.reader.largest_by_lane(self.given[Role.A], row, first, last)
 
         if quantiser is None:
             offsets = (scale.offset(row, block(slot), self.m, plan.matmul.k) for slot in range(self.slots))
             return vectors.from_lanes([self.given[Role.A_SCALE].item(offset) for offset in offsets])
-        loop(0, self.slots, 1, measure)
-        return self._quantiser_scales(quantiser, self.largest.load(0, self.slots))
+        used = min(self.slots, 1 << (ceil_div(plan.matmul.k, self.block) - 1).bit_length())
+        largest = vectors.reduce_each(Value.max, list(map(measure, range(used))))
+        return self._quantiser_scales(quantiser, vectors.shuffle(largest, (slot % used for slot in range(self.slots))))
 
     def _quantiser_scales(self, quantiser: Quantiser, largest: Value) -> Value:
         given = self.given.get(Role.A_CALIBRATION)
         calibration = vectors.splat(given.item(0), self.slots) if given else None
-        stored, factors = rules.block_scale(quantiser, largest, calibration)
+        stored, factors = rules.block_scale(quantiser, largest, calibration, may_flush=False)
         self.factors.store(0, factors)
         return stored
 
@@ -165,13 +168,14 @@ class _Rows:
         values = self.reader.values(self.given[Role.A], row, start + at)
         if quantiser := plan.matmul.a.quantiser:
             factor = vectors.splat(self.factors.item(at // self.block), plan.grain)
-            values = codecs.decode(rules.element_code(quantiser, values, factor), plan.matmul.a.element)
-            values = self._without_padding(values, start + at)
+            codes = rules.element_code(quantiser, values, factor, may_flush=False)
+            values = self._without_padding(codecs.decode(codes, plan.matmul.a.element), start + at)
+        are_codes = quantiser and plan.matmul.a.element.step and isinstance(engine, Bytes)
         order = [strip + k for strip in range(0, plan.grain, plan.strip_depth) for k in plan.decoder.order]
-        elements = vectors.shuffle(engine.narrow(values * vectors.splat(gain, plan.grain)), order)
-        self.prepared.store(at // engine.depth + record, elements)
-        if isinstance(engine, Bytes) and plan.has_starts:
-            self.prepared.store(at // plan.block + record + plan.starts_at, engine.start(elements, plan.decoder.offset))
+        elements = vectors.shuffle(
+            codes if are_codes else engine.narrow(values * vectors.splat(gain, plan.grain)), order
+        )
+        self.prepared.store(at // engine.depth + record, vectors.reinterpret(elements, I32))
 
     def _without_padding(self, values: Value, at: Value) -> Value:
         """A scale of zero turns the padding's zeros into NaN."""

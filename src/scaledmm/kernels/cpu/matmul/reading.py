@@ -29,11 +29,13 @@ class Reader:
         return widen(load_padded(operand, row * length, at, count, length), dtype)
 
     def largest(self, operand: Buffer, row: Value, start: Size, stop: Size) -> Value:
+        return vectors.reduce("maxsi", self.largest_by_lane(operand, row, start, stop))
+
+    def largest_by_lane(self, operand: Buffer, row: Value, start: Size, stop: Size) -> Value:
         def step(at: Value, largest: Value) -> list[Value]:
             return [largest.max(rules.magnitude(self.values(operand, row, at)))]
 
-        grain = self.plan.grain
-        return vectors.reduce("maxsi", loop(start, stop, grain, step, [constant(0, vector(grain, I32))])[0])
+        return loop(start, stop, self.plan.grain, step, [constant(0, vector(self.plan.grain, I32))])[0]
 
     def largest_under_scale(self, operand: Buffer, of_all: Buffer | None, row: Value, start: Size, stop: Size) -> Value:
         """What the quantiser takes for this part of a row. `of_all` is there if it `needs_largest_of_all`."""
