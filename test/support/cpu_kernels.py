@@ -27,7 +27,8 @@ def instruction_set(name):
 def forced(name):
     """Gives the least target that has this instruction set, so that no other instruction slips in, or else a twin."""
     row = instruction_set(name)
-    target = next((key for key, target in cpu.TARGETS.items() if isa.best_for(target) == row), "cpu")
+    runnable = (target for target in cpu.TARGETS.values() if target.features <= cpu.host_features())
+    target = next((target.name for target in runnable if isa.best_for(target) == row), "cpu")
     with contextlib.nullcontext() if row.native else mock.patch.object(isa, "best_for", lambda target: row):
         yield target
 

@@ -28,6 +28,12 @@ def dynamic(shape: Sequence[Size]) -> list[Value]:
     return [size for size in shape if isinstance(size, Value)]
 
 
+def static(size: Size) -> int:
+    """Of a size that cannot be dynamic here."""
+    assert isinstance(size, int)
+    return size
+
+
 def shaped(shape: Sequence[Size], element: Type) -> Type:
     return tensor(tuple(size if isinstance(size, int) else None for size in shape), element)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from scaledmm.core import views
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import operands, producer
@@ -12,6 +14,7 @@ _BUILTIN = (
     *("torch_c.to_builtin_tensor", "torch_c.from_builtin_tensor", "flow.tensor.reshape", "flow.tensor.tie_shape"),
     *("tensor.cast", "tensor.collapse_shape", "tensor.expand_shape"),
 )
+SIZE_QUERIES = ("tensor.dim", "torch.aten.size.int", "torch.aten.sym_size.int", "torch.bind_symbolic_shape")
 
 
 def is_view(operation: mlir.Operation) -> bool:
@@ -26,3 +29,12 @@ def viewed(value: Value) -> Value:
     while (operation := producer(value)) is not None and is_view(operation):
         value = operands(operation)[0]
     return value
+
+
+def readers(value: Value) -> Iterator[mlir.Operation]:
+    """The operations that read these elements, through any views."""
+    for user in (use.owner.operation for use in value.raw.uses):
+        if is_view(user):
+            yield from readers(Value(user.result))
+        elif user.name not in SIZE_QUERIES:
+            yield user

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,6 +58,8 @@ class Inline:
     """A kernel that is built at each use and not as a function, so that it can take in the operations before it."""
 
     build: Callable[[Site, Mapping[Any, Value]], list[Value]]
+    takes_in: bool = True  # whether it does so
+    for_few_rows: bool = True  # whether it has another form for few rows
 
 
 @dataclass(frozen=True)
@@ -79,3 +82,8 @@ class Kernel:
 @dataclass(frozen=True)
 class NoKernel:
     reason: str
+
+
+def kernel_name(purpose: str, *facts: object) -> str:
+    """Launches of one name share one kernel, so `facts` must hold all that its code depends on."""
+    return f"{purpose}_{hashlib.sha256(repr(facts).encode()).hexdigest()[:12]}"

@@ -40,7 +40,7 @@ def add_few_rows_entry(program: Program, options: Options) -> None:
             dynamic[description].add(function_of(operation))
     for name in _originals(program):
         kernels = (choose(description, options).kernel for description, users in dynamic.items() if name in users)
-        if any(isinstance(kernel.build, Inline) for kernel in kernels):
+        if any(isinstance(kernel.build, Inline) and kernel.build.for_few_rows for kernel in kernels):
             _add_form(program, name, "few rows", "few_rows")
 
 

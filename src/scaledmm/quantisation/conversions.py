@@ -57,3 +57,8 @@ CONVERSIONS = {
     "mxfp6a8": Conversion(MXFP6, "tosa.float6_e2m3fn_x4", INT8_ACTIVATIONS),
 }
 INT8_HEAD = Conversion(INT8_ROW, "scaledmm.int8_row", None)
+
+
+def int8_head(beside: Conversion | None) -> Conversion:
+    """It takes int8 activations if the other linears do. Without them, it would be half the work of a small batch."""
+    return replace(INT8_HEAD, rule=INT8_ACTIVATIONS) if beside and beside.rule == INT8_ACTIVATIONS else INT8_HEAD

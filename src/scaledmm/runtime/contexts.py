@@ -12,7 +12,7 @@ import iree.runtime as iree
 from scaledmm.core import versions
 from scaledmm.core.signature import RECORD_INTO, SETTLE
 from scaledmm.errors import DeviceError, Error, InputError
-from scaledmm.runtime import devices
+from scaledmm.runtime import devices, huge_pages
 from scaledmm.runtime.artifact import manifest
 from scaledmm.runtime.artifact.folder import PARAMETER_SCOPE, Folder
 
@@ -29,6 +29,7 @@ class Contexts:
         if not os.path.exists(folder.weights_path):  # noqa: PTH110 (never raises)
             raise DeviceError(f"the weights are opened as {folder.weights_path}, which is missing here; mount /proc")
         folder.check_not_overwritten()
+        huge_pages.ask_for(folder)
         index = iree.ParameterIndex()
         try:
             # IREE maps the file itself. A buffer of Python's it would free without the GIL, at times on a worker.

@@ -28,9 +28,12 @@ _X86 = {
     "x86-64-v3": _V3,
     "znver2": f"{_V3} adx prfchw sse4a",
     "znver3": f"{_V3} adx prfchw sse4a vaes",
+    "alderlake": f"{_V3} adx prfchw gfni avxvnni",
     "x86-64-v4": _V4,
     "cascadelake": f"{_V4} adx prfchw avx512vnni",
+    "cooperlake": f"{_V4} adx prfchw avx512vnni avx512bf16",
     "icelake-server": _ICELAKE,
+    "sapphirerapids": f"{_ICELAKE} avx512bf16 avx512fp16 avxvnni",
     "znver4": _ZEN4,
     "znver5": f"{_ZEN4} avxvnni avx512vp2intersect",
 }

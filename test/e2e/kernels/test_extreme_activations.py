@@ -61,7 +61,9 @@ FP8_BY_ROW, FP8_BY_BLOCK = Layer(BF16, E4M3, F32), Layer(BF16, E4M3, F32, 128)
 NVFP4, IN_FLOAT32 = Layer(BF16, FP4, E4M3, 16, True), Layer(F32, E5M2, F32)
 QUANTISED = Layer(BF16, E4M3, F32, rule="torchao.fp8_row")
 ON_GPUS = [FP8_BY_ROW, FP8_BY_BLOCK, NVFP4, IN_FLOAT32, QUANTISED]
-ON_CPUS = [*ON_GPUS, Layer(F32, FP4, E8M0, 32), Layer(F32, FP4, E4M3, 16, True, "scaledmm.int8_block")]
+INT8 = "scaledmm.int8_block"
+ON_CPUS = [*ON_GPUS, Layer(F32, FP4, E8M0, 32), Layer(F32, FP4, E4M3, 16, True, INT8)]
+ON_CPUS += [Layer(F32, FP4, E8M0, 32, rule=INT8), Layer(F32, E4M3, F32, rule=INT8)]
 
 
 @pytest.mark.parametrize("name", ["avx2", "portable", "sse2", "avx512-bf16", "avx512-bf16 emulated"])

@@ -3,11 +3,12 @@
 // RUN: scaledmm-opt %s --bind-kernels --target rocm:gfx950 | FileCheck %s --check-prefixes CHECK,ROCM
 
 // A CPU multiplies FP4 as bytes.
-// CPU: sym_name = "scaledmm_matmul_0_multiply"
+// CPU: sym_name = "scaledmm_multiply_
 // CPU: llvm.x86.avx2.pmadd.ub.sw
 
 // CPU-LABEL: func.func @main
-// CPU: call @scaledmm_matmul_0(
+// CPU: "flow.dispatch"{{.*}}@scaledmm_prepare_
+// CPU: "flow.dispatch"{{.*}}@scaledmm_multiply_
 
 // Ampere has no FP4 unit, so B is decoded to bfloat16 in registers.
 // CUDA: fma.rn.bf16x2

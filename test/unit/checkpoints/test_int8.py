@@ -48,6 +48,12 @@ def test_the_head_is_rounded_by_rows_and_a_tied_embedding_with_it(kind, stored, 
     assert error(in_eager(tmp_path, head="int8").logits(ids[0].numpy()), model(ids).logits[0]) < 2e-5
 
 
+@pytest.mark.parametrize(("recipe", "rule"), [("mxint8a8", "scaledmm.int8_block"), ("nvfp4a16", None), ("fp8", None)])
+def test_the_head_takes_int8_activations_where_the_other_linears_do(recipe, rule, tmp_path):
+    saved_model("llama", tmp_path)
+    assert assemble(tmp_path, recipe, "float32", head="int8").step.lm_head.rule == rule
+
+
 def test_the_options_are_refused_where_they_would_do_nothing(tmp_path, capsys):
     assert Choices.of(activations="INT8", head=torch.int8) == Choices(activations="int8", head="int8")
     with pytest.raises(scaledmm.InputError, match="head is 'fp8'; it must be 'int8'"):

@@ -10,6 +10,7 @@ from scaledmm.targets import cpu
 # LLVM emits these only for their own intrinsics, or every x86-64 has them.
 NEVER_EMITTED = """64bit aes clflushopt clwb clzero crc32 cx16 cx8 fsgsbase fxsr invpcid mmx
     movdir64b movdiri mwaitx pclmul pconfig pku prefetchi rdpid rdpru rdrnd rdseed sgx sha shstk vaes vpclmulqdq
+    amx-bf16 amx-int8 amx-tile cldemote enqcmd hreset kl ptwrite serialize tsxldtrk uintr waitpkg widekl
     wbnoinvd x87 xsave xsavec xsaveopt xsaves reserve-x18"""
 
 
@@ -27,7 +28,10 @@ def test_a_target_names_every_feature_that_llvm_may_use(target):
         ("x86-64", "sse2"),
         ("x86-64-v3", "avx2"),
         ("znver3", "avx2-zen"),
+        ("alderlake", "avx-vnni"),
+        ("cooperlake", "avx512-bf16-no-vbmi"),
         ("icelake-server", "avx512-vnni"),
+        ("sapphirerapids", "avx512-bf16"),
         ("znver5", "avx512-bf16"),
     ],
 )

@@ -22,7 +22,7 @@ from scaledmm.checkpoints.tools.schemes import Scheme
 from scaledmm.errors import InputError
 from scaledmm.formats.dtypes import HIGH_PRECISION, I32, I64
 from scaledmm.quantisation import calibration, linears
-from scaledmm.quantisation.conversions import INT8_HEAD
+from scaledmm.quantisation.conversions import int8_head
 from scaledmm.quantisation.embeddings import Embedding
 from scaledmm.quantisation.lazy import Lazy
 from scaledmm.quantisation.plans import Plan
@@ -101,13 +101,13 @@ class Reader:
 
     def linear(self, name: str, n: int, k: int, is_transposed: bool = False) -> linears.Layer:
         """No tool quantises a weight that is stored transposed, as GPT-2's are."""
-        int8_head = name == HEAD and self.head is not None
+        is_int8_head = name == HEAD and self.head is not None
         if not is_transposed and (scheme := self.scheme_of(name)):
-            if int8_head:
+            if is_int8_head:
                 raise InputError("this checkpoint's head is quantised already; leave the option head out")
             return stored_linears.stored(self.tensors, self.stored(name), n, k, scheme)
         is_spared = bool(SPARED.fullmatch(name))
-        usual = INT8_HEAD if int8_head else None if is_spared else self.plan.usual
+        usual = int8_head(self.plan.usual) if is_int8_head else None if is_spared else self.plan.usual
         conversion = self.plan.conversion_of(name, usual, is_spared)
         weight = self.unquantised(f"{name}.weight", (k, n) if is_transposed else (n, k))
         weight = weight.map(lambda stored: stored.T.contiguous()) if is_transposed else weight

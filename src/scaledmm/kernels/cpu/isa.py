@@ -66,6 +66,8 @@ class Isa:
         bits = index.type.bits
         if not self.native:
             return _search(table, index & len(table) - 1)
+        if (bits, len(table)) == (8, 16) and (8, 64) in self.lookups:  # which needs no mask
+            table = list(table) * 4
         width, name = self.lanes * 32 // bits, self.lookups[bits, len(table)]
         entries = list(table) * max(1, width // len(table))
         first, *rest = (
@@ -137,11 +139,13 @@ _FLOATS = Dot(dtypes.F32)
 _AVX2_INTEGERS = _without_vnni("x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd")
 _AVX512_INTEGERS = _without_vnni("x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512")
 _VNNI_BYTES = Dot(dtypes.I8, "x86.avx512.vpdpbusd.512", unsigned=True)
+_AVX_VNNI_BYTES = replace(_VNNI_BYTES, instruction="x86.avx512.vpdpbusd.256")  # LLVM picks the target's encoding
 _NEON_BYTES = Dot(dtypes.I8, "aarch64.neon.sdot")
 _I8MM_BYTES = replace(_NEON_BYTES, matrix="aarch64.neon.smmla")
 
 _AVX512_LOOKUPS = {(8, 16): "x86.avx512.pshuf.b.512", (32, 16): "x86.avx512.permvar.si.512"}
-_BF16_LOOKUPS = {(8, 128): "x86.avx512.vpermi2var.qi.512", (16, 32): "x86.avx512.permvar.hi.512"}
+_BF16_LOOKUPS = _AVX512_LOOKUPS | {(16, 32): "x86.avx512.permvar.hi.512"}
+_VBMI_LOOKUPS = {(8, 64): "x86.avx512.permvar.qi.512", (8, 128): "x86.avx512.vpermi2var.qi.512"}
 
 _AVX2 = Isa("avx2", "avx2 fma f16c", 8, 16, _MXCSR, (*_AVX2_INTEGERS, _FLOATS), {(8, 16): "x86.avx2.pshuf.b"})
 # These cores outrun their memory's latency unless they ask further ahead.
@@ -149,19 +153,22 @@ _AVX512 = Isa(
     "avx512", "avx512f avx512bw", 16, 32, _MXCSR, (*_AVX512_INTEGERS, _FLOATS), _AVX512_LOOKUPS, scalef=True, ahead=2048
 )
 _VNNI = replace(_AVX512, name="avx512-vnni", needs=f"{_AVX512.needs} avx512vnni", dots=(_VNNI_BYTES, _FLOATS))
+_BF16 = replace(
+    _VNNI,
+    name="avx512-bf16-no-vbmi",
+    needs=f"{_VNNI.needs} avx512bf16",
+    dots=(_VNNI_BYTES, Dot(dtypes.BF16, "vdpbf16ps"), _FLOATS),
+    lookups=_BF16_LOOKUPS,
+)
 _NEON = Isa("neon", "neon", 4, 32, _FPCR, (_FLOATS,), {(8, 16): "aarch64.neon.tbl1"})
 
 # The best comes first.
 ISAS = (
-    replace(
-        _VNNI,
-        name="avx512-bf16",
-        needs=f"{_VNNI.needs} avx512vbmi avx512bf16",
-        dots=(_VNNI_BYTES, Dot(dtypes.BF16, "vdpbf16ps"), _FLOATS),
-        lookups=_AVX512_LOOKUPS | _BF16_LOOKUPS,
-    ),
+    replace(_BF16, name="avx512-bf16", needs=f"{_BF16.needs} avx512vbmi", lookups=_BF16_LOOKUPS | _VBMI_LOOKUPS),
+    _BF16,
     _VNNI,
     _AVX512,
+    replace(_AVX2, name="avx-vnni", needs=f"{_AVX2.needs} avxvnni", dots=(_AVX_VNNI_BYTES, _FLOATS)),
     replace(_AVX2, name="avx2-zen", needs=f"{_AVX2.needs} sse4a", fast_subnormals=True),  # only AMD has SSE4a
     _AVX2,
     Isa("sse2", "sse2", 4, 16, _MXCSR, (_FLOATS,), halves=False, fused=False),

@@ -12,6 +12,8 @@ from scaledmm.kernels.places import clamped
 from scaledmm.ops.cached import Cached
 
 Buffers = Mapping[str, Buffer]
+Output = tuple[Sequence[Size], Type]
+Outputs = Mapping[str, Output]
 
 
 def dispatch_named(
@@ -19,17 +21,18 @@ def dispatch_named(
     grid: Sequence[Size],
     tokens: Size,
     inputs: Mapping[str, Value],
-    result: tuple[Sequence[Size], Type],
+    outputs: Outputs | Output,
     body: Callable[[Value, Buffers], None],
     in_place: Sequence[str] = (),
 ) -> list[Value]:
-    """As `dispatch`, with one output, whose buffer is named "result"."""
+    """As `dispatch`, with a name for each input and output. A lone output is named "result"."""
+    made = outputs if isinstance(outputs, Mapping) else {"result": outputs}
 
     def named(tokens: Value, *buffers: Buffer) -> None:
-        body(tokens, dict(zip([*inputs, "result"], buffers, strict=True)))
+        body(tokens, dict(zip([*inputs, *made], buffers, strict=True)))
 
     written = [list(inputs).index(name) for name in in_place]
-    return dispatch(name, grid, [tokens], list(inputs.values()), [result], named, written)
+    return dispatch(name, grid, [tokens], list(inputs.values()), list(made.values()), named, written)
 
 
 def position_of(op: Cached, buffers: Buffers, token: Value) -> Value:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ from scaledmm.formats.layouts import ceil_div
 from scaledmm.ir.program import Program
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.values import Value
+from scaledmm.kernels.kernel import kernel_name as kernel_name
 from scaledmm.runtime.artifact.manifest import Launch
 
 _GRID, SHARED_BYTES = "scaledmm.grid", "scaledmm.shared_bytes"  # attributes of an executable
@@ -47,8 +47,3 @@ def attributes(grid: Sequence[Blocks], shared_bytes: int = 0) -> dict[str, objec
 def of_kernels(program: Program) -> dict[str, Launch]:
     executables = [op.attributes for op in program.operations("stream.executable", "hal.executable")]
     return {x["sym_name"].value: Launch(x[_GRID].value, x[SHARED_BYTES].value) for x in executables if _GRID in x}
-
-
-def kernel_name(purpose: str, *facts: object) -> str:
-    """Launches of one name share one kernel, so `facts` must hold all that its code depends on."""
-    return f"{purpose}_{hashlib.sha256(repr(facts).encode()).hexdigest()[:12]}"

@@ -20,7 +20,7 @@ from scaledmm.kernels.kernel import Site
 from scaledmm.kernels.selection import Choice, as_written, choose
 from scaledmm.kernels.tosa import boundary
 from scaledmm.lowering import entry_points
-from scaledmm.lowering.binding import cached, grouped_matmul, layers, matmul
+from scaledmm.lowering.binding import cached, grouped_matmul, layers, matmul, norms
 from scaledmm.lowering.binding.uses import Binding
 from scaledmm.lowering.tosa_calls import erase_unused_functions
 from scaledmm.ops import registry
@@ -36,7 +36,7 @@ BINDERS: Mapping[registry.Op, Callable[[Binding], Value]] = {
     registry.QUANTISED_CONVOLUTION: layers.bind_quantised_convolution,
     registry.MAX_POOLING: layers.bind_convolution,
     registry.BATCHED_MATMUL: layers.bind_batched_matmul,
-    registry.NORMALISATION: layers.bind,
+    registry.NORMALISATION: norms.bind,
 }
 # For the ops that have TOSA: the operands in a kernel's shapes, with their sizes checked.
 _CHECKS: Mapping[registry.Op, Callable[[Binding], Mapping[Any, Value]]] = {

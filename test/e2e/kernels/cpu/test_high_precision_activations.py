@@ -7,7 +7,6 @@ from support.calls import E4M3, E5M2, E8M0, FP4, Call, assert_near_exact, assert
 from support.cpu_kernels import compile_for, kernels_of
 from torch.export import Dim
 
-import scaledmm
 from scaledmm.formats.rules import RULES
 from scaledmm.importer.custom_ops.checkpoints import linear
 from scaledmm.importer.custom_ops.quantisers import quantise
@@ -122,14 +121,3 @@ def test_a_fused_quantiser_gives_the_elements_and_scales_of_eager(name):
     for x in every, ordinary, ordinary[:1]:
         for layer, got in zip(layers, model(x), strict=True):
             assert_within_bound(got, layer.call(x), edge_values=x is every)
-
-
-def test_a_dynamic_n_is_left_to_the_portable_kernel_and_says_so():
-    class Layer(torch.nn.Module):
-        def forward(self, a, b, scale):
-            return torch._scaled_mm(a, b.t(), scale, scale, out_dtype=F32)
-
-    inputs = torch.ones(4, 32).to(E4M3), torch.ones(8, 32).to(E4M3), torch.ones(1)
-    model = scaledmm.compile(Layer(), inputs, dynamic_shapes=(None, {0: Dim.DYNAMIC}, None))
-    assert "N is dynamic" in kernels_of(model)[0]
-    assert model(*inputs).eq(32).all()

@@ -12,7 +12,7 @@ from support.cpu_kernels import compile_for, kernels_of
 import scaledmm
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
-ROWS = (1, 2, 3, 4, 5, 13, 32, 259)  # a lone row, short tiles, tall ones, and more than one band
+ROWS = (1, 2, 3, 4, 5, 8, 9, 13, 32, 259)  # a lone row, short tiles, tall ones, and more than one band
 SOME = ("mxfp4", "nvfp4_two_level", "rowwise", "1x128_128x128")
 RECIPES_BY_ISA = {
     "avx512-bf16": tuple(RECIPES),

@@ -7,40 +7,14 @@ from support.calls import E4M3, E8M0, FP4
 from support.checkpoints import error
 from support.gpu import simulation
 from support.gpu.builds import build
+from support.row_operations import WIDTH, Blocks
 from torch.export import Dim
 
 import scaledmm
 from scaledmm.formats.rules import RULES
 from scaledmm.importer.custom_ops.quantisers import quantise
 
-WIDTH = 160
 RECIPES = {(1, 32): "BlockWise1x32", (1, 16): "BlockWise1x16", (1, 128): "BlockWise1x128", (1, None): "RowWise"}
-
-
-class Blocks(torch.nn.Module):
-    """Each linear is unquantised, so that no flipped code hides a fault."""
-
-    def __init__(self):
-        super().__init__()
-        self.linears = torch.nn.ModuleList(torch.nn.Linear(WIDTH, WIDTH) for _ in range(9))
-        self.norm, self.table = torch.nn.LayerNorm(WIDTH), torch.nn.Buffer(torch.randn(5, WIDTH))
-
-    def forward(self, x):
-        first, gate, up, down, early, by_heads, by_tokens, masked, halves = self.linears
-        residual = x + first(x * x[0, 0].cos() * x[0, 0, 0].exp())
-        normed = self.norm(residual)
-        y = residual + down(F.silu(gate(normed)) * up(normed))
-        sine = x.sin()
-        total = sine.sum(1)  # needs `sine` before its linear does
-        heads = y.unflatten(-1, (4, -1))
-        return (
-            y,
-            total + early(sine)[:, 0],
-            by_heads((heads * heads.square().mean(-1, keepdim=True).rsqrt()).flatten(-2)),
-            by_tokens(y + self.table - y.amax(1, keepdim=True)),
-            masked(torch.where(kept := y > 0, y, y.amax(-1, keepdim=True))) + kept,
-            halves(torch.cat([y, y * y], -1)[..., 80:240].tanh()),
-        )
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_80", "rocm:gfx942"])

@@ -1,4 +1,4 @@
-"""The second dispatch: a tile of queries attends to one head of the cache, with a running softmax."""
+"""The second step: a tile of queries attends to one head of the cache, with a running softmax."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ class Tile:
         def step(index: Value, *totals: Value) -> list[Value]:
             row = slot * head_dim + index * block
             loaded = [self._cached("keys", row + offset, self.lanes) for offset in range(0, block, self.lanes)]
-            column = [self.buffers["query"].item(place * head_dim + index) for place in places]
+            column = [self.buffers["scaled_query"].item(place * head_dim + index) for place in places]
             return _outer_product(column, loaded, totals)
 
         flat = loop(0, head_dim, 1, step, [constant(0.0, vector(self.lanes, F32))] * (ROWS * count))

@@ -1,13 +1,13 @@
-"""The first dispatch: puts the new keys and values in the cache, and gives the scaled queries in float32."""
+"""The first step: puts the new keys and values in the cache, and gives the scaled queries in float32."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 from scaledmm.ir import vectors
 from scaledmm.ir.control import loop
 from scaledmm.ir.dispatch import workgroup
+from scaledmm.ir.tensors import Size
 from scaledmm.ir.values import Value
 from scaledmm.kernels import codecs
 from scaledmm.kernels.cpu.cached_attention.layout import Layout
@@ -16,12 +16,12 @@ from scaledmm.kernels.cpu.named_buffers import Buffers, position_of, sequence_of
 TOKENS = 32  # of one workgroup
 
 
-def store(layout: Layout, tokens: Value, buffers: Buffers) -> None:
-    first = workgroup() * TOKENS
-    loop(first, tokens.min(first + TOKENS), 1, lambda token: _store_token(layout, buffers, token))
+def store(layout: Layout, buffers: Buffers, first: Size, last: Size) -> None:
+    """Of the workgroup's head of the cache, and the queries that share it."""
+    loop(first, last, 1, lambda token: _store_token(layout, buffers, token, workgroup(1)))
 
 
-def _store_token(layout: Layout, buffers: Buffers, token: Value) -> None:
+def _store_token(layout: Layout, buffers: Buffers, token: Value, head: Value) -> None:
     op, keys = layout.op, buffers["keys"]
     position, sequence = position_of(op, buffers, token), sequence_of(op, buffers, token)
     width = op.head_dim // 2 if op.rotates else op.head_dim
@@ -45,12 +45,12 @@ def _store_token(layout: Layout, buffers: Buffers, token: Value) -> None:
         c, s = (load(table, position * op.head_dim + index, lanes) for table in ("cos", "sin"))
         return {0: x * c - y * s, width: y * c + x * s}
 
-    def store_query(head: Value, index: Value) -> None:
-        at = (token * op.heads + head) * op.head_dim
+    def store_query(member: Value, index: Value) -> None:
+        at = (token * op.heads + head * op.group + member) * op.head_dim
         for offset, x in rotated("query", at, index).items():
-            buffers["result"].store(at + index + offset, (x * scale(0, x) if op.scaled else x) * op.scaling)
+            buffers["scaled_query"].store(at + index + offset, (x * scale(0, x) if op.scaled else x) * op.scaling)
 
-    def store_key(head: Value, index: Value) -> None:
+    def store_key(index: Value) -> None:
         slot = layout.slot(sequence, head, position)
         column = slot // layout.block * (layout.block * op.head_dim) + slot % layout.block
         for offset, x in rotated("key", (token * op.kv_heads + head) * op.head_dim, index).items():
@@ -58,16 +58,12 @@ def _store_token(layout: Layout, buffers: Buffers, token: Value) -> None:
             for lane in range(lanes):
                 keys.store(column + (index + (offset + lane)) * layout.block, vectors.lane(stored, lane))
 
-    def store_value(head: Value, index: Value) -> None:
+    def store_value(index: Value) -> None:
         x = load("value", (token * op.kv_heads + head) * op.value_dim + index, value_lanes)
         buffers["values"].store(layout.slot(sequence, head, position) * op.value_dim + index, encoded(x, 1))
 
     if op.reads:
-        _each(op.heads, width, lanes, store_query)
+        loop(0, op.group, 1, lambda member: loop(0, width, lanes, lambda index: store_query(member, index)))
     if op.stores:
-        _each(op.kv_heads, width, lanes, store_key)
-        _each(op.kv_heads, op.value_dim, value_lanes, store_value)
-
-
-def _each(heads: int, size: int, step: int, body: Callable[[Value, Value], None]) -> None:
-    loop(0, heads, 1, lambda head: loop(0, size, step, lambda index: body(head, index)))
+        loop(0, width, lanes, store_key)
+        loop(0, op.value_dim, value_lanes, store_value)

@@ -172,7 +172,7 @@ class _Tile(Tile):
         record, within = self.image.block_at(self.k + at)
         b: Any = _Shifted(self.b, at - within)
         block = _Block(self.plan, self.prepared, record, self.height, b, self.patches)
-        return block._add_block(within, within + self.plan.block, totals)
+        return block._add_block(within, within + self.plan.span, totals)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ from scaledmm.targets import Target
 
 
 def select(grouped: GroupedMatmul, target: Target) -> Kernel | NoKernel:
+    if grouped.each.n is None:
+        return NoKernel("N is dynamic")
     plan = matmul.make_plan(grouped.each, isa.best_for(target))
     if isinstance(plan, NoKernel):
         return plan

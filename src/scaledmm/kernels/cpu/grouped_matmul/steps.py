@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from scaledmm.formats.layouts import ceil_div, round_up
 from scaledmm.ir.control import loop, when
 from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup
-from scaledmm.ir.tensors import Size
+from scaledmm.ir.tensors import Size, static
 from scaledmm.ir.types import I8, I32, Type, vector
 from scaledmm.ir.values import Value, constant, select
-from scaledmm.kernels.cpu.access import store_clipped
+from scaledmm.kernels.cpu.access import store_up_to
 from scaledmm.kernels.cpu.grouped_matmul.schedule import Task, at_most, most_prepared, most_tasks
 from scaledmm.kernels.cpu.matmul import multiply, packing, prepare
 from scaledmm.kernels.cpu.matmul.plan import LINE, CpuPlan, prepared_rows
@@ -22,7 +22,7 @@ from scaledmm.ops.matmul import Role
 
 def packed_stride(plan: CpuPlan) -> int:
     """The bytes from one group's packed B to the next."""
-    return round_up(plan.packed_bytes, LINE)
+    return round_up(static(plan.packed_bytes), LINE)
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Steps:
         zeros = constant(0, vector(plan.panel, result.element))
 
         def clear(row: Value) -> None:
-            loop(0, plan.n, plan.panel, lambda column: store_clipped(result, row * plan.n, column, zeros, plan.n))
+            loop(0, plan.n, plan.panel, lambda column: store_up_to(result, row * plan.n, column, zeros, plan.n))
 
         last = (task.first + multiply.band_height(plan)).min(task.m)
         loop(task.first + workgroup(0), last, multiply.workgroups_across(plan), clear)

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 
 from scaledmm.formats.dtypes import E4M3, E8M0, F32, I8
 from scaledmm.formats.operands import Operand
 from scaledmm.ir import tensors
 from scaledmm.ir.values import Value
 from scaledmm.kernels.cpu import isa
-from scaledmm.kernels.cpu.matmul import multiply, packing, prepare, quantising_b
+from scaledmm.kernels.cpu.matmul import fusing, multiply, packing, quantising_b
 from scaledmm.kernels.cpu.matmul.decoders import decoder_for
 from scaledmm.kernels.cpu.matmul.engines import engine_of
 from scaledmm.kernels.cpu.matmul.plan import CpuPlan
-from scaledmm.kernels.kernel import Kernel, NoKernel
+from scaledmm.kernels.kernel import Inline, Kernel, NoKernel, Site, kernel_name
 from scaledmm.ops.matmul import Matmul, Role
 from scaledmm.targets import Target
 
@@ -30,11 +31,9 @@ def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
 def make_plan(matmul: Matmul, instructions: isa.Isa) -> CpuPlan | NoKernel:
     """With the first `Dot` that holds A's elements and has a decoder for B's."""
     a, b = matmul.a, matmul.b
-    if matmul.n is None:
-        return NoKernel("N is dynamic")
     for engine in (engine_of(instructions, row) for row in instructions.dots):
         if engine.holds(a) and (decoder := decoder_for(b, engine, a.element)):
-            plan = CpuPlan(matmul, matmul.n, engine, decoder)
+            plan = CpuPlan(matmul, matmul.n or 0, engine, decoder)
             break
     else:
         return NoKernel(f"{instructions.name} has no decoder for {b.element}")
@@ -50,18 +49,22 @@ def kernel_of(plan: CpuPlan) -> Kernel:
     matmul = plan.matmul
     remarks = ", fused quantiser" * bool(matmul.a.quantiser) + _how_b_is_packed(matmul.b)
     name = f"{plan.isa.name} {plan.engine.name}{remarks}"
-    return Kernel(name, functools.partial(_build, plan), packing.ahead_of_time(plan) if matmul.b.constant else None)
+    build = Inline(functools.partial(_build, plan), fusing.takes_in(plan), for_few_rows=False)
+    return Kernel(name, build, packing.ahead_of_time(plan) if matmul.b.constant else None)
 
 
 def _how_b_is_packed(b: Operand) -> str:
     return "" if b.constant else f", B {'quantised and ' if b.quantiser else ''}packed on each call"
 
 
-def _build(plan: CpuPlan, symbol: str, arguments: Mapping[Role, Value]) -> list[Value]:
-    m, packed = tensors.dim(arguments[Role.A], 0), arguments[Role.B]
-    if plan.matmul.b.quantiser:
-        packed = quantising_b.quantised_and_packed(plan, f"{symbol}_pack", arguments)
-    elif not plan.matmul.b.constant:
-        packed = packing.on_each_call(plan, f"{symbol}_pack", packed, arguments.get(Role.B_SCALE))
-    prepared = prepare.activation(plan, arguments, m)
-    return [multiply.product(plan, f"{symbol}_multiply", prepared, packed, arguments, m)]
+def _build(plan: CpuPlan, site: Site, arguments: Mapping[Role, Value]) -> list[Value]:
+    matmul, packed = plan.matmul, arguments[Role.B]
+    if matmul.n is None:
+        plan = replace(plan, n=tensors.dim(packed, 0))
+    if matmul.b.quantiser:
+        packed = quantising_b.quantised_and_packed(plan, kernel_name("scaledmm_pack", matmul), arguments)
+    elif not matmul.b.constant:
+        packed = packing.on_each_call(plan, kernel_name("scaledmm_pack", matmul), packed, arguments.get(Role.B_SCALE))
+    if (prepared := fusing.prepared(plan, site, arguments)) is None:
+        return [multiply.product_by_rows(plan, packed, arguments)]
+    return [multiply.product(plan, prepared, packed, arguments)]

@@ -33,6 +33,11 @@ class NanCodes:
     ignored: int
     pattern: int
 
+    def found_in(self, codes: Array) -> Array:
+        """For each row of bytes."""
+        found: Array = ((codes | self.ignored) == self.pattern).any(axis=1)
+        return found
+
 
 @dataclass(frozen=True)
 class Decoder:
@@ -46,6 +51,7 @@ class Decoder:
 
 
 _NANS = {Specials.ALL_ONES: NanCodes(0x80, 0xFF), Specials.NEGATIVE_ZERO: NanCodes(0, 0x80)}  # of an FP8 type
+E4M3_NANS = _NANS[Specials.ALL_ONES]
 _EVEN_THEN_ODD = (0, 2, 4, 6, 1, 3, 5, 7)
 # The first two bytes of each of four columns, and then their last two.
 _PAIRS_OF_COLUMNS = (0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15)
@@ -75,6 +81,11 @@ def e4m3_scales(isa: Isa, codes: Value) -> Value:
     is_nan = (codes.to(I16, signed=True) & 0x7F).eq(0x7F)
     halves = select(is_nan, -1, _as_half_bits(codes, dtypes.E4M3))
     return halves.bitcast(F16).to(F32) * (1 / codecs.float16_gain(dtypes.E4M3))
+
+
+def quick_e4m3_scales(codes: Value) -> Value:
+    """Each value times `codecs.float16_gain`, with NaN read as a number."""
+    return _as_half_bits(codes, dtypes.E4M3).bitcast(F16).to(F32)
 
 
 def _to_bytes(element: DType, engine: Bytes, is_constant: bool) -> Decoder | None:

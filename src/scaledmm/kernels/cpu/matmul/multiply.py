@@ -5,20 +5,22 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scaledmm.formats.layouts import ceil_div
-from scaledmm.ir import vectors
+from scaledmm.ir import tensors, vectors
 from scaledmm.ir.control import loop, when
 from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup
-from scaledmm.ir.tensors import Size
+from scaledmm.ir.tensors import Size, static
 from scaledmm.ir.types import F32, F64, I32, Type, vector
-from scaledmm.ir.values import Value, as_value, constant
+from scaledmm.ir.values import Value, as_value, constant, select
 from scaledmm.kernels import codecs, epilogue
-from scaledmm.kernels.cpu.access import load_padded, store_clipped
-from scaledmm.kernels.cpu.matmul.plan import CHUNK, SHORT, CpuPlan, outer_scale, prepared_rows
-from scaledmm.kernels.cpu.matmul.sources import Packed, Source, Staged
+from scaledmm.kernels.cpu.access import load_up_to, store_up_to
+from scaledmm.kernels.cpu.matmul.plan import CHUNK, MIDDLE, SHORT, CpuPlan, outer_scale, prepared_rows
+from scaledmm.kernels.cpu.matmul.prepare import SOURCES, prepare_rows
+from scaledmm.kernels.cpu.matmul.sources import Pace, Packed, Source, Staged
 from scaledmm.kernels.cpu.matmul.tiles import Tile
+from scaledmm.kernels.kernel import kernel_name
 from scaledmm.ops.matmul import Role
 from scaledmm.targets.cpu import STACK_BYTES
 
@@ -29,27 +31,41 @@ _LEAST_GROUPS = 32
 EXTRAS = (Role.A_GLOBAL, Role.B_GLOBAL, Role.BIAS)  # the arguments that it takes as they are
 
 
-def product(
-    plan: CpuPlan, symbol: str, prepared: Value, packed: Value, arguments: Mapping[Role, Value], m: Size
-) -> Value:
-    extras = {role: arguments[role] for role in EXTRAS if role in arguments}
+def product(plan: CpuPlan, prepared: Value, packed: Value, arguments: Mapping[Role, Value]) -> Value:
+    m, extras = tensors.dim(arguments[Role.A], 0), {role: arguments[role] for role in EXTRAS if role in arguments}
 
-    def body(m: Size, prepared: Buffer, packed: Buffer, *rest: Buffer) -> None:
-        first_row = workgroup(1) * band_height(plan)
-        Band.at(plan, m, first_row, prepared, packed, dict(zip(extras, rest, strict=False)), rest[-1]).run()
+    def body(m: Size, n: Size, prepared: Buffer, packed: Buffer, *rest: Buffer) -> None:
+        first_row, given = workgroup(1) * band_height(plan), dict(zip(extras, rest, strict=False))
+        Band.at(replace(plan, n=n), m, first_row, prepared, packed, given, rest[-1]).run()
 
-    grid = [workgroups_across(plan), ceil_div(m, band_height(plan))]
+    name, bands = kernel_name("scaledmm_multiply", plan.matmul), ceil_div(m, band_height(plan))
+    grid = [workgroups_across(plan), bands]
     output = [m, plan.n], Type(plan.matmul.result.storage)
-    return dispatch(symbol, grid, [m], [prepared, packed, *extras.values()], [output], body)[0]
+    return dispatch(name, grid, [m, plan.n], [prepared, packed, *extras.values()], [output], body)[0]
+
+
+def product_by_rows(plan: CpuPlan, packed: Value, arguments: Mapping[Role, Value]) -> Value:
+    """For one row. Each workgroup prepares it for itself, so that the threads need not wait for one that does."""
+    m, inputs = tensors.dim(arguments[Role.A], 0), {x: arguments[x] for x in (*SOURCES, *EXTRAS) if x in arguments}
+
+    def body(n: Size, packed: Buffer, *rest: Buffer) -> None:
+        given, prepared, zero = dict(zip(inputs, rest, strict=False)), scratch(plan.row_words, I32), as_value(0)
+        prepare_rows(plan, 1, given, prepared, zero, as_value(1), lambda _: workgroup(1))
+        Band.at(replace(plan, n=n), 1, zero, prepared, packed, given, rest[-1].window(workgroup(1) * n)).run()
+
+    name, output = kernel_name("scaledmm_multiply_row", plan.matmul), ([m, plan.n], Type(plan.matmul.result.storage))
+    return dispatch(name, [workgroups_across(plan), m], [plan.n], [packed, *inputs.values()], [output], body)[0]
 
 
 def band_height(plan: CpuPlan) -> int:
     return min(_BAND, ((STACK_BYTES - _SPILLS) // 4 - Staged.size(plan)) // plan.panel // plan.tall * plan.tall)
 
 
-def workgroups_across(plan: CpuPlan) -> int:
-    """A power of two, even if that leaves some empty: IREE's workers take eight at a time, and need equal shares."""
-    wanted = min(plan.panels, max(_LEAST_GROUPS, plan.packed_bytes // _GROUP_BYTES))
+def workgroups_across(plan: CpuPlan) -> Size:
+    """A power of two, even if that leaves some empty, so that the threads get equal shares."""
+    if isinstance(plan.n, Value):
+        return as_value(plan.panels).min(_LEAST_GROUPS)
+    wanted = min(static(plan.panels), max(_LEAST_GROUPS, static(plan.packed_bytes) // _GROUP_BYTES))
     return 1 << (wanted - 1).bit_length()
 
 
@@ -87,7 +103,8 @@ class Band:
     ) -> Band:
         """Takes its room on the stack, so call it outside any loop or branch."""
         rows = (as_value(prepared_rows(m)) - first).min(band_height(plan))
-        stack = scratch(band_height(plan) * plan.panel, F32), scratch(Staged.size(plan), I32)
+        most = band_height(plan) if isinstance(m, Value) else min(band_height(plan), static(prepared_rows(m)))
+        stack = scratch(most * plan.panel, F32), scratch(Staged.size(plan) if most > plan.most_streamed else 1, I32)
         return cls(plan, m, first, rows, prepared, packed, extras, result, *stack)
 
     def run(self) -> None:
@@ -100,9 +117,8 @@ class Band:
     def multiply(self, panel: Value) -> None:
         width = self.plan.panel
         loop(0, self.rows, 1, lambda row: self.sums.store(row * width, constant(0.0, vector(width, F32))))
-        one, few = (functools.partial(self._each_chunk, panel, self._streamed(rows)) for rows in (1, SHORT))
-        many = functools.partial(self._each_chunk, panel, self._staged)
-        _either(self.m <= 1, one, lambda: _either(self.m <= 2 * SHORT, few, many))
+        one, more = (functools.partial(self._each_chunk, panel, way) for way in (self._one_row, self._more_rows))
+        _either(self.m <= 1, one, more)
         self._finish(panel)
 
     def _each_chunk(self, panel: Value, way: Callable[[Packed, Value], object]) -> None:
@@ -111,16 +127,28 @@ class Band:
 
         loop(0, self.plan.chunks, 1, step)
 
-    def _streamed(self, height: int) -> Callable[[Packed, Value], object]:
-        """A tile or two, each of which decodes B in its registers, as fast as memory delivers it."""
-        return lambda b, length: loop(0, self.rows, height, functools.partial(self._tile, b, b.chunk, length, height))
+    def _one_row(self, b: Packed, length: Value) -> None:
+        self._tile(b, b.chunk, length, 1, as_value(0))
 
-    def _staged(self, packed: Packed, length: Value) -> None:
-        b, tall = Staged(self.plan, packed, self.staged), self.plan.tall
-        b.fill(length)
-        whole = self.rows // tall * tall
-        for start, stop, height in (0, whole, tall), (whole, self.rows, SHORT):
-            loop(start, stop, height, functools.partial(self._tile, b, packed.chunk, length, height))
+    def _more_rows(self, b: Packed, length: Value) -> None:
+        """Tall tiles share one decoding of B. The others each decode it in their registers, as memory delivers it."""
+        plan, per_row = self.plan, Pace.share_of_a_row(self.rows)
+
+        def tiles(start: Size, stop: Value, height: int, staged: bool = False) -> None:
+            def tile(row: Value) -> None:
+                paced = replace(b, pace=Pace(length, row, height, per_row))
+                self._tile(Staged(plan, paced, self.staged) if staged else paced, b.chunk, length, height, row)
+
+            loop(start, stop, height, tile)
+
+        tall = select(self.rows > plan.most_streamed, self.rows // plan.tall * plan.tall, 0)
+        if isinstance(self.m, Value) or self.m > plan.most_streamed:
+            when(tall > 0, lambda: Staged(plan, b, self.staged).fill(length))
+            tiles(0, tall, plan.tall, staged=True)
+        middle = tall
+        if plan.most_streamed > MIDDLE:
+            tiles(tall, middle := self.rows - (self.rows - tall) % MIDDLE, MIDDLE)
+        tiles(middle, self.rows, SHORT)
 
     def _tile(self, b: Source, chunk: Value, length: Value, height: int, row: Value) -> None:
         if isinstance(b, Staged):
@@ -143,13 +171,13 @@ class Band:
         plan, matmul, width = self.plan, self.plan.matmul, self.plan.panel
         column, shared, bias = panel * width, self._column_factor(panel), None
         if matmul.bias:
-            bias = codecs.decode(load_padded(self.extras[Role.BIAS], 0, column, width, plan.n), matmul.bias)
+            bias = codecs.decode(load_up_to(self.extras[Role.BIAS], 0, column, width, plan.n), matmul.bias)
 
         def finish_row(row: Value) -> None:
             values, factors = self.sums.load((row - self.first) * width, width), list(shared)
             if outer_scale(matmul.a) or plan.row_exponents:
                 factors.append(self._wide(self.prepared.item(plan.row_factor_at(row, self.m)).bitcast(F32)))
-            store_clipped(self.result, row * plan.n, column, epilogue.finished(matmul, values, factors, bias), plan.n)
+            store_up_to(self.result, row * plan.n, column, epilogue.finished(matmul, values, factors, bias), plan.n)
 
         loop(self.first, (self.first + self.rows).min(self.m), 1, finish_row)
 

@@ -15,11 +15,13 @@ from scaledmm.formats.packing import unpacked_array
 from scaledmm.ir import vectors
 from scaledmm.ir.control import loop, when
 from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup
+from scaledmm.ir.tensors import Size, static
 from scaledmm.ir.types import F32, I8, I32, Type, vector
 from scaledmm.ir.values import Value, as_value, constant, select
 from scaledmm.kernels import codecs, exact
 from scaledmm.kernels.cpu.access import load_padded, unpacked
 from scaledmm.kernels.cpu.matmul import six_bits
+from scaledmm.kernels.cpu.matmul.decoders import E4M3_NANS
 from scaledmm.kernels.cpu.matmul.plan import CpuPlan, block_scale, outer_scale
 from scaledmm.kernels.kernel import Packing
 
@@ -33,7 +35,7 @@ def ahead_of_time(plan: CpuPlan) -> Packing:
     outer = outer_scale(plan.matmul.b)
     keeps_scales = outer is None or (outer.dtype == dtypes.F32 and not plan.decoder.missed)
     scale_at = functools.partial(_scale_at, plan) if keeps_scales else None
-    packing = Packing(name, plan.packed_bytes, functools.partial(_pack, plan), scale_at=scale_at)
+    packing = Packing(name, static(plan.packed_bytes), functools.partial(_pack, plan), scale_at=scale_at)
     if plan.decoder.codes:
         return replace(packing, restored=functools.partial(_restored, plan))
     return replace(packing, element_at=functools.partial(_element_at, plan))
@@ -62,11 +64,11 @@ def _scale_at(plan: CpuPlan, row: Value, block: Value) -> Value:
 
 
 def _pack(plan: CpuPlan, elements: Array, scales: Array | None) -> Array:
-    packed = np.zeros(plan.packed_bytes, np.uint8)
+    packed, n, panels = np.zeros(static(plan.packed_bytes), np.uint8), static(plan.n), static(plan.panels)
     step, word = max(1, _BYTES_AT_ONCE // (plan.strips * plan.strip_bytes)), min(plan.decoder.unit, 4)
-    for first in range(0, plan.panels, step):
-        last = min(first + step, plan.panels)
-        columns = np.arange(first * plan.panel, last * plan.panel).clip(max=plan.n - 1)
+    for first in range(0, panels, step):
+        last = min(first + step, panels)
+        columns = np.arange(first * plan.panel, last * plan.panel).clip(max=n - 1)
         rows = np.ascontiguousarray(elements[first * plan.panel : last * plan.panel]).view(np.uint8)
         if plan.decoder.codes:
             codes = np.pad(unpacked_array(rows, plan.matmul.b.element), ((0, 0), (0, plan.k - plan.matmul.k)))
@@ -84,10 +86,9 @@ def _pack(plan: CpuPlan, elements: Array, scales: Array | None) -> Array:
     return packed
 
 
-def _interleave(plan: CpuPlan, packed: Array, at: object, rows: Array) -> None:
+def _interleave(plan: CpuPlan, packed: Array, at: Size, rows: Array) -> None:
     """Writes [column][item] as [panel][item][column]."""
-    assert isinstance(at, int)
-    panels = rows.reshape(-1, plan.panel, rows.shape[1]).transpose(0, 2, 1)
+    at, panels = static(at), rows.reshape(-1, plan.panel, rows.shape[1]).transpose(0, 2, 1)
     packed[at : at + rows.nbytes].view(rows.dtype).reshape(panels.shape)[...] = panels
 
 
@@ -103,16 +104,18 @@ def _factors_of(plan: CpuPlan, rows: Array, scales: Array | None, columns: Array
         stored = _scales_of(plan, scale, scales, columns)
         factors[...] = stored.view(number_type(scale.dtype))
     if missed := plan.decoder.missed:
-        factors[((rows | missed.ignored) == missed.pattern).any(axis=1)] = np.nan
+        factors[missed.found_in(rows)] = np.nan
+    if plan.has_quick_scales and (scale := block_scale(plan.matmul.b)):
+        factors[E4M3_NANS.found_in(_scales_of(plan, scale, scales, columns).view(np.uint8))] = np.nan
     return factors
 
 
 def on_each_call(plan: CpuPlan, symbol: str, elements: Value, scales: Value | None) -> Value:
-    def body(elements: Buffer, *rest: Buffer) -> None:
-        pack_panel(plan, elements, list(rest[:-1]), rest[-1], scratch(plan.panel, I32))
+    def body(n: Size, elements: Buffer, *rest: Buffer) -> None:
+        pack_panel(replace(plan, n=n), elements, list(rest[:-1]), rest[-1], scratch(plan.panel, I32))
 
     inputs = [elements] if scales is None else [elements, scales]
-    return dispatch(symbol, [plan.panels], [], inputs, [([plan.packed_bytes], I8)], body)[0]
+    return dispatch(symbol, [plan.panels], [plan.n], inputs, [([plan.packed_bytes], I8)], body)[0]
 
 
 def pack_panel(plan: CpuPlan, elements: Buffer, scales: list[Buffer], packed: Buffer, nans: Buffer) -> None:
@@ -161,13 +164,16 @@ def _pack_scales(plan: CpuPlan, scales: list[Buffer], packed: Buffer, nans: Buff
     def stored(scale: Scale, block: Value) -> Value:
         return scales[0].item(scale.offset(_column(plan, column), block, plan.n, plan.matmul.k))
 
+    def copy(scale: Scale, block: Value, found: Value) -> list[Value]:
+        code = stored(scale, block)
+        packed.store(plan.scales_at(workgroup(), block) + column * (plan.scale_bytes // plan.panel), code)
+        return [found | (code | E4M3_NANS.ignored).eq(E4M3_NANS.pattern).to(I32) if plan.has_quick_scales else found]
+
+    found = nans.item(column)
     if blockwise := block_scale(plan.matmul.b):
-        within = column * (plan.scale_bytes // plan.panel)
-        loop(
-            0, plan.blocks, 1, lambda at: packed.store(plan.scales_at(workgroup(), at) + within, stored(blockwise, at))
-        )
+        (found,) = loop(0, plan.blocks, 1, functools.partial(copy, blockwise), [found])
     if plan.has_column_factors:
         outer = outer_scale(plan.matmul.b)
         factor = codecs.decode(stored(outer, as_value(0)), outer.dtype) if outer else constant(1.0, F32)
-        factor = select(nans.item(column).eq(0), factor.bitcast(I32), exact.NAN)
+        factor = select(found.eq(0), factor.bitcast(I32), exact.NAN)
         packed.store(plan.column_factors_at(workgroup()) + column * 4, factor)

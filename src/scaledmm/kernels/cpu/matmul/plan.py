@@ -29,9 +29,10 @@ from scaledmm.kernels.cpu.matmul.decoders import Decoder
 from scaledmm.kernels.cpu.matmul.engines import Bytes, Engine, Integers, Pairs
 from scaledmm.kernels.cpu.matmul.scalings import BlockScaling, scaling_for
 from scaledmm.ops.matmul import Matmul
+from scaledmm.targets.cpu import STACK_BYTES
 
 CHUNK = 256  # values along K: a decoded chunk of a panel stays in L1, and short sums keep the error small
-SHORT = 2  # rows of the tile that takes what the tall ones leave, or a whole small batch
+MIDDLE, SHORT = 4, 2  # rows of the tiles that take what the tall ones leave, or a whole small batch
 _MOST_GAIN = 2.0**111  # by which any low-precision float can be multiplied
 LINE = 64  # bytes of a cache line
 _STREAMS = 4
@@ -57,7 +58,7 @@ def bits_above_one(dtype: DType) -> int:
 @dataclass(frozen=True)
 class CpuPlan:
     matmul: Matmul
-    n: int
+    n: Size  # if it is dynamic, each function that is built puts its own value here
     engine: Engine
     decoder: Decoder
 
@@ -100,8 +101,14 @@ class CpuPlan:
 
     @functools.cached_property
     def scaling(self) -> BlockScaling | None:
-        scales = self.block_scales
-        return scaling_for({scale.dtype for scale in scales}, self.isa) if scales else None
+        a, b = (scale.dtype if scale else None for scale in map(block_scale, (self.matmul.a, self.matmul.b)))
+        return scaling_for(a, b, self.isa, bool(self.row_exponents)) if a or b else None
+
+    @property
+    def has_quick_scales(self) -> bool:
+        """Whether B's E4M3 scales are read as float16 fields. A's scales undo that, and a NaN goes to the factors."""
+        scale = block_scale(self.matmul.b)
+        return bool(scale and scale.dtype == E4M3 and self.isa.halves and self.parts)
 
     @property
     def parts(self) -> int:
@@ -112,6 +119,12 @@ class CpuPlan:
     def block(self) -> int:
         """How many values along K are summed before a scale is applied. One of A's blocks may span several."""
         return min((scale.block_k for scale in self.block_scales if scale.block_k), default=CHUNK)
+
+    @property
+    def span(self) -> int:
+        """How many values along K share one step of the totals: two of B's blocks, if they share a scale of A."""
+        scale, pair = block_scale(self.matmul.a), 2 * self.block
+        return pair if scale and scale.block_k == pair and self.k % pair == 0 else self.block
 
     @property
     def blocks(self) -> int:
@@ -135,15 +148,22 @@ class CpuPlan:
         return 2 * self.isa.lanes
 
     @property
-    def panels(self) -> int:
+    def panels(self) -> Size:
         return ceil_div(self.n, self.panel)
 
     @property
     def tall(self) -> int:
         """The rows of a tile whose sums fill the registers. With block scales, each sum has a total beside it."""
-        if self.isa.registers == 16:  # floats need twelve sums in flight, even if their totals must go to the stack
-            return 4 if isinstance(self.engine, Bytes) else 6
+        if self.span > self.block:  # and then a third value
+            return MIDDLE
+        if self.isa.registers == 16:  # most need twelve sums in flight, even if their totals must go to the stack
+            return 4 if isinstance(self.engine, Bytes) and self.engine.row.widen else 6
         return 6 if self.scaling else 12
+
+    @property
+    def most_streamed(self) -> int:
+        """Up to this many rows, each tile decodes B for itself."""
+        return self.isa.registers // 4
 
     def step(self, height: int) -> int:
         """How many values along K the innermost loop of a tile of this height takes at a time."""
@@ -190,10 +210,10 @@ class CpuPlan:
 
     @property
     def has_column_factors(self) -> bool:
-        return bool(outer_scale(self.matmul.b) or self.decoder.missed)
+        return bool(outer_scale(self.matmul.b) or self.decoder.missed or self.has_quick_scales)
 
     @property
-    def stream_bytes(self) -> int:
+    def stream_bytes(self) -> Size:
         return self.panels * (self.k // self.round) * self.share
 
     def round_at(self, panel: Size, round: Size) -> Size:
@@ -215,10 +235,8 @@ class CpuPlan:
         return self.scales_at(self.panels, 0) + panel * (self.panel * 4)
 
     @property
-    def packed_bytes(self) -> int:
-        size = self.column_factors_at(self.panels * self.has_column_factors)
-        assert isinstance(size, int)
-        return size
+    def packed_bytes(self) -> Size:
+        return self.column_factors_at(self.panels if self.has_column_factors else 0)
 
     # Prepared A.
 
@@ -243,6 +261,15 @@ class CpuPlan:
 
     def row_factor_at(self, row: Size, m: Size) -> Size:
         return self.record_at(self.chunks, 0, m) + row
+
+    @property
+    def row_words(self) -> int:
+        """Of a lone row."""
+        return self.chunks * self.record + 1
+
+    @property
+    def row_fits_the_stack(self) -> bool:
+        return 4 * self.row_words <= STACK_BYTES // 2
 
 
 def prepared_rows(m: Size) -> Size:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -12,38 +10,20 @@ from scaledmm.formats.layouts import ceil_div
 from scaledmm.formats.operands import Quantiser, Scale
 from scaledmm.ir import vectors
 from scaledmm.ir.control import loop
-from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup
+from scaledmm.ir.dispatch import Buffer, scratch
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import F32, I32, vector
 from scaledmm.ir.values import Value, constant, select
 from scaledmm.kernels import codecs, exact
 from scaledmm.kernels.cpu.matmul.engines import Bytes
-from scaledmm.kernels.cpu.matmul.plan import CHUNK, CpuPlan, bits_above_one, block_scale, outer_scale, prepared_rows
+from scaledmm.kernels.cpu.matmul.plan import CHUNK, CpuPlan, bits_above_one, block_scale, outer_scale
 from scaledmm.kernels.cpu.matmul.reading import Reader
 from scaledmm.kernels.quantise import rules
 from scaledmm.ops.matmul import Role
 
 _MOST_LIFT = 100  # as an exponent, which makes any subnormal a normal number
-ROWS = 8  # of one workgroup
+ROWS = 8  # of one workgroup, at most
 SOURCES = (Role.A, Role.A_SCALE, Role.A_CALIBRATION)
-
-
-def activation(plan: CpuPlan, arguments: Mapping[Role, Value], m: Size) -> Value:
-    """Matmuls that prepare A alike launch one executable, so IREE merges the launches of those that share an input."""
-    alike = dataclasses.replace(plan.matmul, n=None, result=dtypes.F32, bias=None, fast_accum=False)
-    symbol = f"scaledmm_prepare_{hashlib.sha256(repr(alike).encode()).hexdigest()[:12]}"
-    given = {role: arguments[role] for role in SOURCES if role in arguments}
-    if (reader := Reader(plan, Role.A)).needs_largest_of_all:
-        given[Role.A_SCALE] = reader.largest_of_all(f"{symbol}_largest", arguments[Role.A], m)
-
-    def body(m: Size, *buffers: Buffer) -> None:
-        first = workgroup() * ROWS
-        last = (first + ROWS).min(prepared_rows(m))
-        prepare_rows(plan, m, dict(zip(given, buffers, strict=False)), buffers[-1], first, last)
-
-    rows = prepared_rows(m)
-    outputs = [([plan.row_factor_at(rows, m)], I32)]
-    return dispatch(symbol, [ceil_div(rows, ROWS)], [m], list(given.values()), outputs, body)[0]
 
 
 def prepare_rows(
@@ -130,7 +110,8 @@ class _Rows:
             scales = plan.scaling.decode(self._block_scales(scale, row, start), scale.dtype)
             scales, lift = scales * vectors.splat(lift, self.slots), constant(1.0, F32)
             scales = vectors.shuffle(scales, (at // self.block for at in range(0, CHUNK, plan.block)))
-            for part, values in enumerate(plan.scaling.split(scales, 1 / plan.sum_gain)):
+            gain = plan.sum_gain * (codecs.float16_gain(dtypes.E4M3) if plan.has_quick_scales else 1)
+            for part, values in enumerate(plan.scaling.split(scales, 1 / gain)):
                 self.prepared.store(record + plan.part_at(part), values)
         loop(0, length, plan.grain, lambda at: self._grain(row, start, at, record, lift * plan.a_gain))
         if isinstance(plan.engine, Bytes) and plan.has_starts:  # those past the end of K are never used

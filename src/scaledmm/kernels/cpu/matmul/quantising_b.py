@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from scaledmm.ir import vectors
 from scaledmm.ir.control import loop
 from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup
+from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import I8, I32, Type
 from scaledmm.ir.values import Value
 from scaledmm.kernels.cpu.access import packed, store_clipped
@@ -22,19 +24,23 @@ def quantised_and_packed(plan: CpuPlan, symbol: str, arguments: Mapping[Role, Va
     if (reader := Reader(plan, Role.B)).needs_largest_of_all:
         given[Role.B_SCALE] = reader.largest_of_all(f"{symbol}_largest", arguments[Role.B], plan.n)
 
-    def body(*buffers: Buffer) -> None:
+    def body(n: Size, *buffers: Buffer) -> None:
+        own = replace(plan, n=n)
         sources, (panels, elements, scales) = dict(zip(given, buffers, strict=False)), buffers[len(given) :]
         first, nans = workgroup() * plan.panel, scratch(plan.panel, I32)
         with plan.isa.with_subnormals():
-            last = (first + plan.panel).min(plan.n)
-            loop(first, last, 1, lambda row: _quantise_row(plan, sources, row, elements, scales))
-            pack_panel(plan, elements, [scales], panels, nans)
+            last = (first + plan.panel).min(n)
+            loop(first, last, 1, lambda row: _quantise_row(own, sources, row, elements, scales))
+            pack_panel(own, elements, [scales], panels, nans)
 
-    made = plan.matmul.without_quantiser().arguments
-    between = [
-        ([size or 0 for size in made[role].shape], Type(made[role].dtype.storage)) for role in (Role.B, Role.B_SCALE)
+    b, k = plan.matmul.b, plan.matmul.k
+    assert b.scale is not None
+    outputs: list[tuple[list[Size], Type]] = [
+        ([plan.packed_bytes], I8),
+        ([plan.n, b.element.stored_size(k)], Type(b.element.storage)),
+        ([b.scale.size(plan.n, k)], Type(b.scale.dtype.storage)),
     ]
-    return dispatch(symbol, [plan.panels], [], list(given.values()), [([plan.packed_bytes], I8), *between], body)[0]
+    return dispatch(symbol, [plan.panels], [plan.n], list(given.values()), outputs, body)[0]
 
 
 def _quantise_row(plan: CpuPlan, sources: Mapping[Role, Buffer], row: Value, elements: Buffer, scales: Buffer) -> None:

@@ -9,15 +9,14 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 from scaledmm.formats import dtypes
 from scaledmm.formats.dtypes import DType
 from scaledmm.ir.types import F32, I32
 from scaledmm.ir.values import Value, select
-from scaledmm.kernels import codecs
+from scaledmm.kernels import codecs, exact
 from scaledmm.kernels.cpu.isa import Isa
 from scaledmm.kernels.cpu.matmul.decoders import e4m3_scales
 from scaledmm.kernels.exact import BIAS, MANTISSA_BITS, magnitude
@@ -27,20 +26,29 @@ _SAFE_EXPONENT = 64  # a block's sum of low-precision floats, times 2^64 or 2^-6
 
 @dataclass(frozen=True)
 class Exponents:
-    """E8M0 scales as their exponents, which add."""
+    """E8M0 scales as their exponents, which add. A float scale of A has a second part, its significand.
+
+    On AMD's cores, only that part takes a unit that the sums need too.
+    """
 
     isa: Isa
-    parts: ClassVar[int] = 1
+    parts: int
 
     def decode(self, stored: Value, dtype: DType) -> Value:
+        if dtype != dtypes.E8M0:
+            return codecs.decode(stored, dtype)
         code = stored.to(I32)
         return select(code.eq(255), math.nan, code.to(F32, signed=True) - BIAS)
 
     def split(self, scale: Value, gain: float) -> list[Value]:
-        return [scale + math.log2(gain)]
+        if self.parts == 1:
+            return [scale + math.log2(gain)]
+        significand, exponent = exact.split(scale)
+        return [exponent.to(F32, signed=True) + math.log2(gain), significand]
 
     def add(self, total: Value, sums: Value, a: Sequence[Value], b: Sequence[Value]) -> Value:
-        return total + self.isa.times_power_of_two(sums, functools.reduce(operator.add, [*a, *b]))
+        scaled = self.isa.times_power_of_two(sums, functools.reduce(operator.add, [*a[:1], *b]))
+        return self.isa.multiply_add(scaled, a[1], total) if a[1:] else total + scaled
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,10 @@ class Factors:
 BlockScaling = Exponents | Factors
 
 
-def scaling_for(types: Set[DType], isa: Isa) -> BlockScaling:
-    """`types` are those of both operands' block scales. One of E4M3 is so near 1 that the other needs no splitting."""
-    return Exponents(isa) if types == {dtypes.E8M0} and isa.scalef else Factors(isa, 1 if dtypes.E4M3 in types else 2)
+def scaling_for(a: DType | None, b: DType | None, isa: Isa, rows_are_lifted: bool) -> BlockScaling:
+    """Of the types of the block scales. A's needs no splitting beside one of E4M3, which is so near 1, or alone."""
+    if isa.scalef and {a, b} <= {dtypes.E8M0, None}:
+        return Exponents(isa, 1)
+    if isa.scalef and (a, b) == (dtypes.F32, dtypes.E8M0):
+        return Exponents(isa, 2)
+    return Factors(isa, 1 if dtypes.E4M3 in (a, b) or (b is None and rows_are_lifted) else 2)

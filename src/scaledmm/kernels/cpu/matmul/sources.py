@@ -9,8 +9,29 @@ from scaledmm.ir.control import loop
 from scaledmm.ir.dispatch import Buffer, stored_as
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import F32, I32, Type
-from scaledmm.ir.values import Value
+from scaledmm.ir.values import Value, as_value
+from scaledmm.kernels.cpu.matmul.decoders import quick_e4m3_scales
 from scaledmm.kernels.cpu.matmul.plan import CHUNK, LINE, CpuPlan, block_scale
+
+_FRACTION_BITS = 16
+
+
+@dataclass(frozen=True)
+class Pace:
+    """A tile's place among those that share a chunk. Each asks for its part of the next, so that memory never rests."""
+
+    length: Value  # of the chunk
+    row: Value
+    height: int
+    per_row: Value  # from `share_of_a_row`
+
+    @staticmethod
+    def share_of_a_row(rows: Value) -> Value:
+        return as_value(1 << _FRACTION_BITS) // rows.max(1)
+
+    def progress(self, at: Value) -> Value:
+        """How many of the chunk's values all its tiles together have got through."""
+        return (self.row * self.length + at * self.height) * self.per_row >> _FRACTION_BITS
 
 
 @dataclass(frozen=True)
@@ -21,10 +42,15 @@ class Packed:
     packed: Buffer
     panel: Value
     chunk: Value
+    pace: Pace | None = None  # None for a lone row
 
     def words(self, at: Value, count: int) -> Iterator[Value]:
+        self.prefetch(at, count, level=1)
+        return self.decoded(at, count)
+
+    def decoded(self, at: Value, count: int) -> Iterator[Value]:
         """The words of `count` values, each emitted only when it is asked for, so that few are live at once."""
-        plan, start = self.plan, self.prefetch(at, count, self.plan.isa.ahead, level=1)
+        plan, start = self.plan, self._round_at(at)
         for strip in range(count // plan.strip_depth):
             raw = self.packed.load(start + plan.strip_at(0, strip), plan.strip_bytes)
             yield from (word.bitcast(I32) for word in plan.decoder.decode(raw))
@@ -38,16 +64,23 @@ class Packed:
         for line in range(0, plan.scale_bytes, LINE):
             self.packed.prefetch(start + (max(plan.isa.ahead // 2, 512) + line))
         stored = self.packed.load_as(start, plan.panel, stored_as(Type(scale.dtype.storage)))
-        return [plan.scaling.decode(stored, scale.dtype)]
+        return [quick_e4m3_scales(stored) if plan.has_quick_scales else plan.scaling.decode(stored, scale.dtype)]
 
-    def prefetch(self, at: Value, count: int, ahead: int, level: int) -> Size:
-        """Asks for what lies `ahead` bytes after these whole rounds in each stream, and returns where they start."""
+    def prefetch(self, at: Value, count: int, level: int) -> None:
+        """Asks for as much as these whole rounds take, further on in each stream."""
         plan = self.plan
-        start = plan.round_at(self.panel, self.chunk * (CHUNK // plan.round) + at // plan.round)
+        if self.pace is None:
+            start = self._round_at(at) + plan.isa.ahead
+        else:
+            ahead = max(plan.isa.ahead, CHUNK // plan.round * plan.share)
+            start = self._round_at(0) + self.pace.progress(at) * plan.share // plan.round + ahead
         for line in range(0, count // plan.round * plan.share, LINE):
             for stream in range(plan.streams):
-                self.packed.prefetch(start + (stream * plan.stream_bytes + ahead + line), level)
-        return start
+                self.packed.prefetch(start + (stream * plan.stream_bytes + line), level)
+
+    def _round_at(self, at: Size) -> Size:
+        plan = self.plan
+        return plan.round_at(self.panel, self.chunk * (CHUNK // plan.round) + at // plan.round)
 
 
 @dataclass(frozen=True)
@@ -66,7 +99,7 @@ class Staged:
         count = self.plan.round
 
         def words(at: Value) -> None:
-            for index, word in enumerate(self.origin.words(at, count)):
+            for index, word in enumerate(self.origin.decoded(at, count)):
                 self.buffer.store(self._word_at(at, index), word)
 
         def scales(at: Value) -> None:
@@ -78,8 +111,7 @@ class Staged:
 
     def words(self, at: Value, count: int) -> Iterator[Value]:
         plan = self.plan
-        # While the tiles work, the next chunk comes from memory.
-        self.origin.prefetch(at, count, CHUNK // plan.round * plan.share, level=2)
+        self.origin.prefetch(at, count, level=2)
         return (self.buffer.load(self._word_at(at, index), plan.panel) for index in range(count // plan.engine.depth))
 
     def scales(self, at: Value) -> list[Value]:

@@ -30,12 +30,16 @@ class Tile:
         if self.plan.scaling is None:
             return self._sums(as_value(0), length)
         zeros = [constant(0.0, vector(self.plan.panel, F32))] * self.height
-        return loop(0, length, self.plan.block, lambda at, *totals: self._add_block(at, length, totals), zeros)
+        return loop(0, length, self.plan.span, lambda at, *totals: self._add_block(at, length, totals), zeros)
 
     def _add_block(self, at: Value, length: Value, totals: Sequence[Value]) -> list[Value]:
         plan, scaling = self.plan, self.plan.scaling
         assert scaling is not None
         sums, b = self._sums(at, (at + plan.block).min(length)), self.b.scales(at)
+        if plan.span > plan.block:  # B's two scales come first, which saves a product with A's
+            sums, second = [row * b[0] for row in sums], at + plan.block
+            later, (scale,) = self._sums(second, second + plan.block), self.b.scales(second)
+            sums, b = [plan.isa.multiply_add(row, scale, first) for first, row in zip(sums, later, strict=True)], []
 
         def a(row: int) -> list[Value]:
             return [self._word(row, at // plan.block, plan.part_at(part)).bitcast(F32) for part in range(plan.parts)]

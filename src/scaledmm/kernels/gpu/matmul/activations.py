@@ -28,6 +28,7 @@ from scaledmm.kernels.gpu.matmul.plan import GpuPlan, ScalePlacement
 from scaledmm.kernels.gpu.rows.reading import Row
 from scaledmm.kernels.kernel import Rows, Site
 from scaledmm.kernels.quantise import rules
+from scaledmm.kernels.rows.tracing import identity
 from scaledmm.ops.matmul import Role
 from scaledmm.targets.gpu import Gpu
 
@@ -64,7 +65,7 @@ def prepared(plan: GpuPlan, gpu: Gpu, site: Site, arguments: Mapping[Role, Value
     folded, sizes = plan.scaling(a) is ScalePlacement.ELEMENTS, (plan.matmul.k, plan.padded_k)
     form = _Form(a, *sizes, plan.decoded, folded, plan.interleaved, plan.shift, plan.block, plan.recodes(a))
     given = [arguments[role] for role in (Role.A, Role.A_SCALE, Role.A_CALIBRATION) if role in arguments]
-    if (key := (form, *(rows.identity(site, value) for value in given))) not in site.built:
+    if (key := (form, *(identity(site, value) for value in given))) not in site.built:
         if a.quantiser:
             site.built[key] = _Quantiser(form, gpu, site).launch(*given)
         elif a.scale is None and a.element == plan.decoded:

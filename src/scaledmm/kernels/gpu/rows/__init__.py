@@ -13,16 +13,14 @@ from scaledmm.formats.layouts import ceil_div
 from scaledmm.ir import control, tensors
 from scaledmm.ir.dispatch import Buffer, stored_as, workgroup
 from scaledmm.ir.tensors import Size
-from scaledmm.ir.torch_types import from_builtin, to_builtin
 from scaledmm.ir.types import I1, Type
 from scaledmm.ir.values import Value
-from scaledmm.ir.views import viewed
 from scaledmm.kernels.gpu import grids
-from scaledmm.kernels.gpu.rows.graph import Load
 from scaledmm.kernels.gpu.rows.reading import Bound, Row
-from scaledmm.kernels.gpu.rows.tracing import Export, Traced, trace
 from scaledmm.kernels.gpu.threads import MOST_TENSORS, Block
 from scaledmm.kernels.kernel import Site
+from scaledmm.kernels.rows.graph import Limits
+from scaledmm.kernels.rows.tracing import trace
 from scaledmm.targets.gpu import Gpu
 
 _THREADS = 256
@@ -63,15 +61,15 @@ class Work:
 
 def launch(site: Site, gpu: Gpu, sources: Sequence[Value], job: Job, only_if_fused: bool = False) -> list[Value]:
     """`sources` are matrices with the same rows. With `only_if_fused`, returns nothing if they are stored anyway."""
-    traced = trace(site, sources, MOST_TENSORS - len(job.inputs) - len(job.outputs))
+    traced = trace(site, sources, Limits(MOST_TENSORS - len(job.inputs) - len(job.outputs)))
     graph, rows = traced.graph, tensors.dim(sources[0], 0)
-    if only_if_fused and all(isinstance(node, Load) for node in graph.nodes):
+    if only_if_fused and not traced.computes:
         return []
     whole_rows = job.whole_rows or graph.reduces
     threads = min(_THREADS * (1 + whole_rows), 1 << (job.items - 1).bit_length())
     block = Block(gpu, ceil_div(threads, gpu.lanes))
     parts = 1 if whole_rows else min(ceil_div(job.items, block.threads), gpu.multiprocessors)
-    stored = {export.node: (export.width, to_builtin(export.value).type.element) for export in traced.exports}
+    stored = traced.stored
     inputs = [*job.inputs, *graph.tensors]
     outputs = [*job.outputs, *(([rows, width], element) for width, element in stored.values())]
 
@@ -92,14 +90,8 @@ def launch(site: Site, gpu: Gpu, sources: Sequence[Value], job: Job, only_if_fus
     name = grids.kernel_name(job.purpose, job.facts, graph.nodes, traced.roots, stored, types, sources[0].type)
     grid = [grids.blocks(rows, 1, "M"), grids.blocks(parts)]
     results = block.launch(name, grid, [rows, *graph.sizes], inputs, outputs, body, job.in_place)
-    _redirect(site, traced, dict(zip(stored, results[len(job.outputs) :], strict=False)))
+    traced.redirect(site, results[len(job.outputs) :])
     return [*results[: len(job.outputs)], *results[len(outputs) :]]
-
-
-def identity(site: Site, value: Value) -> object:
-    """Equal for tensors with the same elements in the same order, also where a kernel has stored one of them."""
-    first = viewed(value).raw
-    return site.built.get(first, first)
 
 
 def _store(work: Work, node: int, width: int, buffer: Buffer) -> None:
@@ -108,15 +100,3 @@ def _store(work: Work, node: int, width: int, buffer: Buffer) -> None:
         buffer.store(work.row.index * width + column, element.to(stored_as(I1)) if element.type == I1 else element)
 
     work.each(width, store)
-
-
-def _redirect(site: Site, traced: Traced, stored: dict[int, Value]) -> None:
-    for export in traced.exports:
-        site.built[stored[export.node].raw] = identity(site, export.value)
-        replacement = _shaped_as(stored[export.node], export)
-        for user, number in export.uses:
-            user.operands[number] = replacement.raw
-
-
-def _shaped_as(matrix: Value, export: Export) -> Value:
-    return from_builtin(tensors.reshape(matrix, tensors.sizes(to_builtin(export.value))), export.value.raw.type)

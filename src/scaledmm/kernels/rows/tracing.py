@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import operands, producer
 from scaledmm.ir.torch_ops import integer, shape_of
-from scaledmm.ir.torch_types import to_builtin
+from scaledmm.ir.torch_types import from_builtin, to_builtin
+from scaledmm.ir.types import Type
 from scaledmm.ir.values import Value
-from scaledmm.ir.views import is_view, viewed
-from scaledmm.kernels.gpu.rows.generics import NotByRowsError, add_generic
-from scaledmm.kernels.gpu.rows.graph import Form, Graph, Load, Slice
+from scaledmm.ir.views import SIZE_QUERIES, is_view, viewed
 from scaledmm.kernels.kernel import Site
+from scaledmm.kernels.rows.generics import NotByRowsError, add_generic
+from scaledmm.kernels.rows.graph import Form, Graph, Limits, Load, Slice
 
 _MOST_GENERICS, _MOST_SIZES = 40, 8
-_SIZE_QUERIES = ("tensor.dim", "torch.aten.size.int", "torch.aten.sym_size.int", "torch.bind_symbolic_shape")
 _TAKEN_IN = "operations that a kernel has taken in"  # a key of `Site.built`
+_SERVED = "scaledmm.served"  # an attribute
 
 
 @dataclass(frozen=True)
@@ -37,19 +40,50 @@ class Traced:
     roots: list[int]
     exports: list[Export]
 
+    @property
+    def computes(self) -> bool:
+        return not all(isinstance(node, Load) for node in self.graph.nodes)
 
-def trace(site: Site, sources: Sequence[Value], room: int) -> Traced:
-    """`sources` are matrices with static widths. The kernel can be given `room` tensors for them and the exports."""
+    @functools.cached_property
+    def stored(self) -> dict[int, tuple[int, Type]]:
+        """The width and the element of each node that the kernel must store."""
+        return {export.node: (export.width, to_builtin(export.value).type.element) for export in self.exports}
+
+    def redirect(self, site: Site, matrices: Sequence[Value]) -> None:
+        """Later operations read what the kernel has stored, which comes in the order of `stored`."""
+        by_node = dict(zip(self.stored, matrices, strict=False))
+        for export in self.exports:
+            matrix, shape = by_node[export.node], tensors.sizes(to_builtin(export.value))
+            site.built[matrix.raw] = identity(site, export.value)
+            replacement = from_builtin(tensors.reshape(matrix, shape), export.value.raw.type)
+            for user, number in export.uses:
+                user.operands[number] = replacement.raw
+
+
+def identity(site: Site, value: Value) -> object:
+    """Equal for tensors with the same elements in the same order, also where a kernel has stored one of them."""
+    first = viewed(value).raw
+    return site.built.get(first, first)
+
+
+def served_too(operations: Iterable[mlir.Operation]) -> None:
+    """These will use what another's kernel makes of their operand, so it need not store that for them."""
+    for operation in operations:
+        operation.attributes[_SERVED] = mlir.UnitAttr.get()
+
+
+def trace(site: Site, sources: Sequence[Value], limits: Limits) -> Traced:
+    """`sources` are matrices with static widths."""
     stops: set[mlir.Operation] = set()
     limit = _MOST_GENERICS
     while True:
-        walk = _Walk(site, stops, limit)
+        walk = _Walk(site, stops, limit, limits)
         roots = [walk.add(source, Form(source.type.shape[1] or 0)) for source in sources]
         exports, needed_earlier = walk.other_uses()
-        tensors = len(walk.graph.tensors) + len({export.node for export in exports})
+        passed = len(walk.graph.tensors) + len({export.node for export in exports})
         if needed_earlier:
             stops |= needed_earlier
-        elif limit and (tensors > room or len(walk.graph.sizes) > _MOST_SIZES):
+        elif limit and (passed > limits.tensors or len(walk.graph.sizes) > _MOST_SIZES):
             limit = walk.generics - 1
         else:
             walk.taken_in.update(walk.operations())
@@ -57,8 +91,8 @@ def trace(site: Site, sources: Sequence[Value], room: int) -> Traced:
 
 
 class _Walk:
-    def __init__(self, site: Site, stops: set[mlir.Operation], limit: int) -> None:
-        self._site, self._stops, self._limit = site, stops, limit
+    def __init__(self, site: Site, stops: set[mlir.Operation], limit: int, limits: Limits) -> None:
+        self._site, self._stops, self._limit, self._limits = site, stops, limit, limits
         self._here = mlir.InsertionPoint.current
         self.taken_in: set[mlir.Operation] = site.built.setdefault(_TAKEN_IN, set())
         self.graph, self.generics = Graph(), 0
@@ -81,18 +115,19 @@ class _Walk:
 
     def _computed(self, operation: mlir.Operation, form: Form) -> int:
         if operation.name == "linalg.generic" and self.generics < self._limit:
-            tensors, sizes = len(self.graph.tensors), len(self.graph.sizes)
+            passed, sizes = len(self.graph.tensors), len(self.graph.sizes)
             self.generics += 1
             try:
-                return add_generic(self.graph, operation, form, self.add)
+                return add_generic(self.graph, operation, form, self._limits, self.add)
             except NotByRowsError:
-                del self.graph.tensors[tensors:], self.graph.sizes[sizes:]
+                del self.graph.tensors[passed:], self.graph.sizes[sizes:]
                 raise
         if operation.name == "torch.aten.slice.Tensor":
             source, axis, start, _, step = operands(operation)
             shape, first = shape_of(source), integer(start)
             along_rows = integer(axis) in (-1, len(shape) - 1) and shape_of(Value(operation.result))[-1] == form.width
-            if along_rows and shape[-1] and first is not None and first >= 0 and integer(step) == 1:
+            is_run = first is not None and first >= 0 and first % self._limits.lanes == 0 and integer(step) == 1
+            if along_rows and shape[-1] and first is not None and is_run:
                 return self.graph.add(Slice(self.add(source, Form(shape[-1], form.by_row)), first))
         raise NotByRowsError
 
@@ -117,7 +152,7 @@ class _Walk:
         return list(exports.values()), needed
 
     def _reads(self, user: mlir.Operation) -> bool:
-        if user.name in _SIZE_QUERIES or self._in_this_block(user) in self.taken_in:
+        if user.name in SIZE_QUERIES or _SERVED in user.attributes or self._in_this_block(user) in self.taken_in:
             return False
         return not is_view(user) or any(self._reads(use.owner.operation) for use in user.result.uses)
 

@@ -13,6 +13,15 @@ ROW, COLUMN, SIZE, EXTRACT = "row", "column", "size", "extract"
 
 
 @dataclass(frozen=True)
+class Limits:
+    """What one kernel can take in."""
+
+    tensors: int  # how many it can be given, to read or to store
+    sum_bits: int = 32  # the widest type that it reduces
+    lanes: int = 1  # neighbouring columns that it computes at once. With several, it reads only runs of columns
+
+
+@dataclass(frozen=True)
 class Form:
     """How a tensor's elements are counted: `width` for each row, or the same `width` for all rows."""
 
@@ -87,6 +96,15 @@ class Graph:
         if not any(each.raw == value.raw for each in passed):
             passed.append(value)
         return [each.raw for each in passed].index(value.raw)
+
+    def element_of(self, number: int) -> Type:
+        match self.nodes[number]:
+            case Load(tensor):
+                return self.tensors[tensor].type.element
+            case Map(inputs, steps, result):
+                return steps[result - len(inputs)].type if result >= len(inputs) else self.element_of(inputs[result][0])
+            case Slice(source) | Reduction(source):
+                return self.element_of(source)
 
     @property
     def reduces(self) -> bool:

@@ -11,7 +11,7 @@ from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import operands, producer
 from scaledmm.ir.types import INDEX
 from scaledmm.ir.values import Value, scalar_attribute
-from scaledmm.kernels.gpu.rows.graph import COLUMN, EXTRACT, ROW, SIZE, Axis, Form, Graph, Map, Reduction, Step
+from scaledmm.kernels.rows.graph import COLUMN, EXTRACT, ROW, SIZE, Axis, Form, Graph, Limits, Map, Reduction, Step
 
 _SCALAR_DIALECTS = ("arith.", "math.")
 # Those for which each thread may begin with the reduction's start. For a sum, that must be 0.
@@ -30,7 +30,9 @@ class _Loops:
     of_columns: dict[int, Axis]
 
 
-def add_generic(graph: Graph, generic: mlir.Operation, form: Form, add_input: Callable[[Value, Form], int]) -> int:
+def add_generic(
+    graph: Graph, generic: mlir.Operation, form: Form, limits: Limits, add_input: Callable[[Value, Form], int]
+) -> int:
     *inputs, output = operands(generic)
     *maps, output_map = map(_loops_of, generic.attributes["indexing_maps"])
     rank, block = len(output.type.shape), generic.regions[0].blocks[0]
@@ -41,11 +43,13 @@ def add_generic(graph: Graph, generic: mlir.Operation, form: Form, add_input: Ca
     width = math.prod(size or 0 for size in reduced) if reduced else form.width
     loops = _divided([*output.type.shape, *reduced], width)
     body, result = _Body(graph, loops, block), block.operations[len(block.operations) - 1].operands[0]
-    combiner = _combiner(Value(result), block, output) if reduced else None
+    combiner = _combiner(Value(result), block, output, limits) if reduced else None
     if combiner:
         result = next(each for each in combiner.operands if each != block.arguments[len(inputs)])
     found, start = body.number(Value(result)), combiner and _start(output)
     forms = [_input_form(loops, own, form.by_row) for own in maps]
+    if limits.lanes > 1:
+        _require_runs(loops, [axes for _, axes in forms], body.steps, limits.lanes)
     # Nothing may be refused from here on, since the inputs' nodes would stay in the graph.
     nodes = tuple((add_input(x, own), axes) for x, (own, axes) in zip(inputs, forms, strict=True))
     node = graph.add(Map(nodes, tuple(body.steps), found))
@@ -55,6 +59,13 @@ def add_generic(graph: Graph, generic: mlir.Operation, form: Form, add_input: Ca
 def _require(condition: object) -> None:
     if not condition:
         raise NotByRowsError
+
+
+def _require_runs(loops: _Loops, inputs: list[tuple[Axis, ...]], steps: list[Step], lanes: int) -> None:
+    """Each input gives a vector of columns one element, or a run of them."""
+    _require(all(axis.size % lanes == 0 for axis in loops.of_columns.values() if axis.stride == 1))
+    _require(all(axis.stride > 1 for axes in inputs for axis in axes[:-1]))
+    _require(all(step.name not in (COLUMN, EXTRACT) for step in steps))
 
 
 def _loops_of(attribute: mlir.Attribute) -> list[int]:
@@ -82,10 +93,11 @@ def _input_form(loops: _Loops, own: list[int], by_row: bool) -> tuple[Form, tupl
     return Form(math.prod(axis.size for axis in axes), by_row and leading == loops.of_rows), axes
 
 
-def _combiner(result: Value, block: mlir.Block, output: Value) -> mlir.Operation:
+def _combiner(result: Value, block: mlir.Block, output: Value, limits: Limits) -> mlir.Operation:
     combiner, so_far = producer(result, *_SUMS, *_EXTREMES), block.arguments[len(block.arguments) - 1]
-    if combiner is None or result.type.bits != 32 or [use.owner.operation for use in so_far.uses] != [combiner]:
+    if combiner is None or [use.owner.operation for use in so_far.uses] != [combiner]:
         raise NotByRowsError
+    _require(32 <= result.type.bits <= limits.sum_bits)
     _require(combiner.name in _EXTREMES or _start(output).value == 0)
     return combiner
 
