@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import re
+import sys
 from pathlib import Path
 
 from scaledmm.errors import InputError
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--function", metavar="NAME", help="the function to call (default: main, or the only one)")
     parser.add_argument("--threads", metavar="N", type=int, help="how many CPU threads to use (default: all cores)")
     parser.add_argument("--device", metavar="N", help="the index of the GPU to run on (default: 0)")
+    parser.add_argument("--interpret", action="store_true", help="run a GPU's code in an interpreter, with no GPU")
     parser.add_argument("--check-weights", action="store_true", help="first read every weight and compare its hash")
 
 
@@ -36,9 +38,10 @@ def run(arguments: argparse.Namespace) -> int:
 
     output = arguments.output
     tensor_files.check_suffix(output)
-    executable = runtime.open_executable(
-        arguments.model, arguments.threads, check_weights=arguments.check_weights, device=arguments.device
-    )
+    if arguments.interpret and arguments.device is not None:
+        raise InputError("--interpret uses no GPU; leave --device out")
+    opened = {"check_weights": arguments.check_weights, "device": arguments.device, "load": not arguments.interpret}
+    executable = runtime.open_executable(arguments.model, arguments.threads, **opened)
     signature = executable.signature(arguments.function)
     inputs = tensor_files.read_inputs(arguments.input, signature.inputs)
     sources = [*arguments.input, *(arguments.model / name for name in executable.folder.contents)]
@@ -46,7 +49,14 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"{output} is an input or a part of the model; write the results to another file")
     if output.is_file() and output.stat().st_size and not _holds_results(output):
         raise InputError(f"{output} holds something other than results, and is kept; give -o another file")
-    results = zip(signature.outputs, executable.run(inputs, function=arguments.function), strict=True)
+    if arguments.interpret:
+        from scaledmm.simulator.calls import interpret
+
+        (arrays,) = interpret(executable.folder, [inputs], arguments.function)
+        print(f"Interpreted for {executable.folder.manifest.target.name}, with no GPU.", file=sys.stderr)
+    else:
+        arrays = executable.run(inputs, function=arguments.function)
+    results = zip(signature.outputs, arrays, strict=True)
     tensor_files.write(output, {spec.name: tensor_files.in_memory(spec.dtype, array) for spec, array in results})
     return 0
 

@@ -13,6 +13,7 @@ from scaledmm.comparison.originals import compare_with_original, loaded
 from scaledmm.comparison.report import Report
 from scaledmm.core.options import Options
 from scaledmm.driver import pipeline
+from scaledmm.simulator.calls import check_target
 
 __all__ = ["Report", "verify"]
 
@@ -28,15 +29,17 @@ def verify(
     v1_scales: str | None = None,
     tosa: bool | str = False,
     tosa_cast: bool = False,
+    interpret: bool = False,
 ) -> Report:
     """Compiles a program, runs it once, and compares each matmul and then each output with eager.
 
     Args:
         program: An `ExportedProgram`, the path of a `.pt2` file, or a module to export.
         args, kwargs: The inputs to run on. By default, those that the program was exported with.
-        dynamic_shapes, target, kernels, v1_scales: As for `compile`. This machine must have the target's device.
+        dynamic_shapes, target, kernels, v1_scales: As for `compile`. Without `interpret`, it needs the device.
         tosa: Runs the program's TOSA in Arm's reference model instead. "matmul_t" builds it on the draft's newer op.
         tosa_cast: As `tosa`, with MX activations rounded by TOSA's own rule, there and in eager.
+        interpret: Runs a CUDA or ROCm target's code in an interpreter, with no GPU. It suits small inputs.
 
     Returns:
         A report that prints as a table. Its `ok` says whether every error is within its bound.
@@ -44,9 +47,12 @@ def verify(
     tosa = tosa or tosa_cast
     options = Options(targets.resolve(target), kernels, v1_scales, fuses_b=not tosa, tosa_cast=tosa_cast)
     tosa_op = arm.chosen_op(tosa, target, kernels)
+    if interpret:
+        check_target(options.target)
     api.check_containers(args, kwargs)
     module = program if isinstance(program, torch.nn.Module) else None
     exporting = (None, None) if module is None else (args, kwargs)
     exported = loaded(api.as_source(program, *exporting, dynamic_shapes))
     trace = pipeline.trace(exported, options)
-    return compare_with_original(trace, exported, module, inputs.from_call(trace, args, kwargs), options, tosa_op)
+    tensors = inputs.from_call(trace, args, kwargs)
+    return compare_with_original(trace, exported, module, tensors, options, tosa_op, interpret)

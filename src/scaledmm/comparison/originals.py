@@ -39,10 +39,11 @@ def compare_with_original(
     inputs: Sequence[Tensor],
     options: Options,
     tosa_op: str | None = None,
+    interpret: bool = False,
 ) -> Report:
     """`compare` starts from a functional copy of `program`. More rows hold that copy to `module`, or to `program`."""
     passed = [tensor.clone() for tensor in inputs]
-    report = compare(trace, passed, options, tosa_op=tosa_op)
+    report = compare(trace, passed, options, tosa_op=tosa_op, interpret=interpret)
     changed = [
         Row("input", spec.name, "changed by the call", tuple(before.shape), math.inf)
         for spec, before, after in zip(trace.signature.inputs, inputs, passed, strict=True)
@@ -50,7 +51,7 @@ def compare_with_original(
     ]
     own = _own_results(trace, program, module, inputs, options.eager_v1_scales)
     rows = _rows(trace, Lockstep(trace, options.eager_v1_scales).outputs(inputs), own)
-    return Report(report.target, (*report.rows, *rows, *changed))
+    return Report(report.target, (*report.rows, *rows, *changed), interpret)
 
 
 def _rows(trace: Trace, copied: Sequence[Tensor], own: Sequence[Tensor]) -> Iterator[Row]:

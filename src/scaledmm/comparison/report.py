@@ -32,6 +32,7 @@ class Row:
 class Report:
     target: str
     rows: tuple[Row, ...]
+    interpreted: bool = False  # whether the target's code ran in an interpreter, and not on a GPU
 
     @property
     def ok(self) -> bool:
@@ -47,7 +48,8 @@ class Report:
         verdict = (
             f"differs from eager in {wrong} of {len(self.rows)} rows" if wrong else "equals eager within the bounds"
         )
-        return "\n".join([*aligned(lines), "", f"On {self.target}, the compiled program {verdict}."])
+        where = f"Interpreted for {self.target}, with no GPU" if self.interpreted else f"On {self.target}"
+        return "\n".join([*aligned(lines), "", f"{where}, the compiled program {verdict}."])
 
 
 def as_json(report: Report) -> str:
@@ -56,7 +58,8 @@ def as_json(report: Report) -> str:
         dataclasses.asdict(row) | {"error": row.error if math.isfinite(row.error) else None, "ok": row.ok}
         for row in report.rows
     ]
-    return json.dumps({"ok": report.ok, "target": report.target, "rows": rows}, indent=2)
+    summary = {"ok": report.ok, "target": report.target, "interpreted": report.interpreted}
+    return json.dumps(summary | {"rows": rows}, indent=2)
 
 
 def _cells(row: Row) -> tuple[str, ...]:

@@ -24,10 +24,13 @@ class DownloadBar(tqdm.tqdm):
 
 
 class Progress:
+    def __init__(self, format: str = _FORMAT) -> None:
+        self._format = format
+
     def __enter__(self) -> Progress:
         # Left to ask for the size, tqdm draws nothing on a terminal that reports none.
         self._bar = tqdm.tqdm(
-            total=100, bar_format=_FORMAT, leave=False, disable=None, ncols=70, nrows=24, delay=_DELAY, miniters=0
+            total=100, bar_format=self._format, leave=False, disable=None, ncols=70, nrows=24, delay=_DELAY, miniters=0
         )
         self._done = threading.Event()
         self._clock = threading.Thread(target=self._tick, daemon=True)

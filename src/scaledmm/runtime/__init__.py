@@ -13,11 +13,17 @@ __all__ = ["Model", "open_executable"]
 
 
 def open_executable(
-    path: str | os.PathLike[str], threads: int | None = None, *, check_weights: bool = False, device: object = None
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    check_weights: bool = False,
+    device: object = None,
+    load: bool = True,
 ) -> Executable:
-    """A folder, loaded on its device, to be called on flat lists of tensors."""
+    """A folder, to be called on flat lists of tensors. Without `load`, its device is not opened yet."""
     executable = Executable(folder.read(folder.as_path(path)), threads, device=targets.device_index(device))
     if check_weights:
         executable.folder.check_weights()
-    executable.open()
+    if load:
+        executable.open()
     return executable

@@ -5,6 +5,8 @@ import functools
 import ml_dtypes
 import numpy as np
 
+from scaledmm.simulator.memory import Array
+
 FORMATS = {
     "f64": np.float64,
     "f32": np.float32,
@@ -19,28 +21,28 @@ FORMATS = {
 }
 
 
-def bits(format):
+def bits(format: str) -> int:
     return ml_dtypes.finfo(FORMATS[format]).bits
 
 
-def _code_type(format):
+def _code_type(format: str) -> np.dtype:
     return np.dtype(f"u{np.dtype(FORMATS[format]).itemsize}")
 
 
 @functools.cache
-def _values(format):
+def _values(format: str) -> Array:
     with np.errstate(invalid="ignore"):
         return np.arange(2 ** bits(format)).astype(_code_type(format)).view(FORMATS[format]).astype(np.float64)
 
 
-def decode(codes, format):
+def decode(codes: Array, format: str) -> Array:
     """The float64 value of the code in the low bits of each integer."""
     if bits(format) > 16:
         return codes.astype(_code_type(format)).view(FORMATS[format]).astype(np.float64)
     return _values(format)[codes.astype(np.uint16) & (2 ** bits(format) - 1)]
 
 
-def unpack(data, format):
+def unpack(data: Array, format: str) -> Array:
     """The float64 values that are packed along the last axis of an array, lowest bits first."""
     data = np.ascontiguousarray(data).view(_code_type(format))
     if bits(format) == 4:
@@ -48,7 +50,7 @@ def unpack(data, format):
     return decode(data, format)
 
 
-def encode(values, format, saturate=False):
+def encode(values: Array, format: str, saturate: bool = False) -> Array:
     """The nearest codes, with ties to even. `saturate` turns what is too large, infinities too, into the largest."""
     if saturate:
         largest = float(ml_dtypes.finfo(FORMATS[format]).max)

@@ -1,12 +1,15 @@
 """Memory that a simulated kernel reads and writes, for all its threads at once. A stray access is a fault."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 Array = np.ndarray[Any, np.dtype[Any]]
+Mask = Array | bool
+Functions = dict[str, Callable[..., Any]]  # of arrays, by the names of instructions
+Shape = tuple[int, ...]
 _THREADS_AT_ONCE, _SHARED_BYTES_AT_ONCE = 1 << 15, 1 << 21
 
 
@@ -14,7 +17,7 @@ class KernelFaultError(Exception):
     """What would crash a kernel on a GPU, or what an interpreter does not know how to run."""
 
 
-def batches(grid: tuple[int, ...], block_size: int, shared_bytes: int) -> Iterator[Array]:
+def batches(grid: Shape, block_size: int, shared_bytes: int) -> Iterator[Array]:
     """The numbers of a grid's blocks, as many at a time as keep an interpreter's own memory small."""
     at_once = min(_THREADS_AT_ONCE // block_size, _SHARED_BYTES_AT_ONCE // max(shared_bytes, 1))
     for first in range(0, math.prod(grid), at_once):
@@ -32,10 +35,10 @@ class Memory:
     Only the ends of an access are checked, so allocations must lie further apart than the widest access.
     """
 
-    def __init__(self, data, live=None, base=0, name="device memory"):
+    def __init__(self, data: Array, live: Array | None = None, base: int = 0, name: str = "device memory") -> None:
         self.data, self.live, self.base, self.name = data, live, base, name
 
-    def load(self, addresses, size, active=True):
+    def load(self, addresses: Array, size: int, active: Mask = True) -> Array:
         """The `size` bytes at each address, along a new last axis. They are 0 where `active` is false."""
         offsets, chosen = self._offsets(addresses, size, active)
         if chosen is None:
@@ -45,13 +48,15 @@ class Memory:
             found[chosen] = windows(self.data, size)[offsets]
         return found
 
-    def store(self, addresses, data, active=True):
+    def store(self, addresses: Array, data: Array, active: Mask = True) -> None:
         """`data` is shaped as `load` returns it."""
         offsets, chosen = self._offsets(addresses, data.shape[-1], active)
         if offsets.size:
             windows(self.data, data.shape[-1])[offsets] = data if chosen is None else data[chosen]
 
-    def update(self, addresses, function, operands, active=True):
+    def update(
+        self, addresses: Array, function: Callable[..., Any], operands: list[Array], active: Mask = True
+    ) -> Array:
         """An atomic operation: each thread in turn stores `function(old, *its operands)`. Returns the old values."""
         dtype, old = operands[0].dtype, np.zeros_like(operands[0])
         for thread in map(tuple, np.argwhere(np.broadcast_to(active, addresses.shape))):
@@ -62,10 +67,7 @@ class Memory:
             old[thread] = found[0]
         return old
 
-    def check(self, addresses, size, active=True):
-        self._offsets(addresses, size, active)
-
-    def _offsets(self, addresses, size, active):
+    def _offsets(self, addresses: Array, size: int, active: Mask) -> tuple[Array, Array | None]:
         """Of the active threads, with the mask that chose them, or None if they are all active."""
         offsets = np.asarray(addresses).astype(np.int64) - self.base
         chosen = None if np.all(active) else np.broadcast_to(active, offsets.shape)
@@ -85,20 +87,22 @@ class PrivateMemories:
     `owners` says whose memory each address is in, and broadcasts against the addresses. Unwritten bytes read as NaNs.
     """
 
-    def __init__(self, count, size, name):
+    def __init__(self, count: int, size: int, name: str) -> None:
         self.size, self.name, self._all = size, name, Memory(np.full(count * size, 0xFF, np.uint8), name=name)
 
-    def load(self, owners, addresses, size, active=True):
+    def load(self, owners: Array, addresses: Array, size: int, active: Mask = True) -> Array:
         return self._all.load(self._placed(owners, addresses, size, active), size, active)
 
-    def store(self, owners, addresses, data, active=True):
+    def store(self, owners: Array, addresses: Array, data: Array, active: Mask = True) -> None:
         self._all.store(self._placed(owners, addresses, data.shape[-1], active), data, active)
 
-    def update(self, owners, addresses, function, operands, active=True):
+    def update(
+        self, owners: Array, addresses: Array, function: Callable[..., Any], operands: list[Array], active: Mask = True
+    ) -> Array:
         placed = self._placed(owners, addresses, operands[0].itemsize, active)
         return self._all.update(placed, function, operands, active)
 
-    def _placed(self, owners, addresses, size, active):
+    def _placed(self, owners: Array, addresses: Array, size: int, active: Mask) -> Array:
         addresses = np.asarray(addresses).astype(np.int64)
         stray = ((addresses < 0) | (addresses > self.size - size)) & active
         if stray.any():

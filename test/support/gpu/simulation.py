@@ -29,6 +29,8 @@ class Costs:
 class Machine(simulator.Machine):
     """With `torch_cuda`, PyTorch can keep tensors on the GPUs too."""
 
+    seconds = 900
+
     def __init__(self, *gpus, torch_cuda=False, **settings):
         super().__init__(*gpus, **settings)
         if torch_cuda:

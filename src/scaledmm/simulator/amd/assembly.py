@@ -2,7 +2,9 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from scaledmm.simulator.memory import KernelFaultError
 
@@ -16,7 +18,7 @@ _NAMED |= {f"{name}_{half}": (first + n, 1) for name, first in _PAIRS.items() fo
 _CACHE_HINTS = {"glc", "slc", "dlc", "sc0", "sc1", "nt", "th", "scope"}
 _TOKEN = re.compile(r"(,?)\s*((?:[^\s,\[(]|\[[^\]]*\]|\([^)]*\))+)")
 
-_SYNONYMS = {
+_SYNONYMS: dict[str, Any] = {
     r"_(e32|e64|sdwa|dpp)(?=_|$)": "",
     r"^v_dual_": "v_",
     r"^v_s_": "v_",
@@ -58,14 +60,14 @@ class Operand:
 
 
 @functools.cache
-def operand(text):
+def operand(text: str) -> Operand:
     if text in ("off", "null"):
         return Operand()
     if re.fullmatch(r"-?(0x[0-9a-f]+|\d+(\.\d+)?)", text):
         return Operand(value=float(text) if "." in text else int(text, 0))
     parts = re.fullmatch(r"(-|neg\()?(sext\()?(\|)?([^|()]+?)(\.[lh])?\|?\)?", text)
     negated, extended, absolute, core, half = parts.groups() if parts else [""] * 5
-    flags = {
+    flags: dict[str, Any] = {
         "high": half == ".h",
         "negated": bool(negated),
         "absolute": bool(absolute),
@@ -82,31 +84,31 @@ def operand(text):
 
 
 @functools.cache
-def _usual_name(mnemonic):
+def _usual_name(mnemonic: str) -> str:
     for pattern, replacement in _SYNONYMS.items():
         mnemonic = re.sub(pattern, replacement, mnemonic)
     return mnemonic
 
 
-def _modifier_value(text):
+def _modifier_value(text: str) -> Any:
     if text.startswith("["):
         return [int(item) for item in text[1:-1].split(",")]
     return int(text, 0) if re.match(r"-?\d", text) else text or True
 
 
 class Instruction:
-    def __init__(self, text, words=()):
+    def __init__(self, text: str, words: Sequence[int] = ()) -> None:
         self.text, self.words = text.strip(), words
         mnemonic, _, self._rest = self.text.partition(" ")
         self.name = "v_dual" if "::" in text else _usual_name(mnemonic)
-        self.unread_modifiers = set()  # a rule that leaves one unread does not know what the instruction does
+        self.unread_modifiers = set[str]()  # a rule that leaves one unread does not know what the instruction does
 
-    def __str__(self):
+    def __str__(self) -> str:
         return self.text
 
     @functools.cached_property
-    def _parsed(self):
-        operands, modifiers = [], {}
+    def _parsed(self) -> tuple[list[Operand], dict[str, Any]]:
+        operands, modifiers = list[Operand](), {}
         for comma, token in _TOKEN.findall(self._rest):
             if comma or not operands:
                 operands.append(operand(token))
@@ -117,19 +119,19 @@ class Instruction:
         return operands, modifiers
 
     @functools.cached_property
-    def operands(self):
+    def operands(self) -> list[Operand]:
         return self._parsed[0]
 
     @functools.cached_property
-    def has_modifiers(self):
+    def has_modifiers(self) -> bool:
         return bool(self._parsed[1])
 
-    def modifier(self, name, default=None):
+    def modifier(self, name: str, default: Any = None) -> Any:
         found = self._parsed[1].get(name, default)
         self.unread_modifiers.discard(name)
         return found
 
     @functools.cached_property
-    def halves(self):
+    def halves(self) -> list["Instruction"]:
         """The two instructions that RDNA issues as one."""
         return [Instruction(text) for text in self.text.split("::")]

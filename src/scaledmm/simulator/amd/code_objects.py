@@ -4,22 +4,25 @@ The formats are those of LLVM's "User Guide for AMDGPU Backend".
 """
 
 import functools
+import io
 import re
-import shutil
 import struct
-import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+import msgpack
 import numpy as np
-import yaml
+from elftools.elf.elffile import ELFFile
 
+from scaledmm import subprocesses
+from scaledmm.simulator import tools
 from scaledmm.simulator.amd.assembly import Instruction
-from scaledmm.simulator.memory import KernelFaultError
+from scaledmm.simulator.memory import Array, KernelFaultError
 
-LLVM_VERSION = 22
 _LINE = re.compile(r"^\t(.*?)// ([0-9A-F]+):((?: [0-9A-F]{8})+)", re.MULTILINE)
-_LOADED_SEGMENT = 1
 
 
 @dataclass(frozen=True)
@@ -40,65 +43,67 @@ class Kernel:
     descriptor: Descriptor
 
     @property
-    def arguments(self):
+    def arguments(self) -> list[dict[str, Any]]:
         return self.metadata.get(".args", [])
 
 
-def _llvm(tool, image, *flags):
-    program = shutil.which(f"llvm-{tool}-{LLVM_VERSION}")
-    assert program, f"running AMD code objects needs the package llvm-{LLVM_VERSION}"
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(image)
-        file.flush()
-        return subprocess.run([program, *flags, file.name], capture_output=True, text=True, check=True).stdout
-
-
 class CodeObject:
-    def __init__(self, image):
-        self._image, self._instructions = image, {}
-        text = _llvm("readelf", image, "--notes", "--dyn-syms")
-        metadata = yaml.load(text[text.index("---\n") : text.rindex("\n...")], yaml.CSafeLoader)
-        self.arch = re.search(r"gfx\w+", metadata["amdhsa.target"])[0]
+    def __init__(self, image: bytes) -> None:
+        elf: Any = ELFFile(io.BytesIO(image))
+        note = next(note for note in elf.get_section_by_name(".note").iter_notes() if note["n_name"] == "AMDGPU")
+        metadata = msgpack.unpackb(note["n_descdata"])
+        self.arch = re.findall(r"gfx\w+", metadata["amdhsa.target"])[0]
         self.rdna = len(self.arch) == len("gfx1100")
-        self.segments = _segments(image)
-        symbols = {name: int(at, 16) for at, name in re.findall(r"^ +\d+: (\w+) .* (\S+\.kd)$", text, re.MULTILINE)}
+        self.segments = _segments(elf)
+        self.instructions: dict[int, Instruction] = {}  # those that have run, by address
+        table = list((elf.get_section_by_name(".symtab") or elf.get_section_by_name(".dynsym")).iter_symbols())
+        symbols = {symbol.name: symbol["st_value"] for symbol in table}
+        self._functions = [
+            (symbol.name, symbol["st_value"], symbol["st_value"] + symbol["st_size"])
+            for symbol in table
+            if symbol["st_info"]["type"] == "STT_FUNC"
+        ]
         self.kernels = {
             kernel[".name"]: Kernel(self, kernel, self._descriptor(symbols[kernel[".symbol"]]))
             for kernel in metadata["amdhsa.kernels"]
         }
 
-    def _descriptor(self, address):
+    def _descriptor(self, address: int) -> Descriptor:
         lds, scratch, entry, first, second, properties, preload = struct.unpack_from(
-            "<II8xq24xIIHH", self.segments, address
+            "<II8xq24xIIHH", self.segments.data, address
         )
         return Descriptor(lds, scratch, address + entry, first, second, properties, preload & 127)
 
     @functools.cached_property
-    def assembly(self):
+    def assembly(self) -> str:
         # Without this feature, the disassembler drops which half of a register an RDNA 4 instruction uses.
-        return _llvm("objdump", self._image, "--disassemble", *["--mattr=+real-true16"] * self.rdna)
+        features, script = "+real-true16" * self.rdna, Path(__file__).with_name("disassembler.py")
+        with tempfile.NamedTemporaryFile() as file:
+            self.segments.tofile(file.name)
+            arguments = [tools.find("rocm-llvm-python"), self.arch, features, file.name]
+            arguments += [part for function in self._functions for part in function]
+            done = subprocesses.run([sys.executable, "-I", "-S", script, *map(str, arguments)])
+        return tools.output_of(done, "disassembling")
 
     @functools.cached_property
-    def _lines(self):
+    def _lines(self) -> dict[int, tuple[str, str]]:
         return {int(address, 16): (line, words) for line, address, words in _LINE.findall(self.assembly)}
 
-    def instruction_at(self, address):
-        if address not in self._instructions:
+    def instruction_at(self, address: int) -> Instruction:
+        if address not in self.instructions:
             if address not in self._lines:
                 raise KernelFaultError(f"no instruction starts at {address:#x}")
             line, words = self._lines[address]
-            self._instructions[address] = Instruction(line, [int(word, 16) for word in words.split()])
-        return self._instructions[address]
+            self.instructions[address] = Instruction(line, [int(word, 16) for word in words.split()])
+        return self.instructions[address]
 
 
-def _segments(image):
+def _segments(elf: Any) -> Array:
     """The bytes as they lie in memory, from address 0."""
-    table, count = struct.unpack_from("<32xQ16xH", image)
-    headers = [struct.unpack_from("<I4xQQ8xQQ8x", image, table + 56 * n) for n in range(count)]
-    loaded = [header[1:] for header in headers if header[0] == _LOADED_SEGMENT]
-    memory = np.zeros(max(address + size for _, address, _, size in loaded), np.uint8)
-    for offset, address, stored, _ in loaded:
-        memory[address : address + stored] = np.frombuffer(image, np.uint8, stored, offset)
+    loaded = list(elf.iter_segments("PT_LOAD"))
+    memory = np.zeros(max(segment["p_vaddr"] + segment["p_memsz"] for segment in loaded), np.uint8)
+    for segment in loaded:
+        memory[segment["p_vaddr"] :][: segment["p_filesz"]] = np.frombuffer(segment.data(), np.uint8)
     return memory
 
 

@@ -7,27 +7,29 @@ import numpy as np
 
 from scaledmm.simulator import formats
 from scaledmm.simulator.amd import numbers
+from scaledmm.simulator.amd.assembly import Instruction
 from scaledmm.simulator.amd.operations import define
 from scaledmm.simulator.amd.rules import rule
-from scaledmm.simulator.amd.waves import TYPES, unsigned
+from scaledmm.simulator.amd.waves import TYPES, Waves, unsigned
+from scaledmm.simulator.memory import Array
 
 
-def narrow_format(waves, name):
+def narrow_format(waves: Waves, name: str) -> str:
     """What an instruction means by fp8, bf8 or fp4. On gfx942 they are the fnuz types."""
     suffix = "fnuz" if waves.arch == "gfx942" else ""
     return {"fp8": f"e4m3{suffix}", "bf8": f"e5m2{suffix}", "fp4": "e2m1"}.get(name, name)
 
 
-def _pack_as(type, low, high):
+def _pack_as(type: str, low: Array, high: Array) -> Array:
     return numbers.pack(low.astype(TYPES[type]), high.astype(TYPES[type]))
 
 
-def _half_toward_zero(a):
+def _half_toward_zero(a: Array) -> Array:
     nearest = a.astype(np.float16)
     return (unsigned(nearest) - (np.abs(nearest) > np.abs(a))).view(np.float16)
 
 
-def _dot(format, a, b, total):
+def _dot(format: str, a: Array, b: Array, total: Array) -> Array:
     products = formats.unpack(a[..., None], format) * formats.unpack(b[..., None], format)
     return products.sum(-1) + numbers.wide(total)
 
@@ -56,7 +58,7 @@ SUBWORDS = {"DWORD": None, "WORD_0": (0, 16), "WORD_1": (16, 16), **{f"BYTE_{n}"
 
 
 @rule(r"v_cvt_(pk_)?f32_(fp8|bf8)")
-def widen_8_bits(waves, instruction, pair, name):
+def widen_8_bits(waves: Waves, instruction: Instruction, pair: str | None, name: str) -> None:
     destination, source = instruction.operands
     field = SUBWORDS[instruction.modifier("src0_sel", "DWORD")]
     if pair:
@@ -67,7 +69,7 @@ def widen_8_bits(waves, instruction, pair, name):
 
 
 @rule(r"v_cvt_pk_(fp8|bf8)_f32")
-def narrow_to_8_bits(waves, instruction, name):
+def narrow_to_8_bits(waves: Waves, instruction: Instruction, name: str) -> None:
     destination, *sources = instruction.operands
     codes = [formats.encode(waves.read(source, "f32"), narrow_format(waves, name)) for source in sources]
     high = instruction.modifier("op_sel", [0])[-1] or destination.high
@@ -75,11 +77,11 @@ def narrow_to_8_bits(waves, instruction, name):
 
 
 @rule(r"v_cvt_scalef32_pk_(f32|f16|bf16)_(fp8|bf8|fp4)")
-def widen_and_scale(waves, instruction, type, name):
+def widen_and_scale(waves: Waves, instruction: Instruction, type: str, name: str) -> None:
     """Only the exponent of the scale counts."""
     destination, source, scale = instruction.operands
     format, select = narrow_format(waves, name), instruction.modifier("op_sel", [0, 0])
     size, pair = formats.bits(format), select[0] + 2 * select[1]
-    codes = waves.read(source, "b32")[..., None] >> np.uint32([2 * size * pair, 2 * size * pair + size])
+    codes = waves.read(source, "b32")[..., None] >> np.array([2 * size * pair, 2 * size * pair + size], "u4")
     factor = formats.decode(waves.read(scale, "b32") >> 23, "e8m0")[..., None]
     waves.write_bytes(destination, (formats.decode(codes, format) * factor).astype(TYPES[type]))

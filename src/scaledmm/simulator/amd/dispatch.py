@@ -2,15 +2,18 @@
 
 import math
 import struct
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from scaledmm.simulator.amd import code_objects, counters
 from scaledmm.simulator.amd.assembly import TTMP
+from scaledmm.simulator.amd.code_objects import Kernel
 from scaledmm.simulator.amd.rules import execute
 from scaledmm.simulator.amd.transfers import SCRATCH_DESCRIPTOR, AddressSpace
 from scaledmm.simulator.amd.waves import Waves
-from scaledmm.simulator.memory import KernelFaultError, Memory, batches
+from scaledmm.simulator.memory import Array, KernelFaultError, Memory, Shape, batches
 
 LDS_BYTES = {"gfx950": 160 << 10}  # for one workgroup, where it is not 64 KiB
 _CODE, _ARGUMENTS, _PACKET = 1 << 44, 2 << 44, 3 << 44  # addresses that no allocation has
@@ -18,7 +21,9 @@ _COMPATIBILITY_PROLOGUE = 256  # bytes that load the arguments where the hardwar
 _IEEE_FLOATS = 0xF0  # round to nearest, and keep subnormals
 
 
-def launch(image, name, grid, block, dynamic_lds_bytes, values, memory):
+def launch(
+    image: bytes, name: str, grid: Shape, block: Shape, dynamic_lds_bytes: int, values: list[int], memory: Memory
+) -> None:
     """Runs the kernel `name` of a code object. `values` has an integer for each argument, and `grid` counts groups."""
     kernel = code_objects.load(image).kernels[name]
     lds_bytes = kernel.descriptor.lds_bytes + dynamic_lds_bytes
@@ -35,7 +40,7 @@ def launch(image, name, grid, block, dynamic_lds_bytes, values, memory):
             _run(waves, kernel)
 
 
-def _check(kernel, block, lds_bytes):
+def _check(kernel: Kernel, block: Shape, lds_bytes: int) -> None:
     metadata, name = kernel.metadata, kernel.metadata[".name"]
     required = metadata.get(".reqd_workgroup_size", list(block))
     if list(block) != required or math.prod(block) > metadata[".max_flat_workgroup_size"]:
@@ -46,7 +51,7 @@ def _check(kernel, block, lds_bytes):
         raise KernelFaultError(f"{name} asks for a floating-point mode that is not modelled")
 
 
-def _arguments(kernel, grid, block, values):
+def _arguments(kernel: Kernel, grid: Shape, block: Shape, values: list[int]) -> Array:
     hidden = {f"hidden_block_count_{axis}": count for axis, count in zip("xyz", grid, strict=True)}
     hidden |= {f"hidden_group_size_{axis}": size for axis, size in zip("xyz", block, strict=True)}
     explicit = [argument for argument in kernel.arguments if not argument[".value_kind"].startswith("hidden")]
@@ -61,14 +66,14 @@ def _arguments(kernel, grid, block, values):
     return np.frombuffer(segment, np.uint8)
 
 
-def _start(waves, kernel, arguments, group_ids, block):
+def _start(waves: Waves, kernel: Kernel, arguments: Array, group_ids: Sequence[Array], block: Shape) -> None:
     """As "Initial Kernel Execution State" in LLVM's guide lays down."""
     descriptor, threads = kernel.descriptor, math.prod(block)
     unused, packet, pointer = (0, 0), (0, _PACKET >> 32), (0, _ARGUMENTS >> 32)
     offered = SCRATCH_DESCRIPTOR, packet, unused, pointer, unused, unused, (descriptor.scratch_bytes,)
-    user = [word for bit, words in enumerate(offered) if descriptor.properties >> bit & 1 for word in words]
+    user: list[Any] = [word for bit, words in enumerate(offered) if descriptor.properties >> bit & 1 for word in words]
     user += list(arguments.view(np.uint32)[: descriptor.preloaded_words])
-    system = [ids for axis, ids in enumerate(group_ids) if descriptor.resources_2 >> 7 + axis & 1]
+    system: list[Any] = [ids for axis, ids in enumerate(group_ids) if descriptor.resources_2 >> 7 + axis & 1]
     system += [0] * (descriptor.resources_2 & 1)  # the wave's offset in scratch memory
     registers = dict(enumerate(user))
     wave_in_group = waves.wave % math.ceil(threads / waves.width)
@@ -88,7 +93,7 @@ def _start(waves, kernel, arguments, group_ids, block):
     waves.jump(_CODE + descriptor.entry + _COMPATIBILITY_PROLOGUE * bool(descriptor.preloaded_words))
 
 
-def _run(waves, kernel):
+def _run(waves: Waves, kernel: Kernel) -> None:
     while not waves.ended.all():
         if (waves.waiting | waves.ended).all():
             _pass_barrier(waves, kernel)
@@ -108,7 +113,7 @@ def _run(waves, kernel):
                 waves.jump(address)
 
 
-def choose(waves, ready):
+def choose(waves: Waves, ready: Array) -> tuple[int, int]:
     """The waves that are furthest behind run first, so that waves which a branch has parted meet again.
 
     Returns their address, and that of the next waves.
@@ -118,7 +123,7 @@ def choose(waves, ready):
     return address, int(waves.pc[ready & ~waves.running].min(initial=2**62))
 
 
-def _pass_barrier(waves, kernel):
+def _pass_barrier(waves: Waves, kernel: Kernel) -> None:
     """Waves that have ended are not waited for."""
     waves.barrier.open((~waves.ended).reshape(waves.order.blocks, -1).sum(1))
     leaving = waves.barrier.leave(waves.waiting[:, 0])

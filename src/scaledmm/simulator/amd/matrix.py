@@ -17,9 +17,11 @@ import numpy as np
 
 from scaledmm.simulator import formats
 from scaledmm.simulator.amd import numbers
+from scaledmm.simulator.amd.assembly import Instruction, Operand
 from scaledmm.simulator.amd.conversions import narrow_format
 from scaledmm.simulator.amd.rules import rule
-from scaledmm.simulator.memory import KernelFaultError
+from scaledmm.simulator.amd.waves import Waves
+from scaledmm.simulator.memory import Array, KernelFaultError
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,12 @@ class Layout:
     source: str
 
 
-def _runs(length):
+def _runs(length: int) -> Callable[..., Array]:
     """The groups take turns, each with a run of this length."""
     return lambda group, place, groups, places: (place // length * groups + group) * length + place % length
 
 
-def _one_run(group, place, groups, places):
+def _one_run(group: Array, place: Array, groups: int, places: int) -> Array:
     return group * places + place
 
 
@@ -52,12 +54,12 @@ _F8F6F4 = {0: "fp8", 1: "bf8", 4: "fp4"}
 _SMALLEST_NORMAL = {"f16": 2.0**-14, "bf16": 2.0**-126}
 
 
-def _indices(waves, layout, size, places):
+def _indices(waves: Waves, layout: str, size: int, places: int) -> tuple[Array, Array]:
     lane = waves.lane[:, None]
     return lane % size, LAYOUTS[layout].index(lane // size, np.arange(places), waves.width // size, places)
 
 
-def _matrix(waves, values, layout, size, depth):
+def _matrix(waves: Waves, values: Array, layout: str, size: int, depth: int) -> Array:
     """[waves, size, depth], from each lane's values."""
     rows, steps = _indices(waves, layout, size, values.shape[-1])
     matrix = np.full((waves.shape[0], size, depth), np.nan)
@@ -65,20 +67,20 @@ def _matrix(waves, values, layout, size, depth):
     return matrix
 
 
-def _values(waves, operand, name):
+def _values(waves: Waves, operand: Operand, name: str) -> Array:
     return formats.unpack(waves.read_bytes(operand), narrow_format(waves, name))
 
 
-def _accumulate(waves, instruction, a, b, layout):
+def _accumulate(waves: Waves, instruction: Instruction, sides: list[Array], layout: str) -> None:
     """Rounds once, which no unit betters. It writes every lane, active or not."""
-    destination, _, _, addend, *_ = instruction.operands
+    (a, b), (destination, _, _, addend, *_) = sides, instruction.operands
     columns, rows = _indices(waves, layout, a.shape[1], destination.count)
     start = waves.read_bytes(addend).view(np.float32) if addend.file == "v" else waves.read(addend, "f32")[..., None]
     waves.write_bytes(destination, ((a @ b.swapaxes(1, 2))[:, rows, columns] + start).astype(np.float32), waves.running)
 
 
 @rule(r"v_mfma_f32_(16|32)x\1x(\d+)_?(f32|f16|bf16|[bf][fp]8)(?:_1k|_([bf][fp]8))?")
-def mfma(waves, instruction, size, depth, a_name, b_name):
+def mfma(waves: Waves, instruction: Instruction, size: str, depth: str, a_name: str, b_name: str | None) -> None:
     sides = []
     for operand, name in zip(instruction.operands[1:3], (a_name, b_name or a_name), strict=True):
         values = _values(waves, operand, name)
@@ -87,11 +89,11 @@ def mfma(waves, instruction, size, depth, a_name, b_name):
         if waves.arch == "gfx90a":  # as PyTorch's "Numerical accuracy" says of the MI200
             values = numbers.flushed(values, _SMALLEST_NORMAL.get(name, 0))
         sides.append(_matrix(waves, values, "mfma input", int(size), int(depth)))
-    _accumulate(waves, instruction, *sides, "mfma result")
+    _accumulate(waves, instruction, sides, "mfma result")
 
 
 @rule(r"v_mfma_(?:scale_)?f32_(16|32)x\1x(\d+)_f8f6f4")
-def block_scaled_mfma(waves, instruction, size, depth):
+def block_scaled_mfma(waves: Waves, instruction: Instruction, size: str, depth: str) -> None:
     _, a, b, _, *scales = instruction.operands
     size, depth, sides = int(size), int(depth), []
     for n, (operand, selector) in enumerate(((a, "cbsz"), (b, "blgp"))):
@@ -103,11 +105,11 @@ def block_scaled_mfma(waves, instruction, size, depth):
             factors = formats.decode(waves.read(scales[n], "b32") >> 8 * byte, "e8m0")[..., None]
             matrix *= _matrix(waves, factors, "mfma scale", size, depth // 32).repeat(32, -1)
         sides.append(matrix)
-    _accumulate(waves, instruction, *sides, "mfma result")
+    _accumulate(waves, instruction, sides, "mfma result")
 
 
 @rule(r"v_wmma_f32_16x16x16_(f16|bf16|[bf][fp]8)(?:_([bf][fp]8))?")
-def wmma(waves, instruction, a_name, b_name):
+def wmma(waves: Waves, instruction: Instruction, a_name: str, b_name: str | None) -> None:
     generation, sides = waves.arch[:5], []
     for operand, name in zip(instruction.operands[1:3], (a_name, b_name or a_name), strict=True):
         data = waves.read_bytes(operand)[waves.running[:, 0]]
@@ -115,4 +117,4 @@ def wmma(waves, instruction, a_name, b_name):
             raise KernelFaultError("both halves of a wave must hold the same operands")
         layout = "gfx11 input" if generation == "gfx11" else f"gfx12 {8 if b_name else 16}-bit input"
         sides.append(_matrix(waves, _values(waves, operand, name), layout, 16, 16))
-    _accumulate(waves, instruction, *sides, f"{generation} result")
+    _accumulate(waves, instruction, sides, f"{generation} result")

@@ -3,11 +3,13 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from scaledmm.simulator.amd import numbers
 from scaledmm.simulator.amd.numbers import bit_field, flushed, maximum, minimum, shift_left, shift_right, wide
+from scaledmm.simulator.memory import Array
 
 
 @dataclass(frozen=True)
@@ -18,27 +20,27 @@ class Operation:
     accumulates: bool = False  # whether the destination is also the last source
 
 
-OPERATIONS = {}
+OPERATIONS: dict[str, Operation] = {}
 
 
-def define(name, result, sources, function, accumulates=False):
+def define(name: str, result: str, sources: str, function: Callable[..., Any], accumulates: bool = False) -> None:
     OPERATIONS[name] = Operation(result, tuple(sources.split()), function, accumulates)
 
 
-def _family(types, **functions):
+def _family(types: str, **functions: Callable[..., Any]) -> None:
     """Instructions whose operands and result all have the type that ends their name."""
     for type in types.split():
         for name, function in functions.items():
             define(f"{name}_{type}", type, type, function, accumulates=name in ("mac", "fmac"))
 
 
-def _same(a):
+def _same(a: Array) -> Array:
     return a
 
 
-def _permute_bytes(high, low, selectors):
+def _permute_bytes(high: Array, low: Array, selectors: Array) -> Array:
     """Selectors 0 to 7 are bytes, 8 to 11 the signs of the odd bytes, 12 is 0x00, and any higher one 0xFF."""
-    both, result = numbers.pack(low, high), 0
+    both, result = numbers.pack(low, high), np.zeros((), np.uint64)
     for shift in (0, 8, 16, 24):
         selector = (selectors >> shift & 255).astype(np.uint64)
         byte = np.where(selector < 8, both >> 8 * (selector & 7) & 255, (both >> 16 * (selector & 3) + 15 & 1) * 255)
@@ -46,25 +48,25 @@ def _permute_bytes(high, low, selectors):
     return result
 
 
-def _median(a, b, c):
+def _median(a: Array, b: Array, c: Array) -> Array:
     middle = maximum(minimum(a, b), minimum(maximum(a, b), c))
     return np.where((a != a) | (b != b) | (c != c), minimum(minimum(a, b), c), middle)
 
 
-def _transcendental(function):
+def _transcendental(function: Callable[..., Any]) -> Callable[[Array], Array]:
     """Correctly rounded, where the hardware may be one unit off. In float32 it flushes subnormals, as that does."""
 
-    def compute(a):
+    def compute(a: Array) -> Array:
         return flushed(function(flushed(wide(a)))) if a.itemsize == 4 else function(wide(a))
 
     return compute
 
 
-def _unfused_multiply_add(a, b, c):
+def _unfused_multiply_add(a: Array, b: Array, c: Array) -> Array:
     return flushed(flushed(flushed(a) * flushed(b)) + flushed(c))
 
 
-def _low_24(a):
+def _low_24(a: Array) -> Array:
     return wide(a << 8 >> 8)
 
 

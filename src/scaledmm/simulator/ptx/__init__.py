@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from scaledmm.simulator.memory import KernelFaultError, batches
+from scaledmm.simulator.memory import KernelFaultError, Memory, Shape, batches
 from scaledmm.simulator.ptx import (  # noqa: F401 (they register rules)
     floats,
     integers,
@@ -26,7 +26,9 @@ from scaledmm.simulator.ptx.schedule import Schedule
 from scaledmm.simulator.ptx.threads import Threads
 
 
-def launch(image, name, grid, block, shared_bytes, values, memory):
+def launch(
+    image: bytes, name: str, grid: Shape, block: Shape, shared_bytes: int, values: list[int], memory: Memory
+) -> None:
     kernel = source.parse(image.decode(), name)
     if math.prod(block) != kernel.threads:
         raise KernelFaultError(f"{name} is launched with a block of {block}, for {kernel.threads} threads")

@@ -1,10 +1,14 @@
 """The matrix instructions of warps and of warpgroups. Products are summed in float64, and rounded once."""
 
+from typing import Any
+
 import numpy as np
 
 from scaledmm.simulator import formats
-from scaledmm.simulator.memory import KernelFaultError
+from scaledmm.simulator.memory import Array, KernelFaultError, Mask
 from scaledmm.simulator.ptx.rules import SHARED, WARP, WARPGROUP, flag, rule
+from scaledmm.simulator.ptx.source import Registers
+from scaledmm.simulator.ptx.threads import Threads
 from scaledmm.simulator.races.order import Queue, RaceError
 
 _ELEMENTS = r"(?P<a_type>f16|bf16|e4m3|e5m2|e2m1)\.(?P<b_type>f16|bf16|e4m3|e5m2|e2m1)"
@@ -12,7 +16,7 @@ _WGMMA = Queue("wgmma.wait_group", async_proxy=True)
 K_BYTES = 32  # of each row, in every instruction here
 
 
-def whole_groups(threads, size):
+def whole_groups(threads: Threads, size: int) -> Array:
     """Which warps or warpgroups are active. None may be so in part."""
     active = threads.active.reshape(-1, size)
     if (active.any(1) != active.all(1)).any():
@@ -20,7 +24,7 @@ def whole_groups(threads, size):
     return active[:, 0]
 
 
-def _fragments(threads, registers, type):
+def _fragments(threads: Threads, registers: list[str], type: str) -> list[Array]:
     """[warp, 8 rows, values] for each register. Lane 4g + t holds the t-th run of values of row g.
 
     "Matrix Fragments for mma.m16n8k16", k32 and k64; `ALayout` and `BLayout` in cute/atom/mma_traits_sm80.hpp and
@@ -29,12 +33,12 @@ def _fragments(threads, registers, type):
     return [formats.unpack(threads.read(register, "b32").reshape(-1, 8, 4), type) for register in registers]
 
 
-def _a_from_registers(threads, registers, type):
+def _a_from_registers(threads: Threads, registers: list[str], type: str) -> Array:
     top_left, bottom_left, top_right, bottom_right = _fragments(threads, registers, type)
     return np.block([[top_left, top_right], [bottom_left, bottom_right]])
 
 
-def _accumulate(threads, results, product, addends, keep=True):
+def _accumulate(threads: Threads, results: list[str], product: Array, addends: list[str], keep: Mask = True) -> None:
     """`product` is [warp, 16, N]. For each 8 columns, lane 4g + t has columns 2t and 2t + 1 of rows g and g + 8.
 
     `SM80_16x8_Row` in cute/atom/mma_traits_sm80.hpp, and `CLayout_64xN` in mma_traits_sm90_gmma.hpp.
@@ -44,7 +48,7 @@ def _accumulate(threads, results, product, addends, keep=True):
     threads.write_words(results, totals.astype("f4").view("u4"))
 
 
-def _check_depth(k, *types):
+def _check_depth(k: str, *types: str) -> None:
     if any(int(k) * formats.bits(type) != 8 * K_BYTES for type in types):
         raise KernelFaultError("the interpreter does not know this shape")
 
@@ -55,7 +59,19 @@ def _check_depth(k, *types):
     rf"\.scale_vec::(?P<blocks>[124])X\.f32\.{_ELEMENTS}\.f32\.u(?P<scale_type>e8m0|e4m3)",
     WARP,
 )
-def _warp_multiply(threads, d, a, b, c, *scales, k, a_type, b_type, blocks=None, scale_type=None):
+def _warp_multiply(
+    threads: Threads,
+    d: list[str],
+    a: list[str],
+    b: list[str],
+    c: list[str],
+    *scales: Any,
+    k: str,
+    a_type: str,
+    b_type: str,
+    blocks: str = "",
+    scale_type: str = "",
+) -> None:
     whole_groups(threads, WARP)
     _check_depth(k, a_type, b_type)
     a, b = _a_from_registers(threads, a, a_type), np.block(_fragments(threads, b, b_type))
@@ -71,22 +87,22 @@ def _warp_multiply(threads, d, a, b, c, *scales, k, a_type, b_type, blocks=None,
     _accumulate(threads, d, multiply(a, b), c)
 
 
-def _scale_bytes(threads, register, lanes, first, count):
+def _scale_bytes(threads: Threads, register: str, lanes: Array, first: int, count: int) -> Array:
     return threads.words(register).view("u1").reshape(-1, WARP, 4)[:, lanes, first : first + count]
 
 
-def scaled(elements, codes, type):
+def scaled(elements: Array, codes: Array, type: str) -> Array:
     """A scale of type ue4m3 has no sign bit."""
     scales = formats.decode(codes & 0x7F if type == "e4m3" else codes, type)
     return elements * scales.repeat(elements.shape[-1] // scales.shape[-1], -1)
 
 
-def multiply(a, b):
+def multiply(a: Array, b: Array) -> Array:
     """A times B transposed. BLAS is not held to keep NaNs."""
     return np.einsum("...mk,...nk->...mn", a, b)
 
 
-def tile(threads, chosen, descriptor, rows, type, transposed=False):
+def tile(threads: Threads, chosen: Array, descriptor: str, rows: int, type: str, transposed: object = False) -> Array:
     """[thread, rows, K] from shared memory, by the matrix descriptor that each `chosen` thread has.
 
     "Matrix Descriptor Format" and "Strides"; `GmmaDescriptor` in cute/arch/mma_sm90_desc.hpp, and the canonical
@@ -105,25 +121,38 @@ def tile(threads, chosen, descriptor, rows, type, transposed=False):
         size, byte = 16, np.array([0, 16])
         at = start + row // 8 * stride + row % 8 * width + byte // width * leading + byte % width
     at ^= (at >> 7 & width // 16 - 1) << 4
-    data = threads.read_shared(np.asarray(chosen)[:, None, None], at, size)
+    data = threads.read_shared(chosen[:, None, None], at, size)
     return formats.unpack(data.reshape(len(chosen), rows, K_BYTES), type)
 
 
 class _Fences:
     """`wgmma.fence` must come between a warpgroup's own use of registers and the next `wgmma` that takes them."""
 
-    def __init__(self, threads):
+    def __init__(self, threads: Threads) -> None:
         self.passed = np.zeros(threads.order.count, bool)  # since the last wait
-        self.results = {}  # what `wgmma` has left in each register
+        self.results: dict[str, Array] = {}  # what `wgmma` has left in each register
 
-    def check(self, threads, registers):
+    def check(self, threads: Threads, registers: list[str]) -> None:
         unfenced = (threads.active_warps & ~self.passed).any()
         if unfenced and any(threads.registers.get(name) is not self.results.get(name, False) for name in registers):
             raise RaceError("a race on its registers, for want of wgmma.fence")
 
 
 @rule(rf"wgmma\.mma_async\.sync\.aligned\.m64n(?P<n>\d+)k(?P<k>\d+)\.f32\.{_ELEMENTS}", WARPGROUP, _WGMMA)
-def _warpgroup_multiply(threads, d, a, b, keep, a_sign, b_sign, *transposes, n, k, a_type, b_type):
+def _warpgroup_multiply(
+    threads: Threads,
+    d: list[str],
+    a: Registers,
+    b: str,
+    keep: str,
+    a_sign: str,
+    b_sign: str,
+    *transposes: str,
+    n: str,
+    k: str,
+    a_type: str,
+    b_type: str,
+) -> None:
     """Each of the four warps has 16 rows of A and of the result, laid out as for `mma`."""
     groups, n = whole_groups(threads, WARPGROUP), int(n)
     _check_depth(k, a_type, b_type)
@@ -143,17 +172,17 @@ def _warpgroup_multiply(threads, d, a, b, keep, a_sign, b_sign, *transposes, n, 
 
 
 @rule(r"wgmma\.fence\.sync\.aligned", WARPGROUP)
-def _warpgroup_fence(threads):
+def _warpgroup_fence(threads: Threads) -> None:
     threads.state(_Fences).passed |= threads.active_warps
 
 
 @rule(r"wgmma\.commit_group\.sync\.aligned", WARPGROUP)
-def _warpgroup_commit(threads):
+def _warpgroup_commit(threads: Threads) -> None:
     threads.order.commit(_WGMMA, threads.active_warps)
 
 
 @rule(r"wgmma\.wait_group\.sync\.aligned", WARPGROUP)
-def _warpgroup_wait(threads, left):
+def _warpgroup_wait(threads: Threads, left: str) -> None:
     """A `wgmma` reads shared memory in the name of its first warp, and all four learn that it is complete."""
     threads.order.wait(_WGMMA, threads.active_warps, int(left, 0))
     threads.order.share(_WGMMA, threads.active_warps, threads.order.rank // 4 * 4)
@@ -161,7 +190,7 @@ def _warpgroup_wait(threads, left):
 
 
 @rule(rf"(?P<name>ld|st)matrix\.sync\.aligned\.m8n8\.x[124]{flag('trans')}\.{SHARED}\.b16", WARP)
-def _move_matrices(threads, *operands, name, trans):
+def _move_matrices(threads: Threads, *operands: Any, name: str, trans: str | None) -> None:
     """Lanes 8i to 8i + 7 give the rows' addresses of matrix i, which register i holds as a fragment of `mma`.
 
     "Warp-level matrix load instruction: ldmatrix"; cute/atom/copy_traits_sm75.hpp and copy_traits_sm90.hpp.
@@ -170,7 +199,7 @@ def _move_matrices(threads, *operands, name, trans):
     registers, address = operands if name == "ld" else operands[::-1]
     addresses, giving = threads.address(address, "shared"), threads.active & (threads.lane < 8 * len(registers))
 
-    def turned(matrices):
+    def turned(matrices: Array) -> Array:
         return matrices.swapaxes(2, 3) if trans else matrices
 
     if name == "ld":

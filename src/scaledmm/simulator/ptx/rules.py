@@ -2,10 +2,11 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
-from scaledmm.simulator.memory import KernelFaultError
+from scaledmm.simulator.memory import Array, KernelFaultError
 from scaledmm.simulator.races.order import AT_ONCE, Queue
 
 # Who must reach an instruction before any of them executes it.
@@ -29,27 +30,30 @@ class Rule:
         return self.waits, self.together
 
 
-_RULES = []
+_RULES: list[Rule] = []
+_Function = TypeVar("_Function", bound=Callable[..., Array | None])
 
 
-def rule(pattern, together=THREAD, queue=AT_ONCE, waits=False):
-    def add(execute):
+def rule(
+    pattern: str, together: int = THREAD, queue: Queue = AT_ONCE, waits: bool = False
+) -> Callable[[_Function], _Function]:
+    def add(execute: _Function) -> _Function:
         _RULES.append(Rule(pattern, execute, together, queue, waits))
         return execute
 
     return add
 
 
-def one_of(name, choices):
+def one_of(name: str, choices: Iterable[str]) -> str:
     return f"(?P<{name}>{'|'.join(choices)})"
 
 
-def flag(name):
+def flag(name: str) -> str:
     return rf"(?P<{name}>\.{name})?"
 
 
 @functools.cache
-def find(opcode):
+def find(opcode: str) -> Rule:
     """The rule, with the opcode's parts bound to it. An unknown instruction faults only if a thread executes it."""
     for each in _RULES:
         if found := re.fullmatch(each.pattern, opcode):
@@ -57,5 +61,5 @@ def find(opcode):
     return Rule(opcode, _unknown)
 
 
-def _unknown(*_):
+def _unknown(*_: object) -> None:
     raise KernelFaultError("the interpreter does not know this instruction")

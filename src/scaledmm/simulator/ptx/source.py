@@ -4,13 +4,18 @@ import functools
 import math
 import re
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from scaledmm.simulator.memory import KernelFaultError
 
 _TOKEN = re.compile(r"\s*(?:(?P<brace>[{}])|(?P<label>[$\w]+):(?!:)|(?P<statement>[^;]+);)")
 _VARIABLE = re.compile(
     r"(?P<extern>\.extern )?\.(?P<space>shared|local|global|const) \.align (?P<alignment>\d+) \.[bus](?P<bits>\d+)\s+"
     r"(?P<name>[$\w]+)(?:\[(?P<count>\d*)\])?(?: = {?(?P<values>[^};]*)}?)?;"
 )
+
+
+Registers = str | list[str]  # one, or a vector
 
 
 class Address(NamedTuple):
@@ -24,11 +29,11 @@ class Statement:
     opcode: str
     operands: list  # each a name, a number's text, an Address, or a list of names
 
-    def __str__(self):
+    def __str__(self) -> str:
         return f"{self.opcode} {', '.join(map(_shown, self.operands))}".strip()
 
 
-def _shown(operand):
+def _shown(operand: object) -> str:
     if isinstance(operand, Address):
         return f"[{operand.base}+{operand.offset}]" if operand.offset else f"[{operand.base}]"
     if isinstance(operand, list):
@@ -50,10 +55,10 @@ class Kernel:
 
 
 @functools.lru_cache(256)
-def parse(module, name):
+def parse(module: str, name: str) -> Kernel:
     module = _without_comments(module)
-    header, body = re.search(rf"\.entry {re.escape(name)}\((.*?)\n{{(.*)", module, re.DOTALL).groups()
-    threads = math.prod(map(int, re.search(r"\.(?:max|req)ntid ([\d, ]+)", header)[1].split(",")))
+    header, body = _found(re.search(rf"\.entry {re.escape(name)}\((.*?)\n{{(.*)", module, re.DOTALL)).groups()
+    threads = math.prod(int(size) for size in _found(re.search(r"\.(?:max|req)ntid ([\d, ]+)", header))[1].split(","))
     kernel = Kernel(name, re.findall(r"[$\w]+_param_\d+", header), threads)
     body = body[: _read_body(kernel, body)]
     outer = re.split(r"\.entry |\.func ", module, maxsplit=1)[0]
@@ -64,16 +69,22 @@ def parse(module, name):
     return kernel
 
 
+def _found(match: re.Match[str] | None) -> re.Match[str]:
+    if match is None:
+        raise KernelFaultError("the interpreter cannot read this PTX")
+    return match
+
+
 @functools.lru_cache(32)
-def _without_comments(module):
+def _without_comments(module: str) -> str:
     return re.sub(r"//.*|^\s*\.(loc|file)\s.*", "", module, flags=re.MULTILINE)
 
 
-def _read_body(kernel, body):
+def _read_body(kernel: Kernel, body: str) -> int:
     """Returns its length. Names that inline assembly declares inside braces get the scope's number."""
-    scopes, position, used_bytes = [{}], 0, None
+    scopes, position, used_bytes = [dict[str, str]()], 0, None
     while scopes:
-        token = _TOKEN.match(body, position)
+        token = _found(_TOKEN.match(body, position))
         position, text = token.end(), token["statement"]
         suffix = scopes[-1].get("{", "")
         if token["brace"] == "{":
@@ -86,7 +97,7 @@ def _read_body(kernel, body):
         elif text.startswith(".branchtargets"):
             kernel.tables[next(reversed(kernel.labels))] = re.findall(r"[$\w]+", text)[1:]
         elif text.startswith(".reg"):
-            type, names = re.fullmatch(r"\.reg\s*\.(\w+)\s+(.*)", text, re.DOTALL).groups()
+            type, names = _found(re.fullmatch(r"\.reg\s*\.(\w+)\s+(.*)", text, re.DOTALL)).groups()
             for name, count in re.findall(r"([%$\w]+)(?:<(\d+)>)?", names):
                 for each in [f"{name}{index}" for index in range(int(count))] if count else [name]:
                     kernel.register_types[each + suffix] = type
@@ -101,9 +112,9 @@ def _read_body(kernel, body):
     return position
 
 
-def _used_words(load, mask):
+def _used_words(load: Statement, mask: int) -> list[Statement]:
     """LLVM may widen a load to its alignment, past the end of a buffer. It then says which bytes it means."""
-    parts = re.fullmatch(r"(ld\S*?)(?:\.v\d)?(\.[a-z](\d+))", load.opcode)
+    parts = _found(re.fullmatch(r"(ld\S*?)(?:\.v\d)?(\.[a-z](\d+))", load.opcode))
     (results, (base, offset)), size = load.operands, int(parts[3]) // 8
     return [
         Statement(load.guard, parts[1] + parts[2], [result, Address(base, offset + index * size)])
@@ -112,21 +123,21 @@ def _used_words(load, mask):
     ]
 
 
-def _statement(text, renamed):
-    guard, opcode, rest = re.fullmatch(r"(?:@(\S+)\s+)?([\w.:]+)\s*(.*)", text, re.DOTALL).groups()
+def _statement(text: str, renamed: dict[str, str]) -> Statement:
+    guard, opcode, rest = _found(re.fullmatch(r"(?:@(\S+)\s+)?([\w.:]+)\s*(.*)", text, re.DOTALL)).groups()
     if renamed:
         guard, rest = (x and re.sub(r"[%$\w]+", lambda name: renamed.get(name[0], name[0]), x) for x in (guard, rest))
     return Statement(guard, opcode, list(map(_operand, re.findall(r"{[^}]*}|\[[^]]*\]|[^,\s]+", rest))))
 
 
-def _operand(text):
+def _operand(text: str) -> Any:
     if text.startswith("["):
         base, _, offset = text.strip("[]").partition("+")
         return Address(base.strip(), int(offset or "0", 0))
     return re.findall(r"[^{},\s]+", text) if text.startswith("{") else text
 
 
-def _place(kernel, variable):
+def _place(kernel: Kernel, variable: re.Match[str]) -> None:
     space = "const" if variable["space"] == "global" else variable["space"]  # only tables of constants are global
     image, size = kernel.images.setdefault(space, bytearray()), int(variable["bits"]) // 8
     image += bytes(-len(image) % int(variable["alignment"]))

@@ -3,12 +3,17 @@
 An address has the lane in its upper half and the column in its lower ("Tensor Memory Addressing").
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from scaledmm.simulator import formats
-from scaledmm.simulator.memory import KernelFaultError
+from scaledmm.simulator.memory import Array, KernelFaultError
 from scaledmm.simulator.ptx import matrix, mbarriers
 from scaledmm.simulator.ptx.rules import SHARED, WARP, one_of, rule
+from scaledmm.simulator.ptx.source import Address
+from scaledmm.simulator.ptx.threads import Threads
 from scaledmm.simulator.races.order import Queue
 from scaledmm.simulator.races.shadow import Shadow
 
@@ -21,19 +26,21 @@ _LOADS, _STORES = (Queue(f"tcgen05.wait::{name}", async_proxy=True) for name in 
 
 
 class _TensorMemory:
-    def __init__(self, threads):
+    def __init__(self, threads: Threads) -> None:
         self.words = np.full((threads.blocks, _LANES, _COLUMNS), 0xFFFFFFFF, np.uint32)
         self.allocated = np.zeros((threads.blocks, _COLUMNS + 1), bool)
         self._threads, self._shadow = threads, Shadow(threads.order, _LANES // _RUN * _COLUMNS, "tensor memory")
 
-    def read(self, issuers, lanes, columns):
+    def read(self, issuers: Array, lanes: Array, columns: Array) -> Array:
         """The three broadcast together."""
         return self.words[self._touched(self._shadow.read, issuers, lanes, columns)]
 
-    def write(self, issuers, lanes, columns, words):
+    def write(self, issuers: Array, lanes: Array, columns: Array, words: Array | int) -> None:
         self.words[self._touched(self._shadow.write, issuers, lanes, columns)] = words
 
-    def _touched(self, access, issuers, lanes, columns):
+    def _touched(
+        self, access: Callable[..., Any], issuers: Array, lanes: Array, columns: Array
+    ) -> tuple[Array, Array, Array]:
         threads = self._threads
         places = self.checked(threads.block[issuers], lanes, columns)
         warps, lanes, columns = np.broadcast_arrays(threads.grid_warp[issuers], lanes, columns)
@@ -41,18 +48,18 @@ class _TensorMemory:
         access(threads.queue, warps[first], 0 * warps[first], lanes[first] // _RUN * _COLUMNS + columns[first], 1)
         return places
 
-    def checked(self, blocks, lanes, columns):
+    def checked(self, blocks: Array, lanes: Array, columns: Array) -> tuple[Array, Array, Array]:
         if (lanes >= _LANES).any() or not self.allocated[blocks, np.minimum(columns, _COLUMNS)].all():
             raise KernelFaultError("a stray access to tensor memory")
         return blocks, lanes, columns
 
 
-def _first_lanes(threads):
+def _first_lanes(threads: Threads) -> Array:
     return np.flatnonzero(matrix.whole_groups(threads, WARP)) * WARP
 
 
 @rule(rf"tcgen05\.alloc\.{_ONE_BLOCK}\.sync\.aligned\.{SHARED}\.b32", WARP)
-def _allocate(threads, address, count):
+def _allocate(threads: Threads, address: Address, count: str) -> None:
     """From the top, so that a kernel which takes its address for 0 strays."""
     allocated, count, starts = threads.state(_TensorMemory).allocated, int(count, 0), np.zeros(threads.count, "u4")
     for thread in _first_lanes(threads):
@@ -63,7 +70,7 @@ def _allocate(threads, address, count):
 
 
 @rule(rf"tcgen05\.dealloc\.{_ONE_BLOCK}\.sync\.aligned\.b32", WARP)
-def _free(threads, address, count):
+def _free(threads: Threads, address: str, count: str) -> None:
     memory, first = threads.state(_TensorMemory), _first_lanes(threads)[:, None]
     columns = threads.read(address, "s32")[first] + np.arange(int(count, 0))
     memory.write(first[..., None], np.arange(0, _LANES, _RUN), columns[..., None], 0xFFFFFFFF)
@@ -72,19 +79,19 @@ def _free(threads, address, count):
 
 @rule(rf"tcgen05\.relinquish_alloc_permit\.{_ONE_BLOCK}\.sync\.aligned", WARP)
 @rule(r"tcgen05\.fence::(?:before|after)_thread_sync")
-def _no_effect(threads):
+def _no_effect(threads: Threads) -> None:
     """The fences only keep the assembler from moving instructions across a barrier."""
 
 
 @rule(r"tcgen05\.wait::(?P<name>ld|st)\.sync\.aligned", WARP)
-def _wait(threads, *, name):
+def _wait(threads: Threads, *, name: str) -> None:
     queue = _LOADS if name == "ld" else _STORES
     threads.order.commit(queue, threads.active_warps)
     threads.order.wait(queue, threads.active_warps)
 
 
 @rule(rf"tcgen05\.commit\.{_ONE_BLOCK}\.mbarrier::arrive::one\.shared::cluster\.b64")
-def _commit(threads, address):
+def _commit(threads: Threads, address: Address) -> None:
     mbarriers.arrive(threads, address, after=UNIT)
 
 
@@ -98,7 +105,7 @@ _SHAPES = {
 
 @rule(rf"tcgen05\.(?P<name>ld)\.sync\.aligned\.{one_of('shape', _SHAPES)}\.x\d+\.b32", WARP, _LOADS)
 @rule(rf"tcgen05\.(?P<name>st)\.sync\.aligned\.{one_of('shape', _SHAPES)}\.x\d+\.b32", WARP, _STORES)
-def _move(threads, *operands, name, shape):
+def _move(threads: Threads, *operands: Any, name: str, shape: str) -> None:
     memory, chosen = threads.state(_TensorMemory), np.flatnonzero(threads.active)[:, None]
     matrix.whole_groups(threads, WARP)
     registers, address, *offset = operands if name == "ld" else (operands[-1], *operands[:-1])
@@ -125,7 +132,9 @@ _UNKNOWN_FIELDS = 1 << 31 | 3 << 13 | 0xF  # a longer K, negation, saturation an
 @rule(
     rf"tcgen05\.mma\.{_ONE_BLOCK}\.kind::{one_of('kind', _KINDS)}(?:\.block_scale\.block(?P<block>16|32))?", queue=UNIT
 )
-def _multiply(threads, d, a, b, descriptor, *rest, kind, block):
+def _multiply(
+    threads: Threads, d: Address, a: Address | str, b: str, descriptor: str, *rest: Any, kind: str, block: str | None
+) -> None:
     """One thread starts it. "Instruction descriptor"; `InstrDescriptor` in cute/arch/mma_sm100_desc.hpp."""
     memory, (*scales, keep) = threads.state(_TensorMemory), rest
     for thread in np.flatnonzero(threads.active):
@@ -133,26 +142,26 @@ def _multiply(threads, d, a, b, descriptor, *rest, kind, block):
         m, n, types = (
             (bits >> 24 & 31) << 4,
             (bits >> 17 & 63) << 3,
-            [_KINDS[kind].get(bits >> at & 7) for at in (7, 10)],
+            [_KINDS[kind].get(bits >> at & 7, "") for at in (7, 10)],
         )
         known = m == _LANES if block else m in (64, _LANES) and bits >> 4 & 3 == 1
-        if not known or None in types or bits & _UNKNOWN_FIELDS or not (isinstance(a, str) or kind == "f16"):
+        if not known or not all(types) or bits & _UNKNOWN_FIELDS or not (isinstance(a, str) or kind == "f16"):
             raise KernelFaultError(f"the interpreter does not know the instruction descriptor {bits:#x}")
 
-        def places(address, lanes, columns, thread=thread):
+        def places(address: Address, lanes: Array, columns: Array, thread: Any = thread) -> tuple[Array, Array, Array]:
             lane, column = divmod(threads.address(address, "shared")[thread], 1 << 16)
             return thread, lane + lanes, column + columns
 
         # Each quarter of the lanes works on a quarter of the rows ("Data Path Layout Organization", D and F).
         quarter, row, column = np.arange(4)[:, None], np.arange(m // 4), np.arange(n)
         if isinstance(a, str):
-            left = matrix.tile(threads, [thread], a, m, types[0], bits >> 15 & 1).reshape(4, m // 4, -1)
+            left = matrix.tile(threads, np.array([thread]), a, m, types[0], bits >> 15 & 1).reshape(4, m // 4, -1)
         else:
             # In tensor memory, a row of A lies in its result's lane, two values a column ("Packing formats of elements
             # in Tensor and Shared memory"; `tmem_frg` in cute/atom/mma_traits_sm100.hpp).
             words = memory.read(*places(a, (WARP * quarter + row)[..., None], np.arange(matrix.K_BYTES // 4)))
             left = formats.unpack(words.view("u1"), types[0])
-        right = matrix.tile(threads, [thread], b, n, types[1], bits >> 16 & 1)
+        right = matrix.tile(threads, np.array([thread]), b, n, types[1], bits >> 16 & 1)
         if block:
             # Row i's scales are bytes of the word at lane i % 32 and column i // 32, and each quarter reads its own
             # copy ("Scale Factor A ID" and "B ID"; `tmem_sf_frg` in cute/atom/mma_traits_sm100.hpp).

@@ -2,23 +2,25 @@
 
 import numpy as np
 
+from scaledmm.simulator.memory import Array
 from scaledmm.simulator.ptx.integers import LOGIC
 from scaledmm.simulator.ptx.rules import WARP, one_of, rule
+from scaledmm.simulator.ptx.threads import Threads
 from scaledmm.simulator.races.barriers import Barrier
 
 
 class _Barriers(dict):
     """A block's sixteen, by number."""
 
-    def __init__(self, threads):
+    def __init__(self, threads: Threads) -> None:
         self._order = threads.order
 
-    def __missing__(self, number):
+    def __missing__(self, number: int) -> Barrier:
         return self.setdefault(number, Barrier(self._order))
 
 
 @rule(r"(?:bar|barrier)(?:\.cta)?\.(?P<action>sync|arrive)(?:\.aligned)?", WARP, waits=True)
-def _barrier(threads, number, count=None, *, action):
+def _barrier(threads: Threads, number: str, count: str | None = None, *, action: str) -> Array | None:
     """With no count of threads, it waits for all that have not ended."""
     barrier, warps = threads.state(_Barriers)[int(number, 0)], threads.active_warps
     barrier.arrive(warps & ~barrier.expected, will_wait=action == "sync")
@@ -28,12 +30,12 @@ def _barrier(threads, number, count=None, *, action):
 
 
 @rule(r"bar\.warp\.sync", WARP)
-def _warp_barrier(threads, members):
+def _warp_barrier(threads: Threads, members: str) -> None:
     threads.order.acquire(threads.active_warps, threads.order.released())
 
 
 @rule(r"shfl\.sync\.(?P<mode>bfly|idx|down|up)\.b32", WARP)
-def _shuffle(threads, results, value, lanes, limits, members, *, mode):
+def _shuffle(threads: Threads, results: str, value: str, lanes: str, limits: str, members: str, *, mode: str) -> None:
     lane, lanes, limits = threads.lane, threads.read(lanes, "s32") & 31, threads.read(limits, "s32")
     segment = limits >> 8 & 31
     source = {"bfly": lane ^ lanes, "idx": lane & segment | lanes & ~segment, "down": lane + lanes, "up": lane - lanes}
@@ -44,7 +46,7 @@ def _shuffle(threads, results, value, lanes, limits, members, *, mode):
     threads.write(flag or "_", valid)
 
 
-def _over_members(threads, function, values, members):
+def _over_members(threads: Threads, function: np.ufunc, values: Array, members: str) -> Array:
     """Each thread's reduction over the active lanes that its mask names."""
     named = threads.read(members, "u32")[:, None] >> np.arange(WARP) & 1 != 0
     sources = (threads.index - threads.lane)[:, None] + np.arange(WARP)
@@ -59,12 +61,12 @@ _REDUCTIONS |= {name: getattr(np, f"bitwise_{name}") for name in LOGIC if name !
 
 
 @rule(rf"redux\.sync\.{one_of('name', _REDUCTIONS)}\.(?P<type>[bus]32)", WARP)
-def _reduce(threads, result, value, members, *, name, type):
+def _reduce(threads: Threads, result: str, value: str, members: str, *, name: str, type: str) -> None:
     threads.write(result, _over_members(threads, _REDUCTIONS[name], threads.read(value, type), members))
 
 
 @rule(r"vote\.sync\.(?P<mode>all\.pred|any\.pred|ballot\.b32)", WARP)
-def _vote(threads, result, predicate, members, *, mode):
+def _vote(threads: Threads, result: str, predicate: str, members: str, *, mode: str) -> None:
     votes = threads.read(predicate, "pred")
     votes = votes.astype(int) << threads.lane if mode == "ballot.b32" else votes
     threads.write(
@@ -73,7 +75,7 @@ def _vote(threads, result, predicate, members, *, mode):
 
 
 @rule(r"elect\.sync", WARP)
-def _elect(threads, results, members):
+def _elect(threads: Threads, results: str, members: str) -> None:
     leader = _over_members(threads, np.minimum, threads.lane, members)
     for result, value in zip(results.split("|"), (leader, leader == threads.lane), strict=True):
         threads.write(result, value)

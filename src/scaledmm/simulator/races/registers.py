@@ -51,8 +51,5 @@ def _covers(new: _Claim, old: _Claim) -> bool:
     """Whether waiting for `new` completes `old` too."""
     if old.warps is None:
         return True
-    return (
-        old.queue is new.queue
-        and old.writes <= new.writes
-        and (old.warps is new.warps or (old.warps <= new.warps).all())
-    )
+    same_kind = old.queue is new.queue and old.writes <= new.writes
+    return same_kind and (old.warps is new.warps or not (old.warps > new.warps).any())

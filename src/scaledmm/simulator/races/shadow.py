@@ -112,20 +112,20 @@ class SharedMemory(PrivateMemories):
     def read(self, queue: Queue, warps: Array, lanes: Array, addresses: Array, size: int, active: Array) -> Array:
         data = self.load(self._order.block[warps], addresses, size, active)
         if active.any():
-            self._shadow.read(queue, *_chosen(addresses, active, warps, lanes, addresses), size)
+            self._shadow.read(queue, *_chosen(warps, lanes, addresses, active), size)
         return data
 
     def write(self, queue: Queue, warps: Array, lanes: Array, addresses: Array, data: Array, active: Array) -> None:
         blocks, size = self._order.block[warps], data.shape[-1]
         self.store(blocks, addresses, data, active)
         if active.any():
-            self._shadow.write(queue, *_chosen(addresses, active, warps, lanes, addresses), size)
+            self._shadow.write(queue, *_chosen(warps, lanes, addresses, active), size)
             if ((self.load(blocks, addresses, size, active) != data) & active[..., None]).any():
                 raise RaceError(f"a race: threads store different values at one address of {self.name}")
 
 
-def _chosen(addresses: Array, active: Array, *arrays: Array) -> list[Array]:
-    if addresses.ndim == 1 and active.shape == addresses.shape:
-        return [array[active] if array.ndim else array.repeat(active.sum()) for array in arrays]
-    mask = np.broadcast_to(active, addresses.shape)
-    return [np.broadcast_to(array, addresses.shape)[mask].astype(np.int64, copy=False) for array in arrays]
+def _chosen(warps: Array, lanes: Array, addresses: Array, active: Array) -> tuple[Array, Array, Array]:
+    """Flat, for the active accesses."""
+    if not warps.shape == lanes.shape == addresses.shape == active.shape:
+        warps, lanes, addresses, active = np.broadcast_arrays(warps, lanes, addresses, active)
+    return warps[active], lanes[active], addresses[active].astype(np.int64, copy=False)
