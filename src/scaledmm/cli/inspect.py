@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from scaledmm.cli import common, compile
 from scaledmm.core.options import STAGES
-from scaledmm.core.signature import MAIN
+from scaledmm.core.signature import MAIN, recorder
 from scaledmm.core.tables import aligned
 from scaledmm.errors import InvalidProgramError, Origin, UnsupportedProgramError
 from scaledmm.ops import registry
@@ -82,17 +82,18 @@ def _of_source(arguments: argparse.Namespace, stopped: Stopped | None) -> Report
 def _of_model(arguments: argparse.Namespace) -> Report:
     from scaledmm.runtime import upstream_command
     from scaledmm.runtime.artifact import folder
+    from scaledmm.runtime.artifact.manifest import MODULE
     from scaledmm.runtime.llm import settings
 
     opened = folder.read(Path(arguments.source))
-    manifest = opened.manifest
+    manifest, module = opened.manifest, opened.contents[MODULE]
     functions = {
         name: {
             "inputs": [f"{spec.name}: {spec}" for spec in signature.inputs],
             "outputs": [f"{spec.name}: {spec}" for spec in signature.outputs],
             "conditions": signature.conditions(),
             "forms": manifest.forms(name),
-            "graphs": [form for form in manifest.forms(name).values() if manifest.functions[form].records],
+            "graphs": [form for form in manifest.forms(name).values() if recorder(form).encode() in module],
             "command": upstream_command.command(opened, name),
         }
         for name, signature in manifest.signatures().items()

@@ -16,7 +16,7 @@ FEW_ROWS = 64  # up to this M, a GPU takes longer to read B than to multiply, an
 Size = int | str  # a number, or an expression of symbols
 Purpose = Literal["any call", "few rows", "few tokens", "one token"]
 UNCHECKED: tuple[Purpose, ...] = ("few tokens", "one token")
-RECORD_INTO, SETTLE = "scaledmm_record_into", "scaledmm_settle"  # functions of a module that has a form which records
+SETTLE = "scaledmm_settle"  # the function that waits for the state, in a module whose forms record their commands
 Region = tuple[str, ...]  # the sizes that meet all of these conditions
 _UNNAMED = re.compile(r"[su]\d+")  # export's own symbols
 _ASSUMED = re.compile(r"\w+ >= [012]")  # export traces as if sizes were at least 2, yet its programs take 0 and 1
@@ -195,7 +195,11 @@ class Function:
     made_for: Purpose = "any call"
     form_of: str | None = None  # the function that it is a faster copy of
     chooses: bool = False  # whether it has one more result: the likeliest token of each row of its logits
-    records: bool = False  # whether it only records its commands, for the runtime to launch
+
+
+def recorder(form: str) -> str:
+    """A module has a function of this name if the form only records its commands. It takes the command buffer."""
+    return f"scaledmm_record_{form}_into"
 
 
 def contains(region: Region, values: Mapping[str, int]) -> bool:

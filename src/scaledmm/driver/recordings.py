@@ -1,15 +1,15 @@
 """Has a language model's forms for next tokens record their commands on a GPU, and leave running them to the runtime.
 
-The runtime hands a command buffer to `RECORD_INTO` and calls the form, which fills it. The commands name their buffers,
-which the command buffer keeps alive, so it can run any number of times: `runtime/replays.py` makes it a graph.
+The runtime hands a command buffer to the form's `recorder` and calls the form, which fills it. The commands name their
+buffers, which the command buffer keeps alive, so it can run any number of times: `runtime/replays.py` makes it a graph.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import re
+from collections.abc import Mapping
 
-from scaledmm.core.signature import RECORD_INTO, SETTLE, UNCHECKED, Function
+from scaledmm.core.signature import SETTLE, UNCHECKED, Function, recorder
 from scaledmm.driver.hal_text import FUNCTION, GRID, Writer, in_each_function
 
 FLAGS = ("--iree-hal-indirect-command-buffers=false",)  # IREE makes no graph of one whose buffers are bound later
@@ -25,25 +25,26 @@ _COMMAND = re.compile(r" *hal\.command_buffer\.(\w+)<(%\S+) ")
 _LENGTH = re.compile(r"(%[^\s,()\]]+)[\])] (?:pattern|flags)\(")
 
 
-def record(hal: str, functions: dict[str, Function]) -> str:
-    """Edits each such form that gives the same commands for the same shapes, and marks it in `functions`.
+def record(hal: str, functions: Mapping[str, Function]) -> str:
+    """Edits each such form that gives the same commands for the same shapes.
 
     A form does not if it reads a result on the host, or if its state moves to a new buffer on some call.
     """
     mutable = dict(_MUTABLE.findall(hal))
     fences = [name for name, type in mutable.items() if type == "!hal.fence"]
     forms = {f"{name}$async": name for name, function in functions.items() if function.made_for in UNCHECKED}
+    recorders: list[str] = []
 
     def edit(name: str, text: str) -> str:
         moving = set(_GLOBAL.findall(text)) & mutable.keys() - set(fences)
         if name not in forms or moving or _NEEDS_THE_HOST.search(text):
             return text
-        functions[forms[name]] = dataclasses.replace(functions[forms[name]], records=True)
+        recorders.append(recorder(forms[name]))
         return _recording(text)
 
     hal = in_each_function(hal, edit)
     end = max(found.end() for found in FUNCTION.finditer(hal))
-    return hal[:end] + _entry_points(fences) + hal[end:]
+    return hal[:end] + _entry_points(recorders, fences) + hal[end:]
 
 
 def _recording(function: str) -> str:
@@ -73,7 +74,7 @@ def _barrier(commands: str) -> str:
     return f'    hal.command_buffer.execution_barrier<{commands} : {_COMMANDS}> {stages} flags("None")\n'
 
 
-def _entry_points(fences: list[str]) -> str:
+def _entry_points(recorders: list[str], fences: list[str]) -> str:
     """`SETTLE` waits until earlier calls have written the state, which they may do after they return."""
     writer = Writer("")
     forever = writer.value("arith.constant -1 : i32")
@@ -81,9 +82,7 @@ def _entry_points(fences: list[str]) -> str:
         fence = writer.value(f"util.global.load {name} : !hal.fence")
         status = writer.value(f'hal.fence.await until([{fence}]) timeout_millis({forever}) flags("None") : i32')
         writer.write(f'util.status.check_ok {status}, "an earlier call failed"')
-    return (
-        f"  util.global private mutable {_SLOT} : {_COMMANDS}\n"
-        f"  util.func public @{RECORD_INTO}(%commands: {_COMMANDS}) {{\n"
-        f"    util.global.store %commands, {_SLOT} : {_COMMANDS}\n    util.return\n  }}\n"
-        f"  util.func public @{SETTLE}() {{\n{writer.take()}    util.return\n  }}\n"
-    )
+    keep = f"(%commands: {_COMMANDS}) {{\n    util.global.store %commands, {_SLOT} : {_COMMANDS}\n"
+    heads = [*(f'"{name}"{keep}' for name in recorders), f"{SETTLE}() {{\n{writer.take()}"]
+    functions = "".join(f"  util.func public @{head}    util.return\n  }}\n" for head in heads)
+    return f"  util.global private mutable {_SLOT} : {_COMMANDS}\n{functions}"

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import iree.runtime as iree
 
 from scaledmm.core import versions
-from scaledmm.core.signature import RECORD_INTO, SETTLE
+from scaledmm.core.signature import SETTLE, recorder
 from scaledmm.errors import DeviceError, Error, InputError
 from scaledmm.runtime import devices, huge_pages
 from scaledmm.runtime.artifact import manifest
@@ -47,8 +47,8 @@ class Contexts:
             self._functions[name] = module.lookup_function(name) or module.lookup_function(record.form_of or name)
             if self._functions[name] is None:
                 raise InputError(f"{folder.path / manifest.MODULE} has no function {name}; {manifest.SUGGESTION}")
-        if any(record.records for record in folder.manifest.functions.values()):
-            self._functions |= {name: module.lookup_function(name) for name in (RECORD_INTO, SETTLE)}
+        self.recording = {form for form in self._functions if module.lookup_function(recorder(form))}
+        self._functions |= {name: module.lookup_function(name) for name in (SETTLE, *map(recorder, self.recording))}
         self._idle.append(self._new_context())
 
     def __del__(self) -> None:

@@ -164,7 +164,7 @@ class Executable:
                 self._device.release_spare_memory()
                 self._last_plan = plan
             try:
-                if self.folder.manifest.functions[form].records:
+                if form in contexts.recording:
                     if place <= TORCH and devices.can_stage(plan.input_bytes):
                         return self._replay(form, callee, taken, plan, place, greedy), plan.symbols
                     form = plan.form

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import iree.runtime as iree
 
-from scaledmm.core.signature import RECORD_INTO, SETTLE
+from scaledmm.core.signature import SETTLE, recorder
 from scaledmm.core.weights import Array
 from scaledmm.runtime import devices
 from scaledmm.runtime.contexts import Contexts
@@ -75,7 +75,7 @@ class Replays:
     def _record(self, commands: iree.HalCommandBuffer, form: str, inputs: Sequence[Input], wanted: range) -> _Recording:
         buffers = [self._device.allocate(each.size) for each in inputs]
         self._device.stage(commands, buffers, [each.size for each in inputs], upload=True)
-        self._contexts.invoke([commands], 0, RECORD_INTO)
+        self._contexts.invoke([commands], 0, recorder(form))
         views = [iree.HalBufferView(x, each.shape, each.element) for x, each in zip(buffers, inputs, strict=True)]
         results = self._contexts.invoke(views, wanted.stop, form)[wanted.start :]
         sizes = [view.byte_length for view in results]
