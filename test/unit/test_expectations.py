@@ -6,7 +6,8 @@ import pytest
 import torch
 from support.calls import assert_within_bound, draw
 from support.expectations import assert_finite_and_distinct
-from support.gpu.cases import dynamic_rows, every_recipe
+
+from scaledmm.gpu_check.cases import dynamic_rows, every_recipe
 
 
 @pytest.mark.parametrize(

@@ -28,10 +28,12 @@ _COMMANDS = (
     "classify",
     "serve",
     "targets",
+    "check-gpu",
 )
 _EXIT_STATUSES = """\
 exit status:
-  0 done, 1 results differ, 2 bad input or usage, 3 unsupported or no such device, 4 the compiler failed"""
+  0 done, 1 results differ, 2 bad input or usage, 3 unsupported or no such device, 4 the compiler failed,
+  5 no time for some checks"""
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 
@@ -83,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="store_true", help="print the versions of scaledmm and its toolchain")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
     for name in _COMMANDS:
-        module = importlib.import_module(f"scaledmm.cli.{name}")
+        module = importlib.import_module(f"scaledmm.cli.{name.replace('-', '_')}")
         description = inspect.getdoc(module) or ""
         command = commands.add_parser(
             name,

@@ -26,6 +26,7 @@ class Options:
     decode_entry: bool = False  # whether calls whose dynamic sizes are all 1 get a function of their own
     verify_passes: bool = True  # whether IREE verifies its IR after each of its passes, as well as on reading it
     fuses_b: bool = True  # whether a CPU's kernel may take in the quantiser of B; emitted TOSA has only A's
+    trusts_scales: bool = False  # whether MX scales that are passed in are taken to be ordinary, as a timing's are
     goal: str = FOLDER
     tosa_cast: bool = False  # whether emitted TOSA rounds every MX activation by TOSA's own rule
     uses_matmul_t: bool = False  # whether emitted TOSA is built on the second of TOSA_OPS

@@ -15,10 +15,10 @@ pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="this PyTorch is 
 SCRIPT = """
     import torch
     from support.calls import Matmuls, draw
-    from support.gpu.transfers import moved
+    from scaledmm.gpu_check.results import moved
 
     call = draw("mxfp4", 5, 32, 128, result=torch.float32)
-    layers = [moved(Matmuls([call]), device) for device in ("cuda:1", "cuda:0")]
+    layers = [Matmuls([call])._apply(lambda tensor: moved(tensor, device)) for device in ("cuda:1", "cuda:0")]
 
     @torch.compile(backend="scaledmm", fullgraph=True)
     def both(first, second):

@@ -30,7 +30,7 @@ _LEAST, _LARGEST = BIAS - 100, BIAS + 16
 
 def mark_extreme_scales(program: Program, options: Options) -> None:
     gpu = BY_NAME.get(options.target.name)
-    if gpu is None or not gpu.units or options.kernels != "tuned":
+    if gpu is None or not gpu.units or options.kernels != "tuned" or options.trusts_scales:
         return
     for operation in program.operations(dialect.MATMUL, registry.GROUPED_MATMUL.ir_name):
         description, arguments = dialect.description_of(operation), dialect.arguments_of(operation)

@@ -6,13 +6,14 @@ from support import torchao_models
 from support.checkpoints import FIXTURES, eager_logits, error, random_model
 from support.gpu import simulation
 from support.gpu.builds import build, exported
-from support.gpu.cases import dynamic_rows
 from torch.export import Dim
 
 import scaledmm
 from scaledmm import checkpoints, targets
+from scaledmm.cli.main import main
 from scaledmm.core.options import Options
 from scaledmm.driver import pipeline
+from scaledmm.gpu_check.cases import dynamic_rows
 
 DECODING = """
     llm, ids = scaledmm.load(value[0]), value[1]
@@ -53,10 +54,12 @@ def kernels_of_a_token(checkpoint, folder, target, quantize=None):
 
 @pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx942"])
 @pytest.mark.always("sm_90")
-def test_a_decoded_token_is_one_graph_launch(target, tmp_path):
+def test_a_decoded_token_is_one_graph_launch(target, tmp_path, capsys):
     """The model has one layer, and a global scale for each of q, k and v."""
     random_model("llama", num_hidden_layers=1).save_pretrained(tmp_path)
     assert kernels_of_a_token(tmp_path, tmp_path / "model", target, "nvfp4a16") <= 22
+    assert main(["inspect", str(tmp_path / "model")]) == 0
+    assert capsys.readouterr().out.count("launched as one graph") == 2
 
 
 @pytest.mark.exhaustive

@@ -11,11 +11,11 @@ from support.calls import E5M2, RECIPES, Matmuls, draw
 from support.checkpoints import eager_logits, error, random_model
 from support.gpu import simulation
 from support.gpu.builds import assert_all_within_bound, build, exported
-from support.gpu.cases import E4M3FNUZ, F32, every_recipe
 
 import scaledmm
 from scaledmm import checkpoints, targets
 from scaledmm.core.options import Options
+from scaledmm.gpu_check.cases import E4M3FNUZ, F32, every_recipe
 from scaledmm.kernels.gpu.triton.compiler import compile_kernel
 from scaledmm.targets.gpu import GPUS
 

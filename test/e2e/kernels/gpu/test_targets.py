@@ -3,9 +3,9 @@
 import pytest
 from support.gpu import simulation
 from support.gpu.builds import assert_all_within_bound, build, exported
-from support.gpu.cases import dynamic_rows, every_recipe
 
 import scaledmm
+from scaledmm.gpu_check.cases import dynamic_rows, every_recipe
 from scaledmm.targets.gpu import GPUS
 
 # The instruction for: FP8 with float scales, the same in fnuz, MXFP8 with few rows, MXFP4, NVFP4, and NVFP4 with few.

@@ -1,17 +1,20 @@
-"""The calls that every GPU target is held to, in as few modules as can be."""
+"""The calls that every GPU target is held to, by the GPU check and by the tests."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from support.calls import E5M2, Matmuls, draw
+
+from scaledmm.gpu_check.calls import E5M2, Call, draw
+from scaledmm.gpu_check.matmuls import Matmuls
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 E4M3FNUZ, E5M2FNUZ = torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
 
 
 @functools.cache
-def every_recipe(special=True):
+def every_recipe(special: bool = True) -> Matmuls:
     """Few and many rows, ragged and even sizes, every scale layout, and B both constant and passed in."""
     values = "special" if special else "normal"
     calls = [
@@ -30,7 +33,7 @@ def every_recipe(special=True):
 
 
 @functools.cache
-def dynamic_rows():
+def dynamic_rows() -> Matmuls:
     """To be exported with a dynamic M."""
     return _module(
         [
@@ -40,5 +43,16 @@ def dynamic_rows():
     )
 
 
-def _module(calls):
+def one_recipe(index: int) -> Matmuls:
+    every = every_recipe()
+    return Matmuls([every.calls[index]], every.layers[index].constant)
+
+
+def long_sums(lengths: Sequence[int]) -> Matmuls:
+    """FP8 sums that reach a float32 result unrounded, so that all their error is the accumulator's."""
+    calls = [draw("rowwise", 128, 64, k, result=F32) for k in lengths]
+    return Matmuls([replace(call, fast_accum=fast) for call in calls for fast in (False, True)], constant="")
+
+
+def _module(calls: Sequence[tuple[Call, str]]) -> Matmuls:
     return Matmuls([call for call, _ in calls], [constant for _, constant in calls])
