@@ -62,6 +62,42 @@ def composite_ops_found_once() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def sizes_remembered() -> Iterator[None]:
+    """Tracing works out the same strides and bounds for every tensor, in sympy, and adds a node for each step.
+
+    Operands are told apart by identity, so a result is traced to the same sizes as it would be without this.
+    """
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+    from torch.fx.experimental.sym_node import SymNode
+
+    thread, results, is_inner = threading.get_ident(), dict[object, Any](), False
+
+    def remembered(method: Any) -> Any:
+        def call(first: Any, second: Any) -> Any:
+            nonlocal is_inner  # a traced operation calls itself again, untraced, for a result that must be new
+            pair = first, second
+            if threading.get_ident() != thread or is_inner:
+                return method(*pair)
+            if not all(type(each) is SymNode and each._hint is not None and each.pytype is int for each in pair):
+                return method(*pair)
+            operands = (id(each) if each.constant is None else str(each.constant) for each in pair)
+            if (key := (method, get_proxy_mode(), first.shape_env, *operands)) not in results:
+                is_inner = True
+                try:
+                    results[key] = method(*pair), pair  # the pair is held, or its identities could be used again
+                finally:
+                    is_inner = False
+            return results[key][0]
+
+        return call
+
+    with _TABLES_LOCK, contextlib.ExitStack() as undo:
+        for name in "add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge", "sym_max":
+            undo.enter_context(_replaced(SymNode, name, remembered(getattr(SymNode, name))))
+        yield
+
+
+@contextlib.contextmanager
 def losses_taking_their_schemas() -> Iterator[None]:
     """With dynamic sizes, tracing gives these ops' arguments to functions that expect those of `torch.nn.functional`.
 
@@ -123,6 +159,22 @@ def serialiser_knowing_return_types() -> Iterator[None]:
                 undo.callback(definitions.__setitem__, kind, known)
                 undo.callback(kinds.pop, name, None)
         yield
+
+
+@contextlib.contextmanager
+def dialect_modules_unsought() -> Iterator[None]:
+    """MLIR's bindings search for a dialect's Python module at each of its ops, again and again if it has none.
+
+    Of blocks that overlap, in any threads, the first restores the setting.
+    """
+    from torch_mlir._mlir_libs._mlir import globals as settings
+
+    prefixes, settings.dialect_search_modules = settings.dialect_search_modules, []
+    try:
+        yield
+    finally:
+        if prefixes:
+            settings.dialect_search_modules = prefixes
 
 
 def importer_locating_by(importer: Any, cache: object) -> contextlib.AbstractContextManager[object]:

@@ -10,8 +10,10 @@ import contextlib
 from collections.abc import Iterator
 
 from torch_mlir import ir as mlir
-from torch_mlir.dialects import torch as torch_dialect
+from torch_mlir._mlir_libs._torchMlir import register_dialect  # `dialects.torch` has it too, and is slow to import
 from torch_mlir.passmanager import PassManager
+
+from scaledmm import patches
 
 __all__ = ["mlir", "new_context", "run_passes", "within"]
 
@@ -20,7 +22,7 @@ def new_context() -> mlir.Context:
     context = mlir.Context()
     context.allow_unregistered_dialects = True
     context.enable_multithreading(False)
-    torch_dialect.register_dialect(context)
+    register_dialect(context)
     context.load_all_available_dialects()
     with within(context):
         # The torch_c dialect loads only once a pass that depends on it has run.
@@ -31,7 +33,7 @@ def new_context() -> mlir.Context:
 @contextlib.contextmanager
 def within(context: mlir.Context) -> Iterator[None]:
     """Makes `context` the one that types, attributes and operations are built in."""
-    with context, mlir.Location.unknown():
+    with context, mlir.Location.unknown(), patches.dialect_modules_unsought():
         yield
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Sequence
 
 from scaledmm.formats.dtypes import DType
@@ -81,15 +80,6 @@ def text(value: Value) -> str | None:
 
 def is_none(value: Value) -> bool:
     return str(value.raw.type) == "!torch.none"
-
-
-def argument_index(operation: mlir.Operation, name: str) -> int | None:
-    """The position of an operand, by its name in the ATen schema."""
-    view = type(operation.opview)
-    if not hasattr(view, name):
-        return None
-    parameters = [p for p in inspect.signature(view).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
-    return [parameter.name for parameter in parameters[len(parameters) - len(operation.operands) :]].index(name)
 
 
 def family(operation: mlir.Operation) -> str:

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.export._trace import _export
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.utils._pytree import tree_map_only
 
 from scaledmm import patches
@@ -104,7 +105,8 @@ def _tracing() -> Iterator[None]:
     try:
         with snapshots.LOCK, warnings.catch_warnings(), patches.export_failures_hidden():
             warnings.simplefilter("ignore", FutureWarning)
-            with patches.losses_taking_their_schemas():
+            # Export would write and compile the graph's Python again after each of its passes.
+            with _use_lazy_graph_module(True), patches.losses_taking_their_schemas(), patches.sizes_remembered():
                 yield
     except Error:
         raise

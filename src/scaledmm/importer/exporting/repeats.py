@@ -59,13 +59,13 @@ class Repeats(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling() or not _is_pytorchs(func) or (tracer := _tracer()) is None:
             return func(*args, **kwargs)
-        last, tracer.record_stack_traces, stacks = tracer.graph._root.prev, False, tracer.record_stack_traces
+        # Export would format the whole stack for each node, where messages need one line, and only inside the module.
+        last, tracer.record_stack_traces = tracer.graph._root.prev, False
         try:
             return self._traced(tracer, last, func, args, kwargs)
         finally:
-            tracer.record_stack_traces = stacks
-            # Export would format the whole stack for each node, where messages need one line.
-            line = _users_line() if stacks and last is not tracer.graph._root.prev else None
+            tracer.record_stack_traces = bool(tracer.module_stack)
+            line = _users_line() if last is not tracer.graph._root.prev else None
             for node in _after(last) if line else ():
                 node.stack_trace = node.stack_trace or line
 

@@ -6,7 +6,7 @@ from scaledmm.core import views
 from scaledmm.formats.dtypes import BOOL, I32, I64
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import operands, results
-from scaledmm.ir.torch_ops import argument_index, dtype_of, family, literal, name_of, tensor_operands
+from scaledmm.ir.torch_ops import dtype_of, family, literal, name_of, tensor_operands
 
 
 def _names(*lines: str) -> frozenset[str]:
@@ -22,6 +22,7 @@ _COMBINATIONS = _names(
     "cat stack copy slice_scatter select_scatter index_copy index_put",
 )
 _QUERIES = frozenset(["size", "sym_size", "numel", "sym_numel", "dim", "_assert_tensor_metadata"])
+_ACCUMULATE = 3  # the operand that has a put add to what is there
 
 
 def only_moves(operation: mlir.Operation) -> bool:
@@ -32,8 +33,7 @@ def only_moves(operation: mlir.Operation) -> bool:
         return repr(literal(operands(operation)[2])) in ("0", "0.0")
     if name not in _COMBINATIONS and name_of(operation) != "aten.scatter.src":
         return False
-    accumulate = argument_index(operation, "accumulate")
-    if accumulate is not None and literal(operands(operation)[accumulate]) is not False:
+    if name == "index_put" and literal(operands(operation)[_ACCUMULATE]) is not False:
         return False
     indices = {BOOL, I32, I64} if name.startswith(("index", "scatter")) else set()
     return len({dtype_of(value) for value in (*tensor_operands(operation), *results(operation))} - indices) <= 1
