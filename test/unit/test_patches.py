@@ -7,6 +7,7 @@ import io
 import logging.handlers
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from torch_mlir.extras.fx_importer import FxImporter
 from transformers.models.llama import modeling_llama
 
 from scaledmm import patches
-from scaledmm.ir.bindings import new_context
+from scaledmm.ir.bindings import mlir, new_context
 
 
 class Overwrite(torch.nn.Module):
@@ -115,3 +116,34 @@ def test_tracing_still_reduces_a_loss_that_it_should_not():
             return program.run_decompositions({}).graph.output_node().args[0][0].meta["val"].shape
 
     assert (shape(patches.losses_taking_their_schemas()), shape(contextlib.nullcontext())) == ((2,), ())
+
+
+def test_decomposing_still_lists_the_composite_ops_many_times(monkeypatch):
+    listings = []
+    monkeypatch.setattr(torch._export.utils, "_materialize_cpp_cia_ops", lambda: listings.append(None))
+    with patches.composite_ops_found_once():
+        torch._export.utils._collect_all_valid_cia_ops()
+    assert len(listings) == 1
+    torch._export.utils._collect_all_valid_cia_ops()
+    assert len(listings) > 2
+
+
+def test_tracing_still_works_out_a_size_each_time():
+    program = torch.export.export(torch.nn.Identity(), (torch.ones(3),), dynamic_shapes=({0: torch.export.Dim("n")},))
+    size = program.graph.find_nodes(op="placeholder")[0].meta["val"].shape[0]
+    assert (size * 4).node is not (size * 4).node
+    with patches.sizes_remembered():
+        results = [size * 4, size * 4, size * 5, size + 4, size - 4, 4 - size, size * size]
+    assert results[0].node is results[1].node
+    assert [each.node.hint for each in results] == [12, 12, 15, 7, -1, 1, 9]
+
+
+def test_the_bindings_still_search_for_a_dialect_at_each_op(monkeypatch):
+    sought = []
+    finder = types.SimpleNamespace(find_spec=lambda name, *_: sought.append(name))
+    monkeypatch.setattr(sys, "meta_path", [finder, *sys.meta_path])
+    with new_context(), mlir.Location.unknown():
+        for block, searches in (patches.dialect_modules_unsought(), 0), (contextlib.nullcontext(), 2):
+            with block:
+                assert all(mlir.Operation.create(f"scaledmm.{name}").opview for name in "ab")
+            assert sought.count("torch_mlir.dialects.scaledmm") == searches

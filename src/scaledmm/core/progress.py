@@ -29,9 +29,8 @@ class Progress:
 
     def __enter__(self) -> Progress:
         # Left to ask for the size, tqdm draws nothing on a terminal that reports none.
-        self._bar = tqdm.tqdm(
-            total=100, bar_format=self._format, leave=False, disable=None, ncols=70, nrows=24, delay=_DELAY, miniters=0
-        )
+        looks = {"bar_format": self._format, "ncols": 70, "nrows": 24, "leave": False}
+        self._bar = tqdm.tqdm(total=100, disable=None, delay=_DELAY, miniters=0, mininterval=0, **looks)
         self._done = threading.Event()
         self._clock = threading.Thread(target=self._tick, daemon=True)
         self._clock.start()
@@ -48,7 +47,8 @@ class Progress:
             self._bar.update(percent - self._bar.n)
 
     def advance(self, percent: float) -> None:
-        self._bar.update(min(percent, 100 - self._bar.n))
+        """The clock draws it."""
+        self._bar.n = min(self._bar.n + percent, 100)
 
     def _tick(self) -> None:
         """Tracing and IREE report nothing as they go, so the clock shows that they are alive."""
