@@ -61,6 +61,8 @@ class Device:
 
     vendor: Driver | None = None
 
+    kept_shapes = 16  # how many shapes of calls its spare memory serves, so that ever new ones do not pile up
+
     def __init__(self, handle: iree.HalDevice) -> None:
         self.handle, self.allocator = handle, handle.allocator
         self._staging_turn = threading.Lock()
@@ -70,6 +72,8 @@ class Device:
 
     def release_spare_memory(self) -> None:
         """Frees what is kept for later calls of the same shapes."""
+        with contextlib.suppress(DeviceError), self.current():
+            self.allocator.trim()
 
     def allocate(self, size: int) -> iree.HalBuffer:
         with _moving(size):
@@ -125,6 +129,7 @@ class Gpu(Device):
     """Of CUDA or ROCm. `open_for_graphs` opens it a second time, in the mode whose command buffers are graphs."""
 
     vendor: Driver
+    kept_shapes = 1
 
     def __init__(self, handle: iree.HalDevice, vendor: Driver, open_for_graphs: Callable[[], iree.HalDevice]) -> None:
         super().__init__(handle)
@@ -132,10 +137,6 @@ class Gpu(Device):
 
     def current(self) -> contextlib.AbstractContextManager[None]:
         return _bound(self.vendor)
-
-    def release_spare_memory(self) -> None:
-        with contextlib.suppress(DeviceError), self.current():
-            self.allocator.trim()
 
     def graph_commands(self) -> iree.HalCommandBuffer:
         """Unlike any other, it can run more than once."""

@@ -100,7 +100,7 @@ class Executable:
                 with self._device.current():
                     self._contexts = Contexts(self.folder, self._device, parallel=movable and self.threads == 1)
                 self._replays = Replays(self._contexts, self._device) if isinstance(self._device, Gpu) else None
-                self._last_plan: CallShapes | None = None
+                self._kept_shapes: set[int] = set()  # the ids of their plans
                 self._compares_times = movable and self.threads > 1
                 self._process = os.getpid()
 
@@ -160,9 +160,11 @@ class Executable:
         with contexts.turn:
             if callee.signature.stateful:
                 self._state_owner = self._process
-            if plan is not self._last_plan:
-                self._device.release_spare_memory()
-                self._last_plan = plan
+            if id(plan) not in self._kept_shapes:
+                if len(self._kept_shapes) >= self._device.kept_shapes:
+                    self._device.release_spare_memory()
+                    self._kept_shapes.clear()
+                self._kept_shapes.add(id(plan))
             try:
                 if form in contexts.recording:
                     if place <= TORCH and devices.can_stage(plan.input_bytes):
