@@ -1,14 +1,12 @@
 """Tiny random embedding models and classifiers, and what transformers gives for each text alone."""
 
 import json
-from types import SimpleNamespace
 
 import torch
 import transformers
 
 from scaledmm.checkpoints.choices import Choices
 from scaledmm.checkpoints.tasks import texts
-from scaledmm.runtime.texts.models import BY_TASK
 
 WORDS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]", *(f"w{index}" for index in range(5, 64))]
 TEXTS = ["w5 w9 w20", "w7", " ".join(WORDS[5:45]), "", "w30 W31 w32 unknown w8", " ".join(WORDS[:8:-1] * 2)]
@@ -86,15 +84,7 @@ def alone(model, folder, inputs, **options):
 def in_eager(folder, task, **options):
     """The runtime's model, on the module that a compile would export."""
     choices = Choices.of(**options)
-    built = texts.quantised(texts.original(task, folder, choices), choices)
-    specs = [SimpleNamespace(name=name) for name in built.input_names]
-    executable = SimpleNamespace(
-        folder=SimpleNamespace(contents=built.files, manifest=SimpleNamespace(target=SimpleNamespace(backend="cpu"))),
-        signature=lambda: SimpleNamespace(inputs=specs),
-        run=lambda arrays: [built.module(**dict(zip(built.input_names, map(torch.tensor, arrays), strict=True)))],
-        module=built.module,
-    )
-    return BY_TASK[task](executable, built.settings)
+    return texts.quantised(texts.original(task, folder, choices), choices).in_eager()
 
 
 def assert_close(got, wanted, tolerance=2e-5):

@@ -1,8 +1,6 @@
 """Published checkpoints from text to result, beside the library that each was published for."""
 
 import functools
-import re
-from pydoc_data.topics import topics
 
 import numpy as np
 import torch
@@ -10,14 +8,9 @@ import transformers
 from whole_models import samples
 
 import scaledmm
+from scaledmm.evaluation.texts import sentences
 
 _NEW_TOKENS = {"max_new_tokens": 32, "min_new_tokens": 32}  # so that both sides do the same work
-
-
-def _sentences(count):
-    """Of Python's language reference, with 10 to 100 tokens each."""
-    text = " ".join(word for name in sorted(topics) for word in topics[name].split())
-    return [each for each in re.split(r"(?<=\.) ", text) if 30 < len(each) < 300][::9][:count]
 
 
 def _embedder(name, model):
@@ -27,7 +20,7 @@ def _embedder(name, model):
         cosines = torch.cosine_similarity(torch.tensor(ours), torch.tensor(theirs))
         return f"cosine {cosines.mean():.4f}, at least {cosines.min():.4f}"
 
-    return model.embed, SentenceTransformer(name, device="cpu").encode, _sentences(64), cosine
+    return model.embed, SentenceTransformer(name, device="cpu").encode, sentences(64), cosine
 
 
 def _largest_change(ours, theirs):
@@ -37,7 +30,7 @@ def _largest_change(ours, theirs):
 def _reranker(name, model):
     from sentence_transformers import CrossEncoder
 
-    pairs = [("How is a name bound to an object?", passage) for passage in _sentences(64)]
+    pairs = [("How is a name bound to an object?", passage) for passage in sentences(64)]
     return model.scores, CrossEncoder(name, device="cpu").predict, pairs, _largest_change
 
 
@@ -48,7 +41,7 @@ def _classifier(name, model):
         found = ({each["label"]: each["score"] for each in row} for row in pipeline(texts, batch_size=8))
         return [[scores[label] for label in model.labels] for scores in found]
 
-    return model.scores, theirs, sorted(_sentences(64), key=len), _largest_change
+    return model.scores, theirs, sorted(sentences(64), key=len), _largest_change
 
 
 def _same_tokens(ours, theirs):
@@ -67,7 +60,7 @@ def _generator(kind, prefix, name, model):
         tokenizer.batch_decode(tokens)
         return tokens
 
-    texts = [prefix + text for text in _sentences(4)]
+    texts = [prefix + text for text in sentences(4)]
     return functools.partial(generate, model), functools.partial(generate, original), texts, _same_tokens
 
 

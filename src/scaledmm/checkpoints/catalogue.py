@@ -8,9 +8,11 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from scaledmm.checkpoints import compiling, saving
+import torch
+
+from scaledmm.checkpoints import compiling, saving, saving_whole
 from scaledmm.checkpoints.choices import Choices
 from scaledmm.checkpoints.models import whole
 from scaledmm.checkpoints.tasks import generation, texts, translation
@@ -25,6 +27,7 @@ from scaledmm.importer.graphs.trace import Trace
 from scaledmm.runtime.artifact import staging
 
 Program = tuple[dict[str, Trace], dict[str, bytes]]  # functions, and the files that go beside them
+TRANSLATION = "translation"  # generation, by an encoder-decoder
 _STATIC_TOKENS = 128
 
 
@@ -38,6 +41,7 @@ class Task:
     compile: Callable[[Path, Path, Options, Choices], None]
     trace: Callable[[Path, Choices, bool], Trace]  # one function that eager can run too, perhaps of static sizes
     fixed_steps: Callable[[Path, Choices, int | None, str | None], Program]  # for TOSA, by its tokens and its name
+    module: Callable[[Path, Choices], torch.nn.Module]  # whose layers run in eager, and have the original's names
     save: Callable[[Path, Path, Choices], None]  # as a quantised checkpoint
 
 
@@ -68,8 +72,12 @@ def _of_texts(name: str, what: str) -> Task:
             raise InputError(f"{what} has one function, main, and no prefill; --context gives it its tokens")
         return {MAIN: trace(folder, choices, True)}, {}
 
+    def module(folder: Path, choices: Choices) -> Any:
+        return texts.quantised(texts.original(name, folder, choices), choices).module.whole
+
     check, compile = functools.partial(texts.check_config, name), functools.partial(_compile, make)
-    return Task(what, ("rows", "activations", "head"), check, compile, trace, fixed_steps, _cannot_save)
+    save = functools.partial(saving_whole.save, module)
+    return Task(what, ("rows", "head"), check, compile, trace, fixed_steps, module, save)
 
 
 def _compile_translation(folder: Path, output: Path, options: Options, choices: Choices) -> None:
@@ -80,8 +88,14 @@ def _has_no_tosa() -> NoReturn:
     raise UnsupportedProgramError("an encoder-decoder's caches have no TOSA; --matmuls-only writes its matmuls")
 
 
-def _cannot_save(folder: Path, output: Path, choices: Choices) -> None:
-    raise UnsupportedProgramError("only a causal language model is written as a checkpoint; compile this one instead")
+def _translator(folder: Path, choices: Choices) -> torch.nn.Module:
+    module: torch.nn.Module = translation.built(folder, choices).model
+    return module
+
+
+def _language_model(folder: Path, choices: Choices) -> torch.nn.Module:
+    without_cache = dataclasses.replace(choices, context=2, rows=1)
+    return compiling.assembled(folder, without_cache).filled(lambda tensor: tensor.load())
 
 
 TASKS = {
@@ -92,16 +106,18 @@ TASKS = {
         compiling.compile,
         compiling.trace,
         compiling.fixed_steps,
+        _language_model,
         saving.save,
     ),
-    "translation": Task(
+    TRANSLATION: Task(
         "an encoder-decoder",
-        ("activations",),
+        (),
         whole.check_config,
         _compile_translation,
         lambda folder, choices, fixed: _has_no_tosa() if fixed else translation.trace(folder, choices),
         lambda *_: _has_no_tosa(),
-        _cannot_save,
+        _translator,
+        functools.partial(saving_whole.save, _translator),
     ),
     EMBEDDING: _of_texts(EMBEDDING, "an embedding model"),
     CLASSIFICATION: _of_texts(CLASSIFICATION, "a classifier"),
@@ -111,7 +127,7 @@ TASKS = {
 def task_of(folder: Path, choices: Choices) -> Task:
     name = choices.task or own_task(folder)
     if name == GENERATION and translation.is_encoder_decoder(Fields.read(folder / "config.json")):
-        name = "translation"
+        name = TRANSLATION
     task = TASKS[name]
     if given := [name for name in task.refused if getattr(choices, name) is not None]:
         raise InputError(f"{folder} is {task.what}, for which {given[0]} means nothing; leave it out")

@@ -35,6 +35,7 @@ _STACKED = "gate_up_proj"
 # The linears of one module that vLLM runs as one matmul.
 _JOINED = (
     ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
     ("gate_proj", "up_proj"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
     ("in_proj_qkv", "in_proj_z"),
@@ -42,7 +43,7 @@ _JOINED = (
 
 
 @dataclasses.dataclass(frozen=True)
-class _Linear:
+class Linear:
     conversion: Conversion
     tensors: dict[str, Lazy]  # as a `Linear`'s, with plain scales
     is_expert: bool
@@ -68,6 +69,12 @@ def save(folder: Path, output: Path, choices: Choices) -> None:
     targets = _targets(assembly, layers)
     described = tool.config_of(targets, _ignored(assembly, kept))
     _warn_of_transformers(assembly, next(iter(targets)), kept)
+    write(folder, output, before, described, tensors)
+
+
+def write(folder: Path, output: Path, before: str, described: object, tensors: Mapping[str, Lazy]) -> None:
+    """`before` is the folder's fingerprint, and `described` the new config's section on quantisation."""
+    fields = Fields.read(folder / "config.json")
 
     def check() -> None:
         if fingerprint(folder) != before:
@@ -122,9 +129,9 @@ def _warn_of_transformers(assembly: Assembly, first: Conversion, kept: Collectio
         )
 
 
-def _quantised(assembly: Assembly, calibration: Mapping[str, Lazy]) -> dict[str, _Linear]:
+def _quantised(assembly: Assembly, calibration: Mapping[str, Lazy]) -> dict[str, Linear]:
     """By the names that they have with experts one by one."""
-    found: dict[str, _Linear] = {}
+    found: dict[str, Linear] = {}
     ranges: dict[str, list[Lazy]] = defaultdict(list)  # of the inputs of each linear, over a layer's experts
     for name, layer in assembly.ordinary.items():
         if conversion := layer.conversion:
@@ -137,8 +144,8 @@ def _quantised(assembly: Assembly, calibration: Mapping[str, Lazy]) -> dict[str,
                 scales.append(given[f"{name}.calibration"])
                 tensors["input_global_scale"] = _widest(scales)
             for index, part in enumerate(parts := _parts(name, layer.is_routed)):
-                found[part] = _Linear(conversion, _rows(tensors, index, len(parts)), layer.is_routed)
-    _share_global_scales(found)
+                found[part] = Linear(conversion, _rows(tensors, index, len(parts)), layer.is_routed)
+    share_global_scales(found)
     return found
 
 
@@ -164,7 +171,7 @@ def _rows(tensors: dict[str, Lazy], part: int, parts: int) -> dict[str, Lazy]:
     return tensors | {key: tensors[key].map(lambda x: x.chunk(parts)[part]) for key in ("weight", "scales")}
 
 
-def _share_global_scales(layers: Mapping[str, _Linear]) -> None:
+def share_global_scales(layers: Mapping[str, Linear]) -> None:
     groups: dict[object, list[dict[str, Lazy]]] = defaultdict(list)
     for name, layer in layers.items():
         parent, _, own = name.rpartition(".")
@@ -192,7 +199,7 @@ def _selectors(assembly: Assembly, name: str, is_expert: bool) -> list[str]:
     return [rf"re:{re.escape(experts)}\.\d+\.{part}$" for experts, _, part in pieces]
 
 
-def _targets(assembly: Assembly, layers: Mapping[str, _Linear]) -> dict[Conversion, list[str]]:
+def _targets(assembly: Assembly, layers: Mapping[str, Linear]) -> dict[Conversion, list[str]]:
     """The most usual recipe is the first, unless experts have another: transformers reads them by the first."""
     named: dict[Conversion, list[str]] = defaultdict(list)
     for name, layer in layers.items():

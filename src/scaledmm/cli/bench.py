@@ -12,11 +12,13 @@ from __future__ import annotations
 
 import argparse
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from scaledmm.cli import common
 from scaledmm.core import tables
+from scaledmm.core.signature import MAIN
 
 if TYPE_CHECKING:
     from scaledmm.comparison.parts import PartTime
@@ -36,13 +38,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from scaledmm import runtime
     from scaledmm.runtime import workers
+    from scaledmm.runtime.llm import settings
 
     threads = workers.count(arguments.threads)
     if not common.is_compiled(arguments):
         _bench_source(arguments, threads)
         return 0
     executable = runtime.open_executable(arguments.source, threads)
-    print(_whole(executable, _on_files_or_zeros(executable, arguments.input)))
+    if (
+        settings.is_language_model(executable.folder)
+        and not arguments.input
+        and MAIN in executable.folder.manifest.functions
+    ):
+        print(*_generating(executable), sep="\n")
+    else:
+        print(_whole(executable, _on_files_or_zeros(executable, arguments.input)))
     print("For each layer, and for eager, give the source that it was compiled from.")
     return 0
 
@@ -78,6 +88,22 @@ def _bench_source(arguments: argparse.Namespace, threads: int) -> None:
     print(f"Eager takes {slower * 1e3:.3f} ms, {slower / seconds:.1f} times as long, with scaledmm.emulate() in place.")
 
 
+def _generating(executable: Executable) -> Iterator[str]:
+    """Zeros are no tokens of a sequence, unless there is just one. An encoder-decoder first needs its source."""
+    import numpy as np
+
+    from scaledmm.runtime.llm.settings import ENCODE
+    from scaledmm.runtime.stopwatch import median_seconds
+
+    if signature := executable.folder.manifest.signatures().get(ENCODE):
+        shapes = signature.example_shapes()
+        source = list(map(np.zeros, shapes, (spec.dtype.numpy for spec in signature.inputs)))
+        seconds = median_seconds(lambda: executable.run(source, function=ENCODE))
+        yield _whole(executable, seconds, f"Encoding a source of shape {list(shapes[0])}")
+    token = [np.zeros(1, np.int64) for _ in executable.signature().inputs]
+    yield _whole(executable, median_seconds(lambda: executable.run(token, checked=True)), "The first token")
+
+
 def _on_files_or_zeros(executable: Executable, files: list[Path] | None) -> float:
     import numpy as np
 
@@ -90,9 +116,9 @@ def _on_files_or_zeros(executable: Executable, files: list[Path] | None) -> floa
     return median_seconds(lambda: executable.run(arrays))
 
 
-def _whole(executable: Executable, seconds: float) -> str:
+def _whole(executable: Executable, seconds: float, what: str = "The whole model") -> str:
     threads = f"{executable.threads} thread{'s' * (executable.threads > 1)}"
-    return f"The whole model takes {seconds * 1e3:.3f} ms on {executable.folder.manifest.target.name}, with {threads}."
+    return f"{what} takes {seconds * 1e3:.3f} ms on {executable.folder.manifest.target.name}, with {threads}."
 
 
 def _table(layers: list[LayerTime]) -> list[str]:

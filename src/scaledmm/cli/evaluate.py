@@ -1,7 +1,8 @@
 """Measure how far a quantised model is from its original.
 
 A language model gets its perplexity, the KL of its next token from the original's, and how often their top tokens
-agree. Any other model needs --input, and gets the distance of its outputs.
+agree; so does an encoder-decoder. An embedding model or a classifier gets the distance of its results on the lines of
+the text. Any other model needs --input, and gets the distance of its outputs.
 
 Examples:
   scaledmm evaluate HuggingFaceTB/SmolLM2-135M-Instruct --quantize nvfp4a8 --layers

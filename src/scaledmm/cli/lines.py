@@ -38,7 +38,7 @@ def model(arguments: argparse.Namespace, task: str) -> Any:
     executable = checkpoints.executable(arguments.source, arguments.target, choices, *where)
     if (found := settings.of_folder(executable.folder)) is None or found.task != task:
         raise InputError(f"{arguments.source} was not compiled for {task}; compile its checkpoint with --task {task}")
-    return models.BY_TASK[task](executable, found)
+    return models.of_executable(executable, found)
 
 
 def opened(arguments: argparse.Namespace) -> io.TextIOWrapper:

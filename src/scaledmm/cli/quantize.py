@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--quantize", metavar="RECIPE", required=True, help="fp8, mxfp8, mxfp4, nvfp4, mxfp4a16 or nvfp4a16"
     )
+    common.add_task(parser)
     common.add_rounding(parser)
     common.add_revision(parser)
     parser.add_argument("-o", "--output", metavar="FOLDER", type=Path, required=True, help="the folder to write")

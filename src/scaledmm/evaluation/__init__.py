@@ -31,8 +31,10 @@ def evaluate(
         model: A compiled model or its folder, a checkpoint, a quantised module, a `.pt2` file, or any function that is
             called as the original is.
         against: The original: a module, an `ExportedProgram`, a `.pt2` file, or a checkpoint's folder or hub id.
-        inputs: One call's arguments, as a tuple or as a dict by name, or a list of such calls.
-        text: A string, a `Path` to a UTF-8 file, or token ids. By default, Python's language reference.
+        inputs: One call's arguments, as a tuple or as a dict by name, or a list of such calls. For an embedding
+            model, a classifier or an encoder-decoder, a list of its texts, or Whisper's features.
+        text: A string, a `Path` to a UTF-8 file, or token ids. By default, Python's language reference. Those
+            models take each line as an input.
         layers: True also ranks the quantised layers by the harm that each does alone. That needs a checkpoint or a
             quantised module as `model`. A dict is the option of `from_pretrained`.
         rank: As `layers=True`, for use beside such a dict.
@@ -46,6 +48,16 @@ def evaluate(
     if not isinstance(layers, bool):
         options["layers"] = layers
     subject = subjects.Subject(model, options, ranked=rank or layers is True)
+    if subject.has_a_task_of_its_own:
+        from scaledmm.evaluation import tasks  # imports transformers
+
+        if window is not None or windows is not None or (inputs is not None and text is not None):
+            raise InputError("this model is evaluated on inputs, or on the lines of a text, with no windows; give one")
+        if not isinstance(against, (str, os.PathLike)):
+            raise InputError("the original of this model is its checkpoint; give that one's folder or hub id")
+        folder = originals.folder_of(against, subject.revision_of(against))
+        compared = tasks.of_encoder_decoder if callable(subject.opened) else tasks.of_texts
+        return compared(subject, folder, inputs, text)
     if inputs is None:
         subject.check_is_language_model()
         original = originals.LanguageModel(against, subject.revision_of(against))

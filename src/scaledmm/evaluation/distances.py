@@ -57,13 +57,13 @@ def compared(subject: Subject, against: Any, inputs: Any) -> DistanceReport:
 
     def distance() -> float:
         """Of the original as it now runs."""
-        return _worst(_measured(map(_matched, got, run()), wanted)).distance
+        return _worst(measured(map(_matched, got, run()), wanted)).distance
 
     layers: tuple[Layer, ...] = ()
     if subject.ranked:
         with originals.in_inference(model):
             layers = ranking.one_at_a_time(ranking.pairs(subject.quantised_module(), original), distance)
-    outputs = _measured(got, wanted)
+    outputs = measured(got, wanted)
     return DistanceReport(_worst(outputs).distance, _worst(outputs).cosine, outputs, layers)
 
 
@@ -136,7 +136,7 @@ def _matched(got: _Outputs, wanted: _Outputs) -> _Outputs:
     return found
 
 
-def _measured(got: Iterable[_Outputs], wanted: Iterable[_Outputs]) -> tuple[Output, ...]:
+def measured(got: Iterable[_Outputs], wanted: Iterable[_Outputs]) -> tuple[Output, ...]:
     """Each output, over all the calls together."""
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(4, dtype=torch.float64))
     for ours, theirs in zip(got, wanted, strict=True):

@@ -43,12 +43,16 @@ def compared(
         with Progress() as progress:
             progress.stage("evaluating", 0)
             for row in rows.split(1):
-                totals += _sums(_logits(model, row)[0], _logits(module, row)[0], row[0, 1:])
+                totals += sums_of(_logits(model, row)[0], _logits(module, row)[0], row[0, 1:])
                 progress.advance(100 / len(rows))
-    tokens = rows[:, 1:].numel()
-    kl, loss, original_loss, agreement = totals / tokens
+    return report(totals / rows[:, 1:].numel(), rows[:, 1:].numel(), len(rows), layers)
+
+
+def report(means: Tensor, tokens: int, windows: int, layers: tuple[Layer, ...]) -> LanguageReport:
+    """From the means of what `sums_of` gives."""
+    kl, loss, original_loss, agreement = means
     perplexities = loss.exp().item(), original_loss.exp().item()
-    return LanguageReport(kl.clamp(min=0).item(), *perplexities, agreement.item(), tokens, len(rows), layers)
+    return LanguageReport(kl.clamp(min=0).item(), *perplexities, agreement.item(), tokens, windows, layers)
 
 
 def _logits(model: Any, ids: Tensor) -> Tensor:
@@ -60,7 +64,7 @@ def _logits(model: Any, ids: Tensor) -> Tensor:
     return torch.as_tensor(logits)[:, :-1].cpu()
 
 
-def _sums(got: Tensor, wanted: Tensor, following: Tensor) -> Tensor:
+def sums_of(got: Tensor, wanted: Tensor, following: Tensor) -> Tensor:
     """Over the tokens: KL, each model's loss, and whether their likeliest tokens agree."""
     if got.shape != wanted.shape:
         raise _other_vocabulary(f"the model has {got.shape[1]} tokens, and the original {wanted.shape[1]}")

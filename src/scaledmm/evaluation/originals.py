@@ -25,7 +25,7 @@ class LanguageModel:
     def __init__(self, given: Any, revision: str | None) -> None:
         if _is_program(given) or not isinstance(given, (str, os.PathLike, torch.nn.Module)):
             raise InputError("on a text, the original is a checkpoint or a model of transformers; or else give inputs")
-        self._given = given if isinstance(given, torch.nn.Module) else _folder(given, revision)
+        self._given = given if isinstance(given, torch.nn.Module) else folder_of(given, revision)
 
     @functools.cached_property
     def module(self) -> Any:
@@ -37,7 +37,9 @@ class LanguageModel:
         from scaledmm.checkpoints.files.tokenizer import loaded
 
         name = self._given if isinstance(self._given, Path) else getattr(self._given, "name_or_path", "")
-        if not (name and checkpoints.is_checkpoint(name) and ((folder := _folder(name)) / "tokenizer.json").is_file()):
+        if not (
+            name and checkpoints.is_checkpoint(name) and ((folder := folder_of(name)) / "tokenizer.json").is_file()
+        ):
             raise InputError("the original has no tokenizer.json; save its tokenizer beside it, or give token ids")
         return loaded(folder)
 
@@ -52,7 +54,7 @@ def module(given: Any, with_head: bool) -> torch.nn.Module:
         raise InputError(f"the original is a {type(given).__name__}; give a module, a program or a checkpoint")
     from scaledmm.checkpoints.models import pretrained
 
-    return pretrained.any_model(_folder(given), with_head)
+    return pretrained.any_model(folder_of(given), with_head)
 
 
 @contextlib.contextmanager
@@ -72,7 +74,7 @@ def _is_program(given: object) -> bool:
     return is_file or isinstance(given, ExportedProgram)
 
 
-def _folder(source: str | os.PathLike[str], revision: str | None = None) -> Path:
+def folder_of(source: str | os.PathLike[str], revision: str | None = None) -> Path:
     from scaledmm.checkpoints.files import sources
 
     folder = sources.locate(source, revision, lambda _: None)

@@ -8,7 +8,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.export import ExportedProgram
@@ -18,6 +18,11 @@ from scaledmm.driver import pipeline
 from scaledmm.errors import InputError
 from scaledmm.runtime.artifact import folder
 from scaledmm.runtime.loading import load
+from scaledmm.runtime.texts.models import TextModel
+from scaledmm.runtime.translation.model import EncoderDecoder
+
+if TYPE_CHECKING:
+    from scaledmm.checkpoints.catalogue import Task
 
 
 class Subject:
@@ -50,13 +55,26 @@ class Subject:
         if not self._is_checkpoint:
             module: torch.nn.Module = self._given
             return module
-        from scaledmm.checkpoints import compiling
+        source, choices, task = self._checkpoint
+        return task.module(source, dataclasses.replace(choices, dtype="float32"))
+
+    @functools.cached_property
+    def _checkpoint(self) -> tuple[Path, checkpoints.Choices, Task]:
+        from scaledmm.checkpoints import catalogue
 
         names = inspect.signature(checkpoints.Choices.of).parameters
         choices = checkpoints.Choices.of(**{name: self._options[name] for name in names if name in self._options})
-        without_cache = dataclasses.replace(choices, dtype="float32", context=2, rows=1)
-        source = checkpoints.locate(self._given, self._options.get("revision"))
-        return compiling.assembled(source, without_cache).filled(lambda tensor: tensor.load())
+        source = checkpoints.locate(self._given, self._options.get("revision"), choices.quantize, choices.task)
+        return source, choices, catalogue.task_of(source, choices)
+
+    @property
+    def has_a_task_of_its_own(self) -> bool:
+        """Whether it comes from a checkpoint, and is no causal language model."""
+        if self._is_checkpoint:
+            from scaledmm.checkpoints import catalogue
+
+            return self._checkpoint[2] is not catalogue.TASKS[catalogue.GENERATION]
+        return self._open is not api.compile and isinstance(self.opened, (TextModel, EncoderDecoder))
 
     def check_is_language_model(self) -> None:
         is_program = self._open is api.compile and not _holds_mlir(self._given)  # TOSA may be a checkpoint's
@@ -76,7 +94,7 @@ def _opener(given: Any) -> Callable[..., Any]:
     if isinstance(given, ExportedProgram):
         return api.compile
     if not isinstance(given, (str, os.PathLike)):
-        if not callable(given):
+        if not (callable(given) or isinstance(given, TextModel)):
             raise InputError(f"the model is a {type(given).__name__}; give a compiled model, a module or a path")
         return lambda loaded: loaded
     if folder.is_model(Path(given)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +26,7 @@ class Text:
     @classmethod
     def of(cls, given: Any, load_tokenizer: Callable[[], Any]) -> Text:
         if given is None or isinstance(given, (str, os.PathLike)):
-            source, tokenizer = _string(given), load_tokenizer()
+            source, tokenizer = string(given), load_tokenizer()
             opening = [token for token in tokenizer("").input_ids[:1] if token == tokenizer.bos_token_id]
             text = cls(tokenizer(source, add_special_tokens=False, verbose=False).input_ids, opening, source)
         else:
@@ -46,7 +47,13 @@ class Text:
         return torch.cat([rows.new_tensor(self.opening).expand(len(rows), -1), rows], 1)
 
 
-def _string(given: str | os.PathLike[str] | None) -> str:
+def sentences(count: int) -> list[str]:
+    """Of the default text, taken evenly."""
+    found = [each for each in re.split(r"(?<=\.) ", string(None)) if 30 < len(each) < 300]
+    return found[:: len(found) // count][:count]
+
+
+def string(given: str | os.PathLike[str] | None) -> str:
     if given is None:
         from pydoc_data.topics import topics
 

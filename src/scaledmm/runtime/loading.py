@@ -33,7 +33,7 @@ def load(
 def model_of(executable: Executable) -> runtime.Model | LanguageModel | models.Embedder | models.Classifier:
     """With the methods of the task that the folder was compiled for."""
     if texts := text_settings.of_folder(executable.folder):
-        return models.BY_TASK[texts.task](executable, texts)
+        return models.of_executable(executable, texts)
     if not settings.is_language_model(executable.folder):
         return runtime.Model(executable)
     return (EncoderDecoder if settings.of_folder(executable.folder).source else LanguageModel)(executable)

@@ -64,6 +64,19 @@ def test_the_module_refuses_to_read_a_source_that_it_does_not_hold(t5):
             executable.run([zero, zero, zero + row, zero, zero + end])
 
 
+def test_evaluate_and_bench_take_the_folder(t5, tmp_path, capsys):
+    original, model, folder = t5
+    other = saved("t5", tmp_path)
+    other.lm_head.weight *= 1.5
+    other.save_pretrained(tmp_path)
+    answer = other.generate(SOURCES[:1], max_new_tokens=48)
+    q, p = (each(SOURCES[:1], decoder_input_ids=answer[:, :-1]).logits[0].log_softmax(1) for each in (original, other))
+    report = scaledmm.evaluate(model, tmp_path, SOURCES[:1])
+    assert (report.kl, report.tokens) == (pytest.approx((p.exp() * (p - q)).sum(1).mean().item(), 1e-3), len(p))
+    assert main(["bench", str(folder / "compiled"), "--threads", "1"]) == 0
+    assert "Encoding a source of shape [24] takes" in capsys.readouterr().out
+
+
 def test_bad_requests(t5):
     _, model, _ = t5
     for options, message in [

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from support.checkpoints import error
 from support.text_models import FAMILIES, PAIRS, TEXTS, add_modules, alone, assert_close, random_model, save
 
 import scaledmm
@@ -47,6 +48,23 @@ def test_the_embed_command_reads_lines_as_windows_saves_them_and_needs_no_torch(
     assert np.array_equal(np.float32([json.loads(line) for line in done.stdout.splitlines()]), wanted)
     assert main(["embed", str(embedder[1]), str(file), "-o", str(tmp_path / "out.npy")]) == 0
     assert np.array_equal(np.load(tmp_path / "out.npy"), wanted)
+
+
+def test_evaluate_gives_the_distance_of_the_embeddings(embedder, tmp_path, capsys):
+    checkpoint, compiled, wanted = embedder
+    got, file = torch.from_numpy(scaledmm.load(compiled).embed(TEXTS)), tmp_path / "texts.txt"
+    report = scaledmm.evaluate(compiled, checkpoint, TEXTS)
+    assert report.distance == pytest.approx(error(got, wanted), 1e-3)
+    assert report.outputs[1].distance == pytest.approx(max(map(error, got, wanted)), 1e-3)
+    file.write_text("\n".join(TEXTS[:3]))
+    assert main(["evaluate", str(compiled), "--against", str(checkpoint), "--text", str(file), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["distance"] == pytest.approx(error(got[:3], wanted[:3]), 1e-3)
+
+
+@pytest.mark.exhaustive
+def test_evaluate_ranks_the_layers(embedder):
+    report = scaledmm.evaluate(*[embedder[0]] * 2, quantize="mxint8a8", layers={"*.value": "mxfp4"}, rank=True)
+    assert (len(report.layers), report.layers[0].name) == (6, "encoder.layer.0.attention.self.value")
 
 
 def test_a_command_for_another_task_or_a_file_in_another_encoding_is_refused(embedder, tmp_path, capsys):

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from safetensors.torch import save_file
+from support.checkpoints import edit_json
 from support.text_models import (
     FAMILIES,
     LONGEST,
@@ -23,6 +25,7 @@ import scaledmm
 from scaledmm import InputError, UnsupportedProgramError
 from scaledmm.checkpoints import Choices, catalogue
 from scaledmm.checkpoints.files.fingerprints import fingerprint
+from scaledmm.cli.main import main
 from scaledmm.runtime.texts import batches
 
 CLASSIFIER = "AutoModelForSequenceClassification"
@@ -165,7 +168,7 @@ def test_a_recipe_spares_embeddings_and_heads_and_calibration_brings_it_nearer(t
     lines = [" ".join(f"w{word}" for word in row) for row in np.random.default_rng(0).integers(5, 64, (20, 40))]
     wanted = torch.stack(alone(model, save(tmp_path, model), lines)).numpy()
     plain = in_eager(tmp_path, "classification", quantize="mxfp4a8", skip="*.value")
-    layers = plain._executable.module.named_modules()
+    layers = catalogue.TASKS["classification"].module(tmp_path, Choices.of("mxfp4a8", skip="*.value")).named_modules()
     changed = [name.removeprefix("bert.encoder.layer.0.") for name, x in layers if "Quantised" in type(x).__name__]
     assert changed == [
         "attention.self.query",
@@ -218,3 +221,27 @@ def test_wrong_choices(bert, tmp_path):
 
 def test_batches_keep_to_their_limits():
     assert list(batches.by_length([3, 30, 9, 10, 10, 10, 2], batches.Limits(29, 2))) == [[1], [3, 4], [5, 2], [0, 6]]
+
+
+@pytest.mark.always("nvfp4a16")
+@pytest.mark.parametrize("recipe", ["fp8", "mxfp8", "nvfp4a16"])
+def test_a_quantised_checkpoint_is_written_for_transformers_and_read_back(recipe, tmp_path):
+    """The encoder is stored under the prefix of a head that embedding leaves out."""
+    source = add_modules(save(tmp_path / "in", random_model("bert", "AutoModelForMaskedLM")), MEAN, ("Normalize", {}))
+    assert main(["quantize", str(source), "--quantize", recipe, "--skip", "*.key", "-o", str(tmp_path / "out")]) == 0
+    got = in_eager(tmp_path / "out", "embedding").embed(TEXTS)
+    assert_close(
+        got,
+        in_eager(source, "embedding", quantize=recipe, skip="*.key").embed(TEXTS),
+        1e-2 if recipe == "mxfp8" else 2e-5,
+    )
+    theirs = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "out", dtype=torch.bfloat16).bert
+    with torch.no_grad():
+        assert_close(got, [F.normalize(x.float().mean(0), dim=0) for x in alone(theirs, source, TEXTS)], 1e-2)
+
+
+def test_quantised_elements_that_the_config_does_not_name_are_refused(bert, tmp_path):
+    assert main(["quantize", str(save(tmp_path / "in", bert)), "--quantize", "fp8", "-o", str(tmp_path / "out")]) == 0
+    edit_json(tmp_path / "out/config.json", lambda config: config["quantization_config"]["ignore"].append("re:.*key"))
+    with pytest.raises(UnsupportedProgramError, match=r"self\.key\.weight as torch\.float8_e4m3fn"):
+        in_eager(tmp_path / "out", "embedding")

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from scaledmm.checkpoints.files import pipelines
 from scaledmm.checkpoints.files.sources import INDEX, NAMED, WHOLE
 from scaledmm.core.weights import Weight
 from scaledmm.formats import dtypes
@@ -24,6 +25,7 @@ _CONFIG = "config.json"
 # What goes with a model and does not depend on its weights. No code is copied, so the config names none.
 _KEPT = (
     *("generation_config.json", "*processor_config.json", "LICENSE*", "NOTICE*"),
+    *(pipelines.MODULES, pipelines.CONFIG, "sentence_*.json", "normalizer.json", "*piece*.model", "*.spm"),
     *("tokenizer*.json", "tokenizer.model*", "tekken.json", "vocab.*", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates/*.jinja"),
 )
@@ -34,9 +36,10 @@ def write(
     source: Path, output: Path, config: Mapping[str, Any], tensors: Mapping[str, Lazy], check: Callable[[], None]
 ) -> None:
     """A checkpoint of these tensors, with the tokenizer and the like of `source`. `check` may refuse it at the end."""
+    kept = *_KEPT, *pipelines.nested_patterns(source)
     with staging.filling_folder(output, last=_CONFIG) as staged:
-        for file in filter(Path.is_file, itertools.chain.from_iterable(map(source.glob, _KEPT))):
-            (copy := staged / file.relative_to(source)).parent.mkdir(exist_ok=True)
+        for file in filter(Path.is_file, itertools.chain.from_iterable(map(source.glob, kept))):
+            (copy := staged / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
         shards = _shards(tensors)
         for file_name, shard in shards.items():

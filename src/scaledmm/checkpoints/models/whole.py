@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 from scaledmm.checkpoints.choices import Choices
-from scaledmm.checkpoints.models import pretrained, relative_positions
+from scaledmm.checkpoints.models import pretrained, relative_positions, stored_whole
 from scaledmm.checkpoints.tools import read_quantisation
 from scaledmm.core.fields import Fields
 from scaledmm.errors import InputError
@@ -32,7 +33,13 @@ def check_config(folder: Path, quantize: str | None) -> None:
 
 def loaded(folder: Path, class_name: str, choices: Choices) -> Any:
     """In float32 by default, whatever is stored: a CPU is no faster in float16, and it overflows."""
-    model = pretrained.loaded(folder, class_name, getattr(torch, choices.dtype or "float32"), attention=None)
+    check_config(folder, choices.quantize)
+    stored = read_quantisation(folder, Fields.read(folder / "config.json"))
+    if choices.activations and not stored:
+        raise InputError(f"activations applies only to stored 4-bit weights, and {folder} has none; use quantize")
+    stored = stored.with_int8_activations() if stored and choices.activations else stored
+    fill = stored and functools.partial(stored_whole.fill, folder=folder, quantisation=stored)
+    model = pretrained.loaded(folder, class_name, getattr(torch, choices.dtype or "float32"), None, fill)
     model.config.use_cache = False
     relative_positions.tabulate(model)
     return model
@@ -45,6 +52,12 @@ def quantised(model: Any, plan: Plan, samples: Samples | None, heads: Mapping[st
     tied = {id(getattr(model.get_submodule(name), "weight", None)): each for name, each in heads.items()}
     tables = {name: tied.get(id(x.weight)) for name, x in model.named_modules() if isinstance(x, nn.Embedding)}
     return modules.by_plan(model, plan, samples, {**heads, **tables})
+
+
+def tolerance(model: Any) -> float:
+    """For a trial's relative error. Last bits change how the activations of a quantised layer are rounded."""
+    is_quantised = any(isinstance(module, stored_whole.StoredLinear) for module in model.modules())
+    return 1e-4 if model.dtype == torch.float32 and not is_quantised else 5e-2
 
 
 class Holder(nn.Module):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.export import Dim
@@ -21,9 +22,11 @@ from scaledmm.checkpoints.tasks import pooling
 from scaledmm.checkpoints.tasks.descriptions import Description
 from scaledmm.checkpoints.tasks.detection import CLASSIFICATION
 from scaledmm.core import records
+from scaledmm.core.weights import Array
 from scaledmm.errors import InputError
 from scaledmm.importer.graphs.trace import Trace
-from scaledmm.runtime.texts import batches, settings
+from scaledmm.reference.emulation import emulate
+from scaledmm.runtime.texts import batches, models, settings
 from scaledmm.runtime.texts.settings import IDS, MASK, POOLED, TYPES, Settings
 from scaledmm.runtime.texts.tokens import Reader, Tokens
 
@@ -68,6 +71,16 @@ class Built:
     settings: Settings
     input_names: list[str]
     files: dict[str, bytes]  # of a compiled folder, beside the settings
+    folder: Path  # of the model of transformers
+
+    def in_eager(self) -> Any:
+        """The runtime's model, on this module."""
+
+        def run(arrays: Mapping[str, Array]) -> Array:
+            with torch.no_grad(), emulate():
+                return np.asarray(self.module(**{name: torch.from_numpy(arrays[name]) for name in self.input_names}))
+
+        return models.BY_TASK[self.settings.task](self.settings, self.files, run)
 
     def inputs(self, texts: list[Tokens]) -> dict[str, Tensor]:
         arrays = batches.padded(texts, self.settings.pad_token or 0)
@@ -109,8 +122,8 @@ def original(task: str, folder: Path, choices: Choices) -> Built:
         *description.prompts(),
     )
     files = {"tokenizer.json": text.backend_tokenizer.to_str().encode()} if text else {}
-    built = Built(Rows(model, after), found, names, files)
-    with configs.refusals_explained(description.config), torch.no_grad():
+    built = Built(Rows(model, after), found, names, files, inner)
+    with configs.refusals_explained(description.config), torch.no_grad(), emulate():
         found = _tried(built, folder)
     if task == CLASSIFICATION:
         named = model.config.id2label if description.has_head else {}
@@ -125,7 +138,7 @@ def _tried(built: Built, folder: Path) -> Settings:
     together, alone = (built.module(**built.inputs(each))[-1] for each in (texts, texts[1:]))
     if not alone.isfinite().all():
         raise InputError(f"{folder} gives a NaN or an infinity; check its weights, or try dtype float32")
-    allowed = 1e-4 if built.module.whole.dtype == torch.float32 else 5e-2
+    allowed = whole.tolerance(built.module.whole)
     pad_token = built.settings.pad_token if (together - alone).norm() <= allowed * alone.norm() else None
     return dataclasses.replace(built.settings, width=len(alone), pad_token=pad_token)
 

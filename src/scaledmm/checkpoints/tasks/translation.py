@@ -24,6 +24,7 @@ from scaledmm.errors import InputError
 from scaledmm.importer.graphs.trace import Trace
 from scaledmm.ops.cached import MOST_TOKENS
 from scaledmm.quantisation.conversions import INT8_HEAD
+from scaledmm.reference.emulation import emulate
 from scaledmm.runtime.llm import options, settings
 from scaledmm.runtime.llm.settings import Settings, Source, Speech
 from scaledmm.runtime.texts.settings import inputs_in
@@ -62,7 +63,7 @@ def is_encoder_decoder(config: Fields) -> bool:
 def built(folder: Path, choices: Choices) -> Built:
     config = Fields.read(folder / "config.json")
     model = whole.loaded(folder, CLASSES[kind := config.get("model_type", str)], choices)
-    with configs.refusals_explained(config), torch.no_grad():
+    with configs.refusals_explained(config), torch.no_grad(), emulate():
         source, context = _source(folder, model, choices.context), _context(model, choices.context)
         head = next(name for name, each in model.named_modules() if each is model.get_output_embeddings())
         samples = _samples(folder, model, choices, source, context) if choices.calibration else None
@@ -80,7 +81,7 @@ def built(folder: Path, choices: Choices) -> Built:
         wanted = model(example[0][None], decoder_input_ids=example[1][None]).logits[0].float()
         tried = with_caches(model, choices.rows)
         error = (tried.both()(*example)[0] - wanted).norm() / wanted.norm()
-        if not error < (1e-4 if model.dtype == torch.float32 else 5e-2):
+        if not error < whole.tolerance(model):
             raise config.unsupported("model_type", f"this family, whose logits would be off by {error:.2g}")
         return tried if chosen is model else with_caches(chosen, choices.rows)
 
@@ -141,7 +142,7 @@ def _samples(
             raise InputError(f"the calibration holds {line!r:.60}; give texts, with a tokenizer, or the model's tokens")
         given = torch.tensor([ids[: source.longest]])
         most = min(_CALIBRATION_TOKENS, context - 1)
-        answer = model.generate(given, max_new_tokens=most, min_length=0, num_beams=1, do_sample=False)
+        answer = model.generate(given, max_new_tokens=most, min_length=0, num_beams=1, do_sample=False, use_cache=True)
         yield {"input_ids": given, "decoder_input_ids": answer}
 
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from scaledmm.core.weights import Array
 from scaledmm.errors import InputError
-from scaledmm.runtime.artifact import folder
+from scaledmm.runtime.artifact.folder import Folder, as_path
+from scaledmm.runtime.artifact.safetensors import Contents
 from scaledmm.runtime.executable import Executable
 from scaledmm.runtime.texts import batches
 from scaledmm.runtime.texts.settings import Settings
@@ -26,11 +27,17 @@ class TextModel:
         prompts: The checkpoint's prompts, by name.
     """
 
-    def __init__(self, executable: Executable, settings: Settings) -> None:
-        self._executable, self._settings = executable, settings
-        self._reader = Reader(executable.folder.contents, settings)
+    def __init__(
+        self,
+        settings: Settings,
+        files: Mapping[str, Contents],
+        run: Callable[[Mapping[str, Array]], Array],
+        compiled: Folder | None = None,
+    ) -> None:
+        """`run` takes a padded batch. An original that runs in eager has no `compiled` folder."""
+        self._settings, self._reader, self._run, self._folder = settings, Reader(files, settings), run, compiled
         self.max_length, self.prompts = settings.longest, dict(settings.prompts)
-        limits = batches.ON_A_CPU if executable.folder.manifest.target.backend == "cpu" else batches.ON_A_GPU
+        limits = batches.ON_A_GPU if compiled and compiled.manifest.target.backend != "cpu" else batches.ON_A_CPU
         self._limits = dataclasses.replace(limits, padding=0) if settings.pad_token is None else limits
 
     def count_tokens(
@@ -41,7 +48,8 @@ class TextModel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a folder, tokenizer included, for `scaledmm.load` and the commands."""
-        self._executable.folder.copy_to(folder.as_path(path))
+        assert self._folder is not None
+        self._folder.copy_to(as_path(path))
 
     def __repr__(self) -> str:
         return f"<scaledmm {self._settings.task} model: width {self._settings.width}, at most {self.max_length} tokens>"
@@ -50,11 +58,9 @@ class TextModel:
         texts = self._reader.read(inputs, self._prompt(prompt_name, prompt), truncate)
         for index, text in enumerate(texts):
             self._check(index, text)
-        names = [spec.name for spec in self._executable.signature().inputs]
         results = np.empty((len(texts), self._settings.width), np.float32)
         for rows in batches.by_length([len(text.ids) for text in texts], self._limits):
-            arrays = batches.padded([texts[row] for row in rows], self._settings.pad_token or 0)
-            results[rows] = self._executable.run([arrays[name] for name in names])[0]
+            results[rows] = self._run(batches.padded([texts[row] for row in rows], self._settings.pad_token or 0))
         return results
 
     def _check(self, index: int, text: Tokens) -> None:
@@ -147,3 +153,11 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": np.tanh,
 }
 BY_TASK: dict[str, type[Embedder | Classifier]] = {"embedding": Embedder, "classification": Classifier}
+
+
+def of_executable(executable: Executable, settings: Settings) -> Embedder | Classifier:
+    def run(arrays: Mapping[str, Array]) -> Array:
+        rows: Array = executable.run([arrays[spec.name] for spec in executable.signature().inputs])[0]
+        return rows
+
+    return BY_TASK[settings.task](settings, executable.folder.contents, run, executable.folder)
