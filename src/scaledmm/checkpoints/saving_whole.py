@@ -7,8 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from scaledmm.checkpoints import saving
 from scaledmm.checkpoints.choices import Choices
 from scaledmm.checkpoints.files import pipelines, sources, stored
@@ -43,13 +41,7 @@ def save(quantised: Callable[[Path, Choices], Any], folder: Path, output: Path, 
     if not layers:
         raise UnsupportedProgramError(f"{folder} has no nn.Linear to quantise, and compressed-tensors takes no other")
     saving.share_global_scales(layers)
-    plain = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-    plain += [
-        name.removesuffix(".weight") for name, x in kept.items() if name.endswith(".weight") and len(x.shape) == 2
-    ]
-    bare = dict.fromkeys(name.removeprefix(prefix) for name in plain)
-    ordered = dict(sorted(targets.items(), key=lambda target: -len(target[1])))
-    described = tool.config_of(ordered, [*bare, *(prefix + name for name in bare)])
+    described = tool.config_of(targets, None)  # each by name, since the checkpoint may be loaded with other heads
     for name, layer in layers.items():
         kept |= {f"{name}.{key}": x for key, x in tool.tensors_of(layer.conversion, layer.tensors).items()}
     saving.write(folder, output, before, described, kept)

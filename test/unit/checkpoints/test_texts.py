@@ -233,15 +233,17 @@ def test_a_quantised_checkpoint_is_written_for_transformers_and_read_back(recipe
     assert_close(
         got,
         in_eager(source, "embedding", quantize=recipe, skip="*.key").embed(TEXTS),
-        1e-2 if recipe == "mxfp8" else 2e-5,
+        2e-5 if recipe == "nvfp4a16" else 1e-3,
     )
-    theirs = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "out", dtype=torch.bfloat16).bert
+    theirs = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "out", dtype=torch.float32)
+    theirs.hf_quantizer.compressor.decompress_model(theirs)
+    theirs = torch.nn.Module.float(theirs.bert)
     with torch.no_grad():
-        assert_close(got, [F.normalize(x.float().mean(0), dim=0) for x in alone(theirs, source, TEXTS)], 1e-2)
+        assert_close(got, [F.normalize(x.float().mean(0), dim=0) for x in alone(theirs, source, TEXTS)], 1e-3)
 
 
 def test_quantised_elements_that_the_config_does_not_name_are_refused(bert, tmp_path):
     assert main(["quantize", str(save(tmp_path / "in", bert)), "--quantize", "fp8", "-o", str(tmp_path / "out")]) == 0
-    edit_json(tmp_path / "out/config.json", lambda config: config["quantization_config"]["ignore"].append("re:.*key"))
+    edit_json(tmp_path / "out/config.json", lambda config: config["quantization_config"].update(ignore=["re:.*key"]))
     with pytest.raises(UnsupportedProgramError, match=r"self\.key\.weight as torch\.float8_e4m3fn"):
         in_eager(tmp_path / "out", "embedding")

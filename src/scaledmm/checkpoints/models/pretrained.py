@@ -18,15 +18,10 @@ from scaledmm.core.fields import Fields
 from scaledmm.errors import InputError
 
 # With these, transformers could fetch and run code, or return more than the model's own results.
-_WITHHELD: tuple[str, ...] = (
-    "_",
-    "auto_map",
-    "attn_implementation",
-    "experts_implementation",
-    "output_attentions",
-    "output_hidden",
+_WITHHELD = (
+    *("_", "auto_map", "attn_implementation", "experts_implementation", "output_attentions", "output_hidden"),
+    *("quantization_config", "compression_config"),
 )
-_WITHHELD += ("quantization_config", "compression_config")
 
 
 def language_model(folder: Path) -> Any:

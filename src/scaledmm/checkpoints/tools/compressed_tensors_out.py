@@ -62,9 +62,10 @@ def _listed(names: Sequence[str]) -> str:
     return f"{', '.join(names[:-1])} and {names[-1]}"
 
 
-def config_of(targets: Mapping[Conversion, Sequence[str]], ignored: Sequence[str]) -> dict[str, Any]:
-    """The `quantization_config`. The first recipe is that of every linear that is not named."""
-    groups = [_group(each, ["Linear"] if index == 0 else names) for index, (each, names) in enumerate(targets.items())]
+def config_of(targets: Mapping[Conversion, Sequence[str]], ignored: Sequence[str] | None) -> dict[str, Any]:
+    """The `quantization_config`. With `ignored`, the first recipe is that of every linear that is not named."""
+    named = {**targets, **({} if ignored is None else {next(iter(targets)): ["Linear"]})}
+    groups = [_group(each, names) for each, names in named.items()]
     storage = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",
@@ -72,7 +73,7 @@ def config_of(targets: Mapping[Conversion, Sequence[str]], ignored: Sequence[str
         "quantization_status": "compressed",
         "format": storage.pop() if len(storage) == 1 else "mixed-precision",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-        "ignore": list(ignored),
+        "ignore": list(ignored or ()),
     }
 
 
