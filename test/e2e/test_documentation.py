@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import transformers
-from support import servers
+from support import encoder_decoders, servers, text_models
 from support.checkpoints import random_model
 
 from scaledmm.cli.main import main
@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[2]
 README, *_ = PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVED_AT = "http://127.0.0.1:8000/v1"
+OF_OTHER_TASKS = ("embedding.md", "encoder-decoders.md")
 SETTING_UP = ("python3 -m venv ", "pip install ", "test/run", "pytest ", ".ci/run")  # what runs these tests
 # What torchao prints when the example imports it: about its enums and, on a first import, about a docstring.
 TORCHAO_NOTICES = re.compile(r".*is an Enum subclass.*\n|.*torchao.*SyntaxWarning.*\n.*\n")
@@ -71,10 +72,30 @@ def test_the_readme_s_example_prints_what_it_shows_and_no_warning(readme_run):
     assert blocks(README, "python")[0] in (ROOT / "examples/quickstart.py").read_text()
 
 
+def test_the_readme_shows_the_example_that_embeds():
+    assert (ROOT / "examples/embed_sentences.py").read_text().endswith(blocks(README, "py")[0])
+
+
+@pytest.mark.exhaustive
+def test_the_example_that_embeds(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cat, kitten, rates = runpy.run_path(ROOT / "examples/embed_sentences.py")["embeddings"]
+    assert cat @ kitten > 0.5 > 0.2 > cat @ rates
+
+
+def stand_in_for_other_tasks():
+    """Tiny models, in folders of the names that the pages on other tasks use."""
+    embedder = text_models.save(Path("sentence-transformers/all-MiniLM-L6-v2"), text_models.random_model("bert"))
+    text_models.add_modules(embedder, ("Pooling", {}))
+    reranker = text_models.random_model("bert", "AutoModelForSequenceClassification", num_labels=1)
+    text_models.save(Path("cross-encoder/ms-marco-MiniLM-L6-v2"), reranker)
+    encoder_decoders.saved("t5", Path("google/flan-t5-small"))
+
+
 def with_examples():
     """Those of the slowest pages are left to the exhaustive run, where other tests do the same."""
     for page in (page for page in PAGES if blocks(page, "python") or commands(page)):
-        is_slow = page.name in ("tosa-state.md", "evaluating.md", "performance.md")
+        is_slow = page.name in ("tosa-state.md", "evaluating.md", "performance.md", *OF_OTHER_TASKS)
         yield pytest.param(page, id=page.name, marks=[pytest.mark.exhaustive] * is_slow)
 
 
@@ -84,6 +105,8 @@ def test_the_examples_of_a_page_run_in_order(page, readme_run, checkpoint, tmp_p
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))  # for the chat command
     Path(checkpoint.name).symlink_to(checkpoint)
+    if page.name in OF_OTHER_TASKS:
+        stand_in_for_other_tasks()
     source = "" if page == README else "\n".join(blocks(page, "python"))
     with contextlib.ExitStack() as stack:
         if page.name == "serving.md":

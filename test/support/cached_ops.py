@@ -7,8 +7,10 @@ from scaledmm import targets
 from scaledmm.core.options import Options
 from scaledmm.driver import pipeline
 from scaledmm.importer.custom_ops.cached import attend, causal_convolution, delta_rule, index_scores, recall
+from scaledmm.importer.custom_ops.encoder_decoders import attend_with_biases, cross_attend, store_source
 from scaledmm.importer.exporting import export
 from scaledmm.ops.cached import slots_for
+from scaledmm.ops.cached_attention import SPARE_BIASES
 from scaledmm.ops.sparse import entry_slots
 
 ROWS, CONTEXT, WIDTH = 3, 1400, 144
@@ -31,6 +33,25 @@ class Attention(torch.nn.Module):
         heads = (x[i, :, :width].to(self.dtype) for i, width in enumerate(self.widths))
         extras = self.cos, self.sin, self.sinks, self.scales
         return attend(*heads, *places, self.keys, self.values, *extras, *self.numbers).float()
+
+
+class OfAnEncoderDecoder(torch.nn.Module):
+    """Attention with biases, or else cross-attention in which each token reads half of what has been stored."""
+
+    def __init__(self, dim, biased, dtype=torch.float32):
+        super().__init__()
+        self.dim, self.dtype = dim, dtype
+        self.keys, self.values = (
+            torch.nn.Buffer(torch.full((ROWS, CONTEXT, 3, dim), torch.nan, dtype=dtype)) for _ in "kv"
+        )
+        self.register_buffer("biases", torch.randn(3, CONTEXT + SPARE_BIASES) if biased else None)
+
+    def forward(self, x, positions, sequences):
+        (q, k, v), caches = (x[i, :, : 3 * self.dim].to(self.dtype) for i in range(3)), (self.keys, self.values)
+        if self.biases is not None:
+            return attend_with_biases(q, k, v, positions, sequences, *caches, self.biases, 0.3).float()
+        kept = store_source(k, v, positions, sequences, *caches)
+        return cross_attend(q, positions // 2, sequences, *caches, 0.3).float() + (kept - k)
 
 
 class Convolution(torch.nn.Module):

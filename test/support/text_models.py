@@ -55,6 +55,8 @@ def save(folder, model, **settings):
     names = ["input_ids", *["token_type_ids"] * (model.config.model_type == "bert"), "attention_mask"]
     config = {"tokenizer_class": "BertTokenizer", "do_lower_case": False, "model_max_length": LONGEST}
     write(folder / "tokenizer_config.json", config | {"model_input_names": names} | settings)
+    if model.config.model_type == "modernbert":  # transformers reads its tokenizer only from a tokenizer.json
+        transformers.BertTokenizer.from_pretrained(folder).save_pretrained(folder)
     return folder
 
 

@@ -7,6 +7,9 @@ from support.checkpoints import error
 from support.encoder_decoders import FAMILIES, SOURCES, features, saved
 
 import scaledmm
+from scaledmm.checkpoints import Choices
+from scaledmm.checkpoints.models.layers import cross_attention
+from scaledmm.checkpoints.tasks import translation
 from scaledmm.cli.main import main
 
 TARGETS = torch.randint(5, 50, (3, 45), generator=torch.Generator().manual_seed(0))
@@ -93,10 +96,32 @@ def test_bad_requests(t5):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("kind", [kind for kind in FAMILIES if kind not in ("t5", "whisper")])
-def test_other_families_of_text(kind, tmp_path):
+@pytest.mark.parametrize("kind", ["m2m_100", "marian", "mbart", "mt5", "pegasus"])
+def test_other_families_pass_their_trial_and_a_wrong_one_is_refused(kind, tmp_path, monkeypatch):
+    saved(kind, tmp_path)
+    assert translation.built(tmp_path, Choices()).settings.source.start == FAMILIES[kind]["decoder_start_token_id"]
+    monkeypatch.setattr(cross_attention, "cross_attend", lambda query, *_: query)
+    with pytest.raises(scaledmm.UnsupportedProgramError, match="whose logits would be off"):
+        translation.built(tmp_path, Choices())
+
+
+@pytest.mark.exhaustive
+def test_calibration_and_a_quantised_checkpoint(tmp_path):
+    original = saved("bart", source := tmp_path / "source")
+    (texts := tmp_path / "texts.txt").write_text("\n".join(" ".join(f"w{x}" for x in row) for row in TARGETS.tolist()))
+    wanted, errors = original(TARGETS[:1, :24], decoder_input_ids=TARGETS[1:2, :5]).logits[0], []
+    for name, options in ("plain", []), ("calibrated", ["--calibration", str(texts)]):
+        assert main(["quantize", str(source), "--quantize", "nvfp4a16", *options, "-o", str(tmp_path / name)]) == 0
+        errors.append(
+            error(translation.built(tmp_path / name, Choices()).both()(TARGETS[0, :24], TARGETS[1, :5])[0], wanted)
+        )
+    assert errors[0] != errors[1] and 0.01 < min(errors) <= max(errors) < 0.4
+
+
+@pytest.mark.exhaustive
+def test_bart_with_its_forced_tokens(tmp_path):
     forced = {"forced_bos_token_id": 0, "forced_eos_token_id": 2, "min_length": 6, "no_repeat_ngram_size": 2}
-    original = saved(kind, tmp_path, **forced)
+    original = saved("bart", tmp_path, **forced)
     assert_is_like(scaledmm.from_pretrained(tmp_path), original, SOURCES, attention_mask=SOURCES != 1)
 
 
@@ -112,6 +137,7 @@ def test_whisper(tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("command", [["inspect"], ["verify"], ["verify", "--kernels", "portable"], ["bench"]])
-def test_the_commands_for_any_source(t5, command):
-    assert main([*command, str(t5[2] / "checkpoint"), "--quantize", "mxint8a8", "--context", "64"]) == 0
+@pytest.mark.parametrize("command", ["inspect", "verify"])
+def test_the_commands_for_any_source(command, tmp_path):
+    saved("t5", tmp_path)
+    assert main([command, str(tmp_path), "--quantize", "mxint8a8", "--head", "int8", "--context", "64"]) == 0

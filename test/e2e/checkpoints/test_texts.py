@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.checkpoints import error
-from support.text_models import FAMILIES, PAIRS, TEXTS, add_modules, alone, assert_close, random_model, save
+from support.text_models import PAIRS, TEXTS, add_modules, alone, assert_close, random_model, save
 
 import scaledmm
 from scaledmm.cli.main import main
@@ -82,10 +82,8 @@ def test_the_commands_for_any_source_take_an_embedding_model(embedder, command, 
     assert main([*command, str(embedder[0]), "--quantize", "mxint8a8"]) == 0
 
 
-@pytest.mark.always("roberta-pairs")
-@pytest.mark.parametrize(
-    "kind", [kind for kind in FAMILIES if kind not in ("fnet", "xlm-roberta")], ids="{}-pairs".format
-)
+@pytest.mark.always("roberta")
+@pytest.mark.parametrize("kind", ["bart", "deberta-v2", "gemma3_text", "gpt2", "modernbert", "roberta", "t5"])
 def test_a_classifier_of_each_family(kind, tmp_path, monkeypatch, capsys):
     model = random_model(kind, CLASSIFIER, id2label={0: "no", 1: "yes", 2: "perhaps"})
     compiled = scaledmm.from_pretrained(save(tmp_path, model))

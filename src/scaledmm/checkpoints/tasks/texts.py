@@ -23,7 +23,7 @@ from scaledmm.checkpoints.tasks.descriptions import Description
 from scaledmm.checkpoints.tasks.detection import CLASSIFICATION
 from scaledmm.core import records
 from scaledmm.core.weights import Array
-from scaledmm.errors import InputError
+from scaledmm.errors import InputError, UnsupportedProgramError
 from scaledmm.importer.graphs.trace import Trace
 from scaledmm.reference.emulation import emulate
 from scaledmm.runtime.texts import batches, models, settings
@@ -50,11 +50,12 @@ class Rows(whole.Holder):
     ) -> Tensor:
         model, config = self.whole, self.whole.config.get_text_config()
         given = {IDS: input_ids, MASK: attention_mask} | ({} if token_type_ids is None else {TYPES: token_type_ids})
+        if "decoder_input_ids" in inspect.signature(model.forward).parameters:
+            given["decoder_input_ids"] = _shifted(input_ids, attention_mask, model.config)
         if self.pooling is not None:
             return self.pooling.forward(model(**given)[0], attention_mask if pooling_mask is None else pooling_mask)
         # transformers' own forward cannot be exported for the first of these, and takes no batch for the second.
         if hasattr(model, "classification_head") and model.config.is_encoder_decoder:
-            given |= {"decoder_input_ids": model._shift_right(input_ids)} if hasattr(model, "_shift_right") else {}
             head, ends = model.classification_head, attention_mask * (input_ids == config.eos_token_id)
         elif hasattr(model, "score") and config.pad_token_id is None:
             head, ends = model.score, attention_mask
@@ -63,6 +64,14 @@ class Rows(whole.Holder):
             return logits
         states = model.base_model(**given)[0]
         return torch.as_tensor(head(pooling.last(states, ends).to(states.dtype))).float()
+
+
+def _shifted(ids: Tensor, mask: Tensor, config: Any) -> Tensor:
+    """What the decoder of BART or T5 reads. transformers' own slice would hold the export to three tokens or more."""
+    places, first = torch.arange(ids.shape[1]), config.decoder_start_token_id
+    if config.model_type in ("mbart", "plbart"):
+        first = (ids * (places == mask.sum(1, keepdim=True) - 1)).sum(1, keepdim=True)
+    return torch.where(places == 0, first, ids.index_select(1, (places - 1).clamp(min=0)))
 
 
 @dataclass(frozen=True)
@@ -133,12 +142,16 @@ def original(task: str, folder: Path, choices: Choices) -> Built:
 
 
 def _tried(built: Built, folder: Path) -> Settings:
-    """One run shows the width, and another whether padding leaks, as it does into FNet's Fourier transform."""
+    """Finds the width, and whether padding leaks, as into FNet's Fourier transform. A head must be the model's own."""
     texts = built.example((12, 3))
     together, alone = (built.module(**built.inputs(each))[-1] for each in (texts, texts[1:]))
     if not alone.isfinite().all():
         raise InputError(f"{folder} gives a NaN or an infinity; check its weights, or try dtype float32")
     allowed = whole.tolerance(built.module.whole)
+    if built.module.pooling is None:
+        own = built.module.whole(**built.inputs(texts[1:])).logits[0].float()
+        if (own - alone).norm() > allowed * own.norm():
+            raise UnsupportedProgramError(f"scaledmm does not run the head of {type(built.module.whole).__name__}")
     pad_token = built.settings.pad_token if (together - alone).norm() <= allowed * alone.norm() else None
     return dataclasses.replace(built.settings, width=len(alone), pad_token=pad_token)
 

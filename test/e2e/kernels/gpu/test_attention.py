@@ -70,3 +70,16 @@ def test_the_cache_is_read_in_splits_and_in_tiles_that_mix_sequences(target, tmp
     for inputs, results in zip(calls, simulation.run(tmp_path, calls, target).results, strict=True):
         for layer, got, wanted in zip(module, results, module(*inputs), strict=True):
             assert max(map(error, got, wanted)) < {BF16: 4e-3, F16: 1e-3, torch.float32: 1e-5}[layer.dtype], layer
+
+
+@pytest.mark.exhaustive
+def test_the_attention_of_an_encoder_decoder(tmp_path):
+    torch.manual_seed(0)
+    module = Together([cached_ops.OfAnEncoderDecoder(16, biased) for biased in (False, True)])
+    executable = cached_ops.compiled(module, "tuned", "cuda:sm_90")
+    assert [call["kernel"] == KERNEL for call in executable.folder.manifest.calls] == [True, True, False]
+    runtime.Model(executable).save(tmp_path)
+    calls = [cached_ops.inputs_of(ranges) for ranges in ({0: (0, 3), 2: (0, 70)}, {0: (3, 4), 2: (70, 71)})]
+    for inputs, results in zip(calls, simulation.run(tmp_path, calls, "cuda:sm_90").results, strict=True):
+        for got, wanted in zip(results, module(*inputs), strict=True):
+            assert max(map(error, got, wanted)) < 1e-5
