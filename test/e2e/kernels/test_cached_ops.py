@@ -25,6 +25,7 @@ def test_attention(kernels):
             Attention(3, 3, (20, 36), window=70, softcap=1.5, sinks=True),
             Attention(4, 2, (32, 32), window=300, cache=torch.float8_e4m3fn),
             Attention(5, 1, (16, 16), window=2, dtype=torch.bfloat16),
+            *(OfAnEncoderDecoder(24, biased) for biased in (False, True)),
         ]
     )
     executable = compiled(module, kernels)
