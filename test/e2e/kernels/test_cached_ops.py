@@ -2,7 +2,17 @@
 
 import pytest
 import torch
-from support.cached_ops import Attention, Convolution, DeltaRule, IndexScores, Recall, Together, compiled, inputs_of
+from support.cached_ops import (
+    Attention,
+    Convolution,
+    DeltaRule,
+    IndexScores,
+    OfAnEncoderDecoder,
+    Recall,
+    Together,
+    compiled,
+    inputs_of,
+)
 from support.checkpoints import error
 
 import scaledmm
