@@ -11,6 +11,7 @@ from scaledmm import subprocesses
 from scaledmm.core.options import Options
 from scaledmm.driver import recordings
 from scaledmm.driver.driver_limits import keep_within_limits
+from scaledmm.driver.kernel_bodies import KernelBodies
 from scaledmm.driver.subnormals import keep_subnormals
 from scaledmm.errors import CompilerError, Diagnostic, Error, InputError, Origin, UnsupportedProgramError
 from scaledmm.ir.bindings import mlir
@@ -27,6 +28,8 @@ _FLAGS = (
 )
 # IREE may blame a constant for an op that it left unconverted. Only the IR at that point shows the op.
 _SHOWING_THE_FAILURE = "--mlir-print-ir-after-failure", "--mlir-print-local-scope"
+# IREE would give each weight the lines of all of them.
+_ON_GLOBALS = re.compile(r'"util\.global(?:\.load)?"\(.*')
 _ERROR = re.compile(rf"^(?:{_INPUT}:(?P<line>\d+):\d+: |.*?: )?error: (?P<message>.*)", re.MULTILINE | re.IGNORECASE)
 _CRASHED_KERNEL = re.compile(r"on function '@\"?(?P<name>[^'\"]+)")
 _UNCONVERTED = re.compile(rf'= "?torch\.(?:aten|prims)\..* loc\(.*?"{_INPUT}":(?P<line>\d+)')
@@ -34,10 +37,11 @@ _UNCONVERTED = re.compile(rf'= "?torch\.(?:aten|prims)\..* loc\(.*?"{_INPUT}":(?
 
 def compile_module(program: Program, options: Options, scratch: Path, text: str | None = None) -> Path:
     """Compiles `program` in the folder `scratch`, and returns the path of the module. `text` is its generic form."""
-    _write(scratch / _INPUT, text or program.text(generic=True))
+    text, backend = text or program.text(generic=True), options.target.backend
+    bodies = KernelBodies(text, _INPUT)  # only a CPU's compile stops early enough to put them back
+    _write(scratch / _INPUT, _ON_GLOBALS.sub(r"\g<0> loc(unknown)", bodies.rest if backend == "cpu" else text))
     flags = [*_FLAGS, *options.target.iree_flags, *device.compiler_flags(options)]
     flags += [f"--verify={options.verify_passes:d}"]
-    backend = options.target.backend
     records = options.decode_entry and backend in ("cuda", "rocm")
     flags += recordings.FLAGS if records else ()
     kinds = ("intermediates", "binaries")  # PTX counts as a binary
@@ -46,14 +50,14 @@ def compile_module(program: Program, options: Options, scratch: Path, text: str 
     def run(source: str, *last: str) -> None:
         done = subprocesses.run([_compiler(), source, *flags, *last, *dump], cwd=scratch)
         if done.returncode:
-            raise _failure(program, scratch, [source, *flags, *last], done)
+            raise _failure(program, text, scratch, [source, *flags, *last], done)
 
     def for_the_driver(hal: str) -> str:
         return keep_within_limits(recordings.record(hal, program.functions) if records else hal, backend)
 
     # Each edit needs IR that exists only after one of IREE's phases.
     phase, edit = {
-        "cpu": ("executable-configurations", lambda text: keep_subnormals(text, options.target)),
+        "cpu": ("executable-configurations", lambda ir: keep_subnormals(bodies.put_back(ir), options.target)),
         "cuda": ("hal", for_the_driver),
         "rocm": ("hal", for_the_driver),
     }.get(backend, (None, None))
@@ -85,7 +89,7 @@ def _compiler() -> Path:
     return Path(package.origin).parent / "_mlir_libs" / "iree-compile"
 
 
-def _failure(program: Program, scratch: Path, flags: list[str], done: subprocesses.Finished) -> Error:
+def _failure(program: Program, text: str, scratch: Path, flags: list[str], done: subprocesses.Finished) -> Error:
     log = done.stderr
     if "No space left on device" in log:
         return _no_space(scratch)
@@ -95,7 +99,7 @@ def _failure(program: Program, scratch: Path, flags: list[str], done: subprocess
     if error and unsupported and "'torch.constant" in error["message"]:
         blamed = _UNCONVERTED.search(subprocesses.run([_compiler(), *flags, *_SHOWING_THE_FAILURE], cwd=scratch).stderr)
     line = int(blamed["line"]) if blamed and blamed["line"] else _line_of_crash(log, flags, scratch)
-    operation = None if line is None else _operation_at(program, scratch / _INPUT, line)
+    operation = None if line is None else _operation_at(program, text, line)
     where = Origin() if operation is None else origin(operation)
     if unsupported and operation is not None:
         name = operation.name.removeprefix("torch.")
@@ -119,10 +123,10 @@ def _line_of_crash(log: str, flags: list[str], scratch: Path) -> int | None:
     return int(launch[1]) if launch else None
 
 
-def _operation_at(program: Program, file: Path, line: int) -> mlir.Operation | None:
+def _operation_at(program: Program, text: str, line: int) -> mlir.Operation | None:
     """Reading the text back gives the same operations in the same order, each located at its line."""
     try:
-        printed = Program(mlir.Module.parse(file.read_text(encoding="utf-8"), program.module.context))
+        printed = Program(mlir.Module.parse(text, program.module.context))
     except mlir.MLIRError:
         return None
     pairs = zip(program.operations(in_kernels=True), printed.operations(in_kernels=True), strict=True)

@@ -17,12 +17,11 @@ _MOVES_BYTES = (
 
 
 def use_stored_types(program: Program) -> None:
-    for operation in program.operations():
-        if operation.name.startswith(("tosa.", "func.", "scf.", "builtin.")):
-            _check(operation)
-    for operation in program.operations():
-        if operation.name.startswith(("tosa.", "func.", "scf.", "builtin.")):
-            _retype(operation)
+    found = [each for each in program.operations() if each.name.startswith(("tosa.", "func.", "scf.", "builtin."))]
+    for operation in found:
+        _check(operation)
+    for operation in found:
+        _retype(operation)
     for operation in program.operations(tosa.RETYPE):
         if [value.type for value in operation.operands] == [value.type for value in operation.results]:
             replace(operation, operands(operation))
