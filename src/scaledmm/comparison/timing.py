@@ -64,17 +64,21 @@ def eager_run(trace: Trace, inputs: Sequence[torch.Tensor], options: Options) ->
 
 
 def layer_times(source: Trace | Path, rows: Rows, options: Options, threads: int) -> list[LayerTime]:
-    """Compiles each distinct matmul alone, and times it on made-up values. A size that nothing gives is 1."""
+    """Compiles each distinct matmul alone, and times it on made-up values. A size that nothing gives is 1.
+
+    A quantised convolution is timed as the matmul of its patches.
+    """
     program = pipeline.read(source, options)
     pipeline.describe(program, options)
     alone = functools.cache(lambda matmul: _time_alone(matmul, options, threads))
     wide, found = functools.cache(_time_unquantised), []
-    for operation in program.operations(dialect.MATMUL):
-        matmul, layer = dialect.description_of(operation), origin(operation).layer
+    for operation in program.operations(dialect.MATMUL, registry.QUANTISED_CONVOLUTION.ir_name):
+        whole, layer = dialect.description_of(operation), origin(operation).layer
+        matmul = whole if isinstance(whole, Matmul) else whole.matmul
         n = matmul.n or 1
         sizes = matmul.m or rows.get((layer, n), 1), n, matmul.k
         if 0 not in (*sizes, matmul.m, matmul.n):
-            kernel = selection.choose(matmul, options).label
+            kernel = selection.choose(whole, options).label
             seconds = alone(replace(matmul, m=sizes[0], n=n))
             found.append(LayerTime(layer, recipe_name(matmul), sizes, kernel, seconds, wide(*sizes)))
     return found

@@ -41,7 +41,10 @@ def bind_quantised_convolution(binding: Binding) -> Value:
     assert packing is not None
     windows.require_room(convolution.patches.windows, _sizes(binding, Role.A)[1:3], binding.where)
     arguments = {role: to_builtin(value) for role, value in given.items() if role is not Role.B_SCALE}
-    for role in arguments.keys() - {Role.A, Role.B}:
+    arguments[Role.A] = tensors.cast(
+        arguments[Role.A], tensor(convolution.patches.image, arguments[Role.A].type.element)
+    )
+    for role in [role for role in arguments if role not in (Role.A, Role.B)]:
         arguments[role] = tensors.reshape(arguments[role], convolution.arguments[role].shape)
     return binding.call(arguments | {Role.B: packed(binding.program, convolution.matmul, given, packing)})[0]
 

@@ -7,7 +7,8 @@ A block of a patch is then a block of one pixel, which lies at the same distance
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -19,13 +20,13 @@ from scaledmm.ir.dispatch import Buffer, dispatch, workgroup
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import I32, Type, vector
 from scaledmm.ir.values import Value, as_value, constant, select
-from scaledmm.kernels.cpu import isa
-from scaledmm.kernels.cpu.matmul import kernel_of, make_plan, multiply
+from scaledmm.kernels.cpu import isa, rows
+from scaledmm.kernels.cpu.matmul import fusing, kernel_of, make_plan, multiply
 from scaledmm.kernels.cpu.matmul.plan import CHUNK, CpuPlan
-from scaledmm.kernels.cpu.matmul.prepare import prepare_rows
 from scaledmm.kernels.cpu.matmul.sources import Source
 from scaledmm.kernels.cpu.matmul.tiles import Tile
-from scaledmm.kernels.kernel import Kernel, NoKernel
+from scaledmm.kernels.kernel import Inline, Kernel, NoKernel, Site, kernel_name
+from scaledmm.kernels.rows.tracing import trace
 from scaledmm.ops.convolution import Patches, QuantisedConvolution, Window
 from scaledmm.ops.matmul import Role
 
@@ -39,7 +40,7 @@ def select_kernel(convolution: QuantisedConvolution, target: Target) -> Kernel |
         return NoKernel("a whole patch shares a scale")
     if _of_pixels(plan, patches).k != patches.depth:
         return NoKernel("a pixel is padded by whole blocks")
-    return replace(kernel_of(plan), build=functools.partial(_build, plan, patches))
+    return replace(kernel_of(plan), build=Inline(functools.partial(_build, plan, patches), for_few_rows=False))
 
 
 def _of_pixels(plan: CpuPlan, patches: Patches) -> CpuPlan:
@@ -67,7 +68,7 @@ class _Axis:
 
     @property
     def extent(self) -> Size:
-        return (self.places - 1) * self.stride + self.window.reach + 1
+        return self.places if self.skip > 1 else self.length + 2 * self.window.padding
 
     @property
     def inside(self) -> tuple[Value, Value]:
@@ -99,10 +100,11 @@ class _Image:
     def m(self) -> Size:
         return self.batch * self.rows.places * self.columns.places
 
-    def prepare(self, image: Buffer, prepared: Buffer) -> None:
+    def prepare(self, prepare: Callable[..., None], prepared: Buffer) -> None:
         """The workgroup's row of pixels."""
         rows, columns, plan = self.rows, self.columns, self.pixels
-        y, start, (top, bottom), (left, right) = workgroup(0), self._start(), rows.inside, columns.inside
+        y, (top, bottom), (left, right) = workgroup(0), rows.inside, columns.inside
+        start = (workgroup(1) * rows.extent + y) * columns.extent
         right = select((y >= top) & (y < bottom), right, left)
         line = (workgroup(1) * rows.length + rows.source(y)) * columns.length
 
@@ -116,11 +118,8 @@ class _Image:
             return line + columns.source(pixel - start)
 
         loop(0, left, 1, clear)
-        prepare_rows(plan, self.count, {Role.A: image}, prepared, start + left, start + right, source)
+        prepare(self.count, start + left, start + right, source)
         loop(right, columns.extent, 1, clear)
-
-    def _start(self) -> Value:
-        return (workgroup(1) * self.rows.extent + workgroup(0)) * self.columns.extent
 
     def patch_at(self, row: Value) -> Value:
         """The first record of the first pixel of a row of A. Those past the last repeat it."""
@@ -184,17 +183,23 @@ class _Band(multiply.Band):
         return _Tile(self.plan, self.prepared, 0, height, b, self.image, chunk * CHUNK, patches)
 
 
-def _build(plan: CpuPlan, patches: Patches, symbol: str, arguments: Mapping[Role, Value]) -> list[Value]:
+def _prepared(site: Site, patches: Patches, image_of: Callable[..., _Image], stored: Value) -> Value:
+    """Where every pixel is read, this also computes the batch norm, the activation and the residual before it."""
+    *sizes, channels = tensors.sizes(stored)
+    image, pixels = image_of(*sizes), tensors.reshape(stored, [math.prod(sizes), channels])
+    takes_in = image.rows.skip == image.columns.skip == 1 and fusing.takes_in(image.pixels)
+    traced = trace(site, [pixels], rows.limits(image.pixels.isa)) if takes_in else None
+
+    def run(prepare: Callable[..., None], prepared: Buffer, *sizes: Size) -> None:
+        image_of(*sizes).prepare(prepare, prepared)
+
+    grid, words = [image.rows.extent, image.batch], image.pixels.row_factor_at(0, image.count)
+    return fusing.launch(image.pixels, site, {Role.A: pixels}, traced, fusing.Order(patches, sizes, grid, words, run))
+
+
+def _build(plan: CpuPlan, patches: Patches, site: Site, arguments: Mapping[Role, Value]) -> list[Value]:
     sizes, image_of = tensors.sizes(arguments[Role.A])[:3], functools.partial(_Image.of, plan, patches)
-    image = image_of(*sizes)
-    (prepared,) = dispatch(
-        f"{symbol}_prepare",
-        [image.rows.extent, image.batch],
-        sizes,
-        [arguments[Role.A]],
-        [([image.pixels.row_factor_at(0, image.count)], I32)],
-        lambda batch, height, width, *buffers: image_of(batch, height, width).prepare(*buffers),
-    )
+    image, prepared = image_of(*sizes), _prepared(site, patches, image_of, arguments[Role.A])
     extras = {role: arguments[role] for role in multiply.EXTRAS if role in arguments}
 
     def body(batch: Size, height: Size, width: Size, prepared: Buffer, packed: Buffer, *rest: Buffer) -> None:
@@ -207,4 +212,4 @@ def _build(plan: CpuPlan, patches: Patches, symbol: str, arguments: Mapping[Role
         [prepared, arguments[Role.B], *extras.values()],
         ([image.m, plan.n], Type(plan.matmul.result.storage)),
     )
-    return dispatch(f"{symbol}_multiply", grid, sizes, inputs, [output], body)
+    return dispatch(kernel_name("scaledmm_convolve", plan.matmul, patches), grid, sizes, inputs, [output], body)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 from scaledmm.formats.dtypes import F32, HIGH_PRECISION
 from scaledmm.ir import dialect, tensors
@@ -23,6 +23,19 @@ from scaledmm.targets.cpu import STACK_BYTES
 
 _MOST_ROW_BYTES = STACK_BYTES - 8192
 _LEAST_GROUPS = 16  # among which few rows are shared out
+
+
+@dataclass(frozen=True)
+class Order:
+    """Which rows of A each workgroup prepares, and where to. A convolution has its own."""
+
+    facts: object  # all that its code depends on
+    sizes: list[Size]
+    grid: list[Size]
+    words: Size  # of the result
+    # `run(prepare, result, *sizes)`, where `prepare(m, first, last, source)` is as `prepare_rows`. It must ask for
+    # every row of A, if others need a value on the way.
+    run: Callable[..., None]
 
 
 def takes_in(plan: CpuPlan) -> bool:
@@ -46,7 +59,7 @@ def prepared(plan: CpuPlan, site: Site, arguments: Mapping[Role, Value]) -> Valu
             traced = trace(site, [given[Role.A]], rows.limits(plan.isa))
             if not traced.computes and site.rows.given(plan.matmul.m) is Rows.ONE and plan.row_fits_the_stack:
                 return None
-        site.built[key] = _dispatch(plan, site, given, traced if traced and traced.computes else None)
+        site.built[key] = launch(plan, site, given, traced, _by_rows(plan, tensors.dim(given[Role.A], 0)))
     found: Value = site.built[key]
     return found
 
@@ -56,41 +69,52 @@ def _form(matmul: Matmul) -> Matmul:
     return replace(matmul, n=None, result=F32, bias=None, fast_accum=False)
 
 
-def _dispatch(plan: CpuPlan, site: Site, given: dict[Role, Value], traced: Traced | None) -> Value:
+def launch(plan: CpuPlan, site: Site, given: dict[Role, Value], traced: Traced | None, order: Order) -> Value:
     m, element, form = tensors.dim(given[Role.A], 0), given[Role.A].type.element, _form(plan.matmul)
     if (reader := Reader(plan, Role.A)).needs_largest_of_all:
         given[Role.A_SCALE] = reader.largest_of_all(kernel_name("scaledmm_largest", form), given[Role.A], m)
+    traced = traced if traced and traced.computes else None
     sizes, read, stored = (traced.graph.sizes, traced.graph.tensors, traced.stored) if traced else ([], [], {})
     if traced:
         del given[Role.A]
 
-    def body(m: Size, *arguments: Value | Buffer) -> None:
-        numbers = [each for each in arguments if isinstance(each, Value)]
+    def body(*arguments: Size | Buffer) -> None:
+        numbers = [each for each in arguments[len(order.sizes) :] if isinstance(each, Value)]
         *buffers, result = (each for each in arguments if isinstance(each, Buffer))
-        sources, first = dict(zip(given, buffers, strict=False)), workgroup() * _rows_at_once(m)
+        sources = dict(zip(given, buffers, strict=False))
 
-        def computed(row: Value) -> Value:
-            """A is then one row on the stack."""
-            assert traced is not None
-            made = rows.Row(plan.isa, traced, buffers[len(given) :], numbers, row.min(m - 1))
-            made.store(traced.roots[0], plan.matmul.k, sources[Role.A])
-            return as_value(0)
+        def prepare(m: Size, first: Value, last: Value, source: Callable[[Value], Value]) -> None:
+            def computed(row: Value) -> Value:
+                """A is then one row on the stack."""
+                assert traced is not None
+                made = rows.Row(plan.isa, traced, buffers[len(given) :], numbers, source(row))
+                made.store(traced.roots[0], plan.matmul.k, sources[Role.A])
+                return as_value(0)
+
+            prepare_rows(plan, m, sources, result, first, last, computed if traced else source)
 
         if traced:
             sources[Role.A] = scratch(plan.matmul.k, stored_as(element))
-        last = (first + _rows_at_once(m)).min(prepared_rows(m))
-        prepare_rows(plan, m, sources, result, first, last, computed if traced else None)
+        order.run(prepare, result, *arguments[: len(order.sizes)])
 
     inputs = [*given.values(), *read]
     outputs: list[tuple[list[Size], Type]] = [([m, width], type) for width, type in stored.values()]
-    outputs.append(([plan.row_factor_at(prepared_rows(m), m)], I32))
     graph = traced and (traced.graph.nodes, traced.roots, stored)
-    name = kernel_name("scaledmm_prepare", form, graph, [value.type for value in inputs])
-    grid = [(prepared_rows(m) + (step := _rows_at_once(m)) - 1) // step]
-    *matrices, result = dispatch(name, grid, [m, *sizes], inputs, outputs, body)
+    name = kernel_name("scaledmm_prepare", form, order.facts, graph, [value.type for value in inputs])
+    outputs.append(([order.words], I32))
+    *matrices, result = dispatch(name, order.grid, [*order.sizes, *sizes], inputs, outputs, body)
     if traced:
         traced.redirect(site, matrices)
     return result
+
+
+def _by_rows(plan: CpuPlan, m: Size) -> Order:
+    def run(prepare: Callable[..., None], result: Buffer, m: Size) -> None:
+        first = workgroup() * _rows_at_once(m)
+        prepare(m, first, (first + _rows_at_once(m)).min(prepared_rows(m)), lambda row: row.min(m - 1))
+
+    grid = [(prepared_rows(m) + (step := _rows_at_once(m)) - 1) // step]
+    return Order(None, [m], grid, plan.row_factor_at(prepared_rows(m), m), run)
 
 
 def _rows_at_once(m: Size) -> Size:
