@@ -22,8 +22,8 @@ _DEVICE_POINTER_OFFSET = 136  # in IREE's iree_hal_cuda_buffer_t
 # With its own allocator, IREE's HIP driver allocates on a thread that ends for good at the first failure, and keeps
 # every size for ever. With this one the caller allocates, and gets the error.
 _HIP_ALLOCATOR = "caching:device_local=*;*;64"
-# IREE zeroes each new buffer, on the calling thread. This keeps freed ones: of up to 64 MiB each, and 128 MiB in all.
-_CPU_POOL = "caching:*=64mib;128mib;1024"
+# IREE zeroes each new buffer, on the calling thread. This keeps freed ones: of up to 128 MiB each, and 256 MiB in all.
+_CPU_POOL = "caching:*=128mib;256mib;1024"
 
 _open: dict[tuple[int, str, int | None], devices.Device] = {}
 _opening = threading.Lock()

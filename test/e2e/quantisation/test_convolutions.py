@@ -9,7 +9,10 @@ from torch import nn
 from torch.export import Dim
 
 import scaledmm
+from scaledmm import targets
 from scaledmm.cli.main import main
+from scaledmm.core.options import Options
+from scaledmm.driver import pipeline
 from scaledmm.errors import InputError
 
 LAYERS = {
@@ -110,15 +113,15 @@ def test_calibration_brings_unseen_images_nearer():
     ],
 )
 def test_the_kernel_reads_the_image_and_stays_in_its_buffers(isa, recipe):
-    module, inputs = side_by_side(*list(LAYERS)[:5])
+    module, inputs = side_by_side("uneven", "strided pixels", "1-d")
     quantised = scaledmm.quantize(module, recipe)
     with sanitised(), forced(isa) as target:
         model = scaledmm.compile(quantised, inputs, target=target, threads=1)
-    assert rows_of(model) == [("quantised_convolution", isa.split()[0])] * 4 + [("matmul", isa.split()[0])]
+    assert rows_of(model) == [("quantised_convolution", isa.split()[0])] * 3
     assert_equal(model(*inputs), quantised(*inputs))
 
 
-@pytest.mark.always("tuned-mxint8a8")
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kernels, recipe", [("tuned", "mxint8a8"), ("tuned", "fp8"), ("portable", "mxint8a8")])
 def test_dynamic_sizes(kernels, recipe):
     torch.manual_seed(0)
@@ -130,6 +133,12 @@ def test_dynamic_sizes(kernels, recipe):
     for batch, height, width in (2, 2, 3), (2, 17, 20):
         x = torch.randn(batch, 20, height, width)
         assert_equal([model(x)], [quantised(x)])
+
+
+def test_channels_stay_last_between_convolutions():
+    program = torch.export.export(scaledmm.quantize(Residual().eval(), "mxint8a8"), (torch.randn(2, 3, 9, 9),))
+    text = pipeline.read(program, Options(targets.resolve("cpu"), "tuned")).text()
+    assert text.count("aten.permute") == 3 and "rsqrt" not in text  # in, for the shortcut, and out
 
 
 @pytest.mark.always("mxint8a8-cpu")

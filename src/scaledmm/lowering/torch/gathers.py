@@ -86,18 +86,27 @@ def _selected(x: Value, indices: Sequence[Value | None]) -> Value:
     return tensors.generate(selection.sizes, x.type.element, lambda *at: tensors.extract(x, *selection.place(*at)))
 
 
-def lower_index(operation: mlir.Operation, x: Value, indices: Value) -> Value:
-    """IREE would fuse the gather into a user that broadcasts it, as a padding mask's does, and repeat it there."""
-    source, given = to_builtin(x), index_list(indices)
-    ones = shape_of(Value(operation.result)).count(1)
+def _selected_apart(x: Value, indices: Sequence[Value | None]) -> Value:
+    return flow.one_launch(Selection(x, indices).sizes, x.type.element, lambda: _selected(x, indices))
+
+
+def lower_index(operation: mlir.Operation, x: Value, indices: Value, on_cpu: bool = False) -> Value:
+    """IREE would fuse the gather into a user that broadcasts it, as a padding mask's does, and repeat it there.
+
+    The scales of a batch's embeddings gain an axis first.
+    """
+    shape = shape_of(Value(operation.result))
     users = [Value(result) for use in operation.result.uses for result in use.owner.results]
-    if any(dtype_of(user) and shape_of(user).count(1) < ones <= len(shape_of(user)) for user in users):
-        return flow.one_launch(Selection(source, given).sizes, source.type.element, lambda: _selected(source, given))
-    return _selected(source, given)
+    shapes, ones = [shape_of(user) for user in users if dtype_of(user)], shape.count(1)
+    is_repeated = any(each.count(1) < ones <= len(each) for each in shapes)
+    is_repeated |= on_cpu and len(shape) > 2 and (*shape, 1) in shapes
+    return (_selected_apart if is_repeated else _selected)(to_builtin(x), index_list(indices))
 
 
-def lower_embedding(operation: mlir.Operation, table: Value, index: Value, *_: Value) -> Value:
-    return _selected(to_builtin(table), [to_builtin(index)])
+def lower_embedding(operation: mlir.Operation, table: Value, index: Value, *_: Value, on_cpu: bool = False) -> Value:
+    """Left to itself, IREE flattens a batch's lookup, and then finds each element of a row by two divisions."""
+    is_batch = len(shape_of(index)) > 1
+    return (_selected_apart if on_cpu and is_batch else _selected)(to_builtin(table), [to_builtin(index)])
 
 
 def lower_index_select(operation: mlir.Operation, x: Value, dim: Value, index: Value) -> Value:

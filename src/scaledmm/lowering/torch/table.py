@@ -49,8 +49,8 @@ def _elementwise(names: str, overloads: str = "default", prefix: str = "") -> li
     return [row(name, lower_elementwise, overloads, prefix + name) for name in names.split()]
 
 
-def _by_target(name: str, lowering: Lowering, overloads: str = "default", *, condition: Condition) -> Row:
-    return row(name, lowering, overloads, condition=condition, on_cpus=functools.partial(lowering, on_cpu=True))
+def _by_target(name: str, lowering: Lowering, overloads: str = "default", **others: Any) -> Row:
+    return row(name, lowering, overloads, **others, on_cpus=functools.partial(lowering, on_cpu=True))
 
 
 _ELEMENTWISE = [
@@ -121,11 +121,11 @@ _MOVES = [
 ]
 
 _INDEXING = [
-    row("embedding", gathers.lower_embedding, samples="nn.functional.embedding", types=ANY),
+    _by_target("embedding", gathers.lower_embedding, samples="nn.functional.embedding", types=ANY),
     row("index_select", gathers.lower_index_select, types=ANY, condition=_CONSTANTS),
     row("gather", gathers.lower_gather, types=ANY, condition=_CONSTANTS),
     row("index", gathers.lower_index, "Tensor Tensor_hacked_twin", "indexing", ANY, _INDICES),
-    row("_unsafe_index", gathers.lower_index, "Tensor", "flip indexing", ANY, _INDICES),
+    _by_target("_unsafe_index", gathers.lower_index, "Tensor", samples="flip indexing", types=ANY, condition=_INDICES),
     row("index_put", scatters.lower_index_put, "default hacked_twin", "index_put assignment", ANY, _INDICES),
     row("index_copy", scatters.lower_index_copy, types=ANY, condition=_CONSTANTS),
     row(

@@ -73,6 +73,7 @@ class Panels:
             for index, words in enumerate(vectors.transpose([self.head(source, row, word) for row in rows])):
                 packed.store(start + index * self.panel, words)
 
+        loop(first, first + self.panel, 1, lambda key: stack.prefetch(source, matrix + 1, key))
         loop(0, self.panel, self.lanes, lambda key: loop(0, self.head_words, self.lanes, lambda at: transpose(key, at)))
 
     def pack_values(self, stack: Stack, source: Buffer, packed: Buffer) -> None:
@@ -92,4 +93,5 @@ class Panels:
         def copy_row(key: Value) -> None:
             loop(0, self.value_dim, self.panel, lambda column: copy(key, column))
 
+        loop(first, first + self.panel, 1, lambda key: stack.prefetch(source, matrix + 1, key))
         loop(first, first + self.panel, self.engine.depth, copy_row)

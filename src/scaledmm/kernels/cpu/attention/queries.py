@@ -24,13 +24,14 @@ from scaledmm.ops.attention import Attention
 from scaledmm.targets.cpu import STACK_BYTES
 
 _SPAN = 256  # keys in one step of the running softmax
-_MOST_QUERIES = 48  # of one workgroup, which share each span of keys while it is in the cache
+_TALLEST = 8  # rows of a tile. These keep the multipliers busy, and divide the usual lengths
+_MOST_QUERIES = 64  # of one workgroup, which share each span of keys while it is in the cache
 _SPILLS = 8192  # bytes of the stack that are left to the compiler
 
 
 def queries_at_once(panels: Panels, queries: Size) -> int:
     """Whole tiles, as far as the stack holds their state. It is 0 if the heads are too large for one."""
-    height = tile_height(panels.engine.isa, queries)
+    height = min(_TALLEST, tile_height(panels.engine.isa, queries))
     room = (STACK_BYTES - _SPILLS) // 4 - height * _SPAN
     each = panels.padded_words + panels.value_columns + 2 * panels.lanes
     return min(_MOST_QUERIES, room // each) // height * height
@@ -45,7 +46,7 @@ class Queries:
         self.attention, self.panels, self.stacks, self.buffers = attention, panels, stacks, buffers
         whole, self.isa = stacks["result"], panels.engine.isa
         self.matrices = {name: stack.matrix_for(workgroup(1), whole) for name, stack in stacks.items()}
-        self.height, self.keys = tile_height(self.isa, whole.rows), stacks["key"].rows
+        self.height, self.keys = min(_TALLEST, tile_height(self.isa, whole.rows)), stacks["key"].rows
         most = queries_at_once(panels, whole.rows)
         self.first = workgroup(0) * most
         self.count = (whole.rows - self.first).min(most)
@@ -75,6 +76,8 @@ class Queries:
     def _start(self, row: Value) -> None:
         panels, lanes = self.panels, self.panels.lanes
         source = self.stacks["query"].row_at(self.matrices["query"], self._query(row))
+        self.stacks["query"].prefetch(self.buffers["query"], self.matrices["query"] + 1, self._query(row))
+        self.stacks["result"].prefetch(self.buffers["result"], workgroup(1), self._query(row))
         heads, sums = self.heads.window(row * panels.padded_words), self.sums.window(row * panels.value_columns)
         loop(0, panels.head_words, lanes, lambda at: heads.store(at, panels.head(self.buffers["query"], source, at)))
         loop(0, panels.value_columns, lanes, lambda at: sums.store(at, self._full(0.0)))

@@ -6,8 +6,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from scaledmm.ir.control import loop
+from scaledmm.ir.dispatch import Buffer
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.values import Value, as_value
+from scaledmm.kernels.cpu.matmul.plan import LINE
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,12 @@ class Stack:
             return (matrix * self.rows + row) * self.columns
         heads = self.sizes[-3]
         return ((matrix // heads * self.rows + row) * heads + matrix % heads) * self.columns
+
+    def prefetch(self, buffer: Buffer, matrix: Value, row: Value) -> None:
+        """With its rows before its heads, a matrix lies in short pieces, which a core does not foresee."""
+        if self.tokens_first:
+            start, line = self.row_at(matrix, row), 8 * LINE // buffer.element.bits
+            loop(0, self.columns, line, lambda at: buffer.prefetch(start + at, level=2))
 
     def matrix_for(self, matrix: Value, whole: Stack) -> Value:
         """The one that serves a matrix of `whole`. Along an axis that is shorter here, neighbours share one."""
