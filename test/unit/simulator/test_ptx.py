@@ -79,3 +79,12 @@ def test_an_instruction(body, expected):
 def test_a_fault(body, message):
     with pytest.raises(KernelFaultError, match=message):
         run(body)
+
+
+def test_a_load_may_pass_the_end_only_with_words_that_nothing_reads():
+    kernel = KERNEL.replace("%r<3>", "%r<4>").format("ld.global.nc.v4.b32 {%r1, %r2, %r0, %r3}, [%d0]; USE")
+    memory = Memory(np.arange(12, dtype=np.uint8), base=256)
+    ptx.launch(kernel.replace("USE", "").encode(), "k", (1, 1, 1), (64, 1, 1), 16, [256], memory)
+    assert memory.data[:4].tolist() == [8, 9, 10, 11]
+    with pytest.raises(KernelFaultError, match="stray access"):
+        ptx.launch(kernel.replace("USE", "mov.b32 %r0, %r3;").encode(), "k", (1, 1, 1), (64, 1, 1), 16, [256], memory)

@@ -17,8 +17,10 @@ from scaledmm.simulator.ptx import (  # noqa: F401 (they register rules)
     integers,
     matrix,
     mbarriers,
+    register_pool,
     source,
     tensor_memory,
+    tma,
     transfers,
     warps,
 )

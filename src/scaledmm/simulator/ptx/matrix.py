@@ -103,7 +103,15 @@ def multiply(a: Array, b: Array) -> Array:
 
 
 def tile(threads: Threads, chosen: Array, descriptor: str, rows: int, type: str, transposed: object = False) -> Array:
-    """[thread, rows, K] from shared memory, by the matrix descriptor that each `chosen` thread has.
+    """[thread, rows, K] from shared memory."""
+    element_bytes = max(formats.bits(type) // 8, 1) if transposed else None
+    return formats.unpack(stored_tile(threads, chosen, descriptor, rows, K_BYTES, element_bytes), type)
+
+
+def stored_tile(
+    threads: Threads, chosen: Array, descriptor: str, rows: int, depth: int, transposed: int | None = None
+) -> Array:
+    """[thread, rows, `depth` bytes], by each `chosen` thread's matrix descriptor. `transposed` is an element's size.
 
     "Matrix Descriptor Format" and "Strides"; `GmmaDescriptor` in cute/arch/mma_sm90_desc.hpp, and the canonical
     layouts above `make_gmma_desc` in cute/atom/mma_traits_sm90_gmma.hpp. sm_100's has the same fields.
@@ -111,18 +119,19 @@ def tile(threads: Threads, chosen: Array, descriptor: str, rows: int, type: str,
     bits = threads.read(descriptor, "u64")[chosen, None, None]
     start, leading, stride = ((bits >> shift & 0x3FFF).astype(int) << 4 for shift in (0, 16, 32))
     width = np.array([16, 128, 64, 32])[bits >> 62]  # of the swizzle, in bytes
-    if (bits >> 49 & 0x1FFF).any() or (transposed and (width == 16).any()):
+    unknown = np.where(width == 16, bits >> 52 & 0x3FF, bits >> 49 & 0x1FFF)  # only a swizzle has a base offset
+    if unknown.any() or (transposed and (width == 16).any()):
         raise KernelFaultError("the interpreter does not know this kind of descriptor")
-    row, size = np.arange(rows)[:, None], max(formats.bits(type) // 8, 1)
+    row, size = np.arange(rows)[:, None], transposed or 16
     if transposed:
-        k, along = np.arange(K_BYTES // size), row * size
+        k, along = np.arange(depth // size), row * size
         at = start + along // width * leading + along % width + k // 8 * stride + k % 8 * width
     else:
-        size, byte = 16, np.array([0, 16])
+        byte = np.arange(0, depth, size)
         at = start + row // 8 * stride + row % 8 * width + byte // width * leading + byte % width
     at ^= (at >> 7 & width // 16 - 1) << 4
     data = threads.read_shared(chosen[:, None, None], at, size)
-    return formats.unpack(data.reshape(len(chosen), rows, K_BYTES), type)
+    return data.reshape(len(chosen), rows, depth)
 
 
 class _Fences:

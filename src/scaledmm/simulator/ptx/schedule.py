@@ -97,8 +97,3 @@ def _send(places: dict[int, Array], position: int, chosen: Array) -> bool:
 @rules.rule("trap")
 def _trap(threads: Threads) -> None:
     raise KernelFaultError("the kernel traps")
-
-
-@rules.rule(r"setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32", rules.WARPGROUP)
-def _share_registers(threads: Threads, count: str) -> None:
-    """PTX's registers have no limit."""

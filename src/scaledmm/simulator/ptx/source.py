@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,6 +24,13 @@ class Address(NamedTuple):
     offset: int
 
 
+class Box(NamedTuple):
+    """Of a tensor, for TMA."""
+
+    descriptor: str
+    corner: list[str]
+
+
 @dataclass(frozen=True)
 class Statement:
     guard: str | None  # a predicate, perhaps after "!"
@@ -36,6 +44,8 @@ class Statement:
 def _shown(operand: object) -> str:
     if isinstance(operand, Address):
         return f"[{operand.base}+{operand.offset}]" if operand.offset else f"[{operand.base}]"
+    if isinstance(operand, Box):
+        return f"[{operand.descriptor}, {_shown(operand.corner)}]"
     if isinstance(operand, list):
         return "{" + ", ".join(map(str, operand if len(operand) <= 4 else [operand[0], "...", operand[-1]])) + "}"
     return str(operand)
@@ -46,6 +56,7 @@ class Kernel:
     name: str
     parameters: list[str]
     threads: int
+    registers: int  # that each thread starts with, or 0 if the assembler chooses
     statements: list[Statement] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
     tables: dict[str, list[str]] = field(default_factory=dict)  # the labels that each `brx` chooses among
@@ -59,7 +70,8 @@ def parse(module: str, name: str) -> Kernel:
     module = _without_comments(module)
     header, body = _found(re.search(rf"\.entry {re.escape(name)}\((.*?)\n{{(.*)", module, re.DOTALL)).groups()
     threads = math.prod(int(size) for size in _found(re.search(r"\.(?:max|req)ntid ([\d, ]+)", header))[1].split(","))
-    kernel = Kernel(name, re.findall(r"[$\w]+_param_\d+", header), threads)
+    registers = max(map(int, re.findall(r"\.maxnreg (\d+)", header)), default=0)
+    kernel = Kernel(name, re.findall(r"[$\w]+_param_\d+", header), threads, registers)
     body = body[: _read_body(kernel, body)]
     outer = re.split(r"\.entry |\.func ", module, maxsplit=1)[0]
     declared = [*_VARIABLE.finditer(outer), *_VARIABLE.finditer(body)]
@@ -83,6 +95,7 @@ def _without_comments(module: str) -> str:
 def _read_body(kernel: Kernel, body: str) -> int:
     """Returns its length. Names that inline assembly declares inside braces get the scope's number."""
     scopes, position, used_bytes = [dict[str, str]()], 0, None
+    mentions = Counter(re.findall(r"%\w+", body.partition(".entry ")[0]))
     while scopes:
         token = _found(_TOKEN.match(body, position))
         position, text = token.end(), token["statement"]
@@ -107,13 +120,23 @@ def _read_body(kernel: Kernel, body: str) -> int:
             used_bytes = int(mask[1], 0)
         elif not text.startswith("."):
             statement = _statement(text, scopes[-1])
+            used_bytes = used_bytes or _bytes_that_are_read(statement, mentions)
             kernel.statements += [statement] if used_bytes is None else _used_words(statement, used_bytes)
             used_bytes = None
     return position
 
 
+def _bytes_that_are_read(load: Statement, mentions: Counter[str]) -> int | None:
+    """As `used_bytes_mask`, which old PTX lacks. None unless this is a load whose last word nothing reads."""
+    bits = re.fullmatch(r"ld\.global\.nc\.v\d\.b(\d+)", load.opcode)
+    if not bits or mentions[load.operands[0][-1]] > 1:
+        return None
+    size = int(bits[1]) // 8
+    return sum((1 << size) - 1 << size * at for at, name in enumerate(load.operands[0]) if mentions[name] > 1)
+
+
 def _used_words(load: Statement, mask: int) -> list[Statement]:
-    """LLVM may widen a load to its alignment, past the end of a buffer. It then says which bytes it means."""
+    """LLVM may widen a load to its alignment, past the end of a buffer, which no GPU minds."""
     parts = _found(re.fullmatch(r"(ld\S*?)(?:\.v\d)?(\.[a-z](\d+))", load.opcode))
     (results, (base, offset)), size = load.operands, int(parts[3]) // 8
     return [
@@ -131,6 +154,9 @@ def _statement(text: str, renamed: dict[str, str]) -> Statement:
 
 
 def _operand(text: str) -> Any:
+    if text.startswith("[") and "{" in text:
+        descriptor, *corner = re.findall(r"[^][{},\s]+", text)
+        return Box(descriptor, corner)
     if text.startswith("["):
         base, _, offset = text.strip("[]").partition("+")
         return Address(base.strip(), int(offset or "0", 0))

@@ -122,6 +122,17 @@ def _move(threads: Threads, *operands: Any, name: str, shape: str) -> None:
         threads.write_words(registers, words)
 
 
+@rule(rf"tcgen05\.cp\.{_ONE_BLOCK}\.(?:warpx4\.32x128b|32x128b\.warpx4)", queue=UNIT)
+def _copy(threads: Threads, address: Address, descriptor: str) -> None:
+    """Each quarter of the lanes gets 32 rows of 16 bytes. `SM100_UTCCP_4x32dp128bit_1cta` in cute/arch/."""
+    chosen = np.flatnonzero(threads.active)
+    words = matrix.stored_tile(threads, chosen, descriptor, WARP, depth=16).view("u4")
+    issuers = chosen[:, None, None]
+    lane, column = np.divmod(threads.address(address, "shared")[issuers], 1 << 16)
+    places = issuers, lane + np.arange(_LANES)[:, None], column + np.arange(4)
+    threads.state(_TensorMemory).write(*places, np.tile(words, (1, 4, 1)))
+
+
 # What the format fields of the instruction descriptor mean, for each kind.
 _EIGHT_BITS, _FOUR_BITS = {0: "e4m3", 1: "e5m2"}, {1: "e2m1"}
 _KINDS = {"f16": {0: "f16", 1: "bf16"}, "f8f6f4": _EIGHT_BITS, "mxf8f6f4": _EIGHT_BITS}

@@ -13,6 +13,7 @@ from scaledmm.simulator.races.order import AT_ONCE, Order, Queue
 from scaledmm.simulator.races.registers import RegistersInFlight
 from scaledmm.simulator.races.shadow import WHOLE_WARP, SharedMemory
 
+_MULTIPROCESSORS = 2  # so few that a persistent kernel goes round its loop, even on a small input
 # Where each state space lies among generic addresses. Global memory is everywhere else.
 WINDOWS, _WINDOW_SIZE = {"shared": 1 << 60, "local": 2 << 60, "const": 3 << 60, "global": 0}, 1 << 60
 _State = TypeVar("_State")
@@ -50,7 +51,7 @@ class Threads:
         self.grid_warp = self.block * self.order.warps_per_block + self.warp  # as `order` numbers them
         self.in_flight, self.ended = RegistersInFlight(self.order), np.zeros(self.count, bool)
         self.arguments = dict(zip(kernel.parameters, values, strict=True))
-        self.registers = {"%laneid": self.lane, "%warpid": self.warp}
+        self.registers = {"%laneid": self.lane, "%warpid": self.warp, "%nsmid": np.full(self.count, _MULTIPROCESSORS)}
         for name, index, sizes in (("tid", thread, block), ("ctaid", blocks[self.block], grid)):
             for axis, size in zip("xyz", sizes, strict=True):
                 index, self.registers[f"%{name}.{axis}"] = np.divmod(index, size)

@@ -25,7 +25,8 @@ def _barrier(threads: Threads, number: str, count: str | None = None, *, action:
     barrier, warps = threads.state(_Barriers)[int(number, 0)], threads.active_warps
     barrier.arrive(warps & ~barrier.expected, will_wait=action == "sync")
     live = threads.warps_of(~threads.ended).reshape(threads.blocks, -1).sum(1)
-    barrier.open(int(count, 0) // WARP if count else live)
+    here = warps.reshape(threads.blocks, -1).any(1)  # another block may be in a round that counts otherwise
+    barrier.open(np.where(here, int(count, 0) // WARP if count else live, threads.order.warps_per_block + 1))
     return threads.active & (warps & ~barrier.leave(warps))[threads.grid_warp] if action == "sync" else None
 
 
