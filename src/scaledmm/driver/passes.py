@@ -46,7 +46,7 @@ from scaledmm.lowering.files import admit_ops
 from scaledmm.lowering.inputs import protect_inputs
 from scaledmm.lowering.loops import align_loops
 from scaledmm.lowering.merging import merge_linears
-from scaledmm.lowering.miscompiles import isolate_crossed_totals, isolate_slices, vary_terms
+from scaledmm.lowering.miscompiles import isolate_slices, isolate_totals, vary_terms
 from scaledmm.lowering.size_checks import hoist_size_checks
 from scaledmm.lowering.torch import legalise
 from scaledmm.lowering.torch.checks import check_values
@@ -117,7 +117,7 @@ STAGES = {
         Pass("bind-weights", bind_weights, "make weights IREE's named parameters"),
         Pass("align-operands", align_operands, "copy what a GPU kernel would find at an odd address"),
         Pass("isolate-slices", isolate_slices, "keep slices from the fusions that fail on them"),
-        Pass("isolate-totals", isolate_crossed_totals, "store a total that is read two ways"),
+        Pass("isolate-totals", isolate_totals, "store a total that IREE would fuse wrongly"),
         Pass("vary-terms", vary_terms, "keep the terms of a reduction from being one scalar"),
         Pass("hoist-size-checks", hoist_size_checks, "check the inputs' sizes before any work"),
         Pass("protect-inputs", protect_inputs, "keep IREE from updating an input in place"),

@@ -4,11 +4,13 @@
 - With dynamic sizes, neither a strided slice of a widening nor a broadcast of a slice with a dynamic start compiles.
 - A reduction whose terms are not loaded from memory, such as a constant's, counts one term for each vector.
 - An op that reads a reduction's result along two axes, as `n[:, None] + n` does, gets only its own tile of it.
+- On Vulkan, a reduction of a widened tensor keeps 64 whole rows of it in shared memory, and does not compile.
 """
 
 from __future__ import annotations
 
 from scaledmm.core import views
+from scaledmm.core.options import Options
 from scaledmm.ir import tensors
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.program import Program, before, is_public, operands, producer, replace, results, wrap_result
@@ -76,7 +78,7 @@ def _is_within(tensor: Value, kernel: mlir.Operation) -> bool:
     return around is not None and around == kernel
 
 
-def isolate_crossed_totals(program: Program) -> None:
+def isolate_totals(program: Program, options: Options) -> None:
     """Follows each reduction's result through views and elementwise ops, noting the steps that may move its axes."""
     routes: dict[mlir.Value, dict[mlir.Operation, tuple[object, ...]]] = {}
     crossed: dict[mlir.Operation, None] = {}
@@ -90,8 +92,23 @@ def isolate_crossed_totals(program: Program) -> None:
                     if found.setdefault(total, route + step) != route + step:
                         crossed[total] = None
             routes.update(dict.fromkeys(operation.results if found else (), found))
+    if options.target.backend == "vulkan":
+        for reduction in [op for op in _plain_reductions(program) if _is_widened(operands(op)[0])]:
+            with before(reduction):
+                reduction.operands[0] = tensors.materialised(operands(reduction)[0]).raw
+            crossed[reduction] = None
     for total in crossed:
         wrap_result(total, _materialised)
+
+
+def _is_widened(tensor: Value, depth: int = 8) -> bool:
+    """Whether elementwise ops make it from a tensor of the same shape with narrower elements."""
+    source = producer(viewed(tensor), _GENERIC)
+    if source is None or _reduced_loops(source) or not depth:
+        return False
+    *inputs, output = operands(source)
+    whole = [each for each in inputs if each.type.shape == output.type.shape]
+    return any(each.type.bits < output.type.bits or _is_widened(each, depth - 1) for each in whole)
 
 
 def _steps(operation: mlir.Operation) -> list[tuple[mlir.Value, tuple[object, ...]]]:
@@ -107,11 +124,16 @@ def _steps(operation: mlir.Operation) -> list[tuple[mlir.Value, tuple[object, ..
 
 
 def vary_terms(program: Program) -> None:
-    loads, generics = _Loads(), program.operations(_GENERIC)
-    reductions = [op for op in generics if len(op.operands) == 2 and _reduced_loops(op) and _kernel_around(op) is None]
-    for reduction in [op for op in reductions if not loads.reach(operands(op)[0])]:
+    loads = _Loads()
+    for reduction in [op for op in _plain_reductions(program) if not loads.reach(operands(op)[0])]:
         with before(reduction):
             _read_flags(reduction)
+
+
+def _plain_reductions(program: Program) -> list[mlir.Operation]:
+    """Those of one tensor, outside kernels."""
+    generics = program.operations(_GENERIC)
+    return [op for op in generics if len(op.operands) == 2 and _reduced_loops(op) and _kernel_around(op) is None]
 
 
 def _read_flags(reduction: mlir.Operation) -> None:
