@@ -13,6 +13,7 @@ from torch.export import Dim
 import scaledmm
 from scaledmm.formats.rules import RULES
 from scaledmm.importer.custom_ops.quantisers import quantise
+from scaledmm.runtime.artifact import folder as artifact
 
 RECIPES = {(1, 32): "BlockWise1x32", (1, 16): "BlockWise1x16", (1, 128): "BlockWise1x128", (1, None): "RowWise"}
 
@@ -65,3 +66,25 @@ def test_each_kind_of_quantiser_gives_eager_s_codes(target, tmp_path):
     with scaledmm.emulate():
         for got, wanted in zip(simulation.run(made.folder, [(x,)], target).results[0], module(x), strict=True):
             assert len(wanted.unique()) > 30 and torch.equal(torch.tensor(got), wanted)
+
+
+class NormedToken(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.weight, self.scale = torch.nn.Buffer(torch.randn(16, width).to(E4M3)), torch.nn.Buffer(torch.rand(1, 16))
+
+    def forward(self, x):
+        residual = x + x.flip(-1)
+        elements, scales = quantise(F.rms_norm(residual, x.shape[-1:]), "torchao.fp8_row", None)
+        rows = F.ScalingType.RowWise
+        return residual, F.scaled_mm(elements, self.weight.t(), scales, rows, self.scale, rows, output_dtype=x.dtype)
+
+
+def test_a_token_s_quantiser_is_shared_among_blocks_that_each_reduce_its_row(tmp_path):
+    torch.manual_seed(0)
+    module, x = NormedToken(2400), torch.randn(1, 2400)
+    made = build(tmp_path, torch.export.export(module, (x,)), "rocm:gfx942")
+    launches = artifact.read(made.folder).manifest.launches
+    assert [launch.grid for name, launch in launches.items() if name.startswith("quantise")] == ["1 x 10"]
+    with scaledmm.emulate():
+        assert max(map(error, simulation.run(made.folder, [(x,)], "rocm:gfx942").results[0], module(x))) < 1e-5
