@@ -46,7 +46,7 @@ def _recipes_by_kernel(row: gpu.Gpu) -> dict[str, str]:
         return {"the portable lowering": "every recipe"}
     found: dict[str, dict[str, None]] = {}
     for name, a, b in _operands():
-        plans = make_plans(Matmul(a, b, None, _SIZE, _SIZE, dtypes.BF16), row.units)
+        plans = make_plans(Matmul(a, b, None, _SIZE, _SIZE, dtypes.BF16), row)
         found.setdefault(unit_names(plans.values()), {})[name] = None
     return {kernel: ", ".join(_merged(list(names))) for kernel, names in found.items()}
 

@@ -16,7 +16,7 @@ class Tile:
 
     x: int
     y: int
-    depth: int  # along K: bytes, or values if they are decoded
+    depth: int  # along K: bytes, or values if B is decoded
     warps: int
     stages: int  # steps along K that are in flight at once
 

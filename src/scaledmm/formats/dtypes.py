@@ -7,6 +7,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 
 class Specials(enum.Enum):
     """Which codes of a float type are not numbers."""
@@ -99,6 +101,11 @@ class DType:
     def saturates(self) -> bool:
         """Whether PyTorch's cast takes a float that is too large to the largest value."""
         return self.family.startswith("FP") and self.specials in (Specials.ALL_ONES, Specials.NONE)
+
+    @property
+    def value_bits(self) -> int:
+        """Those that a value takes in memory, whatever the type."""
+        return self.bits * np.dtype(self.numpy).itemsize
 
     @property
     def group(self) -> int:

@@ -122,7 +122,7 @@ class _Planner:
                 pipeline.describe(described, self._timed)
                 (matmul,) = map(dialect.description_of, dialect.described_operations(described))
             rows = partial(speed.matmul, workload=workload, with_peers=False)
-            for few_rows, plan in make_plans(matmul, gpu.units).items():
+            for few_rows, plan in make_plans(matmul, gpu).items():
                 for tile in choices(plan, gpu, few_rows):
                     tuned = Tuned(target.name, recipe_name(matmul), workload.m, workload.size, workload.size, tile)
                     options = replace(self._timed, target=replace(target, tuning=(tuned,)))

@@ -41,6 +41,15 @@ class Gpu:
         return 64 if self.arch.startswith("gfx9") else 32
 
     @property
+    def has_tma(self) -> bool:
+        return self.backend == "cuda" and not self.arch.startswith("sm_8")
+
+    @property
+    def family(self) -> str:
+        """Of its fastest matrix instructions, such as `wgmma`."""
+        return self.units[0].name.partition(" ")[0]
+
+    @property
     def target(self) -> Target:
         return Target(self.backend, self.arch, tuple(flag.format(self.arch) for flag in _FLAGS[self.backend]))
 

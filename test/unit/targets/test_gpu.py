@@ -81,7 +81,7 @@ def select(target, a=E4M3, b=E4M3, k=8192, quantiser=None, **options):
     ],
 )
 def test_bytes_go_to_a_unit_only_if_it_has_their_values(target, a, b, name):
-    assert select(target, a, b).name == f"{name} by Triton"
+    assert select(target, a, b).name.startswith(f"{name} by Triton")
 
 
 def test_a_narrow_accumulator_states_its_bound():
@@ -92,7 +92,7 @@ def test_a_narrow_accumulator_states_its_bound():
 @pytest.mark.parametrize(("target", "extra"), [("h100", "cuda"), ("mi355x", "rocm")])
 def test_without_triton_no_matmul_is_tuned(target, extra, monkeypatch):
     quantiser = Quantiser("torchao.fp8_row", BF16)
-    assert select(target, quantiser=quantiser).name.endswith("fp8 by Triton")
+    assert select(target, quantiser=quantiser).name.endswith("fp8 by Triton" + " with TMA" * (extra == "cuda"))
     monkeypatch.setitem(sys.modules, "triton", None)
     refusal = NoKernel(f"it needs Triton: install scaledmm[{extra}]")
     assert select(target, quantiser=quantiser) == select(target) == refusal

@@ -27,6 +27,11 @@ class Blocks:
         factors = [each.text for each in (self, other) if each.text != "1"]
         return Blocks(count, str(count) if isinstance(count, int) else "*".join(factors))
 
+    def at_most(self, limit: int) -> Blocks:
+        if isinstance(self.count, int):
+            return blocks(min(self.count, limit))
+        return Blocks(self.count.min(limit), f"min({self.text},{limit})")
+
     @property
     def launched(self) -> Size:
         """Drivers refuse an empty grid, so a kernel with a dynamic size must expect one block too many."""

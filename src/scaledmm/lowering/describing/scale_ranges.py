@@ -36,7 +36,7 @@ def mark_extreme_scales(program: Program, options: Options) -> None:
         description, arguments = dialect.description_of(operation), dialect.arguments_of(operation)
         is_grouped = isinstance(description, GroupedMatmul)
         matmul = description.each if is_grouped else description
-        plans = {} if refusal(matmul) else make_plans(matmul, gpu.units)
+        plans = {} if refusal(matmul) else make_plans(matmul, gpu)
         if description.is_empty or not any(plan.e8m0_sides(ScalePlacement.ELEMENTS) for plan in plans.values()):
             continue
         weights = {role: program.weights[name] for role, x in arguments.items() if (name := dialect.weight_name(x))}

@@ -15,6 +15,7 @@ from scaledmm.comparison import tolerances
 
 BF16, F16 = torch.bfloat16, torch.float16
 KERNEL = "running softmax by Triton"
+TMA = "cuda:sm_90", "cuda:sm_100", "cuda:sm_120"
 
 
 class Attentions(torch.nn.Module):
@@ -45,7 +46,8 @@ def test_masks_grouped_heads_and_dynamic_sizes(target, tmp_path):
     calls, (b, q, k) = [attention_inputs(2, 5, 3), attention_inputs(2, 67, 70)], [Dim.DYNAMIC] * 3
     sizes = {0: b, 1: q}, {0: b, 1: k}, {0: b, 2: q, 3: k}
     made = build(tmp_path, torch.export.export(Attentions(), calls[1], dynamic_shapes=sizes), target)
-    assert made.labels() == [KERNEL] * 3 and made.spilled_bytes() == 0
+    # The second has values of 20 bytes, and the third is float32.
+    assert made.labels() == [KERNEL + " with TMA" * (target in TMA), KERNEL, KERNEL] and made.spilled_bytes() == 0
     for inputs, results in zip(calls, simulation.run(made.folder, calls, target).results, strict=True):
         for got, wanted, dtype in zip(results, Attentions()(*inputs), (BF16, BF16, torch.float32), strict=True):
             assert tolerances.elementwise(torch.tensor(got).to(dtype), wanted.to(dtype)).max() <= 1
@@ -63,7 +65,8 @@ def test_the_cache_is_read_in_splits_and_in_tiles_that_mix_sequences(target, tmp
         ]
     )
     executable = cached_ops.compiled(module, "tuned", target)
-    assert [call["kernel"] for call in executable.folder.manifest.calls] == [KERNEL] * 3
+    labels = [call["kernel"] for call in executable.folder.manifest.calls]
+    assert labels == [KERNEL + " with TMA" * (target in TMA), KERNEL, KERNEL]
     runtime.Model(executable).save(tmp_path)
     steps = [{0: (0, 3), 2: (0, 90)}, {0: (3, 4), 1: (0, 1), 2: (90, 91)}, {0: (2, 5)}]
     calls = [cached_ops.inputs_of(ranges) for ranges in steps]

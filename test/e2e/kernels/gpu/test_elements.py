@@ -47,9 +47,9 @@ def with_new_codes(recipe, elements, scales, random):
 @pytest.mark.always("sm_80")
 @np.errstate(invalid="ignore")
 def test_a_new_record_is_decoded_from_its_fields(target, tmp_path, monkeypatch):
-    def plans_for_new_records(matmul, units):
+    def plans_for_new_records(matmul, gpu):
         a, b = (replace(side, element=NEW[side.element]) for side in (matmul.a, matmul.b))
-        return make_plans(replace(matmul, a=a, b=b), units)
+        return make_plans(replace(matmul, a=a, b=b), gpu)
 
     monkeypatch.setattr(gpu_matmul, "make_plans", plans_for_new_records)
     cases, random = [(recipe, m) for recipe in NEW_VALUES for m in (3, 65)], np.random.default_rng(0)

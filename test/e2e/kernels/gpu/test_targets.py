@@ -1,6 +1,7 @@
 """Every recipe on every CUDA target: its instruction is in the assembly, and its numbers are right when it runs."""
 
 import pytest
+import torch
 from support.gpu import simulation
 from support.gpu.builds import assert_all_within_bound, build, exported
 
@@ -23,7 +24,7 @@ PTX_VERSIONS = {
     "cuda:sm_80": {"7.3", "7.8"},
     "cuda:sm_86": {"7.3", "7.8"},
     "cuda:sm_89": {"7.8", "8.4"},
-    "cuda:sm_90": {"7.8", "8.0"},
+    "cuda:sm_90": {"7.8", "8.0", "8.6"},
     "cuda:sm_100": {"8.6", "8.8"},
     "cuda:sm_103": {"8.8"},
     "cuda:sm_120": {"8.7"},
@@ -99,3 +100,9 @@ def test_a_dynamic_m_on_vulkan(vulkan):
     model = scaledmm.compile(exported(module, dynamic_m=True), target="vulkan")
     for calls in taller_calls():
         assert_all_within_bound(model(*module.inputs(calls)), calls)
+
+
+def test_a_wide_norm_of_bfloat16_on_vulkan(vulkan):
+    norm, x = torch.nn.RMSNorm(192, dtype=torch.bfloat16).requires_grad_(False), torch.randn(70, 192).bfloat16()
+    program = torch.export.export(norm, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    torch.testing.assert_close(scaledmm.compile(program, target="vulkan")(x), norm(x))

@@ -12,7 +12,7 @@ from scaledmm.ir import tensors
 from scaledmm.ir.values import Value
 from scaledmm.kernels.gpu import grids, triton
 from scaledmm.kernels.gpu.attention import tiles
-from scaledmm.kernels.kernel import Inline, Kernel, NoKernel, Rows, Site
+from scaledmm.kernels.kernel import Inline, Kernel, NoKernel, Site
 from scaledmm.ops.attention import Attention
 from scaledmm.targets import Target
 from scaledmm.targets.gpu import BY_NAME, Gpu
@@ -29,7 +29,11 @@ def select(op: Attention, target: Target) -> Kernel | NoKernel:
     layouts = {name: layout for name, shape in shapes.items() if (layout := _layout(op, name, shape))}
     if len(layouts) < len(shapes):
         return NoKernel("an operand broadcasts along some axes of the batch and not along others")
-    return Kernel("running softmax by Triton", Inline(functools.partial(_build, op, gpu, layouts)), wide_indices=True)
+    return Kernel(tiles.name(_tma(op, gpu)), Inline(functools.partial(_build, op, gpu, layouts)), wide_indices=True)
+
+
+def _tma(op: Attention, gpu: Gpu) -> bool:
+    return op.query[-2] != 1 and tiles.takes_tma(gpu, op.dtype, op.dtype, op.head_dim, op.value_dim)
 
 
 def _layout(op: Attention, name: str, shape: Shape) -> Layout | None:
@@ -44,27 +48,34 @@ def _layout(op: Attention, name: str, shape: Shape) -> Layout | None:
 def _build(op: Attention, gpu: Gpu, layouts: dict[str, Layout], site: Site, given: Mapping[str, Value]) -> list[Value]:
     query, key = (op.reordered(name, tensors.sizes(given[name])) for name in ("query", "key"))
     *batch, heads, queries, _ = (1, *query) if len(query) == 2 else query
-    few_queries = Rows.MANY.given(queries) is Rows.ONE
-    batches, choices = math.prod(batch), tiles.choices(gpu, op.dtype, max(op.head_dim, op.value_dim), few_queries)
+    batches, tma = math.prod(batch), _tma(op, gpu)
+    choices = tiles.choices(gpu, op.dtype, max(op.head_dim, op.value_dim), op.query[-2], tma and not op.mask)
     inputs = {name: triton.Input(given[name], U8 if x.dtype == BOOL else x.dtype) for name, x in op.arguments.items()}
     constants: dict[str, object] = {"OUT" if name == "result" else name.upper(): x for name, x in layouts.items()}
     if op.mask:
         constants |= {"MASK_ROWS": int(op.mask.shape[-2] != 1), "MASK_COLUMNS": int(op.mask.shape[-1] != 1)}
     constants |= {"CAUSAL": op.causal, "SCALE": op.scale, "HEAD_DIM": op.head_dim, "VALUE_DIM": op.value_dim}
     stacks = grids.blocks(batches, 1, "batch") * grids.blocks(heads, 1, "heads")
-    return triton.first_that_fits(
-        choices,
-        lambda tile, last_resort: triton.launch(
+    outputs = {"out": triton.Output(op.reordered("result", (*query[:-1], op.value_dim)), op.dtype)}
+
+    def launch(tile: tiles.AttentionTile, last_resort: bool) -> list[Value]:
+        tiling = {"TILE_Q": tile.queries, "TILE_K": tile.keys, "TMA": tma, "SPECIALISED": tile.specialised}
+        tiling["WHOLE_TILES"] = op.key[-2] is not None and op.key[-2] % tile.keys == 0
+        tiling["BY_HALVES"] = tile.specialised and gpu.family == "tcgen05.mma" and op.value_dim > 64
+        return triton.launch(
             "attention",
             triton.Source("attention", "attention"),
             gpu,
             inputs=inputs,
-            outputs={"out": triton.Output(op.reordered("result", (*query[:-1], op.value_dim)), op.dtype)},
+            outputs=outputs,
             integers={"batches": batches, "heads": heads, "queries": queries, "keys": key[-2]},
-            constants=constants | {"TILE_Q": tile.queries, "TILE_K": tile.keys},
+            constants=constants | tiling,
             grid=[stacks * grids.blocks(queries, tile.queries, "queries")],
             warps=tile.warps,
             stages=tile.stages,
+            tma=tma,
+            specialised=tile.specialised,
             last_resort=last_resort,
-        ),
-    )
+        )
+
+    return triton.first_that_fits(choices, launch)

@@ -36,7 +36,12 @@ def select_kernel(op: CachedAttention, target: Target) -> Kernel | NoKernel:
     if op.biased:
         return NoKernel("Triton's kernel adds no bias to a score")
     state = {name: Argument(op.cache_dtype, (op.rows, op.kv_heads, op.slots, size)) for name, size in sizes.items()}
-    return Kernel("running softmax by Triton", Inline(functools.partial(_build, op, gpu)), state=state)
+    return Kernel(tiles.name(_tma(op, gpu)), Inline(functools.partial(_build, op, gpu)), state=state)
+
+
+def _tma(op: CachedAttention, gpu: Gpu) -> bool:
+    """For many tokens. TMA cannot wrap around a ring of slots."""
+    return op.slots == op.context and tiles.takes_tma(gpu, op.dtype, op.cache_dtype, op.head_dim, op.value_dim)
 
 
 def _build(op: CachedAttention, gpu: Gpu, site: Site, given: Mapping[str, Value]) -> list[Value]:
@@ -49,14 +54,14 @@ def _build(op: CachedAttention, gpu: Gpu, site: Site, given: Mapping[str, Value]
         caches = [given["keys"], given["values"]]
     few = site.rows.given(tensors.dim(query, 0)) is not Rows.MANY
     ready = {**given, "query": query, "keys": caches[0], "values": caches[1]}
-    choices = tiles.choices(gpu, op.dtype, max(op.head_dim, op.value_dim), few)
+    choices = tiles.choices(gpu, op.dtype, max(op.head_dim, op.value_dim), 1 if few else None, may_specialise=False)
     return [triton.first_that_fits(choices, functools.partial(_attend, op, gpu, ready, few)), *caches]
 
 
 def _attend(
     op: CachedAttention, gpu: Gpu, given: Mapping[str, Value], few: bool, tile: tiles.AttentionTile, last_resort: bool
 ) -> Value:
-    tokens = tensors.dim(given["query"], 0)
+    tokens, tma = tensors.dim(given["query"], 0), _tma(op, gpu) and not few
     queries = max(tile.queries, 1 << (op.group - 1).bit_length())
     # With few tokens, each may be of another sequence, and the heads alone would leave most of the GPU idle.
     together = 1 if few else queries // op.group
@@ -72,7 +77,7 @@ def _attend(
         outputs = {name: triton.Output([tokens, *shape], dtypes.F32) for name, shape in shapes.items()}
     sizes = ("rows", "context", "window", "slots", "kv_heads", "group", "head_dim", "value_dim", "softcap")
     constants = {name.upper(): getattr(op, name) for name in sizes} | {"SCALE": op.scaling, "ROTATED": op.rotates}
-    constants |= {"FORMAT": elements.fields(op.cache_dtype), "DTYPE": op.dtype.name}
+    constants |= {"FORMAT": elements.fields(op.cache_dtype), "DTYPE": op.dtype.name, "TMA": tma}
     results = triton.launch(
         "cached_attention",
         triton.Source("attention", "cached_attention"),
@@ -84,6 +89,7 @@ def _attend(
         grid=[grids.blocks(tokens, together, "tokens"), grids.blocks(op.kv_heads), grids.blocks(splits)],
         warps=tile.warps,
         stages=tile.stages,
+        tma=tma,
         last_resort=last_resort,
     )
     return results[0] if splits == 1 else _combined(op, tokens, splits, *results)

@@ -76,7 +76,7 @@ def _launch(
     last_resort: bool,
 ) -> list[Value]:
     (a, b), m, n = sides, tensors.dim(inputs["a"].tensor, 0), grouped.matmul.n or 0
-    constants = {"GROUPS": grouped.groups, "N": n, "PLAN": by_triton.constants(plan, tile, a, b, few_rows)}
+    constants = {"GROUPS": grouped.groups, "N": n, "PLAN": by_triton.constants(plan, gpu, tile, a, b, few_rows)}
     constants |= _row_lengths("A", a) | _row_lengths("B", b)
     tile_m, tile_n = (tile.y, tile.x) if few_rows else (tile.x, tile.y)
     most = m // tile_m + grouped.groups + 1
@@ -97,7 +97,7 @@ def _launch(
 
 
 def _tiles(plan: GpuPlan, gpu: Gpu, few_rows: bool) -> list[Tile]:
-    if plan.decoded is None:
+    if not plan.decodes:
         return tiles.choices(plan, gpu, few_rows)
     tile = _DECODING_TILES[few_rows]
     depth = min(16 if plan.decoded == F32 else tile.depth, plan.summed_block)

@@ -21,7 +21,7 @@ def select(matmul: Matmul, target: Target) -> Kernel | NoKernel:
     gpu = BY_NAME[target.name]
     if refused := triton.refusal(gpu) or refusal(matmul):
         return refused
-    plans = make_plans(matmul, gpu.units)
+    plans = make_plans(matmul, gpu)
     if matmul.b.quantiser:
         return NoKernel("this kernel does not quantise B")
     name = unit_names(plans.values())

@@ -10,13 +10,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from scaledmm.formats.dtypes import DType
-from scaledmm.formats.layouts import round_up
+from scaledmm.formats.layouts import Layout, round_up
 from scaledmm.formats.operands import Operand, Scale
 from scaledmm.formats.packing import pack
 from scaledmm.formats.rules import Method, rule_of
 from scaledmm.ir import control, tensors, vectors
 from scaledmm.ir.dispatch import Buffer
-from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import I32
 from scaledmm.ir.values import Value, as_value, select
 from scaledmm.kernels import codecs
@@ -48,6 +47,7 @@ class _Form:
     shift: float  # which divides the scales that are folded
     block: int | None  # the values that the kernel reads one scale for, which may be part of one of A's blocks
     recoded: bool
+    scale_layout: Layout
 
     @property
     def operand(self) -> Operand:
@@ -63,7 +63,8 @@ def prepared(plan: GpuPlan, gpu: Gpu, site: Site, arguments: Mapping[Role, Value
     """Linears that read the same A in the same form share it."""
     a = replace(plan.matmul.a, global_scale=False, constant=False)
     folded, sizes = plan.scaling(a) is ScalePlacement.ELEMENTS, (plan.matmul.k, plan.padded_k)
-    form = _Form(a, *sizes, plan.decoded, folded, plan.interleaved, plan.shift, plan.block, plan.recodes(a))
+    coding = plan.decoded, folded, plan.interleaved, plan.shift, plan.block, plan.recodes(a), plan.scale_layout
+    form = _Form(a, *sizes, *coding)
     given = [arguments[role] for role in (Role.A, Role.A_SCALE, Role.A_CALIBRATION) if role in arguments]
     if (key := (form, *(identity(site, value) for value in given))) not in site.built:
         if a.quantiser:
@@ -138,7 +139,9 @@ class _Quantiser:
         element = form.operand.element
         outputs = {"elements": ([count, element.stored_size(form.padded_k)], storage(element))}
         if not form.folded:
-            shape: list[Size] = [count if scale.block_rows else 1, form.padded_k // self.span]
+            shape = operands.stored_shape(
+                form.scale_layout, count if scale.block_rows else 1, form.padded_k // self.span
+            )
             outputs["scales"] = shape, storage(scale.dtype)
 
         def body(work: rows.Work, *buffers: Buffer) -> None:
@@ -213,7 +216,8 @@ class _Quantiser:
             if "scales" in buffers:
                 stored = select(first < form.k, stored, 0)
                 is_first = (first % self.span).eq(0) if scale.block_rows else (row + first).eq(0)
-                control.when(inside & is_first, lambda: buffers["scales"].store(place // self.span, stored))
+                own = form.scale_layout.offset(row, first // self.span, work.rows, form.padded_k // self.span)
+                control.when(inside & is_first, lambda: buffers["scales"].store(own, stored))
 
         work.each(round_up(form.padded_k // _RUN, self.gpu.lanes), quantise)  # an exchange needs whole warps
 

@@ -32,7 +32,7 @@ def sum_error(plans: Collection[GpuPlan]) -> float:
 def _unit_name(plan: GpuPlan) -> str:
     if plan.unit is None:
         return "float32, as no 16-bit type holds both operands"
-    return plan.unit.name if plan.streams else f"{plan.unit.name} by Triton{recoding(plan)}"
+    return plan.unit.name if plan.streams else f"{plan.unit.name} by Triton{' with TMA' * plan.tma}{recoding(plan)}"
 
 
 def _kept_bits(plan: GpuPlan) -> int:

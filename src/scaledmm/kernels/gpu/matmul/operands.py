@@ -1,11 +1,10 @@
-"""Brings operands into the one form that GPU kernels read: padded rows of elements, and a plain row of scales each.
+"""Brings operands into the one form that GPU kernels read: padded rows of elements, and scales in the plan's layout.
 
 A constant B gets that form at compile time. Anything else gets it on the device, and only if it has another.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -13,7 +12,7 @@ import numpy as np
 
 from scaledmm.core.weights import Array
 from scaledmm.formats.dtypes import DType
-from scaledmm.formats.layouts import PLAIN, round_up
+from scaledmm.formats.layouts import PLAIN, Index, Layout, round_up
 from scaledmm.formats.operands import Operand, Scale
 from scaledmm.ir import tensors
 from scaledmm.ir.tensors import Size
@@ -25,6 +24,7 @@ from scaledmm.kernels.kernel import Packing
 from scaledmm.ops.matmul import Matmul, Role
 
 _ALIGNMENT = 256  # of the scales in a packed weight, so that a kernel can bind them where they lie
+_GROUP = 512  # swizzled scales of 128 rows and 4 blocks
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class DeviceOperand:
     operand: Operand
     elements: Value  # [rows, padded stored K]
     scales: Value | None  # [rows, blocks], with one block for a scale that spans K; [1, 1] for a whole tensor's
+    # Swizzled scales are [groups, 512] instead, with any bits for the rows that pad them.
 
 
 def storage(dtype: DType) -> Type:
@@ -74,10 +75,14 @@ def _padded(source: Value, columns: int) -> Value:
 def arrange_scales(plan: GpuPlan, operand: Operand, scales: Value | None, rows: Size) -> Value | None:
     if scales is None or operand.scale is None:
         return None
-    shape = _scale_shape(plan, operand, rows)
-    if _is_plain(plan, operand):
-        return tensors.reshape(scales, shape)
-    return _gather_scales(plan, operand.scale, scales, shape)
+    if _is_ready(plan, operand):
+        return tensors.reshape(scales, stored_shape(plan.scale_layout, *_scale_grid(plan, operand, rows)))
+    return _gather_scales(plan, operand.scale, scales, *_scale_grid(plan, operand, rows))
+
+
+def stored_shape(layout: Layout, rows: Size, blocks: int) -> list[Size]:
+    """Of a matrix of scales."""
+    return [rows, blocks] if layout == PLAIN else [layout.size(rows, blocks) // _GROUP, _GROUP]
 
 
 def arrange_b(plan: GpuPlan, arguments: Mapping[Role, Value]) -> DeviceOperand:
@@ -92,29 +97,34 @@ def arrange_b(plan: GpuPlan, arguments: Mapping[Role, Value]) -> DeviceOperand:
     return DeviceOperand(as_taken(plan, operand), parts[0], parts[1] if operand.scale else None)
 
 
-def _scale_shape(plan: GpuPlan, operand: Operand, rows: Size) -> list[Size]:
+def _scale_grid(plan: GpuPlan, operand: Operand, rows: Size) -> tuple[Size, int]:
     if operand.scale and is_single(operand.scale):
-        return [1, 1]
-    return [rows, 1 if plan.scaling(operand) is ScalePlacement.RESULT else plan.padded_k // (plan.block or 1)]
+        return 1, 1
+    return rows, 1 if plan.scaling(operand) is ScalePlacement.RESULT else plan.padded_k // (plan.block or 1)
 
 
-def _is_plain(plan: GpuPlan, operand: Operand) -> bool:
+def _is_ready(plan: GpuPlan, operand: Operand) -> bool:
     scale = operand.scale
     if scale is None or is_single(scale):
         return True
     columns = scale.grid(1, plan.matmul.k)[1]
-    return scale.layout == PLAIN and scale.block_rows == 1 and columns == _scale_shape(plan, operand, 1)[1]
+    return scale.layout == plan.scale_layout and scale.block_rows == 1 and columns == _scale_grid(plan, operand, 1)[1]
 
 
-def _gather_scales(plan: GpuPlan, scale: Scale, stored: Value, shape: list[Size]) -> Value:
+def _gather_scales(plan: GpuPlan, scale: Scale, stored: Value, rows: Size, blocks: int) -> Value:
     k, block = plan.matmul.k, plan.block or 1
 
     def element(row: Value, column: Value) -> Value:
         own_block = flow.clamped(column * block, k) // (scale.block_k or k)
-        found = tensors.extract(stored, scale.offset(row, own_block, as_value(shape[0]), k))
+        found = tensors.extract(stored, scale.offset(row, own_block, as_value(rows), k))
         return select(column * block < k, found, 0)
 
-    return flow.gather(shape, stored.type.element, element)
+    def swizzled(group: Value, at: Value) -> Value:
+        row = group // (blocks // 4) * 128 + at % 16 // 4 * 32 + at // 16
+        return element(flow.clamped(row, rows), group % (blocks // 4) * 4 + at % 4)
+
+    shape = stored_shape(plan.scale_layout, rows, blocks)
+    return flow.gather(shape, stored.type.element, element if plan.scale_layout == PLAIN else swizzled)
 
 
 @dataclass(frozen=True)
@@ -122,16 +132,24 @@ class _Piece:
     """The elements or the scales, in a packed weight."""
 
     dtype: DType
-    shape: tuple[int, ...]
+    grid: tuple[int, int]  # its rows and columns
     start: int = 0
+    layout: Layout = PLAIN
+
+    @property
+    def shape(self) -> list[Size]:
+        return stored_shape(self.layout, *self.grid)
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype.numpy).itemsize
+        return int(self.layout.size(*self.grid)) * np.dtype(self.dtype.numpy).itemsize
+
+    def index(self, row: Index, column: Index) -> Index:
+        return self.layout.offset(row, column, *self.grid)
 
     def offset(self, row: Value, column: Value) -> Value:
         """In bytes."""
-        return (row * self.shape[1] + column) * np.dtype(self.dtype.numpy).itemsize + self.start
+        return as_value(self.index(row, column)) * np.dtype(self.dtype.numpy).itemsize + self.start
 
 
 def _pieces(plan: GpuPlan) -> list[_Piece]:
@@ -139,8 +157,8 @@ def _pieces(plan: GpuPlan) -> list[_Piece]:
     operand, count = plan.matmul.b, plan.matmul.n
     pieces = [_Piece(operand.element, (count, operand.element.stored_size(plan.padded_k)))]
     if operand.scale:
-        shape = tuple(size for size in _scale_shape(plan, operand, count) if isinstance(size, int))
-        pieces.append(_Piece(operand.scale.dtype, shape, round_up(pieces[0].nbytes, _ALIGNMENT)))
+        grid = 1 if is_single(operand.scale) else count, _scale_grid(plan, operand, count)[1]
+        pieces.append(_Piece(operand.scale.dtype, grid, round_up(pieces[0].nbytes, _ALIGNMENT), plan.scale_layout))
     return pieces
 
 
@@ -148,7 +166,7 @@ def _needs_packing(plan: GpuPlan) -> bool:
     matmul = plan.matmul
     if not matmul.b.constant or matmul.n is None:
         return False
-    return plan.padded_k != matmul.k or not _is_plain(plan, matmul.b) or plan.recodes(matmul.b)
+    return plan.padded_k != matmul.k or not _is_ready(plan, matmul.b) or plan.recodes(matmul.b)
 
 
 def packing(plan: GpuPlan) -> Packing | None:
@@ -159,18 +177,17 @@ def packing(plan: GpuPlan) -> Packing | None:
     recodes = plan.recodes(plan.matmul.b)
 
     def pack(elements: Array, scales: Array | None) -> Array:
-        matrices = [fnuz.recoded_array(elements) if recodes else elements]
-        if scale and scales is not None:
-            row = np.arange(1 if is_single(scale) else len(elements))[:, None]
-            first_k = np.arange(0, k, block if scale.block_k else k)
-            matrices.append(scales[scale.offset(row, first_k // (scale.block_k or k), len(elements), k)])
         packed = np.zeros(pieces[-1].start + pieces[-1].nbytes, np.uint8)
-        for piece, matrix in zip(pieces, matrices, strict=True):
-            place = packed[piece.start : piece.start + piece.nbytes].view(matrix.dtype).reshape(piece.shape)
-            place[: matrix.shape[0], : matrix.shape[1]] = matrix
+        rows = packed[: pieces[0].nbytes].view(elements.dtype).reshape(pieces[0].grid)
+        rows[:, : elements.shape[1]] = fnuz.recoded_array(elements) if recodes else elements
+        if scale and scales is not None:
+            row, first_k = np.arange(pieces[1].grid[0])[:, None], np.arange(0, k, block if scale.block_k else k)
+            given = scales[scale.offset(row, first_k // (scale.block_k or k), len(elements), k)]
+            packed[pieces[1].start :].view(scales.dtype)[pieces[1].index(row, np.arange(len(first_k)))] = given
         return packed
 
-    name = "gpu." + ".".join("x".join(map(str, piece.shape)) for piece in pieces) + ".fnuz" * recodes
+    name = "gpu." + ".".join("x".join(map(str, piece.grid)) for piece in pieces)
+    name += f".{plan.scale_layout}" * (plan.scale_layout != PLAIN) + ".fnuz" * recodes
     scale_at = pieces[1].offset if scale and scale.block_k in (None, plan.block) else None
     element_at = None if recodes else pieces[0].offset  # a lookup would lose the sign of a zero
     return Packing(name, pieces[-1].start + pieces[-1].nbytes, pack, element_at, scale_at)

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 
 from scaledmm.core.signature import FEW_ROWS
 from scaledmm.formats.dtypes import BF16, E2M1, E4M3, E8M0, F16, F32, HIGH_PRECISION, DType
-from scaledmm.formats.layouts import round_up
+from scaledmm.formats.layouts import PLAIN, SWIZZLE_32_4_4, Layout, round_up
 from scaledmm.formats.operands import Operand
 from scaledmm.kernels.gpu import elements
 from scaledmm.kernels.gpu.matmul import fnuz
 from scaledmm.kernels.kernel import NoKernel
 from scaledmm.ops.matmul import Matmul
-from scaledmm.targets.gpu import Unit
+from scaledmm.targets.gpu import Gpu, Unit
 
 _K_MULTIPLE = 128
 PROMOTE_EVERY = 128  # values along K after which narrow partial sums are added up in float32
@@ -35,6 +35,19 @@ class GpuPlan:
     unit: Unit | None  # None if no unit takes the operands exactly, which leaves float32 arithmetic
     decoded: DType | None  # what the operands are decoded to, unless the unit takes their bytes
     streams: bool = False  # whether the kernel is `streaming.py`, for few rows that must be decoded, and not Triton's
+    tma: bool = False  # whether TMA loads the tiles
+    scale_layout: Layout = PLAIN  # of block scales, as the kernel reads them
+
+    @property
+    def decodes(self) -> bool:
+        """Whether the kernel has any decoding to do, which plain 16-bit operands spare it."""
+        sides = (self.matmul.a, self.matmul.b)
+        is_plain = self.unit is not None and all(x.element == self.decoded and x.scale is None for x in sides)
+        return self.decoded is not None and not is_plain
+
+    def step(self, depth: int) -> int:
+        """The values along K in a tile of this depth."""
+        return depth if self.decodes else depth * 8 // self.matmul.b.element.value_bits
 
     def scaling(self, operand: Operand) -> ScalePlacement:
         if operand.scale is None:
@@ -110,14 +123,21 @@ def refusal(matmul: Matmul) -> NoKernel | None:
     return elements.refusal(matmul.a, matmul.b)
 
 
-def make_plans(matmul: Matmul, units: tuple[Unit, ...]) -> dict[bool, GpuPlan]:
+def make_plans(matmul: Matmul, gpu: Gpu) -> dict[bool, GpuPlan]:
     """The plans for few rows (True) and for many, as far as M can be either. They read B in the same form."""
     cases = (True, False) if matmul.m is None else (matmul.m <= FEW_ROWS,)
-    plans = {few: make_plan(matmul, units, few) for few in cases}
-    if (plan := plans.get(True)) and plan.unit and plan.decoded:
-        unit = next(unit for unit in units if unit.elements == plan.unit.elements and not unit.exclusive)
-        plans[True] = replace(plan, unit=unit, streams=True)
-    return plans
+    return {few: _as_loaded(make_plan(matmul, gpu.units, few), gpu, few) for few in cases}
+
+
+def _as_loaded(plan: GpuPlan, gpu: Gpu, few_rows: bool) -> GpuPlan:
+    if plan.unit is None:
+        return plan
+    if few_rows and plan.decoded:
+        unit = next(unit for unit in gpu.units if unit.elements == plan.unit.elements and not unit.exclusive)
+        return replace(plan, unit=unit, streams=True)
+    # TMA brings swizzled scales to the unit as they are. A plain row of them is too short for it.
+    layout = SWIZZLE_32_4_4 if gpu.has_tma and plan.unit.scale else PLAIN
+    return replace(plan, tma=gpu.has_tma and not few_rows, scale_layout=layout)
 
 
 def make_plan(matmul: Matmul, units: Sequence[Unit], few_rows: bool) -> GpuPlan:

@@ -31,9 +31,15 @@ _TABLE = (
     _row("rocm", "streaming", (16, 16, 128, 4, 2), (16, 16, 128, 8, 2), (32, 16, 128, 4, 1)),
     _row("cuda", "few", (64, 16, 256, 4, 4), (64, 16, 128, 4, 6), (128, 16, 256, 4, 4), (128, 16, 128, 4, 6)),
     _row("rocm", "few", (64, 16, 128, 4, 3), (64, 16, 256, 4, 2), (128, 16, 128, 4, 2)),
+    # On Hopper, four warps become three groups: one that loads, and two that multiply.
+    _row("cuda:sm_90", "tma", (128, 256, 128, 4, 4), (128, 128, 128, 4, 6), (128, 128, 128, 8, 4)),
+    _row("cuda:sm_10", "tma", (128, 256, 128, 8, 4), (128, 128, 128, 8, 5), (128, 128, 128, 8, 3)),
+    _row("cuda", "tma", (128, 256, 128, 8, 4), (128, 128, 128, 8, 4)),
     _row("cuda", "many", (128, 256, 128, 8, 4), (128, 128, 128, 8, 4), (128, 128, 128, 8, 3), (64, 128, 128, 4, 4)),
+    _row("rocm:gfx9", "many", (256, 128, 128, 8, 2), (128, 128, 128, 8, 2), (128, 64, 128, 4, 2)),
+    _row("rocm:gfx11", "many", (128, 64, 64, 8, 2), (64, 64, 64, 4, 2)),
     _row("rocm", "many", (128, 128, 128, 8, 2), (128, 128, 128, 8, 3), (128, 64, 128, 4, 2)),
-    _row("cuda:sm_90", "decoding", (128, 256, 64, 8, 4), (128, 128, 128, 8, 4), (128, 128, 64, 8, 4)),
+    _row("cuda:sm_90 cuda:sm_10", "decoding", (128, 256, 64, 8, 4), (128, 128, 128, 8, 4), (128, 128, 64, 8, 4)),
     _row("cuda", "decoding", (128, 128, 64, 8, 3), (128, 64, 64, 4, 4)),
     _row("rocm:gfx11", "decoding", (128, 64, 32, 8, 2), (64, 64, 32, 4, 2)),
     _row("rocm", "decoding", (128, 128, 64, 8, 2), (128, 64, 64, 8, 2)),
@@ -66,12 +72,15 @@ def choices(plan: GpuPlan, gpu: Gpu, few_rows: bool) -> list[Tile]:
         return list(dict.fromkeys(replace(tile, stages=1) if crowded else tile for tile in tiles))
     tiles = [tile for tile in tiles if plan.unit is None or tile.x >= plan.unit.min_rows]
     even = plan.matmul.n is not None and plan.matmul.n % 256 == 0
-    if plan.sums_blocks or (plan.unit and plan.unit.scale) or not (plan.matmul.fast_accum or plan.decoded) or not even:
+    holds_scales = plan.unit and plan.unit.scale and gpu.family == "mma.sync"
+    if plan.sums_blocks or plan.promotes or holds_scales or not even:
         # A second accumulator, the scales, or stores of single elements take registers that the widest tile needs.
-        tiles = [tile for tile in tiles if tile.y <= 128]
+        tiles = [tile for tile in tiles if max(tile.x, tile.y) <= 128]
     if plan.sums_blocks:
-        # Each thread also holds a scale for each of its columns.
-        tiles = [replace(tiles[0], y=min(tiles[0].y, 64)), *tiles]
+        # Each thread also holds a scale for each of its columns, unless they share one. Hopper's groups have the room.
+        narrow, scale = replace(tiles[0], y=min(tiles[0].y, 64)), plan.matmul.b.scale
+        has_room = not plan.decodes and ((plan.tma and gpu.family == "wgmma") or (scale and scale.block_rows != 1))
+        tiles = [*tiles, narrow] if has_room else [narrow, *tiles]
     return list(dict.fromkeys(_fitted(tile, plan, gpu) for tile in tiles))
 
 
@@ -80,14 +89,19 @@ def _kernel(plan: GpuPlan, few_rows: bool) -> str:
         return "streaming"
     if plan.unit is None:
         return "float32 few" if few_rows else "float32"
-    return "decoding" if plan.decoded else "few" if few_rows else "many"
+    return "decoding" if plan.decodes else "few" if few_rows else "tma" if plan.tma else "many"
 
 
 def _fitted(tile: Tile, plan: GpuPlan, gpu: Gpu) -> Tile:
-    per_byte, block = 1 if plan.decoded else plan.matmul.a.element.per_byte, plan.block or 1
+    """With a step that suits the blocks, and as many stages as shared memory holds, which are two buffers or more."""
+    step, block = plan.step(tile.depth), plan.block or 1
     # A step stays within a block whose sum is scaled, or that does not divide it.
-    whole = block if tile.depth % block and block % tile.depth else plan.summed_block
-    depth = math.gcd(tile.depth, whole // per_byte, PROMOTE_EVERY if plan.promotes else 0)
-    step_bytes = (tile.x + tile.y) * depth * (2 if plan.decoded else 1)
+    whole = block if step % block and block % step else plan.summed_block
+    fitting = math.gcd(step, whole, PROMOTE_EVERY if plan.promotes else 0)
+    a_bits, b_bits = (plan.decoded or plan.matmul.a.element).value_bits, plan.matmul.b.element.value_bits
+    step_bytes = (tile.x * b_bits + tile.y * a_bits) * fitting // 8  # where they differ, X is B
     room = (gpu.shared_kib - _RESERVED_KIB) * 1024 // step_bytes
-    return replace(tile, depth=depth, stages=min(tile.stages, max(room, 2)))
+    if gpu.backend == "cuda" and room < 2:
+        return _fitted(replace(tile, depth=tile.depth // 2), plan, gpu)
+    in_registers = gpu.family not in ("wgmma", "tcgen05.mma")  # where the unit reads registers, they hold a stage
+    return replace(tile, depth=tile.depth * fitting // step, stages=min(tile.stages, max(room + in_registers, 2)))

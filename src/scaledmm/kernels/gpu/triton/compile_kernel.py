@@ -29,6 +29,9 @@ _PTX_VERSIONS = {
     "sm_120": (87,),
     "sm_121": (88,),
 }
+# Older assemblers take a descriptor's strides in units of 16 bytes. Triton follows them when it is asked for older PTX,
+# which a newer driver would then misread.
+_PTX_FOR_TMA = 86
 _PLACEHOLDER = "unnamed_entry"  # Triton's cache would return a kernel under the first name that it had
 
 
@@ -48,10 +51,12 @@ def _specialised(kernel: Any, spec: dict) -> Any:
     return triton.compiler.ASTSource(kernel, signature, constants, aligned)
 
 
-def _for_cuda(source: Any, arch: str, options: dict, name: str) -> tuple[Any, bytes, int]:
-    # Shared memory already limits the blocks on a multiprocessor, so ptxas should not spill to fit more.
-    options, target = options | {"maxnreg": 255}, GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
-    versions = _PTX_VERSIONS.get(arch, (78,))
+def _for_cuda(source: Any, spec: dict, options: dict) -> tuple[Any, bytes, int]:
+    # Shared memory already limits the blocks on a multiprocessor, so ptxas should not spill to fit more. Specialised
+    # warps share out the registers themselves.
+    options = options | {"maxnreg": None if spec["specialised"] else 255}
+    target = GPUTarget("cuda", int(spec["arch"].removeprefix("sm_")), 32)
+    versions = [max(each, _PTX_FOR_TMA * spec["tma"]) for each in _PTX_VERSIONS.get(spec["arch"], (78,))]
     for version in versions:
         try:
             made = triton.compile(source, target, options | {"ptx_version": version})
@@ -59,8 +64,35 @@ def _for_cuda(source: Any, arch: str, options: dict, name: str) -> tuple[Any, by
         except PTXASError:
             if version == versions[-1]:
                 raise
-    ptx = _without_register_race(made.asm["ptx"].replace(_PLACEHOLDER, name))
-    return made, ptx.encode(), _stack_bytes(made.asm["cubin"])
+    ptx = _without_register_race(made.asm["ptx"])
+    if made.metadata.global_scratch_size:
+        ptx = _with_scratch_as_binding(ptx, [*spec["parameters"].values()])
+    ptx = _with_proxy_fences(ptx)
+    return made, ptx.replace(_PLACEHOLDER, spec["name"]).encode(), _stack_bytes(made.asm["cubin"])
+
+
+def _with_scratch_as_binding(ptx: str, types: list[str]) -> str:
+    """Triton takes its scratch memory after the integers, and aligned to 128 bytes. IREE passes every buffer first."""
+    declared = re.findall(rf"\t\.param .*{_PLACEHOLDER}_param_\d+,\n", ptx)
+    scratch, first_integer = declared[len(types)], declared[types.index("i32")]
+    ptx = ptx.replace(scratch, "").replace(first_integer, scratch + first_integer)
+    load = rf"ld\.param\S*\s+(%rd\d+), \[{_PLACEHOLDER}_param_{len(types)}\];"
+    ptx, loads = re.subn(load, r"\g<0>\n\tadd.s64 \1, \1, 127;\n\tand.b64 \1, \1, -128;", ptx)
+    assert loads == ptx.count(f"[{_PLACEHOLDER}_param_{len(types)}"), "the pointer is read in no other way"
+    return ptx
+
+
+def _with_proxy_fences(ptx: str) -> str:
+    """TMA and the asynchronous units see ordinary writes to shared memory only after a fence, which Triton may omit.
+
+    Those writes are a descriptor's, in memory that TMA then fills, and those of `cp.async`.
+    """
+    fenced = r"\g<0>\n\tfence.proxy.async.shared::cta;"
+    ptx = re.sub(r"fence\.proxy\.tensormap[^;]*;", fenced, ptx)
+    if not re.search(r"wgmma|tcgen05", ptx):
+        return ptx
+    # Not where Triton's own follows, before any branch or matrix instruction.
+    return re.sub(r"cp\.async\.wait_group[^;]*;(?!(?:(?!\$L|mma)[\s\S])*?fence\.proxy\.async)", fenced, ptx)
 
 
 def _without_register_race(ptx: str) -> str:
@@ -81,8 +113,9 @@ def _stack_bytes(cubin: bytes) -> int:
     return int(re.findall(r"STACK:(\d+)", usage)[0])
 
 
-def _for_rocm(source: Any, arch: str, options: dict, name: str) -> tuple[Any, bytes, int]:
+def _for_rocm(source: Any, spec: dict, options: dict) -> tuple[Any, bytes, int]:
     """IREE's HIP driver launches with no dynamic LDS, so the kernel is assembled again to claim its own."""
+    arch, name = spec["arch"], spec["name"]
     target = GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
     made, backend = triton.compile(source, target, options), triton.compiler.make_backend(target)
     assembly, count = re.subn(r"(group_segment_fixed_size:?) 0\b", rf"\1 {made.metadata.shared}", made.asm["amdgcn"])
@@ -96,13 +129,13 @@ def _compile(kernel: Any, spec: dict) -> tuple[bytes, dict]:
     for_backend = {"cuda": _for_cuda, "rocm": _for_rocm}[spec["backend"]]
     options = {"num_warps": spec["warps"], "num_stages": spec["stages"]}
     unnamed = triton.jit(kernel.fn, repr=lambda _: _PLACEHOLDER)
-    made, code, spilled = for_backend(_specialised(unnamed, spec), spec["arch"], options, spec["name"])
-    if made.metadata.global_scratch_size or made.metadata.profile_scratch_size:
-        sys.exit(f"{kernel.__name__} needs scratch memory, which IREE cannot pass")
+    made, code, spilled = for_backend(_specialised(unnamed, spec), spec, options)
     header = next(line for line in made.asm["llir"].splitlines() if re.match(r"define .*_kernel void", line))
     parameters = len(re.findall(r" %\w+[,)]", header))
     threads = made.metadata.num_warps * made.metadata.target.warp_size
     sizes = {"shared_bytes": made.metadata.shared, "spilled_bytes": spilled}
+    sizes["scratch_bytes"] = getattr(made.metadata, "global_scratch_size", 0)
+    sizes["tensor_memory"] = getattr(made.metadata, "tmem_size", 0)
     return code, {"threads": threads, "parameters": parameters, **sizes}
 
 

@@ -34,6 +34,8 @@ class Compiled:
     threads: int
     shared_bytes: int
     spilled_bytes: int
+    tensor_memory: int  # columns
+    scratch_bytes: int  # of device memory for each block, where it keeps the descriptors for TMA
     parameters: int  # those of the source, and the ones that Triton appends
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from scaledmm.errors import CompilerError
 from scaledmm.formats import dtypes
 from scaledmm.ir import control, tensors
 from scaledmm.ir.bindings import mlir
@@ -23,6 +24,8 @@ _T = TypeVar("_T")
 _R = TypeVar("_R")
 _VARIANT = "triton"
 _ALIGNMENT = 16  # the widest access, in bytes
+_SCRATCH_ALIGNMENT = 128  # of a tensor descriptor. IREE promises less, so the kernel skips to the next multiple
+_TENSOR_MEMORY = 512  # columns. Triton compiles a kernel that needs more to a trap
 _FORMATS = {"cuda": ("cuda-nvptx-fb", "ptx"), "rocm": ("rocm-hsaco-fb", "hsaco")}
 _FLOAT_TYPES = {
     dtypes.F32: "fp32",
@@ -71,11 +74,14 @@ def launch(
     grid: Sequence[grids.Blocks],
     warps: int,
     stages: int,
+    tma: bool = False,
+    specialised: bool = False,
     last_resort: bool = True,
 ) -> list[Value]:
     """Launches a kernel, which is defined on its first use, and returns the outputs.
 
-    Keys name the kernel's parameters. The grid has up to three axes. An integer has 32 bits.
+    Keys name the kernel's parameters. The grid has up to three axes. An integer has 32 bits. `tma` says that the kernel
+    makes tensor descriptors, and `specialised` that it asks for warp specialisation.
     """
     pointers: dict[str, Input | Output] = {**inputs, **outputs}
     divisors = {name: _alignment(pointer.type) for name, pointer in pointers.items()}
@@ -83,22 +89,30 @@ def launch(
     parameters = {name: _pointer_type(pointer.dtype) for name, pointer in pointers.items()}
     parameters |= dict.fromkeys(integers, "i32")
     target = {"backend": gpu.backend, "arch": gpu.arch, "warps": warps, "stages": stages}
+    target |= {"tma": tma, "specialised": specialised}
     facts = target | {"parameters": parameters, "divisors": divisors, "constants": constants}
     symbol = grids.kernel_name(purpose, source.function, facts, grids.attributes(grid))
     spec = json.dumps(facts | {"name": symbol})
     kernel = compile_kernel(source, spec)
-    if not last_resort and (kernel.spilled_bytes or kernel.shared_bytes > gpu.shared_kib * 1024):
+    too_large = kernel.shared_bytes > gpu.shared_kib * 1024 or kernel.tensor_memory > _TENSOR_MEMORY
+    if not last_resort and (too_large or kernel.spilled_bytes):
         raise _DoesNotFitError
-    # Triton appends pointers to scratch memory, which go unused. IREE gives each integer a slot that is as wide.
-    numbers = [as_value(size).to(I32) for size in (*integers.values(), *[0] * (kernel.parameters - len(parameters)))]
+    if too_large:
+        raise CompilerError(f"no tile of the kernel {purpose} fits the memory of {gpu.arch}; portable kernels avoid it")
+    counts, results = [axis.launched for axis in grid], [*outputs.values()]
+    if kernel.scratch_bytes:
+        results.append(Output([math.prod(counts) * kernel.scratch_bytes + _SCRATCH_ALIGNMENT], dtypes.U8))
+    # Triton appends pointers that go unused. IREE gives each integer a slot that is as wide.
+    unused = kernel.parameters - len(inputs) - len(results) - len(integers)
+    numbers = [as_value(size).to(I32) for size in (*integers.values(), *[0] * unused)]
     if not control.is_defined(symbol):
-        layout = _layout(len(inputs), len(outputs), len(numbers))
+        layout = _layout(len(inputs), len(results), len(numbers))
         _define(
             symbol, grids.attributes(grid, kernel.shared_bytes), kernel, layout, _code(symbol, kernel, gpu, spec), gpu
         )
-    entry, counts = mlir.SymbolRefAttr.get([symbol, _VARIANT, symbol]), [axis.launched for axis in grid]
+    entry = mlir.SymbolRefAttr.get([symbol, _VARIANT, symbol])
     arguments = [input.tensor for input in inputs.values()]
-    return _dispatch(entry, [*counts, 1, 1][:3], numbers, arguments, [*outputs.values()])
+    return _dispatch(entry, [*counts, 1, 1][:3], numbers, arguments, results)[: len(outputs)]
 
 
 def first_that_fits(tiles: Sequence[_T], build: Callable[[_T, bool], _R]) -> _R:

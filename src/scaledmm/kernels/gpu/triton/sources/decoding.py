@@ -5,6 +5,8 @@
 import triton
 import triton.language as tl
 
+from .loading import load_scales, load_tile
+
 
 @triton.jit
 def decode(stored, FORMAT: tl.constexpr, gain=1.0):
@@ -53,31 +55,31 @@ def _number(codes, gain, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def decoded_tile(elements, scales, gains, rows, k, SIDE: tl.constexpr, PLAN: tl.constexpr):
+def decoded_tile(side, gains, k, SIDE: tl.constexpr, PLAN: tl.constexpr):
     """Each row is multiplied by its gain, which joins the block scales, or else a product that decoding has anyway."""
     K: tl.constexpr = PLAN.k
     TILE_K: tl.constexpr = PLAN.tile_k
+    ROWS: tl.constexpr = SIDE.tile
     gain = 1.0 if SIDE.scaling == "ELEMENTS" else gains[:, None]
     if SIDE.pairs is not None:
-        values = _interleaved(elements, rows, k, K, TILE_K, SIDE.element, SIDE.pairs)
+        values = _interleaved(load_tile(side, k, SIDE, PLAN), SIDE.element, SIDE.pairs)
         if SIDE.scaling != "ELEMENTS":
             values *= _upper_half(gain) if values.dtype == tl.bfloat16 else gain
     elif SIDE.bits == 4:
-        pairs = tl.load(elements + rows[:, None] * (K // 2) + k // 2 + tl.arange(0, TILE_K // 2)[None, :])
-        values = decode(tl.join(pairs & 15, pairs >> 4).reshape(rows.shape[0], TILE_K), SIDE.element, gain)
+        pairs = load_tile(side, k, SIDE, PLAN)
+        values = decode(tl.join(pairs & 15, pairs >> 4).reshape(ROWS, TILE_K), SIDE.element, gain)
     elif SIDE.bits == 6:
-        values = decode(_six_bit_codes(elements, rows, k, K, TILE_K), SIDE.element, gain)
+        values = decode(_six_bit_codes(side.elements, side.row, k, K, TILE_K), SIDE.element, gain)
     else:
-        values = decode(tl.load(elements + rows[:, None] * K + k + tl.arange(0, TILE_K)[None, :]), SIDE.element, gain)
+        values = decode(load_tile(side, k, SIDE, PLAN), SIDE.element, gain)
     if SIDE.scaling == "ELEMENTS":
-        BLOCKS: tl.constexpr = (TILE_K + PLAN.block - 1) // PLAN.block
-        first = tl.multiple_of(k // PLAN.block, BLOCKS)
-        stored = tl.load(scales + rows[:, None] * (K // PLAN.block) + first + tl.arange(0, BLOCKS)[None, :])
+        stored = load_scales(side, k, SIDE, PLAN)
+        BLOCKS: tl.constexpr = stored.shape[1]
         factors = decode(stored, SIDE.scale).to(tl.float32) * gains[:, None]
         if values.dtype == tl.bfloat16:
             factors = _upper_half(factors)
-        values = values.reshape(rows.shape[0], BLOCKS, TILE_K // BLOCKS) * factors[:, :, None]
-        values = values.reshape(rows.shape[0], TILE_K)
+        values = values.reshape(ROWS, BLOCKS, TILE_K // BLOCKS) * factors[:, :, None]
+        values = values.reshape(ROWS, TILE_K)
     if PLAN.decoded == "bfloat16":
         if values.dtype == tl.float32:
             values = _upper_half(values)
@@ -96,17 +98,15 @@ def _upper_half(values):
 def _six_bit_codes(elements, rows, k, K: tl.constexpr, TILE_K: tl.constexpr):
     """Each in the low bits of a word. Sixteen lie in three words, as four groups of four."""
     place = (rows[:, None] * (K // 16) + k // 16 + tl.arange(0, TILE_K // 16)[None, :]) * 3
-    words = elements.to(tl.pointer_type(tl.uint32)) + place
+    words = elements + place
     first, second, third = tl.load(words), tl.load(words + 1), tl.load(words + 2)
     groups = tl.join(tl.join(first, second >> 16 | third << 16), tl.join(first >> 24 | second << 8, third >> 8))
     return tl.join(tl.join(groups, groups >> 12), tl.join(groups >> 6, groups >> 18)).reshape(rows.shape[0], TILE_K)
 
 
 @triton.jit
-def _interleaved(elements, rows, k, K: tl.constexpr, TILE_K: tl.constexpr, FORMAT: tl.constexpr, PAIRS: tl.constexpr):
+def _interleaved(words, FORMAT: tl.constexpr, PAIRS: tl.constexpr):
     """FP4, as pairs of a 16-bit type, two values an operation. Each eight come in the order 0, 4, 1, 5, 2, 6, 3, 7."""
-    place = rows[:, None] * (K // 8) + tl.multiple_of(k // 8, TILE_K // 8) + tl.arange(0, TILE_K // 8)[None, :]
-    words = tl.load(elements.to(tl.pointer_type(tl.uint32)) + place)
     pairs = tl.join(tl.join(words << 12, words << 4), tl.join(words << 8, words))
     # With its bits at the bottom of the exponent and the top of the mantissa, a code is its value times a power of two.
     LOWEST: tl.constexpr = (7 if PAIRS == "bfloat16" else 10) - FORMAT.mantissa_bits
@@ -117,7 +117,7 @@ def _interleaved(elements, rows, k, K: tl.constexpr, TILE_K: tl.constexpr, FORMA
         values = tiny * tl.full((1,), 254 - FORMAT.bias << 7, tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         values = tiny.to(tl.float16, bitcast=True).to(tl.float32) * 2.0 ** (15 - FORMAT.bias)
-    return values.reshape(rows.shape[0], TILE_K)
+    return values.reshape(words.shape[0], words.shape[1] * 8)
 
 
 @triton.jit

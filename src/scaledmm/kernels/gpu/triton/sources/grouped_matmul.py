@@ -15,8 +15,8 @@ def grouped_matmul(
     A_WIDTH: tl.constexpr, A_SCALES: tl.constexpr, B_WIDTH: tl.constexpr, B_SCALES: tl.constexpr,
 ):  # fmt: skip
     """A row of an operand has WIDTH elements and SCALES scales. X is A and Y is B, unless the plan is transposed."""
-    TILE_M: tl.constexpr = PLAN.tile_y if PLAN.transposed else PLAN.tile_x
-    TILE_N: tl.constexpr = PLAN.tile_x if PLAN.transposed else PLAN.tile_y
+    TILE_M: tl.constexpr = PLAN.y.tile if PLAN.transposed else PLAN.x.tile
+    TILE_N: tl.constexpr = PLAN.x.tile if PLAN.transposed else PLAN.y.tile
     # 1. Find this block's rows.
     group, first, rows = _task(offsets, m, GROUPS, TILE_M)
     out += first * N
