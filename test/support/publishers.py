@@ -9,8 +9,9 @@ _UE8M0, _FINE = _BLOCKS | {"scale_fmt": "ue8m0"}, fp8("weight_scale_inv")
 _LINEARS, _EXPERT = r"(_proj|_mqa|wq_b|wk|_qkvz)\.weight", r"experts\.\d"
 _NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 _V4 = {"head_dim": 64, "o_lora_rank": 128, "moe_intermediate_size": 160, "intermediate_size": 160}
+_V4 |= {"num_hidden_layers": 2, "compress_ratios": [4, 128]}
 _V4_LINEARS = {r"attn\.(indexer\.wq_b|w[qo]_[ab]|wkv)\.|shared_experts": fp8("scale", store=lambda x: x.to(E8M0))}
-_V4_NVFP4 = {f"layers.{layer}.ffn.experts": {"quant_algo": "NVFP4"} for layer in range(3)}
+_V4_NVFP4 = {f"layers.{layer}.ffn.experts": {"quant_algo": "NVFP4"} for layer in range(2)}
 _MXFP8 = fp8("weight_scale", 1, 32, lambda scales: scales.to(E8M0).view(torch.uint8))
 
 

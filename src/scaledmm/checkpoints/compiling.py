@@ -58,6 +58,8 @@ def fixed_steps(
 ) -> tuple[dict[str, Trace], dict[str, bytes]]:
     """With one weight in memory at a time."""
     assembly = assembled(folder, _for_static_sizes(choices))
+    if choices.context is None:
+        settings.warn_if_shortened(assembly.settings)
     counts, step = generation.fixed_counts(assembly.settings, prefill, function), assembly.filled(_unwritten)
     with tempfile.TemporaryDirectory(prefix="scaledmm-") as scratch:
         files = {name: path.read_bytes() for name, path in _files(folder, assembly, Path(scratch)).items()}

@@ -37,6 +37,7 @@ _JOINED = (
     ("q_proj", "k_proj", "v_proj"),
     ("query", "key", "value"),
     ("gate_proj", "up_proj"),
+    ("0", "1"),  # the same two, where transformers joins them as it loads them
     ("q_a_proj", "kv_a_proj_with_mqa"),
     ("in_proj_qkv", "in_proj_z"),
 )

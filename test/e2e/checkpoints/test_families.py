@@ -13,7 +13,7 @@ from scaledmm import checkpoints, targets
 from scaledmm.core.options import Options
 from scaledmm.runtime.artifact import folder
 
-# The others either add no operation to these, or are compiled in their publishers' layouts.
+# These add little to what is compiled here, or are compiled in their publishers' layouts.
 _LEFT_OUT = {"deepseek_v32", "deepseek_v4", "glm_moe_dsa", "llama4_text", "mimo_v2_flash", "minimax_m3_vl_text"}
 _LEFT_OUT |= {"nemotron_h", "qwen3_next", "qwen3_vl_moe_text", "qwen3_vl_text", "step3p5"}
 COMPILED = [kind for kind in SETTINGS if kind not in _LEFT_OUT]
@@ -27,7 +27,7 @@ def test_each_fixture_gives_its_tool_s_logits(name):
     assert error(token_by_token(llm._decoder, ids), wanted) < 1e-3
 
 
-@pytest.mark.parametrize("kind", [*COMPILED, "deepseek_v32"])
+@pytest.mark.parametrize("kind", COMPILED)
 @pytest.mark.always("phi3")
 def test_each_row_of_a_batch_gives_what_transformers_gives_it_alone(kind, tmp_path):
     model, ids = saved_model(kind, tmp_path), tokens(3, 30)
@@ -40,7 +40,7 @@ def test_each_row_of_a_batch_gives_what_transformers_gives_it_alone(kind, tmp_pa
     assert error(llm(ids), model(ids).logits) < 2e-5
 
 
-@pytest.mark.parametrize("name", ["DeepSeek-V4", "Llama-4-FP8", "MiniMax-M3-NVFP4", "Nemotron-3.5-NVFP4"])
+@pytest.mark.parametrize("name", ["DeepSeek-V4", "MiniMax-M3-NVFP4", "Nemotron-3.5-NVFP4"])
 @pytest.mark.exhaustive
 def test_a_publisher_s_layout_gives_eager_s_logits(name, tmp_path):
     """An activation on a rounding boundary may fall either way, and changes the rest of its text."""

@@ -1,5 +1,6 @@
 """Generating from one compiled checkpoint, through the library and the commands."""
 
+import dataclasses
 import io
 import itertools
 import json
@@ -17,6 +18,7 @@ from support.checkpoints import FIXTURES, random_model, save_tokenizer, token_by
 
 import scaledmm
 from scaledmm.cli.main import main
+from scaledmm.runtime.llm import settings
 from scaledmm.runtime.llm.decoder import Decoder
 
 PROMPT = torch.tensor([[1, 10, 5, 6, 11]])  # "w5 w6" in the chat template
@@ -175,6 +177,13 @@ def test_the_server_needs_no_torch_and_finishes_its_answers_at_sigterm(llm, fold
         last = "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices[0].index == 63)
         assert last.split() == words(model.generate(PROMPT, max_length=CONTEXT))
         assert (process.wait(), process.stderr.read()) == (0, "")
+
+
+def test_a_shortened_context_is_announced_from_the_cache_too(llm, folder, monkeypatch):
+    read = settings.of_folder
+    monkeypatch.setattr(settings, "of_folder", lambda built: dataclasses.replace(read(built), own_context=41))
+    with pytest.warns(UserWarning, match="the context is 40 tokens.* allows 41"):
+        scaledmm.from_pretrained(folder, threads=1)
 
 
 def test_a_saved_folder_needs_no_checkpoint(llm, model, tmp_path, capsys):

@@ -16,7 +16,8 @@ from support.architectures import BY_NAME, saved_model, tokens, tool_s_logits
 from support.checkpoints import edited, error, in_eager, token_by_token
 
 import scaledmm
-from scaledmm.checkpoints.models import trial
+from scaledmm.checkpoints import Choices, compiling
+from scaledmm.checkpoints.models import eager, trial
 from scaledmm.checkpoints.models.architectures import ARCHITECTURES
 from scaledmm.checkpoints.models.assembly import assemble
 from scaledmm.core.fields import Fields
@@ -123,6 +124,24 @@ def test_an_fp8_cache_serves_sparse_attention_and_chunks(kind, tmp_path):
     with mock.patch.object(owner, name, with_rounding):
         wanted = model(ids).logits[0]
     assert error(in_eager(tmp_path).logits(ids[0].numpy()), wanted) < 1e-4 < error(model(ids).logits[0], wanted)
+
+
+@pytest.mark.filterwarnings("error:the context is")
+def test_a_compile_first_says_that_it_shortens_the_context(tmp_path):
+    saved_model("llama", tmp_path, num_hidden_layers=1, max_position_embeddings=200_000)
+    with pytest.raises(UserWarning, match=r"131,072 tokens.* allows 200,000"):
+        scaledmm.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v3", "deepseek_v4", "minimax_m3_vl_text", "nemotron_h"])
+@pytest.mark.exhaustive
+def test_calibration_reaches_the_layers_that_replace_transformers(kind, tmp_path):
+    model, ids = saved_model(kind, tmp_path), tokens(8, 24)
+    errors = []
+    for calibration in (None, ids.tolist()):
+        assembly = compiling.assembled(tmp_path, Choices.of("mxfp4a16", context=24, calibration=calibration))
+        errors.append(error(eager.scheduler(assembly).logits(ids[0].numpy()), model(ids[:1]).logits[0]))
+    assert errors[1] < errors[0]
 
 
 @pytest.mark.parametrize("given", [{"rows": 0}, {"rows": True}, {"context": "4k"}, {"context": 1.5}])

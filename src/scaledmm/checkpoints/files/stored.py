@@ -35,7 +35,7 @@ class Tensors:
             self._tensors |= found
         self._unused = set(self._tensors)
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._tensors
 
     def __iter__(self) -> Iterator[str]:

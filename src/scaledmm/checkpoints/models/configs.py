@@ -55,7 +55,8 @@ class ModelConfig:
         """The model's own. Qwen's configs switch YaRN on and leave `max_position_embeddings` as it was."""
         scaled = (each for each in rotations(self.parsed) if each["rope_type"] == "yarn")
         stretched = (each["original_max_position_embeddings"] * (each.get("factor") or 1) for each in scaled)
-        return int(max([self.parsed.max_position_embeddings, *stretched]))
+        with refusals_explained(self.fields):
+            return int(max([self.parsed.max_position_embeddings, *stretched]))
 
     @property
     def prediction_layers(self) -> str:

@@ -29,8 +29,7 @@ from scaledmm.quantisation.plans import Plan
 
 # `quantize` leaves the head, and the small linears that choose experts or tokens or open gates, as the tools do.
 SPARED = re.compile(
-    r"lm_head|.*\.(gate|router|router\.proj|shared_expert_gate|in_proj_(a|b|ba)|g_proj|weights_proj"
-    r"|compressor(\.indexer)?\.(kv|gate)_proj)"
+    r"lm_head|.*\.(gate|router|router\.proj|shared_expert_gate|in_proj_(a|b|ba)|g_proj|(compressor|indexer)\..*)"
 )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from scaledmm.checkpoints.tools.patterns import is_head, is_listed
+from scaledmm.checkpoints.tools.patterns import is_head, listing
 from scaledmm.checkpoints.tools.quantisation import Quantisation
 from scaledmm.checkpoints.tools.schemes import Scheme
 from scaledmm.core.fields import Fields
@@ -17,6 +17,5 @@ def read(config: Fields) -> Quantisation:
     if not _LEAST_BOUND <= bound <= _LARGEST_BOUND:
         raise config.invalid("activation_scale_ub", f"is {bound}, but must be from {_LEAST_BOUND} to {_LARGEST_BOUND}")
     scheme = Scheme(FP8_ROW, "fbgemm.fp8_row", calibration=float(bound))
-    return Quantisation(
-        lambda name: None if is_head(name) or is_listed(name, config, "modules_to_not_convert") else scheme
-    )
+    is_listed = listing(config, "modules_to_not_convert")
+    return Quantisation(lambda name: None if is_head(name) or is_listed(name) else scheme)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from scaledmm.checkpoints.tools import modelopt
-from scaledmm.checkpoints.tools.patterns import is_head, is_listed
+from scaledmm.checkpoints.tools.patterns import is_head, listing
 from scaledmm.checkpoints.tools.quantisation import CacheScheme, Quantisation
 from scaledmm.checkpoints.tools.schemes import Scheme
 from scaledmm.core.fields import Fields
@@ -35,9 +35,10 @@ def read(config: Fields) -> Quantisation:
         of_experts = replace(_FP4_EXPERTS, rule=scheme.rule)
     requantised = modelopt.by_layer(config.child("quantized_layers", optional=True))
     key = "modules_to_not_convert" if config.values.get("modules_to_not_convert") else "ignored_layers"
+    is_listed = listing(config, key)
 
     def scheme_of(name: str) -> Scheme | None:
-        if is_head(name) or is_listed(name, config, key):
+        if is_head(name) or is_listed(name):
             return None
         return requantised(name) or (of_experts if "experts" in name.split(".") else scheme)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from scaledmm.checkpoints.tools.patterns import is_listed
+from scaledmm.checkpoints.tools.patterns import listing
 from scaledmm.checkpoints.tools.quantisation import Quantisation
 from scaledmm.checkpoints.tools.schemes import Scheme
 from scaledmm.core.fields import Fields
@@ -13,7 +13,9 @@ SCHEME = Scheme(MXFP4, None, elements="blocks", scales="scales")
 
 
 def read(config: Fields) -> Quantisation:
+    is_listed = listing(config, "modules_to_not_convert")
+
     def scheme_of(name: str) -> Scheme | None:
-        return SCHEME if name.endswith(".experts") and not is_listed(name, config, "modules_to_not_convert") else None
+        return SCHEME if name.endswith(".experts") and not is_listed(name) else None
 
     return Quantisation(scheme_of)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 
 from scaledmm.core.fields import Fields
 
@@ -22,16 +23,23 @@ def is_head(name: str) -> bool:
 
 def matches(pattern: str, name: str, config: Fields, key: str) -> bool:
     """Whether a regular expression from the field `key` matches the start of `name`."""
+    return _compiled(pattern, config, key).match(name) is not None
+
+
+def _compiled(pattern: str, config: Fields, key: str) -> re.Pattern[str]:
     try:
-        return re.match(pattern, name) is not None
+        return re.compile(pattern)
     except (re.error, OverflowError, RecursionError) as error:
         raise config.invalid(key, f"holds a bad regular expression: {error}") from None
 
 
-def is_listed(name: str, config: Fields, key: str) -> bool:
-    """As transformers reads `modules_to_not_convert`: an entry is the end of the name, or a pattern for a parent."""
-    return any(
-        spelling.endswith(pattern) or matches(rf"(?:{pattern})(?:$|\.|(?<=\.))", spelling, config, key)
-        for pattern in config.items(key, str, default=[])
-        for spelling in spellings(name)
+def listing(config: Fields, key: str) -> Callable[[str], bool]:
+    """As transformers reads `modules_to_not_convert`: an entry is the end of the name, or a pattern for a parent.
+
+    A list can be longer than the cache of `re`, and is asked about every expert, so it is compiled once.
+    """
+    entries = tuple(config.items(key, str, default=[]))
+    parents = [_compiled(rf"(?:{entry})(?:$|\.|(?<=\.))", config, key) for entry in entries]
+    return lambda name: any(
+        spelling.endswith(entries) or any(parent.match(spelling) for parent in parents) for spelling in spellings(name)
     )

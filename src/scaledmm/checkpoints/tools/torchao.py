@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from scaledmm.checkpoints.tools.patterns import is_head, is_listed
+from scaledmm.checkpoints.tools.patterns import is_head, listing
 from scaledmm.checkpoints.tools.quantisation import Quantisation
 from scaledmm.checkpoints.tools.schemes import Scheme
 from scaledmm.core.fields import Fields
@@ -16,10 +16,11 @@ def read(config: Fields) -> Quantisation:
     config.refuse({"include_input_output_embeddings": "quantised embeddings"})
     scheme = _scheme(config.child("quant_type").child("default"))
     key = "modules_to_not_convert"
+    is_listed = listing(config, key)
 
     def scheme_of(name: str) -> Scheme | None:
         """transformers leaves the head as it is, unless it is given a list of its own."""
-        skipped = is_head(name) if config.values.get(key) is None else is_listed(name, config, key)
+        skipped = is_head(name) if config.values.get(key) is None else is_listed(name)
         return None if skipped else scheme
 
     return Quantisation(scheme_of)

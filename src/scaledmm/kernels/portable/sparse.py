@@ -22,8 +22,11 @@ def state_of(op: Entries) -> dict[str, Argument]:
 
 def with_entries(op: Entries, given: Mapping[str, Value]) -> Value:
     """The cache, once it holds the entries of this call."""
-    storage = Type(op.cache_dtype.storage)
-    encoded = tensors.elementwise([given["entry"]], storage, lambda x: codecs.encode(x, op.cache_dtype))
+    entry, storage = given["entry"], Type(op.cache_dtype.storage)
+    # Made as the indices are, or IREE may find only one of them static in a function for one token, and refuse that.
+    encoded = tensors.generate(
+        tensors.sizes(entry), storage, lambda *at: codecs.encode(tensors.extract(entry, *at), op.cache_dtype)
+    )
     return slots.stored(op, given, given["entries"], encoded, op.stride)
 
 

@@ -134,7 +134,7 @@ def _sparsely(cache: KVCache, query: Tensor, key: Tensor, value: Tensor, chosen:
 
 def _kind(module: Any) -> str | None:
     kinds, index = getattr(getattr(module, "config", None), "layer_types", None), getattr(module, "layer_idx", None)
-    return kinds[index] if kinds and index is not None else None
+    return kinds[index] if kinds and index is not None and index < len(kinds) else None
 
 
 def _window(module: Any, given: int | None) -> int | None:

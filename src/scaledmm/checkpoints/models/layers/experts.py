@@ -42,7 +42,7 @@ def read(reader: Reader, name: str, original: Any) -> tuple[Experts, dict[str, L
         shapes, gate = {JOINED: (2 * inner, hidden)}, original._apply_gate
     else:
         shapes, gate = dict.fromkeys(HALVES, (inner, hidden)), _gate_of_halves(original)
-    parts, found = {}, {}
+    parts, found = dict[str, GroupedLinear](), dict[str, Lazy]()
     for part, (n, k) in (shapes | {_DOWN: (hidden, inner)}).items():
         own = f"{name}.{part}"
         if is_stacked:
@@ -97,7 +97,7 @@ class StackReader:
             return self._quantised(self._unstacked(stored, scheme, transposed), n, k, scheme)
         shape = (self.count, k, n) if transposed else (self.count, n, k)
         whole = reader.unquantised(tensor, (self.count * n, k) if len(weight.shape) == 2 else shape)
-        return self._ordinary(name, self._parts(whole, transposed))
+        return self._ordinary(name, self._parts(whole, transposed, len(weight.shape) == 2))
 
     def _scheme_of_stack(self, stored: str) -> Scheme | None:
         quantisation, names = self.reader.quantisation, (stored.removesuffix(".weight"), stored.rpartition(".")[0])
@@ -106,20 +106,21 @@ class StackReader:
     def _unstacked(self, stored: str, scheme: Scheme, transposed: bool) -> list[str]:
         """Makes each linear's tensors, as if they were stored one by one, and gives the linears' names."""
         tensors, stem = self.reader.tensors, stored.removesuffix(".weight")
+        is_flat = len(tensors.outline(stored).shape) == 2
         names = [f"{stem}[{index}]" for index in range(self.count)]
         for key in scheme.tensors:
             spellings = f"{stem}.{key}", f"{stem}_{key}", stem + key.removeprefix("weight")
             if found := next((each for each in spellings if each in tensors), None):
                 tensors.skip_one(found)
-                for name, part in zip(names, self._parts(tensors.outline(found), transposed), strict=True):
+                for name, part in zip(names, self._parts(tensors.outline(found), transposed, is_flat), strict=True):
                     tensors.derive(f"{name}.{key}", part)
         return names
 
-    def _parts(self, stack: Lazy, transposed: bool) -> list[Lazy]:
+    def _parts(self, stack: Lazy, transposed: bool, is_flat: bool) -> list[Lazy]:
         """A single number serves all."""
         if stack.shape in ((), (1,)) or stack.shape[0] % self.count:
             return [stack] * self.count
-        if len(stack.shape) == 2 or stack.shape[0] != self.count:
+        if is_flat or stack.shape[0] != self.count:
             stack = stack.map(lambda rows: rows.unflatten(0, (self.count, -1)))
         return _unstack(stack.map(lambda each: each.mT) if transposed and len(stack.shape) == 3 else stack)
 

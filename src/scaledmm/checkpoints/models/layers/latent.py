@@ -53,7 +53,7 @@ class Attention(torch.nn.Module):
         if self.shares_choices and chosen is None:
             raise InputError("the config's indexer_types must start with a full indexer")
         options = {"places": places, "scaling": self.scaling, "indices": chosen, "is_latent": True}
-        means, _ = attention.cached(self, query, torch.cat([latent, rotated[1]], 3), latent, None, **options)
+        means = attention.cached(self, query, torch.cat([latent, rotated[1]], 3), latent, None, **options)[0]
         return self.o_proj(expansion.expanded(means)), None, *[chosen] * self.shares_choices
 
 

@@ -31,9 +31,8 @@ class Attention(torch.nn.Module):
         elif places and config.attn_temperature_tuning:
             temperature = ((places.positions + 1) // config.floor_scale).float().log1p() * config.attn_scale + 1
             query = (query * temperature[:, None, None]).to(query.dtype)
-        result, _ = attention.cached(
-            self, *(heads.transpose(1, 2) for heads in (query, key, value)), None, places=places
-        )
+        query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
+        result = attention.cached(self, query, key, value, None, places=places)[0]
         return self.o_proj(result.flatten(2)), None
 
 
