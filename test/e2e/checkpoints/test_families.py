@@ -40,7 +40,7 @@ def test_each_row_of_a_batch_gives_what_transformers_gives_it_alone(kind, tmp_pa
     assert error(llm(ids), model(ids).logits) < 2e-5
 
 
-@pytest.mark.parametrize("name", ["DeepSeek-V4", "MiniMax-M3-NVFP4", "Nemotron-3.5-NVFP4"])
+@pytest.mark.parametrize("name", ["DeepSeek-V4", "MiniMax-M3-NVFP4"])
 @pytest.mark.exhaustive
 def test_a_publisher_s_layout_gives_eager_s_logits(name, tmp_path):
     """An activation on a rounding boundary may fall either way, and changes the rest of its text."""

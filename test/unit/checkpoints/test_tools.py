@@ -15,6 +15,7 @@ from scaledmm.checkpoints.files.stored import Tensors
 from scaledmm.checkpoints.models.layers import stored_linears
 from scaledmm.checkpoints.tools import read_quantisation
 from scaledmm.core.fields import Fields
+from scaledmm.importer.custom_ops.quantisers import quantise
 
 ATTENTION = "model.layers.0.self_attn"
 LINEAR = f"{ATTENTION}.q_proj"
@@ -93,6 +94,19 @@ def test_fbgemm_bounds_a_token_s_scale(bound, tmp_path):
     config = json.loads(transformers.FbgemmFp8Config(bound).to_json_string(use_diff=False))
     got = run_linear(config, {"weight": elements, "weight_scale": scales}, x, 128, tmp_path)
     assert row_errors(got, (x_elements.float() * x_scales) @ (elements.float() * scales).T) < 1e-6
+
+
+def test_the_activations_of_fp4_experts_round_as_those_of_deepseek_s_other_linears(tmp_path):
+    config = {"quant_method": "fp8", "scale_fmt": "ue8m0"}
+    scheme_of = read_quantisation(
+        tmp_path, Fields({"quantization_config": config, "expert_dtype": "fp4"}, "")
+    ).scheme_of
+    x, found = operands()[0], []
+    for name, block in ("layers.0.ffn.experts.0.w1", 32), ("layers.0.ffn.shared_experts.w1", 128):
+        elements, scales = quantise(x, scheme_of(name).rule, None)
+        found.append(elements.float() * scales.float().repeat_interleave(block, 1))
+    is_normal = x.abs() > x.abs().amax(1, keepdim=True) / 14000
+    assert torch.equal(found[0][is_normal], found[1][is_normal]) and row_errors(*found) < 1e-5
 
 
 def test_torchao_weights_alone(tmp_path):

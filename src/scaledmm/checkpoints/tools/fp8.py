@@ -19,8 +19,9 @@ _BY_SCALE_FORMAT = {
 }
 _AUTOFP8 = Scheme(FP8_TENSOR, "compressed-tensors.fp8_static", calibration="input_scale")
 _MISTRAL = replace(_AUTOFP8, scales="weight_scale_inv", calibration="activation_scale")
-# DeepSeek-V4's experts, whose activations are rounded as those of its other linears are.
-_FP4_EXPERTS = Scheme(MXFP4, None, scales=_BLOCKS.scales, other_scales=_BLOCKS.other_scales)
+# DeepSeek-V4's experts. Its own code gives 128 activations one power of two. One for each 32 suits the kernels, and
+# rounds alike wherever the result is no subnormal of E4M3.
+_FP4_EXPERTS = Scheme(MXFP4, "torchao.mxfp8_rceil", scales=_BLOCKS.scales, other_scales=_BLOCKS.other_scales)
 _CACHE = CacheScheme((("k_scale", "v_scale"), ("kv_scale", "kv_scale"), ("k_proj.output_scale", "v_proj.output_scale")))
 
 
@@ -32,7 +33,7 @@ def read(config: Fields) -> Quantisation:
     if config.choice("expert_dtype", ("fp8", "fp4"), "experts in this format") == "fp4":
         if not scheme.power_of_two_scales:
             raise config.unsupported("expert_dtype", "FP4 experts unless scale_fmt is ue8m0")
-        of_experts = replace(_FP4_EXPERTS, rule=scheme.rule)
+        of_experts = _FP4_EXPERTS
     requantised = modelopt.by_layer(config.child("quantized_layers", optional=True))
     key = "modules_to_not_convert" if config.values.get("modules_to_not_convert") else "ignored_layers"
     is_listed = listing(config, key)
