@@ -141,6 +141,29 @@ def test_channels_stay_last_between_convolutions():
     assert text.count("aten.permute") == 3 and "rsqrt" not in text  # in, for the shortcut, and out
 
 
+@pytest.mark.exhaustive
+def test_a_buffer_keeps_a_convolution_s_result():
+    class Remembering(nn.Sequential):
+        def forward(self, x):
+            self.seen.add_(super().forward(x))
+            return self.seen * 2
+
+    torch.manual_seed(0)
+    module, x = Remembering(nn.Conv2d(16, 4, 1)).requires_grad_(False), torch.randn(1, 16, 2, 3)
+    module.register_buffer("seen", torch.zeros(1, 4, 2, 3))
+    quantised = scaledmm.quantize(module, "mxint8a8")
+    model = scaledmm.compile(torch.export.export(quantised, (x,)))
+    assert_equal([model(x), model(x)], [quantised(x), quantised(x)])
+
+
+@pytest.mark.exhaustive
+def test_a_gpu_multiplies_the_patches_on_its_matrix_units():
+    (layer,), inputs = side_by_side("1-d")
+    report = scaledmm.verify(scaledmm.quantize(layer, "mxfp8"), inputs, target="a100", interpret=True)
+    assert report.ok, report
+    assert [(row.kind, "portable" in row.kernel) for row in report.rows if row.kernel] == [("matmul", False)]
+
+
 @pytest.mark.always("mxint8a8-cpu")
 @pytest.mark.parametrize(
     "recipe, target, dtype",

@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 
 from scaledmm.importer.custom_ops.patches import PATCHES
 from scaledmm.importer.graphs.editing import Inserter, aten, example, family, named_arguments
+from scaledmm.importer.graphs.trace import Trace
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _POINTWISE = ("clone", "_to_copy", "hardtanh", "hardswish", "hardsigmoid", "gelu", "silu")  # those that lack the tag
@@ -42,17 +43,18 @@ def _normalised(insert: Inserter, input: Node, running_mean: Node, running_var: 
     return cast(insert(aten.add.Tensor, insert(aten.mul.Tensor, cast(input), factor), shift), example(input).dtype)
 
 
-def keep_channels_last(graph: Graph) -> None:
+def keep_channels_last(trace: Trace) -> None:
     """A quantised convolution takes and gives channels last. Pointwise ops keep them so, and the moves cancel."""
+    graph, kept = trace.graph, set(trace.state.values())  # the new values of buffers, which nothing returns yet
     if not graph.find_nodes(op="call_function", target=PATCHES):
         return
     for node in list(graph.nodes):
         if _moves(node, _last) and _moves(source := node.all_input_nodes[0], _first):
             node.replace_all_uses_with(source.all_input_nodes[0])
-        elif _is_pointwise(node):
+        elif _is_pointwise(node) and node not in kept:
             _move_after(node, example(node).dim())
     for node in reversed(graph.nodes):
-        if not node.users and family(node) == "permute":
+        if not node.users and family(node) == "permute" and node not in kept:
             graph.erase_node(node)
 
 
