@@ -5,11 +5,7 @@ import transformers
 from support import text_models
 
 _BART = text_models.FAMILIES["bart"] | {"decoder_layers": 2, "forced_eos_token_id": 2}
-_T5 = text_models.FAMILIES["t5"] | {
-    "num_hidden_layers": 2,
-    "num_decoder_layers": 2,
-    "relative_attention_max_distance": 20,
-}
+_T5 = text_models.FAMILIES["t5"] | {"relative_attention_max_distance": 20}
 FAMILIES = {
     "bart": _BART | {"scale_embedding": True},
     "t5": _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
@@ -17,7 +13,7 @@ FAMILIES = {
     "m2m_100": _BART,
     "marian": _BART,
     "mbart": _BART,
-    "mt5": _T5,
+    "mt5": _T5 | {"num_hidden_layers": 2, "num_decoder_layers": 2},
     "pegasus": _BART,
 }
 SOURCES = torch.tensor([[9, 30, 12, 50, 41, 7, 2], [1, 1, 1, 1, 1, 1, 1], [44, 5, 2, 1, 1, 1, 1]])

@@ -100,6 +100,8 @@ def tasks(bench):
         speeds = []
         for threads in bench.threads:
             *calls, inputs, change = MODELS[name](name, bench.loaded(f"{name} {bench.recipe}", compile, threads))
+            for call in calls:  # the first reads the weights and the tokenizer
+                call(inputs[:1])
             for some in inputs[:1], inputs:
                 ms = bench.race({side: functools.partial(call, some) for side, call in enumerate(calls)}, threads)
                 speeds.append(float(ms[1] / ms[0]))

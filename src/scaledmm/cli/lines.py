@@ -20,7 +20,8 @@ _LINES_AT_ONCE = 1024
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     common.add_model(parser)
-    add("file", metavar="FILE", nargs="?", default="-", help="UTF-8 text, an input on each line (default: stdin)")
+    file = add("file", metavar="[FILE]", default="-", help="UTF-8 text, an input on each line (default: stdin)")
+    file.required = False  # with nargs="?", Python 3.11 would not find it after an option
     add("--prompt-name", metavar="NAME", help="the checkpoint's prompt that goes before each text, such as query")
     add("--prompt", metavar="TEXT", help="another text that goes before each")
 

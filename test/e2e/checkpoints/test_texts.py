@@ -1,6 +1,5 @@
 """Compiled embedding models and classifiers, against transformers on each text alone."""
 
-import io
 import json
 import subprocess
 import sys
@@ -46,7 +45,7 @@ def test_the_embed_command_reads_lines_as_windows_saves_them_and_needs_no_torch(
     assert (done.returncode, done.stderr) == (0, "")
     wanted = scaledmm.load(embedder[1]).embed(TEXTS)
     assert np.array_equal(np.float32([json.loads(line) for line in done.stdout.splitlines()]), wanted)
-    assert main(["embed", str(embedder[1]), str(file), "-o", str(tmp_path / "out.npy")]) == 0
+    assert main(["embed", str(embedder[1]), "-o", str(tmp_path / "out.npy"), str(file)]) == 0
     assert np.array_equal(np.load(tmp_path / "out.npy"), wanted)
 
 
@@ -82,17 +81,11 @@ def test_the_commands_for_any_source_take_an_embedding_model(embedder, command, 
     assert main([*command, str(embedder[0]), "--quantize", "mxint8a8"]) == 0
 
 
-@pytest.mark.always("roberta")
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["bart", "deberta-v2", "gemma3_text", "gpt2", "modernbert", "roberta", "t5"])
-def test_a_classifier_of_each_family(kind, tmp_path, monkeypatch, capsys):
-    model = random_model(kind, CLASSIFIER, id2label={0: "no", 1: "yes", 2: "perhaps"})
+def test_a_classifier_of_each_family(kind, tmp_path):
+    model = random_model(kind, CLASSIFIER, num_labels=3)
     compiled = scaledmm.from_pretrained(save(tmp_path, model))
     wanted = alone(model, tmp_path, [*TEXTS, *PAIRS])
     assert_close(compiled.classify([*TEXTS, *PAIRS]), wanted)
     assert_close(compiled.classify(TEXTS[:1]), wanted[:1])
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\t".join(PAIRS[0]).encode())))
-    capsys.readouterr()
-    assert main(["classify", str(tmp_path)]) == 0
-    label, score = capsys.readouterr().out.split("\t")
-    best = wanted[len(TEXTS)].softmax(0).max(0)
-    assert (label, float(score)) == (["no", "yes", "perhaps"][best.indices], pytest.approx(best.values.item(), 1e-4))

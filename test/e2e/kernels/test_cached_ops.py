@@ -35,7 +35,6 @@ def test_attention(kernels):
             Attention(3, 3, (20, 36), window=70, softcap=1.5, sinks=True),
             Attention(4, 2, (32, 32), window=300, cache=torch.float8_e4m3fn),
             Attention(5, 1, (16, 16), window=2, dtype=torch.bfloat16),
-            *(OfAnEncoderDecoder(24, biased) for biased in (False, True)),
         ]
     )
     executable = compiled(module, kernels)
@@ -45,6 +44,14 @@ def test_attention(kernels):
     with pytest.raises(scaledmm.InputError, match="whose earlier tokens the cache holds"):
         executable.run(inputs_of({2: (788, 789)}))
     check(module, executable, [{0: (2, 9), 2: (0, 2)}, {2: (1, 2)}])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kernels", ["tuned", "portable"])
+def test_the_attention_of_an_encoder_decoder(kernels):
+    torch.manual_seed(0)
+    module = Together([OfAnEncoderDecoder(24, False, torch.bfloat16), OfAnEncoderDecoder(24, True)])
+    check(module, compiled(module, kernels), [{0: (0, 3), 2: (0, 500)}, {0: (3, 4), 1: (0, 1), 2: (500, 501)}])
 
 
 @pytest.mark.parametrize("kernels", ["tuned", "portable"])

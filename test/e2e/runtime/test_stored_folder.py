@@ -102,6 +102,16 @@ def test_the_functions_of_format_3_share_their_state():
     assert model.functions["decode"](eager["x"])[1].eq(1).all()
 
 
+@needs_avx2
+def test_the_embedding_model_and_the_encoder_decoder_of_format_3():
+    stored = STORED.with_name("format_3") / "tasks"
+    expected = safetensors.torch.load_file(stored / "expected.safetensors")
+    embeddings = scaledmm.load(stored / "embedder", check_weights=True).embed(["w5 w9 w20", "w7"])
+    torch.testing.assert_close(torch.from_numpy(embeddings), expected["embeddings"])
+    model = scaledmm.load(stored / "t5", check_weights=True)
+    assert torch.equal(model.generate(expected["sources"], 8), expected["answers"])
+
+
 @pytest.mark.parametrize(("format", "form"), [("format_1", "main_single"), ("format_2", "decode")])
 def test_an_older_folder_is_saved_as_one_function_with_its_form(format, form, tmp_path):
     older = folder.read(STORED.with_name(format) / "language_model")

@@ -1,5 +1,8 @@
 """What a checkpoint's files say about embedding and classifying. The models run in eager."""
 
+import io
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -25,6 +28,7 @@ import scaledmm
 from scaledmm import InputError, UnsupportedProgramError
 from scaledmm.checkpoints import Choices, catalogue
 from scaledmm.checkpoints.files.fingerprints import fingerprint
+from scaledmm.cli import lines
 from scaledmm.cli.main import main
 from scaledmm.runtime.texts import batches
 
@@ -163,10 +167,25 @@ def test_scores_have_the_activation_of_the_model_s_library(settings, activation,
         classifier.classify(PAIRS[0])
 
 
+def test_the_classify_command_reads_pairs_and_prints_labels(tmp_path, monkeypatch, capsys):
+    model = random_model("bert", CLASSIFIER, id2label={0: "no", 1: "yes", 2: "perhaps"})
+    wanted = alone(model, save(tmp_path, model), [PAIRS[0], "w7"])
+    monkeypatch.setattr(lines, "model", lambda _, task: in_eager(tmp_path, task))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\t".join(PAIRS[0]).encode() + b"\r\nw7")))
+    capsys.readouterr()
+    assert main(["classify", str(tmp_path)]) == 0
+    for line, logits in zip(capsys.readouterr().out.splitlines(), wanted, strict=True):
+        (label, score), best = line.split("\t"), logits.softmax(0).max(0)
+        assert (label, float(score)) == (
+            ["no", "yes", "perhaps"][best.indices],
+            pytest.approx(best.values.item(), 1e-5),
+        )
+
+
 def test_a_recipe_spares_embeddings_and_heads_and_calibration_brings_it_nearer(tmp_path):
     model = random_model("bert", CLASSIFIER, num_labels=16)
-    lines = [" ".join(f"w{word}" for word in row) for row in np.random.default_rng(0).integers(5, 64, (20, 40))]
-    wanted = torch.stack(alone(model, save(tmp_path, model), lines)).numpy()
+    texts = [" ".join(f"w{word}" for word in row) for row in np.random.default_rng(0).integers(5, 64, (20, 40))]
+    wanted = torch.stack(alone(model, save(tmp_path, model), texts)).numpy()
     plain = in_eager(tmp_path, "classification", quantize="mxfp4a8", skip="*.value")
     layers = catalogue.TASKS["classification"].module(tmp_path, Choices.of("mxfp4a8", skip="*.value")).named_modules()
     changed = [name.removeprefix("bert.encoder.layer.0.") for name, x in layers if "Quantised" in type(x).__name__]
@@ -177,8 +196,8 @@ def test_a_recipe_spares_embeddings_and_heads_and_calibration_brings_it_nearer(t
         "intermediate.dense",
         "output.dense",
     ]
-    calibrated = in_eager(tmp_path, "classification", quantize="mxfp4a8", calibration=["\n".join(lines), PAIRS[0]])
-    errors = [np.linalg.norm(each.classify(lines) - wanted) for each in (calibrated, plain)]
+    calibrated = in_eager(tmp_path, "classification", quantize="mxfp4a8", calibration=["\n".join(texts), PAIRS[0]])
+    errors = [np.linalg.norm(each.classify(texts) - wanted) for each in (calibrated, plain)]
     assert errors[0] < 0.7 * errors[1]
     with pytest.raises(InputError, match="writes no text"):
         in_eager(tmp_path, "classification", quantize="mxfp4a8", calibration="self")
