@@ -15,11 +15,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Finished = subprocess.CompletedProcess[str]
 _Result = TypeVar("_Result")
 _IS_CANCELLED = ContextVar[Callable[[], bool]]("is_cancelled", default=lambda: False)
+_BESIDE = ContextVar[Future[Any] | None]("beside", default=None)
 _POLL_SECONDS = 0.1
 
 # Asks Linux to kill this process when its parent ends, and then becomes the command. `preexec_fn` would do the same
@@ -77,11 +78,18 @@ def in_background(work: Callable[[], _Result]) -> Iterator[Future[_Result]]:
 
     thread = threading.Thread(target=attempt, name="scaledmm-compiler")
     thread.start()
+    outer = _BESIDE.set(result)
     try:
         yield result
     finally:
+        _BESIDE.reset(outer)
         left.set()
         thread.join()
+
+
+def is_busy() -> bool:
+    """Whether the work that this thread put in the background still goes on."""
+    return (work := _BESIDE.get()) is not None and not work.done()
 
 
 def ending(done: Finished) -> str:

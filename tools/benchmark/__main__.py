@@ -26,6 +26,7 @@ TABLES = {
     **dict.fromkeys(("experts", "training"), "grouped"),
     **dict.fromkeys(("models", "distances"), "whole_models.tables"),
     **dict.fromkeys(("chart", "speed", "quality", "start"), "language"),
+    "compiles": "compiling",
     "layers": "layers",
     "tasks": "tasks",
     "growth": "growth",

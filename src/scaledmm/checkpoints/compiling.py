@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from scaledmm import subprocesses
 from scaledmm.checkpoints.calibrating import calibrated
 from scaledmm.checkpoints.choices import Choices
 from scaledmm.checkpoints.files.tokenizer import text_files
@@ -96,4 +97,17 @@ def _stream_weights(traced: Trace, tensors: dict[str, Lazy]) -> None:
     """Has each weight read when it is written out."""
     for node, constant in traced.constants.items():
         if constant.name in tensors:
-            traced.constants[node] = dataclasses.replace(constant, load=tensors[constant.name].load)
+            load = functools.partial(_load, tensors[constant.name])
+            traced.constants[node] = dataclasses.replace(constant, load=load)
+
+
+def _load(tensor: Lazy) -> torch.Tensor:
+    """torch's threads wait for each other at every op, so one that shares its core with IREE would hold up all."""
+    threads = torch.get_num_threads()
+    if threads == 1 or not subprocesses.is_busy():
+        return tensor.load()
+    torch.set_num_threads(threads - 1)
+    try:
+        return tensor.load()
+    finally:
+        torch.set_num_threads(threads)

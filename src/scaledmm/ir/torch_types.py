@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from scaledmm.formats.dtypes import BY_MLIR, DType
-from scaledmm.ir.bindings import mlir
+from scaledmm.ir.bindings import mlir, remembered
 from scaledmm.ir.types import tensor
 from scaledmm.ir.values import Value, emit
 
@@ -21,6 +21,7 @@ class TorchTensor:
     element: str
 
     @classmethod
+    @remembered
     def of(cls, type: mlir.Type) -> TorchTensor | None:
         """None if `type` is no Torch tensor."""
         match = _TENSOR.fullmatch(str(type))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from scaledmm.formats.dtypes import DType
-from scaledmm.ir.bindings import mlir
+from scaledmm.ir.bindings import mlir, remembered
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Type:
     container: str = ""
 
     @classmethod
+    @remembered
     def of(cls, type: mlir.Type) -> Type:
         if isinstance(type, (mlir.VectorType, mlir.RankedTensorType)):
             shape = tuple(None if size < 0 else size for size in type.shape)
@@ -25,7 +26,7 @@ class Type:
 
     @property
     def element(self) -> Type:
-        return Type(self.scalar)
+        return Type(self.scalar) if self.container else self
 
     @property
     def is_float(self) -> bool:
@@ -40,6 +41,7 @@ class Type:
         """The type of the same shape with another element."""
         return replace(self, scalar=element.scalar)
 
+    @remembered
     def build(self) -> mlir.Type:
         return mlir.Type.parse(str(self))
 
