@@ -13,11 +13,10 @@ from pathlib import Path
 def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         zipfile.ZipFile(sys.argv[0]).extractall(name)
-        for wheel in Path(name).glob("*.whl"):
-            if "-py3-" not in wheel.name and f"-cp{sys.version_info.major}{sys.version_info.minor}-" not in wheel.name:
-                sys.exit(f"{wheel.name} is for another Python; build the bundle again with --python")
-            zipfile.ZipFile(wheel).extractall(name)
-        for packed in Path(name).glob("model-*/*/*.xz"):
+        wanted, found = Path(name, "python.txt"), f"{sys.version_info.major}.{sys.version_info.minor}"
+        if wanted.exists() and wanted.read_text() != found:
+            sys.exit(f"the bundle is for Python {wanted.read_text()}; build it again with --python {found}")
+        for packed in Path(name).rglob("*.packed"):
             with lzma.open(packed) as source, packed.with_suffix("").open("wb") as file:
                 shutil.copyfileobj(source, file, 1 << 24)
         # The script's folder comes first on the path, so the bundle's packages win over the machine's.

@@ -17,7 +17,7 @@ _SLOT, _COMMANDS = "@scaledmm_commands", "!hal.command_buffer"
 _MUTABLE = re.compile(r"^  util\.global \w+ mutable (@\S+) : (\S+)", re.MULTILINE)
 _GLOBAL = re.compile(r"util\.global\.(?:load|store %\S+,) (@\S+)")
 _NEEDS_THE_HOST = re.compile(
-    r"hal\.buffer\.(?:load|store)|util\.call|hal\.device\.queue\.(?!(?:de)?alloca<|barrier<|execute<)"
+    r"hal\.buffer\.(load|store)|util\.call|\bscf\.|\^bb|hal\.device\.queue\.(?!(de)?alloca<|barrier<|execute<)"
 )
 _CREATE = re.compile(r" *(%\S+) = hal\.command_buffer\.create ")
 _QUEUED = re.compile(r"hal\.device\.queue\.(?:execute|dealloca)(<.* signal\(%[^)]+\)).*")
@@ -28,7 +28,7 @@ _LENGTH = re.compile(r"(%[^\s,()\]]+)[\])] (?:pattern|flags)\(")
 def record(hal: str, functions: Mapping[str, Function]) -> str:
     """Edits each such form that gives the same commands for the same shapes.
 
-    A form does not if it reads a result on the host, or if its state moves to a new buffer on some call.
+    A form does not if the host reads a result or branches, or if its state moves to a new buffer on some call.
     """
     mutable = dict(_MUTABLE.findall(hal))
     fences = [name for name, type in mutable.items() if type == "!hal.fence"]

@@ -14,7 +14,7 @@ from scaledmm import checkpoints, patches
 from scaledmm.core.options import Options
 from scaledmm.driver import pipeline
 from scaledmm.gpu_check.results import EXPECTED, MODEL, distance
-from scaledmm.gpu_check.workloads import Llama
+from scaledmm.gpu_check.workloads import Llama, random_matrix
 from scaledmm.quantisation.modules import quantize
 
 _WIDTH, _CONTEXT, _ROWS, _STORED_LOGITS = 256, 1024, 8, 256
@@ -56,7 +56,7 @@ def _written(llama: Llama, tokens: int, folder: Path) -> tuple[Tensor, Tensor, T
         model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     model.tie_weights()
     for number, weight in enumerate(model.parameters()):
-        weight.copy_(llama.weight(weight.shape, number))
+        weight[...] = random_matrix(len(weight), weight.shape[1], number) if weight.ndim == 2 else 1
     disable_progress_bar()
     model.save_pretrained(folder)
     ids = torch.randint(llama.vocabulary, (2, tokens), generator=torch.Generator().manual_seed(0))

@@ -42,7 +42,7 @@ def run(checks: Sequence[Check], root: Path, builds: Mapping[str, Build], report
                         report.add(check, row)
                 report.end_part(part, time.monotonic() - start)
         finally:
-            worker.stop()
+            worker.close()
 
 
 def _as_compiled(left: list[Check], compiles: Mapping[str, futures.Future[None]], deadline: float) -> Iterator[Check]:

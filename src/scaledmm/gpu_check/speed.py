@@ -17,7 +17,7 @@ from scaledmm.gpu_check.correctness import attention_error
 from scaledmm.gpu_check.matmuls import Matmuls
 from scaledmm.gpu_check.report import NOT_RUN
 from scaledmm.gpu_check.results import Built, Expected, Rows, attempted, judged, moved, on_gpu
-from scaledmm.gpu_check.workloads import Attention, Llama, Matmul
+from scaledmm.gpu_check.workloads import Attention, Llama, Matmul, random_matrix
 
 _COPIES = 4  # of the operands, used in turn, so that none is in the GPU's cache
 _SECONDS, _MOST_CALLS = 0.1, 200  # for each measurement
@@ -102,7 +102,7 @@ def matmul(built: Built, workload: Matmul, with_peers: bool = True) -> Rows:
 
 
 def _mm(m: int, n: int, k: int) -> Callable[[], Tensor]:
-    a, b = (torch.randn(rows, k, dtype=torch.bfloat16, device="cuda") for rows in (m, n))
+    a, b = (moved(random_matrix(rows, k)) for rows in (m, n))
     return functools.partial(torch.mm, a, b.t())
 
 

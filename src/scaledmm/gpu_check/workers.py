@@ -59,6 +59,13 @@ class Worker:
             self.stop()
             raise
 
+    def close(self) -> None:
+        """Lets an idle child end by itself, and clean up."""
+        if self._child:
+            self._child[1].close()
+            self._child[0].join(5)
+        self.stop()
+
     def stop(self) -> None:
         child, self._child = self._child, None
         if child:
@@ -109,10 +116,8 @@ class Compiles:
     def __exit__(self, *_: object) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         while not all(future.done() for future in self.futures.values()):  # a thread may be starting its child
-            self._stop()
+            for worker in self._workers:
+                worker.stop()
             time.sleep(0.05)
-        self._stop()
-
-    def _stop(self) -> None:
         for worker in self._workers:
-            worker.stop()
+            worker.close()

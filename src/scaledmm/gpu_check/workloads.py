@@ -12,7 +12,7 @@ from scaledmm.gpu_check.calls import Call, draw
 from scaledmm.gpu_check.matmuls import Matmuls
 
 _HEAD_DIM = 128
-_PERIOD = 131071  # of a checkpoint's weights: a prime beyond any count of rows, so that no two rows are equal
+_PERIOD = 131071  # a prime beyond any count of rows, so that no two rows are equal
 
 
 @dataclass(frozen=True)
@@ -81,16 +81,14 @@ class Llama:
         layer = [(qkv, self.width), (self.width, self.width), (2 * self.inner, self.width), (self.width, self.inner)]
         return [*layer * self.layers, (self.vocabulary, self.width)]
 
-    @staticmethod
-    def weight(shape: torch.Size, number: int) -> Tensor:
-        """Each is cut from one repeating sequence, so that gigabytes of them compress to fit a bundle."""
-        if len(shape) == 1:
-            return torch.ones(shape, dtype=torch.bfloat16)
-        values = (torch.randn(_PERIOD, generator=torch.Generator().manual_seed(0)) * shape[1] ** -0.5).bfloat16()
-        return values.roll(number * 7919).repeat(shape.numel() // _PERIOD + 1)[: shape.numel()].view(shape)
-
     def __str__(self) -> str:
         return f"a checkpoint {self.name}"
+
+
+def random_matrix(rows: int, columns: int, number: int = 0) -> Tensor:
+    """All are cut from one repeating sequence, so gigabytes of them are quick to make, and fit a bundle."""
+    values = (torch.randn(_PERIOD, generator=torch.Generator().manual_seed(0)) * columns**-0.5).bfloat16()
+    return values.roll(number * 7919).repeat(rows * columns // _PERIOD + 1)[: rows * columns].view(rows, columns)
 
 
 SMALL_LLAMA = Llama("of two small layers", 2, 128, 256, 2, 1, 512)

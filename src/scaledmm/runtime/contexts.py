@@ -107,4 +107,9 @@ class Contexts:
             return DeviceError("the device has too little free memory for this call; split the call, or free some")
         if code in ("FAILED_PRECONDITION", "INVALID_ARGUMENT", "OUT_OF_RANGE"):  # the module's own checks
             return InputError(reason)
+        if (vendor := self._device.vendor) and (fault := vendor.fault()):  # IREE's own message has lost the cause
+            return DeviceError(
+                f"a kernel has faulted (error {fault} of {vendor.title}), and this process cannot use the GPU again; "
+                "report it, and try portable kernels"
+            )
         return DeviceError(f"the call failed on {self._folder.manifest.target.name}: {code} {reason}")

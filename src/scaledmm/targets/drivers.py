@@ -33,6 +33,7 @@ class Driver(abc.ABC):
     libraries: ClassVar[tuple[str, ...]]  # the last is the name that IREE opens
     starter: ClassVar[str]  # the function that starts it
     counter: ClassVar[str]  # the one that counts its GPUs
+    waiter: ClassVar[str]  # the one that waits for all work
 
     def __init__(self, index: int, needed: str) -> None:
         self.index, self._needed = index, needed
@@ -51,6 +52,10 @@ class Driver(abc.ABC):
     def current(self) -> contextlib.AbstractContextManager[None]:
         """Makes this the calling thread's GPU. Afterwards the thread has its own again, which PyTorch also reads."""
 
+    def fault(self) -> int:
+        """The error that a kernel's fault has left on the thread's GPU, or 0."""
+        return int(getattr(self._library, self.waiter)())
+
     def _call(self, name: str, *arguments: Any) -> None:
         if status := getattr(self._library, name)(*arguments):
             raise DeviceError(f"{self._needed}, but {self.title} found no usable GPU ({name} gave error {status})")
@@ -63,7 +68,7 @@ class Driver(abc.ABC):
 
 class Cuda(Driver):
     title, libraries = "NVIDIA's driver", ("libcuda.so.1", "libcuda.so")
-    starter, counter = "cuInit", "cuDeviceGetCount"
+    starter, counter, waiter = "cuInit", "cuDeviceGetCount", "cuCtxSynchronize"
     _context: ctypes.c_void_p | None = None
 
     def device(self) -> Device:
@@ -99,7 +104,7 @@ class Cuda(Driver):
 
 class Hip(Driver):
     title, libraries = "ROCm's HIP runtime", ("libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so")
-    starter, counter = "hipInit", "hipGetDeviceCount"
+    starter, counter, waiter = "hipInit", "hipGetDeviceCount", "hipDeviceSynchronize"
 
     def device(self) -> Device:
         properties = ctypes.create_string_buffer(8192)

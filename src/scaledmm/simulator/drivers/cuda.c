@@ -21,6 +21,7 @@ int cuDevicePrimaryCtxRetain(int **out, int device) { *(*out = &contexts[device]
 int cuCtxGetCurrent(int **out) { *out = depth ? stack[depth - 1] : 0; return SUCCESS; }
 int cuCtxPushCurrent_v2(int *context) { stack[depth++] = context; return SUCCESS; }
 int cuCtxPopCurrent_v2(int **out) { NEEDS_CONTEXT; if (out) *out = stack[depth - 1]; depth--; return SUCCESS; }
+int cuCtxSynchronize(void) { return last_fault(); }
 int cuCtxSetCurrent(int *context) { depth -= depth > 0; return context ? cuCtxPushCurrent_v2(context) : SUCCESS; }
 int cuMemPoolSetAttribute(Pool *pool, int attribute, uint64_t *value) { return set_pool_attribute(pool, attribute, value); }
 

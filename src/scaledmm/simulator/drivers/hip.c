@@ -54,7 +54,7 @@ SAME_AS(fill8, hipMemsetD8Async) SAME_AS(fill16, hipMemsetD16Async) SAME_AS(fill
 SAME_AS(hipStreamCreateWithFlags, hipEventCreate) SAME_AS(hipStreamCreateWithFlags, hipEventCreateWithFlags)
 SAME_AS(record_event, hipEventRecord) SAME_AS(elapsed_milliseconds, hipEventElapsedTime)
 SAME_AS(synchronise, hipEventSynchronize) SAME_AS(synchronise, hipStreamSynchronize)
-SAME_AS(call_back, hipLaunchHostFunc)
+SAME_AS(call_back, hipLaunchHostFunc) SAME_AS(last_fault, hipDeviceSynchronize)
 
 /* Code objects */
 

@@ -41,7 +41,7 @@ typedef struct { char *bytes; size_t size; int device; } Image;
 static char *architectures[MOST_DEVICES]; /* such as sm_90 or gfx942 */
 static int device_count, driver_version, shared_limit, log_file;
 static Pool pools[4 * MOST_DEVICES];
-static int pool_count;
+static int pool_count, fault;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* Tests read these lines. One that starts with "broken" fails the test, even if the caller ignores the status. */
@@ -58,6 +58,7 @@ __attribute__((constructor)) static void start(void) {
   close(file);
 }
 
+static int last_fault(void) { return fault; }
 static int nothing(void) { return SUCCESS; }
 static int unsupported(void) { return NOT_SUPPORTED; }
 static int count_devices(int *out) { *out = device_count; return SUCCESS; }
@@ -242,7 +243,7 @@ static int run_launch(const Launch *launch) {
   for (int i = 0; i < launch->count; i++) dprintf(server, " %zu", (size_t)launch->values[i]);
   dprintf(server, "\n");
   char done;
-  int status = read(server, &done, 1) == 1 ? SUCCESS : LAUNCH_FAILED;
+  int status = read(server, &done, 1) == 1 ? SUCCESS : (fault = LAUNCH_FAILED);
   close(server);
   return status;
 }

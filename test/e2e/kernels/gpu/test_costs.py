@@ -67,6 +67,12 @@ def test_another_layer_takes_ten_more_kernels(tmp_path):
     assert kernels_of_a_token(FIXTURES / "compressed-tensors-nvfp4", tmp_path / "model", "cuda:sm_90") <= 22 + 10
 
 
+def build_with_a_decode_entry(module, rows, target, folder):
+    options = Options(targets.resolve(target), decode_entry=True)
+    program = torch.export.export(module, (rows,), dynamic_shapes=({0: Dim("rows")},))
+    pipeline.build(pipeline.read(program, options), options, folder)
+
+
 class Doubled(torch.nn.Module):
     def forward(self, x):
         return x * 2
@@ -77,15 +83,29 @@ def test_the_device_chooses_the_first_of_the_likeliest_tokens(target, tmp_path):
     rows = -torch.rand(8, 4100, generator=torch.Generator().manual_seed(0)) - 1
     rows[1, [4099, 2048, 2177]], rows[2, 4099], rows[3, 130], rows[3, 3000] = 5, -0.5, -0.0, 0.0
     rows[4, 7], rows[5, 4000], rows[6], rows[7, :4000] = -torch.nan, torch.inf, -torch.inf, -torch.inf
-    options = Options(targets.resolve(target), decode_entry=True)
-    program = torch.export.export(Doubled(), (rows,), dynamic_shapes=({0: Dim("rows")},))
-    pipeline.build(pipeline.read(program, options), options, tmp_path / "model")
+    build_with_a_decode_entry(Doubled(), rows, target, tmp_path / "model")
     script = """
         executable = scaledmm.load(value[0])._executable
         result = [executable.run([row[None]], checked=True, greedy=True)[0].item() for row in value[1]]
     """
     chosen = simulation.Machine(target).python(script, (tmp_path / "model", rows.numpy()))
     assert chosen == [int(rows[0].argmax()), 2048, 4099, 130, -1, -1, -1, int(rows[7].argmax())]
+
+
+class Branching(torch.nn.Module):
+    def forward(self, x):
+        sums = x.sum(0)
+        return x + torch.cond(sums[0] > 0, lambda y: y * 2, lambda y: y - 1, (sums,))
+
+
+def test_a_form_whose_commands_depend_on_values_is_not_replayed(tmp_path):
+    build_with_a_decode_entry(Branching(), torch.ones(2, 4), "cuda:sm_80", tmp_path)
+    script = """
+        executable = scaledmm.load(value[0])._executable
+        result = [executable.run([row[None]], checked=True)[0].tolist() for row in value[1]]
+    """
+    rows = torch.tensor([1.0, 2.0, -3.0])[:, None].repeat(1, 4).numpy()
+    assert simulation.Machine("cuda:sm_80").python(script, (tmp_path, rows)) == [[[x] * 4] for x in (3, 6, -7)]
 
 
 @pytest.mark.parametrize(

@@ -119,13 +119,18 @@ def test_a_bundle_runs_without_the_compilers_and_outlives_a_fault(tmp_path):
     assert done.returncode == 1, done.stdout
     report = tmp_path / "gpu-report.md"
     faulted, portable = rows(report, "nvfp4")
-    assert faulted[0].startswith("FAILED") and portable[0] == "portable" and float(portable[1]) <= 1
+    assert (
+        faulted[0].startswith("FAILED: DeviceError: a kernel has faulted")
+        and portable[0] == "portable"
+        and float(portable[1]) <= 1
+    )
     errors = [float(row[1]) for start in ("dynamic rows", "threads", "device tensors") for row in rows(report, start)]
     assert len(errors) == 8 and max(errors) <= 1
     assert [-26 < float(row[4].removeprefix("2^")) < -18 for row in rows(report, "sums")] == [True] * 4
     (_, error, _, whole_call), _, _, *tiles = rows(report, "mxfp8, 16 x")  # PyTorch's kernels do not run here
     assert float(error) <= 1 and float(whole_call) > 0
+    assert report.read_text().count("FAILED") == 1
     assert rows(report, "mxfp8, 64 x")[0][1].endswith("WRONG")
-    few, many = read_tuning(tmp_path / "gpu-tuning.json", "cuda:sm_80")
+    many, few = read_tuning(tmp_path / "gpu-tuning.json", "cuda:sm_80")
     assert len(tiles) == 3 and str(few.tile) in min(tiles, key=lambda cells: float(cells[3]))[0]
     assert (many.m, many.tile.x) == (64, 32)  # the only one that was right
