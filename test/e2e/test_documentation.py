@@ -95,7 +95,7 @@ def stand_in_for_other_tasks():
 def with_examples():
     """Those of the slowest pages are left to the exhaustive run, where other tests do the same."""
     for page in (page for page in PAGES if blocks(page, "python") or commands(page)):
-        is_slow = page.name in ("tosa-state.md", "evaluating.md", "performance.md", *OF_OTHER_TASKS)
+        is_slow = page.name in ("tosa-state.md", "evaluating.md", "performance.md", "interpreting.md", *OF_OTHER_TASKS)
         yield pytest.param(page, id=page.name, marks=[pytest.mark.exhaustive] * is_slow)
 
 

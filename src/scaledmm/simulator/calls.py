@@ -20,8 +20,8 @@ from scaledmm.simulator.machine import VENDORS, Machine
 from scaledmm.simulator.memory import Array, KernelFaultError, Memory, Shape
 
 # On one core of a Zen 4, to within a factor of about three.
-_PRODUCTS_A_SECOND = {"tuned": 1e8, "portable": 2e6}
-_FEWEST_ROWS = 16  # that a matrix unit multiplies
+_PRODUCTS_A_SECOND = {"tuned": 2e8, "portable": 6e6}
+_FEWEST_ROWS = 50  # decoding a weight takes as long as multiplying this many by it
 _WARNING_SECONDS, _MOST_SECONDS = 300, 3 * 3600
 
 

@@ -1,13 +1,13 @@
 """Compiles for a GPU, and reads the assembly that results."""
 
 import functools
-import importlib.util
 import re
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 from support.calls import assert_within_bound
+from support.gpu import assemblers, sass
 
 from scaledmm import runtime, targets
 from scaledmm.core.options import Options
@@ -32,6 +32,7 @@ _INSTRUCTIONS = {
     r"v_wmma_f32_\w+_[bf][fp]8_[bf][fp]8": "wmma fp8",
     r"v_wmma_f32_\w+_bf16": "wmma bf16",
 }
+_A_IN_REGISTERS = r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*\{"
 
 
 @dataclass(frozen=True)
@@ -46,20 +47,25 @@ class Build:
         return sorted(name for kernel in kernels for text, name in _INSTRUCTIONS.items() if re.search(text, kernel))
 
     def spilled_bytes(self):
-        """Over all PTX, which ptxas must accept, and all AMD kernels."""
-        reports = [_ptxas(file) for file in self.dump.glob("*.ptx")]
-        counts = [int(count) for report in reports for count in re.findall(r"(\d+) bytes spill", report)]
+        """Over all PTX, which the newest ptxas must accept, and all AMD kernels."""
+        counts = [assemblers.assemble(file).spilled_bytes for file in self.dump.glob("*.ptx")]
         counts += [kernel.descriptor.scratch_bytes for code in self._code_objects() for kernel in code.kernels.values()]
         assert counts, "there is no kernel"
         return sum(counts)
 
-    def injected_waits(self):
-        """Where ptxas says that it has had to wait for a `wgmma`."""
-        return [line for file in self.dump.glob("*.ptx") for line in re.findall(r".*\(C751[047]\).*", _ptxas(file))]
+    def assert_assembles_well(self):
+        """By the oldest assembler that reads each file, and by the newest. It may skip the test, so it comes last."""
+        if not assemblers.are_installed():
+            pytest.skip("it passes up to NVIDIA's old assemblers, which test/support/gpu/assemblers.py installs")
+        for file in self.dump.glob("*.ptx"):
+            for release in (assemblers.oldest(file), assemblers.NEWEST):
+                made = assemblers.assemble(file, release)
+                races = re.search(_A_IN_REGISTERS, file.read_text()) and sass.register_races(made.sass())
+                assert not (faults := made.spilled_bytes or made.injected_waits or races), (file.name, release, faults)
 
     def register_races(self):
         """The kernels that do anything but multiply while a `wgmma` may still read its A from registers."""
-        in_flight = r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*\{.*?wgmma\.commit_group\S*;\s*([^;]*);"
+        in_flight = _A_IN_REGISTERS + r".*?wgmma\.commit_group\S*;\s*([^;]*);"
         next_steps = {file.name: re.findall(in_flight, file.read_text(), re.DOTALL) for file in self.dump.glob("*.ptx")}
         return [name for name, steps in next_steps.items() if set(steps) - {"wgmma.wait_group.sync.aligned 0"}]
 
@@ -71,15 +77,6 @@ class Build:
 
     def labels(self):
         return [call["kernel"] for call in artifact.read(self.folder).manifest.calls]
-
-
-@functools.cache
-def _ptxas(file):
-    tool = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin/ptxas-blackwell"
-    arch = re.search(r"\.target (\w+)", file.read_text())[1]
-    done = subprocess.run([tool, "-v", f"-arch={arch}", file, "-o", file.with_suffix(".cubin")], capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
-    return done.stderr.decode()
 
 
 @functools.cache

@@ -27,8 +27,10 @@ class Compiled:
         hardware = ("cuda", int(arch[3:])) if self._nvidia else ("hip", arch)
         target = triton.backends.compiler.GPUTarget(*hardware, 64 if arch.startswith("gfx9") else 32)
         self._made = triton.compile(source, target, options)
-        assembly = self._made.asm["ptx" if self._nvidia else "amdgcn"]
-        self.matrix_instructions = set(re.findall(r"\s(v_(?:mfma|wmma)\w+|(?:wgmma\.|tcgen05\.)?mma[._]\S+)", assembly))
+        self.assembly = self._made.asm["ptx" if self._nvidia else "amdgcn"]
+        self.matrix_instructions = set(
+            re.findall(r"\s(v_(?:mfma|wmma)\w+|(?:wgmma\.|tcgen05\.)?mma[._]\S+)", self.assembly)
+        )
 
     def run(self, arrays, programs=1):
         """The arrays as the kernel leaves them."""

@@ -51,6 +51,7 @@ def test_masks_grouped_heads_and_dynamic_sizes(target, tmp_path):
     for inputs, results in zip(calls, simulation.run(made.folder, calls, target).results, strict=True):
         for got, wanted, dtype in zip(results, Attentions()(*inputs), (BF16, BF16, torch.float32), strict=True):
             assert tolerances.elementwise(torch.tensor(got).to(dtype), wanted.to(dtype)).max() <= 1
+    made.assert_assembles_well()
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx950", "rocm:gfx1201"])

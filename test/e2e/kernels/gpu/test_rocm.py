@@ -9,7 +9,7 @@ from support import torchao_models
 from support.architectures import tokens
 from support.calls import E5M2, RECIPES, Matmuls, draw
 from support.checkpoints import eager_logits, error, random_model
-from support.gpu import simulation
+from support.gpu import launches, mutants, simulation
 from support.gpu.builds import assert_all_within_bound, build, exported
 
 import scaledmm
@@ -50,7 +50,9 @@ def test_every_recipe(target, tmp_path):
     assert [label.partition(" (")[0].removesuffix(" by Triton") for label in made.labels()] == expected
     assert made.matrix_instructions() == sorted(expected)
     assert made.spilled_bytes() == 0
-    assert_runs_right(made, module, target)
+    (results,), ran = launches.record(made.folder, [module.inputs()], target)
+    assert_all_within_bound(results, module.calls)
+    mutants.assert_each_kind_is_needed(next(each for each in ran if each.name.startswith("many_rows")))
 
 
 @functools.cache
@@ -80,6 +82,7 @@ def test_every_recipe_on_the_portable_kernels(target, tmp_path):
     ],
     ids=TARGETS,
 )
+@pytest.mark.always("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1200")
 def test_a_dynamic_m_stays_on_the_matrix_units(target, module, instructions, tmp_path):
     made = build(tmp_path, exported(module, dynamic_m=True), target)
     assert made.matrix_instructions() == sorted(instructions * 2)
@@ -98,6 +101,7 @@ def test_a_dynamic_m_stays_on_the_matrix_units(target, module, instructions, tmp
         ("fp8_per_row", "rocm:gfx1201", "wmma fp8"),
     ],
 )
+@pytest.mark.always("gfx90a", "gfx942", "gfx950", "gfx1201")
 def test_a_model_that_torchao_quantised(recipe, target, instruction, tmp_path):
     made = build(tmp_path, torchao_models.exported_mlp(recipe, rows=4, width=128), target)
     assert made.matrix_instructions() == [instruction] * 2

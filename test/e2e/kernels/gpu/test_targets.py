@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.gpu import simulation
+from support.gpu import launches, mutants, simulation
 from support.gpu.builds import assert_all_within_bound, build, exported
 
 import scaledmm
@@ -27,7 +27,7 @@ PTX_VERSIONS = {
     "cuda:sm_90": {"7.8", "8.0", "8.6"},
     "cuda:sm_100": {"8.6", "8.8"},
     "cuda:sm_103": {"8.8"},
-    "cuda:sm_120": {"8.7"},
+    "cuda:sm_120": {"8.7", "8.8"},
     "cuda:sm_121": {"8.8"},
 }
 TARGETS = [gpu.target.name for gpu in GPUS if gpu.backend == "cuda"]
@@ -46,9 +46,10 @@ def test_every_recipe(target, tmp_path):
     assert [label[: len(name)] for label, name in zip(made.labels(), expected, strict=True)] == expected
     assert made.matrix_instructions() == sorted(expected)
     assert made.ptx_versions() == PTX_VERSIONS[target]
-    assert made.spilled_bytes() == 0 and not made.injected_waits()
-    run = simulation.run(made.folder, [module.inputs()], target)
-    assert_all_within_bound(run.results[0], module.calls)
+    (results,), ran = launches.record(made.folder, [module.inputs()], target)
+    assert_all_within_bound(results, module.calls)
+    mutants.assert_each_kind_is_needed(next(each for each in ran if each.name.startswith("many_rows")))
+    made.assert_assembles_well()
 
 
 def taller_calls():

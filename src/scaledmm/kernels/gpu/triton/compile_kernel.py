@@ -68,6 +68,8 @@ def _for_cuda(source: Any, spec: dict, options: dict) -> tuple[Any, bytes, int]:
     if made.metadata.global_scratch_size:
         ptx = _with_scratch_as_binding(ptx, [*spec["parameters"].values()])
     ptx = _with_proxy_fences(ptx)
+    if ".block_scale" in ptx:  # CUDA 12.8 reads PTX 8.7, but refuses the operands that Triton gives this `mma`
+        ptx = ptx.replace("\n.version 8.7\n", "\n.version 8.8\n")
     return made, ptx.replace(_PLACEHOLDER, spec["name"]).encode(), _stack_bytes(made.asm["cubin"])
 
 
