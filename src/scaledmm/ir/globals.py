@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from scaledmm.ir import control
 from scaledmm.ir.bindings import mlir
-from scaledmm.ir.types import Type
-from scaledmm.ir.values import Value, create, emit
+from scaledmm.ir.types import I1, I32, INDEX, Type
+from scaledmm.ir.values import Value, as_value, create, emit, scalar_attribute
+
+_THREADS = "scaledmm_threads"
 
 
 class Global:
@@ -25,3 +27,21 @@ class Global:
 
     def store(self, value: Value) -> None:
         create("util.global.store", [value], **self._symbol)
+
+
+def threads() -> Value:
+    """How many run a dispatch on a CPU. It is asked once, at load, so that IREE can still reuse a command buffer."""
+    symbol = {"global": mlir.FlatSymbolRefAttr.get(_THREADS)}
+
+    def ask() -> None:
+        device = emit("hal.devices.get", [as_value(0)], mlir.Type.parse("!hal.device"))
+        key = {"category": "hal.dispatch", "key": "concurrency", "default_value": scalar_attribute(1, I32)}
+        count = Value(create("hal.device.query", [device], [I1, I32], **key).results[1])
+        create("util.global.store", [count.max(1).to(INDEX)], **symbol)
+
+    if not control.is_defined(_THREADS):
+        with control.at_module_level():
+            create("util.global", sym_name=_THREADS, type=INDEX, sym_visibility="private")
+            initializer = create("util.initializer", regions=1, function_type=mlir.FunctionType.get([], []))
+        control.fill_region(initializer.regions[0], [], ask, "util.return")
+    return emit("util.global.load", [], INDEX, **symbol, is_immutable=None)

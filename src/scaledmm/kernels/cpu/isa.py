@@ -20,6 +20,8 @@ from scaledmm.ir.values import Value, constant, fma, select
 from scaledmm.kernels import codecs, exact
 from scaledmm.targets import Target
 
+NEAR = 512  # bytes
+
 
 @dataclass(frozen=True)
 class FloatControl:
@@ -55,7 +57,7 @@ class Isa:
     halves: bool = True  # whether it converts float16
     fused: bool = True  # whether it has a fused multiply-add
     fast_subnormals: bool = False  # whether it multiplies subnormals at about full speed
-    ahead: int = 512  # bytes of each stream of a weight that are asked for before they are needed
+    ahead: int = field(default=NEAR, compare=False)  # how much of each stream of a weight is asked for early
     native: bool = True
 
     def dot(self, operand: DType) -> Dot | None:
@@ -179,4 +181,5 @@ ISAS = (
 
 
 def best_for(target: Target) -> Isa:
-    return next(isa for isa in ISAS if target.features.issuperset(isa.needs.split()))
+    best = next(isa for isa in ISAS if target.features.issuperset(isa.needs.split()))
+    return replace(best, ahead=NEAR) if target.arch == "znver4" else best  # it reads a quarter slower from further off

@@ -12,6 +12,7 @@ from support.memory import exit_status, sanitised
 from support.row_operations import WIDTH, Blocks
 from torch.export import Dim
 
+import scaledmm
 from scaledmm import checkpoints, targets
 from scaledmm.core.options import Options
 from scaledmm.driver import pipeline
@@ -66,6 +67,30 @@ def test_each_step_rounds_as_eager_does(dtype):
         torch.testing.assert_close(activated, torch.where(x > 0, F.gelu(normed), y), rtol=step, atol=4e-6)
 
 
+FUNCTIONS = [
+    lambda x: x.abs().log() + x.abs().log2() + x.erf() + x.erfc(),
+    lambda x: x.sin() * x.atan() + x.expm1() + x.exp2(),
+    lambda x: x.abs() ** x + F.gelu(x, approximate="tanh") + x.abs().log1p(),
+    lambda x: (x * 8).floor() % 3 + (x * 8).round() + x.fmod(0.25) + x.sign(),
+    lambda x: ((x * 64).long() // 3 + ((x * 64).int() >> 1) + (x > 0)).float(),
+    lambda x: (x.double().exp() / x.double().exp().sum(-1, keepdim=True)).float() * 100,
+    lambda x: x.half().float() - x.amin(-1, keepdim=True) + x.to(torch.float8_e4m3fn).float(),
+]
+
+
+class Functions(torch.nn.Linear):
+    def forward(self, x):
+        return [F.linear(function(x), self.weight) for function in FUNCTIONS]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["avx2", "avx512-bf16"])
+def test_each_kind_of_arithmetic_works_on_vectors(name):
+    torch.manual_seed(0)
+    module, x = Functions(WIDTH, WIDTH).requires_grad_(False), torch.randn(2, WIDTH)
+    assert max(map(error, compile_for(name, torch.export.export(module, (x,)))(x), module(x))) < 1e-5
+
+
 def waves(stopped, functions):
     """The names of each function's commands, in groups that run side by side. The threads wait after each group."""
     flags = [*TARGET.iree_flags, "--iree-opt-const-eval=false", "--compile-to=stream"]
@@ -104,6 +129,13 @@ class FeedForward(torch.nn.Module):
         x = self.norms[0](x + y)
         x = self.norms[1](x + down(F.gelu(up(x))))
         return x, query(x), key(x)
+
+
+@pytest.mark.exhaustive
+def test_verify_sees_inside_what_was_taken_in():
+    torch.manual_seed(0)
+    report = scaledmm.verify(scaledmm.quantize(FeedForward(), "mxint8a8"), tuple(torch.randn(2, 2, 5, WIDTH)))
+    assert report.ok, report
 
 
 def test_an_encoder_s_norms_activations_and_residuals_are_no_dispatches(tmp_path):

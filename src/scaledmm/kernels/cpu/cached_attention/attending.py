@@ -7,6 +7,7 @@ import math
 import operator
 from collections.abc import Sequence
 
+from scaledmm.formats.layouts import ceil_div
 from scaledmm.ir import vectors
 from scaledmm.ir.control import loop, when
 from scaledmm.ir.dispatch import scratch, workgroup
@@ -14,11 +15,13 @@ from scaledmm.ir.types import F32, I32, vector
 from scaledmm.ir.values import Value, constant, emit, fma, select
 from scaledmm.kernels import codecs
 from scaledmm.kernels.cpu.cached_attention.layout import SPAN, Layout
+from scaledmm.kernels.cpu.matmul.plan import LINE
 from scaledmm.kernels.cpu.named_buffers import Buffers, position_of, sequence_of
 from scaledmm.kernels.cpu.softmax import exp_of_nonpositive
 from scaledmm.ops.cached_attention import SPARE_BIASES
 
 ROWS = 4  # of queries in a tile; they share each key and value that is loaded
+_KEYS_AHEAD = 1024  # elements
 _NO_SCORE = -3.0e38  # finite, so that a block which a row cannot see gives zeros and no NaN
 
 
@@ -88,9 +91,12 @@ class Tile:
 
     def _scores(self, places: Sequence[Value], slot: Value) -> list[list[Value]]:
         block, count, head_dim = self.layout.block, self.layout.vectors, self.op.head_dim
+        values = ceil_div(block * self.op.value_dim, head_dim)  # the block's, shared out among the steps
 
         def step(index: Value, *totals: Value) -> list[Value]:
             row = slot * head_dim + index * block
+            self._prefetch("keys", row + _KEYS_AHEAD, block)
+            self._prefetch("values", slot * self.op.value_dim + index * values, values)
             loaded = [self._cached("keys", row + offset, self.lanes) for offset in range(0, block, self.lanes)]
             column = [self.buffers["scaled_query"].item(place * head_dim + index) for place in places]
             return _outer_product(column, loaded, totals)
@@ -156,6 +162,11 @@ class Tile:
     def _exp(self, x: Value) -> Value:
         """A subnormal weight is 0, since some cores multiply by one very slowly."""
         return exp_of_nonpositive(self.layout.isa, x)
+
+    def _prefetch(self, name: str, at: Value, count: int) -> None:
+        """Between two tokens, the weights push the cache out to memory."""
+        for line in range(0, count, LINE * 8 // self.op.cache_dtype.bits):
+            self.buffers[name].prefetch(at + line, level=1 if name == "keys" else 2)
 
     def _cached(self, name: str, at: Value, lanes: int) -> Value:
         return codecs.decode(self.buffers[name].load(at, lanes), self.op.cache_dtype)

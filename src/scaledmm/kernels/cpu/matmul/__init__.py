@@ -61,10 +61,11 @@ def _build(plan: CpuPlan, site: Site, arguments: Mapping[Role, Value]) -> list[V
     matmul, packed = plan.matmul, arguments[Role.B]
     if matmul.n is None:
         plan = replace(plan, n=tensors.dim(packed, 0))
+    symbol = kernel_name("scaledmm_pack", matmul, [value.type for value in arguments.values()])
     if matmul.b.quantiser:
-        packed = quantising_b.quantised_and_packed(plan, kernel_name("scaledmm_pack", matmul), arguments)
+        packed = quantising_b.quantised_and_packed(plan, symbol, arguments)
     elif not matmul.b.constant:
-        packed = packing.on_each_call(plan, kernel_name("scaledmm_pack", matmul), packed, arguments.get(Role.B_SCALE))
+        packed = packing.on_each_call(plan, symbol, packed, arguments.get(Role.B_SCALE))
     if (prepared := fusing.prepared(plan, site, arguments)) is None:
         return [multiply.product_by_rows(plan, packed, arguments)]
     return [multiply.product(plan, prepared, packed, arguments)]

@@ -57,11 +57,15 @@ def prepared(plan: CpuPlan, site: Site, arguments: Mapping[Role, Value]) -> Valu
                 others = (each for each in readers(viewed(given[Role.A])) if each.name == dialect.MATMUL)
                 served_too([each for each in others if _form(dialect.description_of(each)) == form])
             traced = trace(site, [given[Role.A]], rows.limits(plan.isa))
-            if not traced.computes and site.rows.given(plan.matmul.m) is Rows.ONE and plan.row_fits_the_stack:
+            if not traced.computes and _is_prepared_in_place(plan, site):
                 return None
         site.built[key] = launch(plan, site, given, traced, _by_rows(plan, tensors.dim(given[Role.A], 0)))
     found: Value = site.built[key]
     return found
+
+
+def _is_prepared_in_place(plan: CpuPlan, site: Site) -> bool:
+    return site.rows.given(plan.matmul.m) is Rows.ONE and plan.is_small and 4 * plan.row_words <= STACK_BYTES // 2
 
 
 def _form(matmul: Matmul) -> Matmul:

@@ -11,6 +11,7 @@ from scaledmm.formats.layouts import ceil_div
 from scaledmm.ir import tensors, vectors
 from scaledmm.ir.control import loop, when
 from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup
+from scaledmm.ir.globals import threads
 from scaledmm.ir.tensors import Size, static
 from scaledmm.ir.types import F32, F64, I32, Type, vector
 from scaledmm.ir.values import Value, as_value, constant, select
@@ -18,7 +19,7 @@ from scaledmm.kernels import codecs, epilogue
 from scaledmm.kernels.cpu.access import load_up_to, store_up_to
 from scaledmm.kernels.cpu.matmul.plan import CHUNK, MIDDLE, SHORT, CpuPlan, outer_scale, prepared_rows
 from scaledmm.kernels.cpu.matmul.prepare import SOURCES, prepare_rows
-from scaledmm.kernels.cpu.matmul.sources import Pace, Packed, Source, Staged
+from scaledmm.kernels.cpu.matmul.sources import Abreast, Pace, Packed, Source, Staged
 from scaledmm.kernels.cpu.matmul.tiles import Tile
 from scaledmm.kernels.kernel import kernel_name
 from scaledmm.ops.matmul import Role
@@ -34,27 +35,30 @@ EXTRAS = (Role.A_GLOBAL, Role.B_GLOBAL, Role.BIAS)  # the arguments that it take
 def product(plan: CpuPlan, prepared: Value, packed: Value, arguments: Mapping[Role, Value]) -> Value:
     m, extras = tensors.dim(arguments[Role.A], 0), {role: arguments[role] for role in EXTRAS if role in arguments}
 
-    def body(m: Size, n: Size, prepared: Buffer, packed: Buffer, *rest: Buffer) -> None:
+    def body(m: Size, n: Size, across: Size, prepared: Buffer, packed: Buffer, *rest: Buffer) -> None:
         first_row, given = workgroup(1) * band_height(plan), dict(zip(extras, rest, strict=False))
-        Band.at(replace(plan, n=n), m, first_row, prepared, packed, given, rest[-1]).run()
+        Band.at(replace(plan, n=n), m, first_row, prepared, packed, given, rest[-1]).run(across)
 
-    name, bands = kernel_name("scaledmm_multiply", plan.matmul), ceil_div(m, band_height(plan))
-    grid = [workgroups_across(plan), bands]
+    name = kernel_name("scaledmm_multiply", plan.matmul, prepared.type, packed.type)
+    across, bands = workgroups_across(plan), ceil_div(m, band_height(plan))
+    if plan.is_small and (isinstance(m, Value) or m <= plan.most_streamed):
+        across = select(as_value(m) <= plan.most_streamed, _few_across(plan), across)
     output = [m, plan.n], Type(plan.matmul.result.storage)
-    return dispatch(name, grid, [m, plan.n], [prepared, packed, *extras.values()], [output], body)[0]
+    return dispatch(name, [across, bands], [m, plan.n, across], [prepared, packed, *extras.values()], [output], body)[0]
 
 
 def product_by_rows(plan: CpuPlan, packed: Value, arguments: Mapping[Role, Value]) -> Value:
     """For one row. Each workgroup prepares it for itself, so that the threads need not wait for one that does."""
     m, inputs = tensors.dim(arguments[Role.A], 0), {x: arguments[x] for x in (*SOURCES, *EXTRAS) if x in arguments}
 
-    def body(n: Size, packed: Buffer, *rest: Buffer) -> None:
+    def body(n: Size, across: Size, packed: Buffer, *rest: Buffer) -> None:
         given, prepared, zero = dict(zip(inputs, rest, strict=False)), scratch(plan.row_words, I32), as_value(0)
         prepare_rows(plan, 1, given, prepared, zero, as_value(1), lambda _: workgroup(1))
-        Band.at(replace(plan, n=n), 1, zero, prepared, packed, given, rest[-1].window(workgroup(1) * n)).run()
+        Band.at(replace(plan, n=n), 1, zero, prepared, packed, given, rest[-1].window(workgroup(1) * n)).run(across)
 
     name, output = kernel_name("scaledmm_multiply_row", plan.matmul), ([m, plan.n], Type(plan.matmul.result.storage))
-    return dispatch(name, [workgroups_across(plan), m], [plan.n], [packed, *inputs.values()], [output], body)[0]
+    across = _few_across(plan)
+    return dispatch(name, [across, m], [plan.n, across], [packed, *inputs.values()], [output], body)[0]
 
 
 def band_height(plan: CpuPlan) -> int:
@@ -62,11 +66,18 @@ def band_height(plan: CpuPlan) -> int:
 
 
 def workgroups_across(plan: CpuPlan) -> Size:
-    """A power of two, even if that leaves some empty, so that the threads get equal shares."""
-    if isinstance(plan.n, Value):
-        return as_value(plan.panels).min(_LEAST_GROUPS)
-    wanted = min(static(plan.panels), max(_LEAST_GROUPS, static(plan.packed_bytes) // _GROUP_BYTES))
+    """A power of two, even if that leaves some empty: IREE's workers take eight at a time, and need equal shares."""
+    most = ceil_div(plan.panels, plan.lone_panels)
+    if isinstance(most, Value):
+        return most.min(_LEAST_GROUPS)
+    wanted = min(most, max(_LEAST_GROUPS, static(plan.packed_bytes) // (_GROUP_BYTES * plan.lone_panels**2)))
     return 1 << (wanted - 1).bit_length()
+
+
+def _few_across(plan: CpuPlan) -> Value:
+    """For a small weight and few rows, each thread gets one or two long runs, since every run starts by waiting."""
+    count, size = threads(), static(plan.packed_bytes)
+    return select(count * (2 * _GROUP_BYTES) < size, count * 2, count).min(ceil_div(plan.panels, plan.lone_panels))
 
 
 def _either(condition: Value | bool, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
@@ -107,30 +118,50 @@ class Band:
         stack = scratch(most * plan.panel, F32), scratch(Staged.size(plan) if most > plan.most_streamed else 1, I32)
         return cls(plan, m, first, rows, prepared, packed, extras, result, *stack)
 
-    def run(self) -> None:
-        """Multiplies the panels that fall to this workgroup."""
-        plan = self.plan
-        first, last = ((workgroup(0) + end) * plan.panels // workgroups_across(plan) for end in (0, 1))
+    def run(self, across: Size | None = None) -> None:
+        """Multiplies the panels that fall to this workgroup, which is one of `across`."""
+        plan, across = self.plan, workgroups_across(self.plan) if across is None else across
+        first, last = ((workgroup(0) + end) * plan.panels // across for end in (0, 1))
         with plan.isa.with_subnormals():
-            loop(first, last, 1, self.multiply)
+            _either(self.m <= 1, lambda: self._lone_row(first, last), lambda: self._rows(first, last))
 
-    def multiply(self, panel: Value) -> None:
-        width = self.plan.panel
-        loop(0, self.rows, 1, lambda row: self.sums.store(row * width, constant(0.0, vector(width, F32))))
-        one, more = (functools.partial(self._each_chunk, panel, way) for way in (self._one_row, self._more_rows))
-        _either(self.m <= 1, one, more)
-        self._finish(panel)
+    def _lone_row(self, first: Value, last: Value) -> None:
+        """Its panels may go in twos, one from each half, and then an odd one out is taken twice."""
+        plan, count = self.plan, self.plan.lone_panels
+        wide, share = replace(self, plan=replace(plan, abreast=count)), ceil_div(last - first, count)
 
-    def _each_chunk(self, panel: Value, way: Callable[[Packed, Value], object]) -> None:
-        def step(chunk: Value) -> None:
-            way(Packed(self.plan, self.packed, panel, chunk), (self.plan.k - chunk * CHUNK).min(CHUNK))
+        for start in [first, first + share][:count]:
+            Packed(plan, self.packed, start, as_value(0)).start()
 
-        loop(0, self.plan.chunks, 1, step)
+        def multiply(leader: Value) -> None:
+            panels = [leader, (leader + share).min(last - 1)][:count]
 
-    def _one_row(self, b: Packed, length: Value) -> None:
-        self._tile(b, b.chunk, length, 1, as_value(0))
+            def add(chunk: Value, total: Value) -> list[Value]:
+                b = Abreast([Packed(plan, self.packed, panel, chunk) for panel in panels])
+                return [total + wide.tile(b, chunk, 1, self.first).multiply(self._length(chunk))[0]]
 
-    def _more_rows(self, b: Packed, length: Value) -> None:
+            (total,) = loop(0, plan.chunks, 1, add, [constant(0.0, vector(wide.plan.panel, F32))])
+            for panel, sums in zip(panels, vectors.split(total, plan.panel), strict=True):
+                self.sums.store(0, sums)
+                self._finish(panel)
+
+        loop(first, first + share, 1, multiply)
+
+    def _rows(self, first: Value, last: Value) -> None:
+        plan = self.plan
+        Packed(plan, self.packed, first, as_value(0)).start()
+
+        def multiply(panel: Value) -> None:
+            loop(0, self.rows, 1, lambda row: self.sums.store(row * plan.panel, constant(0.0, vector(plan.panel, F32))))
+            loop(0, plan.chunks, 1, lambda at: self._chunk(Packed(plan, self.packed, panel, at), self._length(at)))
+            self._finish(panel)
+
+        loop(first, last, 1, multiply)
+
+    def _length(self, chunk: Value) -> Value:
+        return (self.plan.k - chunk * CHUNK).min(CHUNK)
+
+    def _chunk(self, b: Packed, length: Value) -> None:
         """Tall tiles share one decoding of B. The others each decode it in their registers, as memory delivers it."""
         plan, per_row = self.plan, Pace.share_of_a_row(self.rows)
 

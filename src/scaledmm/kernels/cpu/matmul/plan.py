@@ -22,20 +22,20 @@ import numpy as np
 from scaledmm.formats.dtypes import BF16, E4M3, F32, DType
 from scaledmm.formats.layouts import ceil_div, round_up
 from scaledmm.formats.operands import Operand, Scale
-from scaledmm.ir.tensors import Size
+from scaledmm.ir.tensors import Size, static
 from scaledmm.ir.values import select
 from scaledmm.kernels.cpu.isa import Isa
 from scaledmm.kernels.cpu.matmul.decoders import Decoder
-from scaledmm.kernels.cpu.matmul.engines import Bytes, Engine, Integers, Pairs
+from scaledmm.kernels.cpu.matmul.engines import Bytes, Engine, Floats, Integers, Pairs
 from scaledmm.kernels.cpu.matmul.scalings import BlockScaling, scaling_for
 from scaledmm.ops.matmul import Matmul
-from scaledmm.targets.cpu import STACK_BYTES
 
 CHUNK = 256  # values along K: a decoded chunk of a panel stays in L1, and short sums keep the error small
 MIDDLE, SHORT = 4, 2  # rows of the tiles that take what the tall ones leave, or a whole small batch
 _MOST_GAIN = 2.0**111  # by which any low-precision float can be multiplied
 LINE = 64  # bytes of a cache line
 _STREAMS = 4
+_SMALL_BYTES = 5 << 20
 _WIDE = (F32, BF16)  # types with all of float32's range
 _UNROLLED = 96  # panel-wide multiply-adds in a loop's body, at most
 
@@ -61,6 +61,7 @@ class CpuPlan:
     n: Size  # if it is dynamic, each function that is built puts its own value here
     engine: Engine
     decoder: Decoder
+    abreast: int = 1  # panels that a tile takes as one. Only a tile's own plan has more
 
     @property
     def isa(self) -> Isa:
@@ -145,7 +146,7 @@ class CpuPlan:
 
     @property
     def panel(self) -> int:
-        return 2 * self.isa.lanes
+        return 2 * self.isa.lanes * self.abreast
 
     @property
     def panels(self) -> Size:
@@ -159,6 +160,11 @@ class CpuPlan:
         if self.isa.registers == 16:  # most need twelve sums in flight, even if their totals must go to the stack
             return 4 if isinstance(self.engine, Bytes) and self.engine.row.widen else 6
         return 6 if self.scaling else 12
+
+    @property
+    def lone_panels(self) -> int:
+        """How many a lone row takes at once: two, if each sum would wait for the last. Short blocks overlap anyway."""
+        return 1 + (isinstance(self.engine, Floats) or (isinstance(self.engine, Pairs) and self.block > 32))
 
     @property
     def most_streamed(self) -> int:
@@ -238,6 +244,11 @@ class CpuPlan:
     def packed_bytes(self) -> Size:
         return self.column_factors_at(self.panels if self.has_column_factors else 0)
 
+    @property
+    def is_small(self) -> bool:
+        """Whether B is read so soon that each wait of the threads shows."""
+        return isinstance(self.n, int) and static(self.packed_bytes) <= _SMALL_BYTES
+
     # Prepared A.
 
     @property
@@ -266,10 +277,6 @@ class CpuPlan:
     def row_words(self) -> int:
         """Of a lone row."""
         return self.chunks * self.record + 1
-
-    @property
-    def row_fits_the_stack(self) -> bool:
-        return 4 * self.row_words <= STACK_BYTES // 2
 
 
 def prepared_rows(m: Size) -> Size:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from scaledmm.ir import vectors
 from scaledmm.ir.control import loop
 from scaledmm.ir.dispatch import Buffer, stored_as
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import F32, I32, Type
 from scaledmm.ir.values import Value, as_value
+from scaledmm.kernels.cpu.isa import NEAR
 from scaledmm.kernels.cpu.matmul.decoders import quick_e4m3_scales
 from scaledmm.kernels.cpu.matmul.plan import CHUNK, LINE, CpuPlan, block_scale
 
@@ -44,6 +46,18 @@ class Packed:
     chunk: Value
     pace: Pace | None = None  # None for a lone row
 
+    def start(self) -> None:
+        """Asks at once for all that the tiles will take as asked for."""
+        plan, elements, scales = self.plan, self._round_at(0), self.plan.scales_at(self.panel, 0)
+
+        def ask(offset: Value) -> None:
+            for stream in range(plan.streams):
+                self.packed.prefetch(elements + offset + stream * plan.stream_bytes)
+            if plan.scale_bytes:
+                self.packed.prefetch(scales + offset // 2)
+
+        loop(0, plan.isa.ahead, LINE, ask)
+
     def words(self, at: Value, count: int) -> Iterator[Value]:
         self.prefetch(at, count, level=1)
         return self.decoded(at, count)
@@ -62,7 +76,7 @@ class Packed:
             return []
         start = plan.scales_at(self.panel, self.chunk * (CHUNK // plan.block) + at // plan.block)
         for line in range(0, plan.scale_bytes, LINE):
-            self.packed.prefetch(start + (max(plan.isa.ahead // 2, 512) + line))
+            self.packed.prefetch(start + (max(plan.isa.ahead // 2, NEAR) + line))
         stored = self.packed.load_as(start, plan.panel, stored_as(Type(scale.dtype.storage)))
         return [quick_e4m3_scales(stored) if plan.has_quick_scales else plan.scaling.decode(stored, scale.dtype)]
 
@@ -70,7 +84,7 @@ class Packed:
         """Asks for as much as these whole rounds take, further on in each stream."""
         plan = self.plan
         if self.pace is None:
-            start = self._round_at(at) + plan.isa.ahead
+            start = self._round_at(at) + max(NEAR, plan.isa.ahead // plan.lone_panels)
         else:
             ahead = max(plan.isa.ahead, CHUNK // plan.round * plan.share)
             start = self._round_at(0) + self.pace.progress(at) * plan.share // plan.round + ahead
@@ -124,4 +138,17 @@ class Staged:
         return (at // self.plan.block + CHUNK // self.plan.engine.depth) * self.plan.panel
 
 
-Source = Packed | Staged
+@dataclass(frozen=True)
+class Abreast:
+    """The same chunk of several panels, as one wider panel."""
+
+    parts: Sequence[Packed]
+
+    def words(self, at: Value, count: int) -> Iterator[Value]:
+        return map(vectors.concatenate, zip(*(part.words(at, count) for part in self.parts), strict=True))
+
+    def scales(self, at: Value) -> list[Value]:
+        return list(map(vectors.concatenate, zip(*(part.scales(at) for part in self.parts), strict=True)))
+
+
+Source = Packed | Staged | Abreast

@@ -14,7 +14,7 @@ from scaledmm.ir.types import F32, I32, vector
 from scaledmm.ir.values import Value, as_value, constant
 from scaledmm.kernels.cpu.matmul.engines import Bytes, Integers
 from scaledmm.kernels.cpu.matmul.plan import CHUNK, LINE, CpuPlan
-from scaledmm.kernels.cpu.matmul.sources import Packed, Source
+from scaledmm.kernels.cpu.matmul.sources import Abreast, Packed, Source
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Tile:
         return sums
 
     def _prefetch_next_tile(self, at: Value) -> None:
-        if isinstance(self.b, Packed):  # then A is small enough to be in the cache
+        if isinstance(self.b, Packed | Abreast):  # then A is small enough to be in the cache
             return
         words = self.height * self.plan.record
         share = ceil_div(words, CHUNK // self._run)
