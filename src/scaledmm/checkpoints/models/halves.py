@@ -71,7 +71,7 @@ def _table_of_positions(model: Any, context: int) -> Tensor:
 
 def _logits(model: Any, ids: Tensor) -> Tensor:
     """The keys and values that cross-attention makes of this stand-in are never read."""
-    source = BaseModelOutput(torch.zeros(1, 1, model.config.hidden_size, dtype=model.dtype))  # type: ignore[arg-type]
+    source = BaseModelOutput(torch.zeros(1, 1, model.config.hidden_size, dtype=model.dtype))
     logits: Tensor = model(encoder_outputs=source, decoder_input_ids=ids.unsqueeze(0), use_cache=False).logits
     return logits.squeeze(0).float()
 

@@ -53,7 +53,7 @@ def fill(model: Any, folder: Path, quantisation: Quantisation) -> list[str]:
                     f"{folder} finds one scale for all the activations of a call, so a text's result would depend on "
                     "its batch; use the checkpoint that it was made from, with quantize"
                 )
-            layer = stored_linears.stored(tensors, stored, *linear.weight.shape, scheme)
+            layer = stored_linears.stored(tensors, stored, linear.out_features, linear.in_features, scheme)
             model.set_submodule(name, StoredLinear(layer, linear.bias))
             replaced[stored] = f"{name}.weight"
     types = {name: tensor.dtype for path in weight_files(folder) for name, tensor in as_lazy(path).items()}

@@ -38,7 +38,7 @@ def loaded(folder: Path, class_name: str, choices: Choices) -> Any:
     if choices.activations and not stored:
         raise InputError(f"activations applies only to stored 4-bit weights, and {folder} has none; use quantize")
     stored = stored.with_int8_activations() if stored and choices.activations else stored
-    fill = stored and functools.partial(stored_whole.fill, folder=folder, quantisation=stored)
+    fill = functools.partial(stored_whole.fill, folder=folder, quantisation=stored) if stored else None
     model = pretrained.loaded(folder, class_name, getattr(torch, choices.dtype or "float32"), None, fill)
     model.config.use_cache = False
     relative_positions.tabulate(model)

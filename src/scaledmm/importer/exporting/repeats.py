@@ -108,7 +108,7 @@ def _tracer() -> Any:
     return mode.tracer if all(each.is_infra_mode() for each in _get_current_dispatch_mode_stack()) else None
 
 
-def _likeness(value: Any, tracer: Any, tensors: dict[Node, Tensor]) -> Hashable:
+def _likeness(value: Any, tracer: Any, tensors: dict[Node, Tensor]) -> tuple[Any, ...]:
     """Equal for arguments that a function cannot tell apart. It adds each tensor to `tensors`, under its node."""
     if type(value) in _PLAIN:
         return type(value), repr(value)  # which tells 0.0 from -0.0
@@ -156,7 +156,7 @@ def _recorded(tracer: Any, made: list[Node], tensors: Mapping[Node, Tensor], res
         return None
     with torch._C.DisableTorchFunction():
         is_new = isinstance(result, Tensor) and result.layout == torch.strided and _size(result.storage_offset()) == 0
-        is_new = is_new and not any(torch._C._is_alias_of(result, each) for each in tensors.values())
+        is_new = is_new and not any(torch._C._is_alias_of(result, each) for each in tensors.values())  # type: ignore[attr-defined]
     return _Call(list(tensors), nodes, [slot.proxy.node for slot in slots], is_new, results[0].requires_grad)
 
 
@@ -172,7 +172,7 @@ def _like(first: _Call) -> Tensor:
     value = first.results[0].meta["val"]
     made = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
     # A leaf that requires a gradient could not be changed in place.
-    return torch._C._functions.DelayedError("", 1)(made.requires_grad_()) if first.requires_grad else made  # type: ignore[operator]
+    return torch._C._functions.DelayedError("", 1)(made.requires_grad_()) if first.requires_grad else made
 
 
 def _copy(first: _Call, tracer: Any, inputs: Sequence[Node], results: Sequence[Tensor]) -> None:

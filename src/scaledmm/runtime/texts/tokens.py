@@ -39,7 +39,7 @@ class Reader:
         return [x if isinstance(x, Tokens) else Tokens((e := next(encoded)).ids, e.type_ids, unpooled) for x in items]
 
     def _checked(self, index: int, item: Any, prompt: str) -> Any:
-        parts = [item] if isinstance(item, str) else list(item) if _is_list(item) else []
+        parts: list[Any] = [item] if isinstance(item, str) else list(item) if _is_list(item) else []
         if len(parts) in (1, 2) and all(isinstance(part, str) for part in parts):
             parts[0] = prompt + parts[0]
             if any(part.encode(errors="replace").decode() != part for part in parts):

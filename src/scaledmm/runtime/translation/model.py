@@ -48,7 +48,7 @@ class EncoderDecoder(LanguageModel):
         texts = _decoder_ids(decoder_input_ids, len(sources))
         return batches.like(given, np.stack(list(map(self._decoder.logits_from, sources, texts))))
 
-    def generate(  # type: ignore[override]
+    def generate(
         self, input_ids: Any = None, max_new_tokens: int | None = None, *, input_features: Any = None, **options: Any
     ) -> Any:
         """As a causal model's, but each row begins with the decoder's first tokens, and not with the source.
@@ -57,7 +57,7 @@ class EncoderDecoder(LanguageModel):
         """
         return super().generate(_either(input_ids, input_features), max_new_tokens, **options)
 
-    def stream(  # type: ignore[override]
+    def stream(
         self, input_ids: Any = None, max_new_tokens: int | None = None, *, input_features: Any = None, **options: Any
     ) -> Stream[int]:
         """The new tokens of the answer to one source, as they come."""

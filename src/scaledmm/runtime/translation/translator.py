@@ -36,7 +36,7 @@ class _Detecting(Continuation):
         if not self.languages:
             super()._take(results, only_the_best)
             return
-        self._buffer[1], self.languages = self.languages[results[0, self.languages].argmax()], ()
+        self._buffer[1], self.languages = self.languages[int(results[0, self.languages].argmax())], ()
         self.text, (self.first_wanted, self.wants_only_the_best) = self._buffer[: self.prompt_length], self._later
 
 

@@ -19,6 +19,7 @@ _FIELDS = [("global_address", "u8", 1), ("global_stride", "u8", 4)]
 _FIELDS += [(name, "u4", 5) for name in ("global_dim", "box_dim", "element_stride")]
 _FIELDS += [(name, "u4", 1) for name in ("rank", "elemtype", "interleave_layout", "swizzle_mode", "fill_mode")]
 _DESCRIPTOR = np.dtype([(name, type, (count,)) for name, type, count in _FIELDS])
+_PLACES = dict(_DESCRIPTOR.fields or {})
 # By the values in the table "Tensormap new_val validity".
 _ELEMENT_BYTES = {0: 1, 1: 2, 2: 4, 3: 4, 4: 8, 5: 8, 6: 2, 7: 4, 9: 8, 10: 2}
 _SWIZZLE_BYTES = {0: _CHUNK, 1: 32, 2: 64, 3: 128}
@@ -35,10 +36,10 @@ def _first_lanes(threads: Threads) -> Array:
     return threads.active & (threads.lane == 0)
 
 
-@rule(rf"tensormap\.replace\.tile\.{one_of('field', _DESCRIPTOR.fields)}\.{SHARED}\.b1024\.(?P<type>b32|b64)")
+@rule(rf"tensormap\.replace\.tile\.{one_of('field', _PLACES)}\.{SHARED}\.b1024\.(?P<type>b32|b64)")
 def _replace(threads: Threads, address: Address, *operands: str, field: str, type: str) -> None:
     *axis, value = operands
-    (values, offset), start = _DESCRIPTOR.fields[field][:2], threads.address(address, "shared")
+    (values, offset), start = _PLACES[field][:2], threads.address(address, "shared")
     if (start[threads.active] % _SIZE).any():
         raise KernelFaultError(f"a descriptor is not aligned to {_SIZE} bytes")
     at = start + offset + (int(axis[0], 0) if axis else 0) * values.base.itemsize

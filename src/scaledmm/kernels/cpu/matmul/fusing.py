@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from scaledmm.formats.dtypes import F32, HIGH_PRECISION
 from scaledmm.ir import dialect, tensors
@@ -117,7 +118,8 @@ def _by_rows(plan: CpuPlan, m: Size) -> Order:
         first = workgroup() * _rows_at_once(m)
         prepare(m, first, (first + _rows_at_once(m)).min(prepared_rows(m)), lambda row: row.min(m - 1))
 
-    grid = [(prepared_rows(m) + (step := _rows_at_once(m)) - 1) // step]
+    step: Any = _rows_at_once(m)  # a number if `m` is one
+    grid = [(prepared_rows(m) + step - 1) // step]
     return Order(None, [m], grid, plan.row_factor_at(prepared_rows(m), m), run)
 
 

@@ -62,9 +62,18 @@ class _Form:
 def prepared(plan: GpuPlan, gpu: Gpu, site: Site, arguments: Mapping[Role, Value]) -> DeviceOperand:
     """Linears that read the same A in the same form share it."""
     a = replace(plan.matmul.a, global_scale=False, constant=False)
-    folded, sizes = plan.scaling(a) is ScalePlacement.ELEMENTS, (plan.matmul.k, plan.padded_k)
-    coding = plan.decoded, folded, plan.interleaved, plan.shift, plan.block, plan.recodes(a), plan.scale_layout
-    form = _Form(a, *sizes, *coding)
+    form = _Form(
+        a,
+        plan.matmul.k,
+        plan.padded_k,
+        decoded=plan.decoded,
+        folded=plan.scaling(a) is ScalePlacement.ELEMENTS,
+        interleaved=plan.interleaved,
+        shift=plan.shift,
+        block=plan.block,
+        recoded=plan.recodes(a),
+        scale_layout=plan.scale_layout,
+    )
     given = [arguments[role] for role in (Role.A, Role.A_SCALE, Role.A_CALIBRATION) if role in arguments]
     if (key := (form, *(identity(site, value) for value in given))) not in site.built:
         if a.quantiser:

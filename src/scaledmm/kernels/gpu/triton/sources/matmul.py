@@ -98,7 +98,7 @@ def _corner(tile, x_rows, y_rows, TILE_X: tl.constexpr, TILE_Y: tl.constexpr):
 def _side(operand, first, COUNT: tl.constexpr):
     """Rows past the end read the last row, which keeps masks out of the loop."""
     at = first + tl.arange(0, COUNT)
-    return _Side(*operand, first, at, tl.minimum(at, operand.rows - 1).to(tl.int64))
+    return _Side(*operand, first, at, tl.minimum(at, operand.rows - 1).to(tl.int64))  # type: ignore[call-arg]
 
 
 @triton.jit
