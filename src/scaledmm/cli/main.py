@@ -22,13 +22,13 @@ _COMMANDS = (
     "inspect",
     "bench",
     "quantize",
-    "generate",
-    "chat",
-    "embed",
-    "classify",
-    "serve",
+    "text.generate",
+    "text.chat",
+    "text.embed",
+    "text.classify",
+    "text.serve",
     "targets",
-    "check-gpu",
+    "check_gpu",
 )
 _EXIT_STATUSES = """\
 exit status:
@@ -84,11 +84,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="store_true", help="print the versions of scaledmm and its toolchain")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
-    for name in _COMMANDS:
-        module = importlib.import_module(f"scaledmm.cli.{name.replace('-', '_')}")
+    for path in _COMMANDS:
+        module = importlib.import_module(f"scaledmm.cli.{path}")
         description = inspect.getdoc(module) or ""
         command = commands.add_parser(
-            name,
+            path.rpartition(".")[2].replace("_", "-"),
             help=description.partition("\n")[0],
             description=description,
             formatter_class=argparse.RawDescriptionHelpFormatter,

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from scaledmm.runtime.llm.continuation import Continuation
 from scaledmm.runtime.llm.decoder import Decoder
-from scaledmm.runtime.llm.detokenizer import Detokenizer
+from scaledmm.runtime.llm.text.detokenizer import Detokenizer
 from scaledmm.serving import markers
 from scaledmm.serving.metrics import Metrics
 

@@ -11,7 +11,7 @@ from support.checkpoints import edited, files_of, save_tokenizer
 
 import scaledmm
 from scaledmm.checkpoints.models.assembly import assemble
-from scaledmm.runtime.llm.text import Tokenizer
+from scaledmm.runtime.llm.text.tokenizer import Tokenizer
 
 CASES = int(os.environ.get("SCALEDMM_FUZZ_CASES", "60"))
 VALUES = [None, True, False, 0, -1, 1, 3, 2**40, 10**30, 0.5, float("nan"), float("inf"), "", "x", "re:(", "*[", "\0"]

@@ -28,8 +28,8 @@ import scaledmm
 from scaledmm import InputError, UnsupportedProgramError
 from scaledmm.checkpoints import Choices, catalogue
 from scaledmm.checkpoints.files.fingerprints import fingerprint
-from scaledmm.cli import lines
 from scaledmm.cli.main import main
+from scaledmm.cli.text import lines
 from scaledmm.runtime.texts import batches
 
 CLASSIFIER = "AutoModelForSequenceClassification"

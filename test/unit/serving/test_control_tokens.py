@@ -6,7 +6,7 @@ import transformers
 from support.language_models import by_byte, files_for
 
 import scaledmm
-from scaledmm.runtime.llm.text import Tokenizer
+from scaledmm.runtime.llm.text.tokenizer import Tokenizer
 from scaledmm.serving.chat.control_tokens import ControlTokens
 
 JOINING = "{% for m in messages %}{{ '<|' + m.role + '|>' }} {{ m.name }}{{ m.content }}{% endfor %}<|end|>"

@@ -15,7 +15,7 @@ from scaledmm.runtime.llm.requests import Request
 from scaledmm.runtime.llm.sampling import Logprobs
 
 if TYPE_CHECKING:
-    from scaledmm.runtime.llm.grammars import Constraint
+    from scaledmm.runtime.llm.text.grammars import Constraint
 
 Decode = Callable[[list[int]], str]
 _SPARE_TOKENS = 4  # before a stop string, so that the decoder sees whole characters and spaces

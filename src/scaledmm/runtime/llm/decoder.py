@@ -20,9 +20,9 @@ from scaledmm.runtime.llm.generation import Generation
 from scaledmm.runtime.llm.scheduler import Scheduler
 
 if TYPE_CHECKING:
-    from scaledmm.runtime.llm.detokenizer import Detokenizer
-    from scaledmm.runtime.llm.grammars import Constraint, Vocabulary
-    from scaledmm.runtime.llm.text import Tokenizer
+    from scaledmm.runtime.llm.text.detokenizer import Detokenizer
+    from scaledmm.runtime.llm.text.grammars import Constraint, Vocabulary
+    from scaledmm.runtime.llm.text.tokenizer import Tokenizer
 
 _INPUTS = ("input_ids", "positions", "sequences", "wanted", "lengths")  # in order, since TOSA does not name them
 _CPU_PROMPT_TOKENS = 64  # these take as long as a few decoded tokens, and still fill the matmuls' tiles
@@ -39,13 +39,13 @@ class Decoder(Scheduler):
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         with needing("text", "tokenizers and jinja2"):
-            from scaledmm.runtime.llm.text import Tokenizer
+            from scaledmm.runtime.llm.text.tokenizer import Tokenizer
         return Tokenizer(self.executable.folder.contents)
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
         with needing("json_schema", "it"):
-            from scaledmm.runtime.llm.grammars import Vocabulary
+            from scaledmm.runtime.llm.text.grammars import Vocabulary
         stop_tokens = [*self.tokenizer.stop_tokens, *self.settings.stop_tokens]
         return Vocabulary(self.tokenizer.core, self.settings.vocabulary, stop_tokens)
 

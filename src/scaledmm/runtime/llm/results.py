@@ -11,7 +11,7 @@ from scaledmm.runtime.llm.requests import FinishReason
 from scaledmm.runtime.llm.scheduler import Scheduler
 
 if TYPE_CHECKING:
-    from scaledmm.runtime.llm.detokenizer import Detokenizer
+    from scaledmm.runtime.llm.text.detokenizer import Detokenizer
 
 _Item = TypeVar("_Item")
 _MOST_UNREAD = 16  # tokens. It bounds what a stream that was left costs the calls after it

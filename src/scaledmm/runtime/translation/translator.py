@@ -19,8 +19,8 @@ from scaledmm.runtime.llm.scheduler import Inputs
 from scaledmm.runtime.translation.speech import UNKNOWN
 
 if TYPE_CHECKING:
-    from scaledmm.runtime.llm.detokenizer import Detokenizer
-    from scaledmm.runtime.llm.grammars import Constraint
+    from scaledmm.runtime.llm.text.detokenizer import Detokenizer
+    from scaledmm.runtime.llm.text.grammars import Constraint
 
 
 class _Detecting(Continuation):

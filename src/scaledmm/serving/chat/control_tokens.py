@@ -17,7 +17,7 @@ from typing import Any
 import tokenizers
 
 from scaledmm.errors import InputError
-from scaledmm.runtime.llm.text import Tokenizer
+from scaledmm.runtime.llm.text.tokenizer import Tokenizer
 
 _PRIVATE_USE = range(0xF0000, 0xFFFFE)
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from scaledmm.runtime.llm import templates
 from scaledmm.runtime.llm.decoder import Decoder
+from scaledmm.runtime.llm.text import templates
 from scaledmm.serving import protocol, tokens
 from scaledmm.serving.chat import parsers
 from scaledmm.serving.chat.control_tokens import ControlTokens

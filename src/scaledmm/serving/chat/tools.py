@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from scaledmm.runtime.llm import grammars, templates
 from scaledmm.runtime.llm.decoder import Decoder
+from scaledmm.runtime.llm.text import grammars, templates
 from scaledmm.serving import limits, protocol
 from scaledmm.serving.chat import tool_calls
 from scaledmm.serving.chat.tool_calls import Call

@@ -10,8 +10,8 @@ from support.checkpoints import edit_json, files_of, save_tokenizer
 
 import scaledmm
 from scaledmm.checkpoints.files.tokenizer import text_files
-from scaledmm.runtime.llm.detokenizer import Detokenizer
-from scaledmm.runtime.llm.text import Tokenizer
+from scaledmm.runtime.llm.text.detokenizer import Detokenizer
+from scaledmm.runtime.llm.text.tokenizer import Tokenizer
 
 TEMPLATE = """{{ bos_token }}{{ sep_token }}{{ image_token }}
 {% if documents is not none %}{{ documents | tojson(indent=1) }}{% endif %}

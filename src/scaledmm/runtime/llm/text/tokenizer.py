@@ -11,8 +11,8 @@ from scaledmm.core import documents
 from scaledmm.core.fields import Fields
 from scaledmm.errors import InputError
 from scaledmm.runtime.artifact.safetensors import Contents
-from scaledmm.runtime.llm import templates
-from scaledmm.runtime.llm.detokenizer import Detokenizer
+from scaledmm.runtime.llm.text import templates
+from scaledmm.runtime.llm.text.detokenizer import Detokenizer
 
 
 class Tokenizer:

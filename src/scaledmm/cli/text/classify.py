@@ -12,7 +12,7 @@ from __future__ import annotations
 import argparse
 import json
 
-from scaledmm.cli import lines
+from scaledmm.cli.text import lines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from scaledmm.cli import prompting
+from scaledmm.cli.text import prompting
 from scaledmm.errors import InputError
 
 

@@ -13,7 +13,7 @@ import argparse
 import sys
 from collections.abc import Iterator
 
-from scaledmm.cli import prompting
+from scaledmm.cli.text import prompting
 from scaledmm.errors import InputError
 
 _CLEAR = "/clear"

@@ -12,7 +12,7 @@ import argparse
 import json
 from pathlib import Path
 
-from scaledmm.cli import lines
+from scaledmm.cli.text import lines
 from scaledmm.errors import InputError
 from scaledmm.formats.dtypes import F32
 

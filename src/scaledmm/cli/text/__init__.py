@@ -1,0 +1,1 @@
+"""The commands that give text to a checkpoint."""
