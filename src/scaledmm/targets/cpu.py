@@ -33,7 +33,7 @@ _X86 = {
     "cascadelake": f"{_V4} adx prfchw avx512vnni",
     "cooperlake": f"{_V4} adx prfchw avx512vnni avx512bf16",
     "icelake-server": _ICELAKE,
-    "sapphirerapids": f"{_ICELAKE} avx512bf16 avx512fp16 avxvnni",
+    "sapphirerapids": f"{_ICELAKE} avx512bf16",
     "znver4": _ZEN4,
     "znver5": f"{_ZEN4} avxvnni avx512vp2intersect",
 }
@@ -66,16 +66,21 @@ def _target(arch: str, features: str, triple: str, *flags: str) -> Target:
     return Target("cpu", arch, (*common, *flags), frozenset(features.split()))
 
 
-def _arm_flags(features: str) -> tuple[str, str]:
+def _extended(cpu: str, features: str) -> tuple[str, str]:
     enabled = ",".join(f"+{feature}" for feature in features.split())
-    return "--iree-llvmcpu-target-cpu=generic", f"--iree-llvmcpu-target-cpu-features={enabled}"
+    return f"--iree-llvmcpu-target-cpu={cpu}", f"--iree-llvmcpu-target-cpu-features={enabled}"
+
+
+def _x86_flags(arch: str, features: str) -> tuple[str, ...]:
+    """LLVM's Sapphire Rapids needs AVX-512 FP16 and AVX-VNNI too, which older kernels and virtual machines hide."""
+    return _extended("icelake-server", features) if arch == "sapphirerapids" else (f"--iree-llvmcpu-target-cpu={arch}",)
 
 
 TARGETS = {
     target.name: target
     for target in (
-        *(_target(arch, features, "x86_64", f"--iree-llvmcpu-target-cpu={arch}") for arch, features in _X86.items()),
-        *(_target(arch, features, "aarch64", *_arm_flags(features)) for arch, features in _ARM.items()),
+        *(_target(arch, features, "x86_64", *_x86_flags(arch, features)) for arch, features in _X86.items()),
+        *(_target(arch, features, "aarch64", *_extended("generic", features)) for arch, features in _ARM.items()),
     )
 }
 

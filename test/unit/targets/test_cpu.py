@@ -41,6 +41,30 @@ def test_a_host_gets_the_best_target_that_it_can_run(monkeypatch, name, best):
     assert isa.best_for(targets.resolve("cpu")).name == best
 
 
+SKYLAKE = "cmov sse sse2 pni ssse3 sse4_1 sse4_2 popcnt lahf_lm avx avx2 bmi1 bmi2 f16c fma abm movbe adx 3dnowprefetch"
+CASCADE_LAKE = f"{SKYLAKE} avx512f avx512dq avx512cd avx512bw avx512vl avx512_vnni"
+ICE_LAKE = f"{CASCADE_LAKE} avx512ifma avx512vbmi avx512_vbmi2 avx512_bitalg avx512_vpopcntdq gfni vaes"
+INTEL = {
+    "Skylake": (SKYLAKE, "avx2"),
+    "Alder Lake": (f"{SKYLAKE} gfni vaes avx_vnni", "avx-vnni"),
+    "Cooper Lake": (f"{CASCADE_LAKE} avx512_bf16", "avx512-bf16-no-vbmi"),
+    "Tiger Lake": (f"{ICE_LAKE} avx512_vp2intersect", "avx512-vnni"),
+    "Sapphire Rapids": (f"{ICE_LAKE} avx512_bf16 avx512_fp16 avx_vnni amx_tile amx_bf16", "avx512-bf16"),
+    "Sapphire Rapids with hidden features": (f"{ICE_LAKE} avx512_bf16", "avx512-bf16"),
+}
+
+
+@pytest.mark.parametrize("name", INTEL)
+def test_an_intel_host_gets_its_best_kernel_and_nothing_of_amd_s(monkeypatch, name):
+    flags, best = INTEL[name]
+    monkeypatch.setattr(cpu.Path, "read_text", lambda path: f"flags\t\t: {flags}\n")
+    monkeypatch.setattr(cpu, "host_features", cpu.host_features.__wrapped__)
+    target = targets.resolve("cpu")
+    assert isa.best_for(target).name == best
+    assert not isa.best_for(target).fast_subnormals
+    assert not any("znver" in flag or "sse4a" in flag for flag in target.iree_flags)
+
+
 def test_features_are_read_under_the_names_that_linux_gives_them(monkeypatch):
     listing = "model\t: 1\nflags\t\t: fpu pni sse4_1 abm bmi1 avx512_vnni avx_vnni hypervisor\nbugs\t: avx2\n"
     monkeypatch.setattr(cpu.Path, "read_text", lambda path: listing)

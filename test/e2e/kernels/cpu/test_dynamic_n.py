@@ -1,11 +1,9 @@
 """A B whose rows are counted only by a call. It is packed, or quantised and packed, on each call."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 import torch.nn.functional as F
-from support.calls import assert_within_bound, draw
+from support.calls import RECIPES, Matmuls, assert_within_bound, draw
 from support.cpu_kernels import compile_for, kernels_of
 from support.memory import exit_status, sanitised
 from torch.export import Dim
@@ -13,42 +11,41 @@ from torch.export import Dim
 import scaledmm
 from scaledmm.importer.custom_ops.quantisers import quantise
 
-SIZES = ((5, 70), (1, 1), (13, 32), (2, 1100))  # M and N: ragged panels, whole ones, and more than one a workgroup
+# M and N: ragged panels, whole ones, more than one a workgroup, and none.
+SIZES = ((5, 71), (1, 1), (13, 32), (1, 129), (2, 1100), (3, 0), (0, 7))
 K = 294
+CASES = {
+    "two": [("nvfp4", 1), ("rowwise", 0)],
+    "every recipe": [(name, recipe.swizzles[0]) for name, recipe in RECIPES.items()],
+    "other layouts": [("mxfp4", 0), ("mxfp4", 2), ("mxfp8", 3), ("nvfp4", 0)],
+}
 
 
-def drawn(m, n):
-    options = {"values": "special", "bias": torch.bfloat16, "swizzle": 0}
-    return [draw("nvfp4", m, n, K, **options), draw("rowwise", m, n, K, result=torch.float32, **options)]
+def drawn(case, m, n):
+    options = {"values": "special", "bias": torch.bfloat16, "result": torch.float32}
+    return [draw(recipe, m, n, K, swizzle=swizzle, **options) for recipe, swizzle in CASES[case]]
 
 
-def inputs_of(calls):
-    return ([(call.a, call.b, call.scale_a[0], call.scale_b[0], call.bias) for call in calls],)
+def with_dynamic_m_and_n(case):
+    """Only the axes that follow from M or N differ between two examples."""
+    module = Matmuls(drawn(case, 261, 390), constant="")
+    pairs = zip(module.inputs(), module.inputs(drawn(case, 5, 7)), strict=True)
+    shapes = tuple({axis: Dim.DYNAMIC for axis in range(x.dim()) if x.shape[axis] != y.shape[axis]} for x, y in pairs)
+    return module, torch.export.export(module, module.inputs(), dynamic_shapes=(shapes,))
 
 
-class Products(torch.nn.Module):
-    def __init__(self, calls):
-        super().__init__()
-        self.calls = calls
-
-    def forward(self, operands):
-        pairs = zip(self.calls, operands, strict=True)
-        return [replace(call, a=a, b=b, scale_a=[x], scale_b=[y], bias=c).run() for call, (a, b, x, y, c) in pairs]
-
-
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("name", ["avx2", "avx512-bf16"])
-@pytest.mark.always("avx2")
-def test_any_n_is_within_the_bound_and_its_buffers(name):
-    examples, rows = drawn(*SIZES[0]), {0: Dim.DYNAMIC}
-    shapes = [(rows,) * 5, (rows, rows, rows, {1: Dim.DYNAMIC}, rows)]
-    program = torch.export.export(Products(examples), inputs_of(examples), dynamic_shapes=(shapes,))
+@pytest.mark.always("avx2-two")
+def test_any_n_is_within_the_bound_and_its_buffers(name, case):
+    module, program = with_dynamic_m_and_n(case)
     with sanitised():
         model = compile_for(name, program)
-    cases = [drawn(m, n) for m, n in SIZES]
-    assert exit_status(model, list(map(inputs_of, cases))) == 0
-    for calls in cases:
-        for got, call in zip(model(*inputs_of(calls)), calls, strict=True):
-            assert_within_bound(got, call)
+    batches = [drawn(case, m, n) for m, n in SIZES]
+    assert exit_status(model, list(map(module.inputs, batches))) == 0
+    for calls in batches:
+        for got, call in zip(model(*module.inputs(calls)), calls, strict=True):
+            assert_within_bound(got, call, edge_values=not got.numel())
 
 
 class Scores(torch.nn.Module):

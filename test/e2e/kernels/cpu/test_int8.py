@@ -18,6 +18,7 @@ from scaledmm.driver import pipeline
 from scaledmm.importer.custom_ops.checkpoints import linear
 from scaledmm.kernels.cpu import isa
 from scaledmm.reference.product import Factor, Product
+from scaledmm.targets import cpu
 
 RULE = "scaledmm.int8_block"
 ROWS, N, K = 27, 45, 350  # K ends in part of a block, in the second chunk
@@ -103,12 +104,15 @@ def test_each_way_of_summing_is_within_the_bound(name):
     layers.check(model, (1, 2, ROWS) if dynamic else [ROWS])
 
 
-def test_the_256_bit_vnni_kernel_runs_in_avx_512_s_encoding():
-    """Where the host lacks AVX-VNNI, LLVM gives the same intrinsic the longer encoding."""
-    instruction_set("avx512-vnni")
-    layers = Linears(("nvfp4", "mxfp4"))
+def test_the_256_bit_vnni_kernel_is_within_the_bound():
+    """Where the host lacks AVX-VNNI, LLVM gives the same intrinsic AVX-512's encoding."""
+    target = "cpu:alderlake"
+    if "avxvnni" not in cpu.host_features():
+        instruction_set("avx512-vnni")
+        target = "cpu"
+    layers = Linears(("nvfp4", "int8a8"))
     with mock.patch.object(isa, "best_for", lambda target: ISAS["avx-vnni"]):
-        model = scaledmm.compile(layers.export(), threads=1)
+        model = scaledmm.compile(layers.export(), target=target, threads=1)
     assert kernels_of(model) == [f"avx-vnni {FUSED}"] * 2
     layers.check(model)
 
@@ -119,7 +123,7 @@ def test_a_laptop_gets_vnni_in_its_own_encoding(tmp_path):
     pipeline.build(pipeline.read(program, options), options, tmp_path / "model")
     assembly = "".join(path.read_text() for path in options.dump_dir.glob("*.s"))
     assert len(re.findall(r"\{vex\}\s+vpdpbusd", assembly)) == assembly.count("vpdpbusd") >= 16
-    assert "%zmm" not in assembly
+    assert not re.search(r"%zmm|%[xy]mm(1[6-9]|[23]\d)|%k\d|\{evex\}|\{1to", assembly)
 
 
 def test_eager_and_the_portable_kernel_are_within_the_bound():

@@ -21,6 +21,8 @@ RECIPES_BY_ISA = {
     "avx2": (*SOME, "mxfp8"),
     "avx2-zen": ("mxfp8", "rowwise", "1x128_1x128"),
     "sse2": ("mxfp4", "rowwise"),
+    "avx-vnni": ("mxfp4", "nvfp4_two_level", "mxfp8"),
+    "avx512-bf16-no-vbmi": ("nvfp4", "rowwise"),
 }
 
 
