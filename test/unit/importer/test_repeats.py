@@ -78,3 +78,13 @@ def test_the_graph_is_exports_own(name, monkeypatch):
     assert max(copied) > (5 if name == "torchao" else 0)
     assert is_same_graph(theirs, ours, dict.fromkeys(map(str, theirs.range_constraints), 6))
     assert (ours._guards_code, origins(ours)) == (theirs._guards_code, origins(theirs))
+
+
+def test_a_gradient_flows_through_a_repeated_call():
+    def slope(_, x):
+        y = x.detach().requires_grad_()
+        return torch.autograd.grad(y.sin() + (y * 2).sin(), y, x)[0]
+
+    x = torch.linspace(-1, 1, 8)
+    program = export.export(Layer(slope, 0), (x,), None, None)
+    torch.testing.assert_close(program.module()(x), x * (x.cos() + 2 * (2 * x).cos()))

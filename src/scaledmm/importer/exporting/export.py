@@ -34,19 +34,19 @@ def export(
     module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
 ) -> ExportedProgram:
     inputs = tuple(args), dict(kwargs or {})
-    with _tracing(), Repeats(), out_overloads.rewritten():
+    with _tracing(), Repeats() as repeats, out_overloads.rewritten():
         if isinstance(dynamic_shapes, torch.export.ShapesCollection):
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *inputs)
         # Export takes one tensor given twice for a single input, and fails on an input that is a view of another.
         inputs = tree_map_only(torch.Tensor, torch.Tensor.detach, inputs)
         try:
-            return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes)
+            return repeats.around(lambda: torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes))
         except (RuntimeError, TypeError) as error:
             if _UNTRACKED_SUBCLASS not in str(error):
                 raise
         # torchao's training linears make such tensors. Below the dispatcher, the trace has only the ops inside them.
         with torch.no_grad():
-            return _export(module, *inputs, dynamic_shapes, strict=False, pre_dispatch=False)
+            return repeats.around(lambda: _export(module, *inputs, dynamic_shapes, strict=False, pre_dispatch=False))
 
 
 def trace(original: ExportedProgram, functional: bool = False) -> Trace:

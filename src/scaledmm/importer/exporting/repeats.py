@@ -7,17 +7,19 @@ The guards that the first call left hold for the later ones.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import sys
 import types
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
+from torch.export import ExportedProgram
 from torch.fx import Node, Proxy
 from torch.fx.experimental import proxy_tensor as proxies
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -31,11 +33,16 @@ from scaledmm.importer.graphs.origins import is_library
 _OPS = torch._ops.OpOverload, torch._ops.OpOverloadPacket
 _NATIVE = types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType
 _PLAIN = type(None), type(...), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format
+_AUTOGRAD = torch.autograd.grad, torch.autograd.backward, Tensor.backward
 _is_library = functools.cache(is_library)
 
 
 class _UnrepeatableError(Exception):
     pass
+
+
+class _Differentiates(BaseException):
+    """No `Exception`, which the module could catch."""
 
 
 @dataclass(frozen=True)
@@ -49,15 +56,27 @@ class _Call:
 
 
 class Repeats(TorchFunctionMode):
-    """Enter it around an export, before any other mode."""
+    """Enter it before any other mode, and then give the export to `around`."""
 
     def __init__(self) -> None:
         super().__init__()
         self._calls: dict[Hashable, _Call | None] = {}
+        self._copies = True
+
+    def around(self, export: Callable[[], ExportedProgram]) -> ExportedProgram:
+        """No gradient flows through a copied call. So a module that asks for one is traced again, without copies."""
+        with contextlib.suppress(_Differentiates):
+            return export()
+        self._copies = False
+        return export()
 
     def __torch_function__(self, func: Any, _: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling() or not _is_pytorchs(func) or (tracer := _tracer()) is None:
+        if torch.compiler.is_dynamo_compiling() or not self._copies:
+            return func(*args, **kwargs)
+        if func in _AUTOGRAD:
+            raise _Differentiates
+        if not _is_pytorchs(func) or (tracer := _tracer()) is None:
             return func(*args, **kwargs)
         # Export would format the whole stack for each node, where messages need one line, and only inside the module.
         last, tracer.record_stack_traces = tracer.graph._root.prev, False
