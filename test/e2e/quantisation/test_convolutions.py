@@ -13,7 +13,7 @@ from scaledmm import targets
 from scaledmm.cli.main import main
 from scaledmm.core.options import Options
 from scaledmm.driver import pipeline
-from scaledmm.errors import InputError
+from scaledmm.errors import InputError, UnsupportedProgramError
 
 LAYERS = {
     "3 x 3": lambda: (nn.Conv2d(64, 40, 3, padding=1), (2, 64, 13, 11)),
@@ -139,6 +139,15 @@ def test_channels_stay_last_between_convolutions():
     program = torch.export.export(scaledmm.quantize(Residual().eval(), "mxint8a8"), (torch.randn(2, 3, 9, 9),))
     text = pipeline.read(program, Options(targets.resolve("cpu"), "tuned")).text()
     assert text.count("aten.permute") == 3 and "rsqrt" not in text  # in, for the shortcut, and out
+
+
+def test_a_read_by_strides_does_not_see_that_channels_stay_last():
+    class Strided(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).permute(0, 2, 3, 1).as_strided((4,), (1,))
+
+    with pytest.raises(UnsupportedProgramError, match="as_strided reads memory by a layout"):
+        scaledmm.compile(scaledmm.quantize(Strided(nn.Conv2d(16, 4, 1)), "fp8"), (torch.ones(1, 16, 2, 3),))
 
 
 @pytest.mark.exhaustive

@@ -48,6 +48,8 @@ def keep_channels_last(trace: Trace) -> None:
     graph, kept = trace.graph, set(trace.state.values())  # the new values of buffers, which nothing returns yet
     if not graph.find_nodes(op="call_function", target=PATCHES):
         return
+    if any("as_strided" in str(node.target) for node in graph.nodes if node.op == "call_function"):
+        return  # its result depends on how its operand lies in memory
     for node in list(graph.nodes):
         if _moves(node, _last) and _moves(source := node.all_input_nodes[0], _first):
             node.replace_all_uses_with(source.all_input_nodes[0])
