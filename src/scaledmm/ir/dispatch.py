@@ -109,14 +109,16 @@ def dispatch(
     threads: tuple[int, int] | None = None,
     notes: Mapping[str, object] = {},
 ) -> list[Value]:
-    """Runs `body(*sizes, *input buffers, *output buffers)` in each workgroup of a grid of up to three axes.
+    """Runs `body(*sizes, *input buffers, *output buffers)` in each workgroup of a grid.
 
+    A GPU's grid has up to three axes, and a CPU's two: IREE's CPU runtime keeps only 16 bits of a third.
     Launches of one `name` share its first definition.
     `body` may use no value from outside: it gets index values through `sizes`, where an int stays an int.
     Returns new tensors of the shapes and elements in `outputs`, and then the new values of the inputs at the indices
     `in_place`, which `body` may write too. Those must have static shapes.
     On a GPU, `threads` are those of a workgroup and of a subgroup. `notes` become attributes of the executable.
     """
+    assert len(grid) <= (3 if threads else 2)
     shapes = [*map(tensors.sizes, inputs), *(shape for shape, _ in outputs)]
     elements = [*(value.type.element for value in inputs), *(element for _, element in outputs)]
     numbers = [*sizes, *(functools.reduce(operator.mul, shape) if shape else 1 for shape in shapes)]

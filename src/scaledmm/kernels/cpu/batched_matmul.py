@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from scaledmm.core.target import Target
 from scaledmm.ir import tensors
-from scaledmm.ir.dispatch import Buffer, dispatch, workgroup
+from scaledmm.ir.dispatch import Buffer, dispatch
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.values import Value
 from scaledmm.kernels import codecs
@@ -28,7 +28,8 @@ def _build(product: BatchedMatmul, engine: Floats | Pairs, symbol: str, given: M
     (batch, m, k), n, dtype = tensors.sizes(given["a"]), tensors.dim(given["b"], 2), product.dtype
 
     def body(m: Size, n: Size, k: Size, a: Buffer, b: Buffer, result: Buffer) -> None:
-        gemm, matrix = Gemm(engine, m, n, k), workgroup(2)
+        gemm = Gemm(engine, m, n, k)
+        matrix = gemm.item()
 
         def read(column: Value) -> Callable[[Value, Put], None]:
             return lambda row, put: put(

@@ -89,7 +89,7 @@ def left_operand(engine: Floats | Pairs, tensor: Value, dtype: DType, k: Size) -
 
 @dataclass(frozen=True)
 class Gemm:
-    """A `left_operand` [m, k] times a B [k, n] that a function reads. The grid's last axis is the caller's batch."""
+    """A `left_operand` [m, k] times a B [k, n] that a function reads, for each item of the caller's batch."""
 
     engine: Floats | Pairs
     m: Size
@@ -128,15 +128,17 @@ class Gemm:
         return round_up(ceil_div(self.m, ceil_div(self.m, most)), self._height) if isinstance(self.m, int) else most
 
     def grid(self, batch: Size) -> list[Size]:
-        return [ceil_div(self.n, self._columns), ceil_div(self.m, self._band), batch]
+        return [ceil_div(self.n, self._columns), ceil_div(self.m, self._band) * batch]
+
+    def item(self) -> Value:
+        """Which of the batch this workgroup computes."""
+        return workgroup(1) // ceil_div(self.m, self._band)
 
     def run(self, a: Buffer, matrix: Value, read: Read, finish: Finish, result: Buffer) -> None:
         """The work of one workgroup, with this matrix of `a`."""
-        first, column = workgroup(1) * self._band, workgroup(0) * self._columns
-        a, result = (
-            a.window(matrix * self.m * self._words * self.engine.depth),
-            result.window(workgroup(2) * self.m * self.n),
-        )
+        first, column = workgroup(1) % ceil_div(self.m, self._band) * self._band, workgroup(0) * self._columns
+        a = a.window(matrix * self.m * self._words * self.engine.depth)
+        result = result.window(self.item() * self.m * self.n)
         ahead = self._height * self.n if self._whole_panels else self.panel  # to what will be written next
 
         def write(row: Value, column: Value, sums: Value) -> None:

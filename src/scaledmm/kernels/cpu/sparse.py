@@ -29,7 +29,7 @@ def recall_kernel(op: Recall, target: Target) -> Kernel:
     lanes = math.gcd(op.width, isa.lanes)
 
     def body(_: Value, buffers: Buffers) -> None:
-        first, group, token = workgroup(0) * _ENTRIES, workgroup(1), workgroup(2)
+        first, group, token = workgroup(0) * _ENTRIES, workgroup(1) % op.groups, workgroup(1) // op.groups
         complete, row = (position_of(op, buffers, token) + 1) // op.stride, sequence_of(op, buffers, token) * op.slots
 
         def copy(choice: Value) -> None:
@@ -49,7 +49,7 @@ def recall_kernel(op: Recall, target: Target) -> Kernel:
     def build(symbol: str, given: Mapping[str, Value]) -> list[Value]:
         inputs = {name: given[name] for name in ("wanted", "positions", "sequences")}
         entries, tokens = with_entries(op, given), tensors.dim(given["entry"], 0)
-        grid, shape = [ceil_div(op.count, _ENTRIES), op.groups, tokens], [tokens, op.groups, op.count, op.width]
+        grid, shape = [ceil_div(op.count, _ENTRIES), tokens * op.groups], [tokens, op.groups, op.count, op.width]
         inputs["entries"] = entries
         return [*dispatch_named(f"{symbol}_recall", grid, tokens, inputs, (shape, F32), body), entries]
 
@@ -61,7 +61,7 @@ def scores_kernel(op: IndexScores, target: Target) -> Kernel:
     lanes, together = math.gcd(op.width, isa.lanes), math.gcd(op.heads, _HEADS)
 
     def body(_: Value, buffers: Buffers) -> None:
-        first, group, token = workgroup(0) * _ENTRIES, workgroup(1), workgroup(2)
+        first, group, token = workgroup(0) * _ENTRIES, workgroup(1) % op.groups, workgroup(1) // op.groups
         end, place, entry = (first + _ENTRIES).min(op.entries), token * op.groups + group, scratch(op.width, F32)
         seen = ((position_of(op, buffers, token) + 1) // op.stride).max(first).min(end)
 
@@ -95,7 +95,7 @@ def scores_kernel(op: IndexScores, target: Target) -> Kernel:
     def build(symbol: str, given: Mapping[str, Value]) -> list[Value]:
         inputs = {name: given[name] for name in ("query", "weights", "positions", "sequences")}
         entries, tokens = with_entries(op, given), tensors.dim(given["entry"], 0)
-        grid, shape = [ceil_div(op.entries, _ENTRIES), op.groups, tokens], [tokens, op.groups, op.entries]
+        grid, shape = [ceil_div(op.entries, _ENTRIES), tokens * op.groups], [tokens, op.groups, op.entries]
         inputs["entries"] = entries
         return [*dispatch_named(f"{symbol}_score", grid, tokens, inputs, (shape, F32), body), entries]
 

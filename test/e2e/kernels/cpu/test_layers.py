@@ -170,7 +170,7 @@ def test_dynamic_sizes():
         for case in ([(0, 1)] * 3 + [(0, 3)], [(0, 2, 3), ()], [(0, 2, 3)], [(0, 1, 2)] * 2, [(0, 1, 2)])
     ]
     model = compiled("avx2", example, dynamic)
-    for sizes in (2, 2, 3), (3, 50, 16), (2, 7, 291):
+    for sizes in (2, 2, 3), (3, 50, 16), (2, 7, 291), (2, 300, 3), (2**16 + 2, 2, 2):  # a batch past 16 bits
         assert_equal_eager(model, cases(*sizes))
 
 

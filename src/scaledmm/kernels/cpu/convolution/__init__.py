@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 from scaledmm.core.target import Target
 from scaledmm.ir import tensors, vectors
-from scaledmm.ir.dispatch import Buffer, dispatch, workgroup
+from scaledmm.ir.dispatch import Buffer, dispatch
 from scaledmm.ir.tensors import Size
 from scaledmm.ir.values import Value
 from scaledmm.kernels import codecs
@@ -44,8 +44,8 @@ def _build(convolution: Convolution, engine: Floats | Pairs, symbol: str, given:
 
     def body(height: Size, width: Size, image: Buffer, weight: Buffer, *rest: Buffer) -> None:
         gemm = gemm_of(geometry := Geometry.of(windows, [height, width]))
-        (*bias, result), group = rest, workgroup(2) % convolution.groups
-        first_channel = workgroup(2) * (convolution.channels // convolution.groups)
+        (*bias, result), group = rest, gemm.item() % convolution.groups
+        first_channel = gemm.item() * (convolution.channels // convolution.groups)
 
         def read(first: Value) -> Callable[[Value, Put], None]:
             places = Places(geometry, image, dtype, first, gemm.panel)
