@@ -11,25 +11,25 @@ GENERATION, EMBEDDING, CLASSIFICATION = "generation", "embedding", "classificati
 CLASSIFIER = "ForSequenceClassification"
 _OF_THE_LIBRARY = {"SentenceTransformer": EMBEDDING, "CrossEncoder": CLASSIFICATION}  # by its `model_type`
 _BODIES = ("Model", "ForMaskedLM", "ForPreTraining")  # which sentence-transformers embeds with
+_WRITERS = ("HeadModel", "HeadsModel", "MarianMTModel", "EncoderDecoderModel")  # though their names end so too
 _OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
 
 
 def own_task(folder: Path) -> str:
     if pipelines.modules(folder):
-        if name := library_task(folder):
-            return name
-        library = Fields.read(folder / pipelines.CONFIG)
-        raise library.unsupported("model_type", "this kind of model", f"it runs {' and '.join(_OF_THE_LIBRARY)}")
+        return library_task(folder)
     config = Fields.read(folder / "config.json")
     named = next(iter(config.items("architectures", str, default=[])), "")
     if named.endswith(_OTHER_HEADS):
         raise config.unsupported("architectures", "this head", "any module goes through scaledmm.compile")
     if named.endswith(CLASSIFIER):
         return CLASSIFICATION
-    return EMBEDDING if named.endswith(_BODIES) and "Head" not in named else GENERATION
+    return EMBEDDING if named.endswith(_BODIES) and not named.endswith(_WRITERS) else GENERATION
 
 
-def library_task(folder: Path) -> str | None:
-    """Of a model of sentence-transformers. None for one that gives many vectors, or sparse ones."""
+def library_task(folder: Path) -> str:
+    """Of a model of sentence-transformers. One that gives many vectors, or sparse ones, is refused."""
     config = Fields.read(folder / pipelines.CONFIG, optional=True)
-    return _OF_THE_LIBRARY.get(config.get("model_type", str, default="SentenceTransformer"))
+    if (kind := config.get("model_type", str, default="SentenceTransformer")) not in _OF_THE_LIBRARY:
+        raise config.unsupported("model_type", "this kind of model", f"it runs {' and '.join(_OF_THE_LIBRARY)}")
+    return _OF_THE_LIBRARY[kind]
