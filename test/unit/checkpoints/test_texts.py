@@ -266,3 +266,36 @@ def test_quantised_elements_that_the_config_does_not_name_are_refused(bert, tmp_
     edit_json(tmp_path / "out/config.json", lambda config: config["quantization_config"].update(ignore=["re:.*key"]))
     with pytest.raises(UnsupportedProgramError, match=r"self\.key\.weight as torch\.float8_e4m3fn"):
         in_eager(tmp_path / "out", "embedding")
+
+
+def test_two_long_texts_are_cut_as_transformers_cuts_them_in_linear_memory(tmp_path):
+    """The library would pair each part that it cuts off one with each part of the other."""
+    model = random_model("bert", CLASSIFIER)
+    words = [" ".join(f"w{5 + index % 59}" for index in range(count)) for count in (20, 23, 48, 49, 50, 51, 99, 100)]
+    pairs = [(first, second) for first in words for second in words]
+    for side in "left", "right":
+        tokenizer = transformers.AutoTokenizer.from_pretrained(save(tmp_path, model, truncation_side=side))
+        reader, wanted = in_eager(tmp_path, "classification")._reader, tokenizer(pairs, truncation=True)
+        found = [text[:2] for text in reader.read(pairs, "", cut=True)]
+        assert found == list(zip(wanted.input_ids, wanted.token_type_ids, strict=True))
+    assert len(reader._encoded([("w5 " * 1000,) * 2], cut=True)[0].overflowing) < 20
+
+
+def test_a_command_names_the_line_that_it_refuses(tmp_path, monkeypatch, capsys):
+    save(tmp_path, random_model("bert", vocab_size=32))
+    monkeypatch.setattr(lines, "model", lambda _, task: in_eager(tmp_path, task))
+    monkeypatch.setattr(lines, "_LINES_AT_ONCE", 2)
+    (texts := tmp_path / "texts.txt").write_text("w5\nw6\nw7\nw40\n")
+    assert main(["embed", str(tmp_path), str(texts)]) == 2
+    assert f"line 4 of {texts} holds the token 40" in capsys.readouterr().err
+
+
+def test_no_choice_of_task_pools_a_model_of_many_vectors(bert, tmp_path, capsys):
+    write(add_modules(save(tmp_path, bert), MEAN) / "config_sentence_transformers.json", {"model_type": "ColBERT"})
+    with pytest.raises(UnsupportedProgramError, match="ColBERT"):
+        in_eager(tmp_path, "embedding")
+
+
+def test_marian_translates_though_its_class_is_named_like_a_bare_model(tmp_path):
+    write(tmp_path / "config.json", {"model_type": "marian", "architectures": ["MarianMTModel"]})
+    assert catalogue.task_of(tmp_path, Choices()) is catalogue.TASKS[catalogue.TRANSLATION]

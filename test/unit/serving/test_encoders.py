@@ -22,7 +22,7 @@ def test_embeddings(tmp_path):
         for options, message in (
             ({"input": "w5", "dimensions": 8}, "have 64 dimensions"),
             ({"input": texts, "extra_body": {"truncate": False}}, f"input 5 has .* past the model's {LONGEST}"),
-            ({"input": [99]}, "outside the vocabulary"),
+            ({"input": [[5, 99], [5]]}, "input 0 holds the token 99, outside the vocabulary"),
             ({"input": []}, "input"),
         ):
             with pytest.raises(openai.BadRequestError, match=message):
@@ -37,6 +37,8 @@ def test_reranking(tmp_path):
     with serving(in_eager(tmp_path, "classification")) as server:
         body = {"query": "w5 w6", "documents": [{"text": texts[0]}, *texts[1:]], "top_n": 2}
         results = server.http.post("/v1/rerank", json=body).json()["results"]
+        repeated = server.http.post("/v1/rerank", json={"query": " " * 10**4, "documents": ["w5"] * 2000})
+        assert repeated.status_code == 413
     assert [(each["index"], each["document"]["text"]) for each in results] == [(i, texts[i]) for i in wanted.indices]
     torch.testing.assert_close(torch.tensor([each["relevance_score"] for each in results]), wanted.values)
 

@@ -53,6 +53,8 @@ def _lines() -> Iterator[str]:
         except EOFError:
             print(end="\n" * interactive)
             return
+        except UnicodeDecodeError:
+            raise InputError(f"stdin is not {sys.stdin.encoding} text; save it again in that encoding") from None
         if line.strip():
             yield line
 

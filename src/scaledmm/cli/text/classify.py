@@ -10,6 +10,7 @@ Example:
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 
 from scaledmm.cli.text import lines
@@ -24,9 +25,9 @@ def run(arguments: argparse.Namespace) -> int:
     from scaledmm.runtime.texts import models, settings
 
     with lines.opened(arguments) as file:
-        model = lines.model(arguments, "classification")
-        for group in lines.groups(file):
-            logits = model.classify([settings.as_input(line, True) for line in group], **lines.prompt(arguments))
+        model, prompt = lines.model(arguments, "classification"), lines.prompt(arguments)
+        as_pair = functools.partial(settings.as_input, has_pairs=True)
+        for logits in lines.results(file, lambda group: model.classify(map(as_pair, group), **prompt)):
             for own, scores in zip(logits, models.ACTIVATIONS[model.activation](logits), strict=True):
                 label, score = model.labels[own.argmax()], lines.shortest(scores)[own.argmax()]
                 if arguments.json:

@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"{output} must be an .npy file; for JSON, leave -o out and redirect stdout")
     with lines.opened(arguments) as file:
         model = lines.model(arguments, "embedding")
-        results = (model.embed(group, **lines.prompt(arguments)) for group in lines.groups(file))
+        results = lines.results(file, lambda group: model.embed(group, **lines.prompt(arguments)))
         if output:
             embeddings = np.concatenate([model.embed([]), *results])
             tensor_files.write(output, {"embeddings": tensor_files.in_memory(F32, embeddings)})

@@ -7,7 +7,7 @@ import dataclasses
 import io
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,21 @@ def opened(arguments: argparse.Namespace) -> io.TextIOWrapper:
     return io.TextIOWrapper(file, "utf-8-sig")
 
 
-def groups(file: io.TextIOWrapper) -> Iterator[list[str]]:
+def results(file: io.TextIOWrapper, compute: Callable[[list[str]], Any]) -> Iterator[Any]:
+    """Of each group of lines."""
+    from scaledmm.runtime.texts.tokens import BadInput
+
+    first = 1
+    for group in _groups(file):
+        try:
+            yield compute(group)
+        except BadInput as error:
+            index, fault = error.args
+            raise InputError(f"line {first + index} of {file.name} {fault}") from None
+        first += len(group)
+
+
+def _groups(file: io.TextIOWrapper) -> Iterator[list[str]]:
     """A blank line is a text too, so that results keep in step with lines. A typed line is answered at once."""
     try:
         while lines := list(itertools.islice(file, 1 if file.isatty() else _LINES_AT_ONCE)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from scaledmm.runtime.artifact.safetensors import Contents
 from scaledmm.runtime.executable import Executable
 from scaledmm.runtime.texts import batches
 from scaledmm.runtime.texts.settings import Settings
-from scaledmm.runtime.texts.tokens import Input, Reader, Tokens
+from scaledmm.runtime.texts.tokens import BadInput, Input, Reader, Tokens, TooLong
 
 
 class TextModel:
@@ -54,10 +54,15 @@ class TextModel:
     def __repr__(self) -> str:
         return f"<scaledmm {self._settings.task} model: width {self._settings.width}, at most {self.max_length} tokens>"
 
-    def _results(self, inputs: Iterable[Input], prompt_name: str | None, prompt: str | None, truncate: bool) -> Array:
+    def _tokens(
+        self, inputs: Iterable[Input], prompt_name: str | None, prompt: str | None, truncate: bool
+    ) -> list[Tokens]:
         texts = self._reader.read(inputs, self._prompt(prompt_name, prompt), truncate)
         for index, text in enumerate(texts):
             self._check(index, text)
+        return texts
+
+    def _results(self, texts: Sequence[Tokens]) -> Array:
         results = np.empty((len(texts), self._settings.width), np.float32)
         for rows in batches.by_length([len(text.ids) for text in texts], self._limits):
             results[rows] = self._run(batches.padded([texts[row] for row in rows], self._settings.pad_token or 0))
@@ -66,12 +71,12 @@ class TextModel:
     def _check(self, index: int, text: Tokens) -> None:
         count, vocabulary = len(text.ids), self._settings.vocabulary
         if not count:
-            raise InputError(f"input {index} is empty, and this model's tokenizer adds no token; leave it out")
+            raise BadInput(index, "is empty, and this model's tokenizer adds no token; leave it out")
         if count > self.max_length:
-            raise InputError(f"input {index} has {count} tokens, past the model's {self.max_length}; shorten it")
+            raise TooLong(index, f"has {count} tokens, past the model's {self.max_length}; shorten it")
         for token in min(text.ids), max(text.ids):
             if not 0 <= token < vocabulary:
-                raise InputError(f"input {index} holds the token {token}, outside the vocabulary of {vocabulary}")
+                raise BadInput(index, f"holds the token {token}, outside the vocabulary of {vocabulary}")
 
     def _prompt(self, name: Any, prompt: Any) -> str:
         if prompt is not None:
@@ -108,7 +113,7 @@ class Embedder(TextModel):
             prompt: Another text to put there.
             truncate: Whether a string is cut to `max_length` tokens, or refused for having more.
         """
-        return self._results(texts, prompt_name, prompt, truncate)
+        return self._results(self._tokens(texts, prompt_name, prompt, truncate))
 
 
 class Classifier(TextModel):
@@ -134,7 +139,7 @@ class Classifier(TextModel):
         """The float32 logits [inputs, labels]. An input may be a pair of texts. The options are those of `embed`."""
         if isinstance(inputs, tuple) and len(inputs) == 2 and all(isinstance(each, str) for each in inputs):
             raise InputError("a tuple of two texts may be one input or two; give [(a, b)] for a pair, or else [a, b]")
-        return self._results(inputs, prompt_name, prompt, truncate)
+        return self._results(self._tokens(inputs, prompt_name, prompt, truncate))
 
     def scores(self, inputs: Iterable[Input], **options: Any) -> Array:
         """As `classify`, with `activation` applied."""

@@ -17,6 +17,17 @@ if TYPE_CHECKING:
 Input = str | Sequence[str] | Sequence[int]  # a text, a pair of texts, or token ids
 
 
+class BadInput(InputError):
+    """Its arguments are the input's index and its fault, so that a command can name the line instead."""
+
+    def __str__(self) -> str:
+        return "input {} {}".format(*self.args)
+
+
+class TooLong(BadInput):
+    pass
+
+
 class Tokens(NamedTuple):
     ids: Sequence[int]
     types: Sequence[int] = ()  # which text of a pair each belongs to; none means the first
@@ -35,22 +46,39 @@ class Reader:
         if not (texts := [item for item in items if not isinstance(item, Tokens)]):
             return items
         unpooled = self._prompt_length(prompt) if prompt else 0
-        encoded = iter((self._cutting if cut else self._whole).encode_batch_fast(texts))
+        encoded = iter(self._encoded(texts, cut))
         return [x if isinstance(x, Tokens) else Tokens((e := next(encoded)).ids, e.type_ids, unpooled) for x in items]
+
+    def _encoded(self, texts: Sequence[Any], cut: bool) -> list[Any]:
+        if not cut:
+            return list(self._whole.encode_batch_fast(texts))
+        is_long = [isinstance(text, tuple) and min(map(len, text)) > self._settings.longest for text in texts]
+        others = iter(self._cutting.encode_batch_fast([x for x, long in zip(texts, is_long, strict=True) if not long]))
+        return [self._long_pair(text) if long else next(others) for text, long in zip(texts, is_long, strict=True)]
+
+    def _long_pair(self, pair: tuple[str, str]) -> Any:
+        """The library pairs each part that it cuts off one text with each of the other's, which takes gigabytes.
+
+        Its own cut drops the parts of an earlier one. So each is first cut to just too long, and the longer stays so.
+        """
+        first, second = self._whole.encode_batch_fast(list(pair), add_special_tokens=False)
+        for spare, text in enumerate(sorted((first, second), key=len), 1):
+            text.truncate(self._settings.longest + spare, direction=self._settings.truncation_side)
+        return self._cutting.post_process(first, second)
 
     def _checked(self, index: int, item: Any, prompt: str) -> Any:
         parts: list[Any] = [item] if isinstance(item, str) else list(item) if _is_list(item) else []
         if len(parts) in (1, 2) and all(isinstance(part, str) for part in parts):
             parts[0] = prompt + parts[0]
             if any(part.encode(errors="replace").decode() != part for part in parts):
-                raise InputError(f"input {index} is not valid Unicode; decode it as UTF-8")
+                raise BadInput(index, "is not valid Unicode; decode it as UTF-8")
             return parts[0] if len(parts) == 1 else tuple(parts)
         try:
             ids = list(map(operator.index, parts))
         except TypeError:
             ids = []
         if not ids:
-            raise InputError(f"input {index} is {item!r:.80}; it must be a text, a pair of texts or token ids")
+            raise BadInput(index, f"is {item!r:.80}; it must be a text, a pair of texts or token ids")
         return Tokens(ids)
 
     def _prompt_length(self, prompt: str) -> int:
