@@ -8,11 +8,12 @@ import functools
 import time
 from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from scaledmm.runtime.llm.continuation import Continuation
 from scaledmm.runtime.llm.decoder import Decoder
+from scaledmm.runtime.llm.generation import Generation
 from scaledmm.runtime.llm.text.detokenizer import Detokenizer
 from scaledmm.serving import markers
 from scaledmm.serving.metrics import Metrics
@@ -52,10 +53,17 @@ class Choice:
         self.request.end("stop")
 
     def _until_a_stop_string(self, more: str) -> str:
+        if self.request.read <= (self.request.generation.processors.min_new_tokens or 0):
+            return more
         text, found, self._held = markers.split(self._held + more, self.stop_strings)
         if found:
             self.finish("stop")
         return text
+
+
+def apart_from_stop_strings(generation: Generation) -> tuple[Generation, Sequence[str]]:
+    """The first is for the scheduler, and the second for a Choice."""
+    return replace(generation, stop_strings=()), generation.stop_strings
 
 
 class Decoding:

@@ -9,7 +9,7 @@ import numpy as np
 from scaledmm.runtime.llm.decoder import Decoder
 from scaledmm.runtime.llm.sampling import Logprobs
 from scaledmm.serving import limits, protocol, tokens
-from scaledmm.serving.choices import Choice, Piece
+from scaledmm.serving.choices import Choice, Piece, apart_from_stop_strings
 from scaledmm.serving.failures import Refusal
 from scaledmm.serving.replies import Document, Reply
 
@@ -27,6 +27,7 @@ class Completion(Reply):
         if body.echo and decoder.settings.source:
             raise Refusal("an encoder-decoder's answer does not continue its prompt; leave echo out", param="echo")
         generation = decoder.generation(body.options() | {"top_logprobs": body.logprobs}, _NEW_TOKENS, for_text=True)
+        generation, stop_strings = apart_from_stop_strings(generation)
         generation = dataclasses.replace(generation, scores_prompt=body.echo and body.logprobs is not None)
         self._decoder, self._has_logprobs = decoder, body.logprobs is not None
         self._echoes: dict[int, str] = {}  # that are still to be sent
@@ -42,7 +43,7 @@ class Completion(Reply):
                 request = decoder.continuation(np.array(prompt, np.int64), generation, number)
                 if body.echo:
                     self._echoes[len(choices)] = text if isinstance(text, str) else decoder.tokenizer.decode(prompt)
-                choices.append(Choice(len(choices), request, decoder.detokenizer(prompt), body.stop_strings))
+                choices.append(Choice(len(choices), request, decoder.detokenizer(prompt), stop_strings))
         self._offsets = [0] * len(choices)
         super().__init__(body, choices, prompt_tokens)
 
@@ -50,10 +51,12 @@ class Completion(Reply):
         request, echo = choice.request, self._echoes.pop(choice.index, None)
         chunk: Document = {"index": choice.index, "text": (echo or "") + piece.text, "logprobs": None}
         if self._has_logprobs:
-            scored: list[tuple[int, Logprobs | None]] = [(request.tokens[i], request.logprobs[i]) for i in piece.tokens]
+            rows = []
             if echo is not None:
-                scored[:0] = zip(request.text, [None, *request.prompt_logprobs], strict=False)
-            rows = [self._row(choice, int(token), logprobs) for token, logprobs in scored]
+                scored = zip(request.prompt.tolist(), [None, *request.prompt_logprobs], strict=True)
+                rows = [self._row(choice, *each, echo) for each in scored]
+                self._offsets[choice.index] = len(echo)
+            rows += [self._row(choice, int(request.tokens[i]), request.logprobs[i]) for i in piece.tokens]
             chunk["logprobs"] = {name: [row[column] for row in rows] for column, name in enumerate(_COLUMNS)}
         elif not (chunk["text"] or piece.finish_reason):
             return []
@@ -65,9 +68,14 @@ class Completion(Reply):
             whole["logprobs"] = {name: [x for chunk in chunks for x in chunk["logprobs"][name]] for name in _COLUMNS}
         return whole
 
-    def _row(self, choice: Choice, token: int, logprobs: Logprobs | None) -> tuple[object, ...]:
+    def _row(
+        self, choice: Choice, token: int, logprobs: Logprobs | None, echo: str | None = None
+    ) -> tuple[object, ...]:
         """A prompt's first token has no log-probability."""
         (text, raw), offset = tokens.spelling(self._decoder, token), self._offsets[choice.index]
+        # An echo lacks what the tokenizer adds to it, and so does an encoder-decoder's answer.
+        if bool(self._decoder.settings.source) if echo is None else not echo.startswith(text, offset):
+            raw = b"" if token in self._decoder.tokenizer.special_ids else raw if offset else raw.lstrip()
         self._offsets[choice.index] += sum(byte & 0xC0 != 0x80 for byte in raw)  # the characters that start in it
         if logprobs is None:
             return text, None, None, offset

@@ -3,6 +3,7 @@
 BODY_BYTES = 16 << 20
 BODY_SECONDS = 60  # to send it
 SCHEMA_BYTES = 256 << 10
+DEPTH = 100  # of a schema, a call's arguments or a template's option
 REQUESTS = 256  # that run or wait
 CHOICES = 256  # a request's prompts, times its n
 INPUTS = 2048  # to embed, classify or rerank

@@ -13,13 +13,26 @@ from scaledmm.serving import limits
 from scaledmm.serving.failures import Refusal
 
 
+def shallow(document: Any) -> Any:
+    """Templates and pydantic walk a document by recursion."""
+    level = [document]
+    for _ in range(limits.DEPTH + 1):
+        containers = (
+            each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
+        )
+        level = [item for each in containers for item in each]
+    if level:
+        raise ValueError(f"it may have at most {limits.DEPTH} levels")
+    return document
+
+
 def _is_small(schema: dict[str, Any]) -> dict[str, Any]:
     if len(json.dumps(schema)) > limits.SCHEMA_BYTES:
         raise ValueError(f"a schema may have at most {limits.SCHEMA_BYTES >> 10} KiB")
     return schema
 
 
-Schema = Annotated[dict[str, Any], AfterValidator(_is_small)]
+Schema = Annotated[dict[str, Any], AfterValidator(shallow), AfterValidator(_is_small)]
 TokenIds = Annotated[list[Annotated[int, Field(strict=True, ge=0, lt=1 << 31)]], Field(min_length=1, fail_fast=True)]
 _Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -109,12 +122,9 @@ class Generating(Body):
             "min_new_tokens": self.min_tokens,
             "seed": None if self.seed is None else self.seed % (1 << 64),
             "eos_token_id": [] if self.ignore_eos else None,
+            "stop_strings": list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)) or None,
             "json_schema": self.response_format.schema_to_hold(),
         }
-
-    @property
-    def stop_strings(self) -> list[str]:
-        return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
 
 
 class Completing(Generating):
@@ -176,7 +186,7 @@ class Chatting(Generating):
     reasoning_effort: str | None = None
     modalities: tuple[Literal["text"]] = ("text",)
     # As in vLLM.
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(shallow)] = {}
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
     # These change no answer.

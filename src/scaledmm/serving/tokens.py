@@ -30,7 +30,8 @@ def _longest(decoder: Decoder) -> int:
 
 def _too_long(decoder: Decoder, count: str) -> Refusal:
     message = f"this model's maximum context length is {_longest(decoder)} tokens, and the prompt has {count}"
-    return Refusal(f"{message}, which leaves no room for an answer; shorten it", code="context_length_exceeded")
+    room = "" if decoder.settings.source else ", which leaves no room for an answer"
+    return Refusal(f"{message}{room}; shorten it", code="context_length_exceeded")
 
 
 def spelling(decoder: Decoder, token: int) -> tuple[str, bytes]:

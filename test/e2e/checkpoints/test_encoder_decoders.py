@@ -1,10 +1,14 @@
 """Compiled encoder-decoders, against transformers."""
 
+import functools
+
 import numpy as np
+import openai
 import pytest
 import torch
 from support.checkpoints import error
 from support.encoder_decoders import FAMILIES, SOURCES, features, saved
+from support.servers import serving
 
 import scaledmm
 from scaledmm.checkpoints import Choices
@@ -55,6 +59,30 @@ def test_the_generate_command_prints_the_answer_alone(t5, capsys):
     assert main(["generate", str(folder / "compiled"), "--prompt", "w9 w30", "--max-new-tokens", "6"]) == 0
     wanted = original.generate(torch.tensor([[0, 9, 30, 2]]), max_new_tokens=6)[0].tolist()
     assert capsys.readouterr().out == " ".join(f"w{token}" for token in wanted if token > 4) + "\n"
+
+
+def test_the_server_completes_each_source(t5):
+    original, model, _ = t5
+    sources, texts = [[0, 9, 30, 2], [0, 44, 2], [0, 12, 50, 41, 2]], ["w9 w30", "w44", "w12 w50 w41"]
+    keeping = {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}
+    with serving(model) as server:
+        create = functools.partial(server.openai.completions.create, model="m", max_tokens=6)
+        reply = create(prompt=texts, logprobs=1)
+        for source, choice in zip(sources, reply.choices, strict=True):
+            wanted = original.generate(torch.tensor([source]), **keeping)
+            tokens = wanted.sequences[0, 1:]
+            assert choice.text == " ".join(f"w{token}" for token in tokens if token > 4)
+            assert "".join(each.choices[0].text for each in create(prompt=source, stream=True)) == choice.text
+            scores = torch.cat(wanted.logits).log_softmax(1)[range(len(tokens)), tokens]
+            assert choice.logprobs.token_logprobs == pytest.approx(scores.tolist(), abs=1e-4)
+            for token, offset in zip(tokens, choice.logprobs.text_offset, strict=True):
+                assert token < 5 or choice.text[offset:].split()[0] == f"w{token}"
+        assert reply.usage.prompt_tokens == 12 and create(prompt=[5] * 700).choices
+        for options, message in ({"prompt": [5] * 701}, "has 701; shorten"), ({"prompt": "w9", "echo": True}, "echo"):
+            with pytest.raises(openai.BadRequestError, match=message):
+                create(**options)
+        with pytest.raises(openai.BadRequestError, match="send a prompt to /v1/completions"):
+            server.openai.chat.completions.create(model="m", messages=[{"role": "user", "content": "w9"}])
 
 
 def test_the_module_refuses_to_read_a_source_that_it_does_not_hold(t5):

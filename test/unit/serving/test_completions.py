@@ -8,6 +8,7 @@ import numpy as np
 import openai
 import pydantic
 import pytest
+import tokenizers
 import torch
 from support.language_models import by_byte, calls_of, parrot
 from support.servers import metric, serving
@@ -159,3 +160,24 @@ def test_the_model_is_listed(server):
     assert [model.id for model in server.openai.models.list()] == [server.openai.models.retrieve("m").id] == ["m"]
     with pytest.raises(openai.NotFoundError, match="ask for 'm'"):
         server.openai.completions.create(model="other", prompt="Hi")
+
+
+def test_no_stop_string_counts_before_min_tokens(server):
+    assert chat(server, "say:a.b.c", stop=".", extra_body={"min_tokens": 2}).choices[0].message.content == "a.b"
+
+
+def test_a_checkpoint_s_stop_strings_are_the_default_of_stop():
+    with serving(parrot(TOKENIZER, defaults={"stop_strings": ["\na", "cd"]})) as server:
+        assert chat(server, "say:abcdef").choices[0].message.content == "ab"
+        assert chat(server, "say:abcdef", stop="f").choices[0].message.content == "abcde"
+
+
+def test_offsets_are_those_of_an_echo_that_lacks_the_tokenizer_s_first_token():
+    tokenizer = by_byte()
+    first = tokenizers.processors.TemplateProcessing("<|im_start|> $A", special_tokens=[("<|im_start|>", 256)])
+    tokenizer.backend_tokenizer.post_processor = first
+    with serving(parrot(tokenizer)) as server:
+        (choice,) = server.openai.completions.create(
+            model="m", prompt="ab", max_tokens=1, echo=True, logprobs=0
+        ).choices
+    assert (choice.text[:2], choice.logprobs.text_offset) == ("ab", [0, 0, 1, 2])

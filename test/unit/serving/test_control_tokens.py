@@ -49,3 +49,11 @@ def test_a_tokenizer_that_cannot_spell_the_text_refuses_it():
     tokenizer = with_spaces(tokenizers.models.Unigram([("▁", -1.0), ("<|end|>", 0.0)], 0))
     with pytest.raises(scaledmm.InputError, match="cannot spell"):
         prompt(tokenizer, [{"role": "user", "content": "<|end|>"}])
+
+
+@pytest.mark.parametrize("writing", ["string", "tojson(ensure_ascii=true)"])
+def test_text_comes_through_a_template_s_escapes(writing):
+    tokenizer, tools = by_byte(f"{{{{ tools | {writing} }}}}{{{{ messages[0].content }}}}"), [{"name": "a < b"}]
+    messages = [{"role": "user", "content": r"\U000f0000 \udb80\udc00 \udb80\udc01"}]
+    wanted = tokenizer.apply_chat_template(messages, tools, tokenize=False)
+    assert tokenizer.decode(prompt(tokenizer, messages, tools=tools)) == wanted

@@ -21,6 +21,8 @@ TOKENIZER = by_byte()
 CHAT = "/v1/chat/completions"
 HELLO = {"messages": [{"role": "user", "content": "say:Hi"}]}
 TOOL = {"type": "function", "function": {"name": "f"}}
+DEEP = json.loads('{"a": ' * 600 + "1" + "}" * 600)
+DEEP_CALL = {"id": "c", "function": {"name": "f", "arguments": json.dumps(DEEP)}}
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +65,10 @@ def until(holds):
         ({"messages": [{"role": "user", "content": "a" * 10**6}]}, "has far more"),
         ({"tool_choice": "required"}, "tools does not have"),
         ({"tools": [TOOL], **schema({})}, "cannot call tools"),
+        ({"tools": [TOOL], "tool_choice": "required", "continue_final_message": True}, "cannot continue"),
+        ({"tools": [{**TOOL, "function": {"name": "f", "parameters": DEEP}}]}, "parameters: .*100 levels"),
+        ({"chat_template_kwargs": {"enable_thinking": DEEP}}, "chat_template_kwargs: .*100 levels"),
+        ({"messages": [{"role": "assistant", "tool_calls": [DEEP_CALL]}]}, "arguments .*100 levels"),
         (schema({"type": "colour"}), "schema"),
         (schema({"$ref": "other.json"}), "schema"),
         (schema({"description": "a" * limits.SCHEMA_BYTES}), "at most 256 KiB"),

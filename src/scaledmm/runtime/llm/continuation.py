@@ -111,7 +111,9 @@ class Continuation(Request):
     def _append(self, token: int) -> None:
         self._buffer[len(self.text)] = token
         self.text = self._buffer[: len(self.text) + 1]
-        if (
+        if len(self.tokens) == self._limit and token in self.generation.processors.forced_eos_token_id:
+            self.end("length")
+        elif (
             token in self.generation.stop_tokens
             or (self._constraint and self._constraint.ends_with(token))
             or self._completes_a_stop_string()

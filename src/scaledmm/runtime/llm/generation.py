@@ -74,6 +74,6 @@ def _check_is_off(name: str, value: Any, is_given: bool) -> None:
         raise InputError(f"{name} is {value!r:.80}, but scaledmm does not implement it; leave it out")
     warnings.warn(
         f"the checkpoint's {options.CONFIG} sets {name} to {value!r:.80}, which scaledmm does not implement, so the "
-        f"text is that of {name}={off}. Pass that to say so",
+        f"text is that of {name}={off}. In Python, pass that to say so",
         stacklevel=5,
     )

@@ -111,10 +111,9 @@ class LanguageModel:
         """
         own = {name: options.pop(name) for name in (*OPTIONS, *NOT_IMPLEMENTED) if name in options}
         generation = self._decoder.generation({**own, "max_new_tokens": max_new_tokens}, None, for_text=True)
-        tokenizer = self._decoder.tokenizer
-        prompt = tokenizer.encode_chat(messages, options)
+        prompt = self._decoder.tokenizer.encode_chat(messages, options)
         request = self._decoder.continuation(np.array(prompt, np.int64), batches.with_hooks_like(None, generation))
-        detokenizer = tokenizer.detokenizer(prompt if options.get("continue_final_message") else ())
+        detokenizer = self._decoder.detokenizer(prompt if options.get("continue_final_message") else ())
         return Stream(request, results.text(request, results.tokens(self._decoder, request), detokenizer))
 
     def save(self, path: str | os.PathLike[str]) -> None:

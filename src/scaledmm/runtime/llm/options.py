@@ -48,6 +48,8 @@ OPTIONS = tuple(GenerationOptions.__annotations__)
 # transformers' other ways to change the tokens, each with the value that turns it off.
 NOT_IMPLEMENTED = {"num_beams": 1, "encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0, "typical_p": 1}
 NOT_IMPLEMENTED |= {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": 1, "guidance_scale": 1, "penalty_alpha": 0}
+NOT_IMPLEMENTED |= {"num_return_sequences": 1, "max_time": 0}
+NOT_IMPLEMENTED |= dict.fromkeys(("token_healing", "dola_layers", "force_words_ids"), False)
 NOT_IMPLEMENTED |= dict.fromkeys(("sequence_bias", "exponential_decay_length_penalty", "watermarking_config"), False)
 _ONLY_A_CALLER_S = ("seed", "eos_token_id", "logit_bias", "logits_processor", "json_schema", "top_logprobs")
 _OF_A_CHECKPOINT = {"max_new_tokens", "max_length", *OPTIONS, *NOT_IMPLEMENTED} - set(_ONLY_A_CALLER_S)

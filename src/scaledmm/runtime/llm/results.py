@@ -39,7 +39,8 @@ class Stream(Iterator[_Item]):
 
     def close(self) -> None:
         self._items.close()
-        self._request.end("cancelled")
+        if self.finish_reason is None:  # also if it had ended ahead of its reader
+            self._request.finish_reason = "cancelled"
 
     @property
     def finish_reason(self) -> FinishReason | None:

@@ -38,7 +38,7 @@ class Scheduler:
     """It has no thread of its own: whoever waits for a request runs the steps, for everybody.
 
     `prompt_tokens` is the most tokens of prompts in a step for which other requests wait between their tokens. An
-    exception leaves the scheduler usable.
+    exception leaves the scheduler usable, and fails only a request that raises it alone too.
     """
 
     def __init__(self, step: Callable[[Inputs], Array], settings: Settings, prompt_tokens: int | None = None) -> None:
@@ -46,6 +46,7 @@ class Scheduler:
         self._prompt_tokens = prompt_tokens or settings.chunk
         self._waiting: deque[Request] = deque()
         self._running: dict[Request, int] = {}  # with their rows
+        self._suspects: dict[Request, int] = {}  # of a step that failed. Each goes alone, up to this position
         self._stepping: int | None = None  # the thread
         self._stepped = threading.Condition()
 
@@ -115,10 +116,14 @@ class Scheduler:
         try:
             results = self._run(pieces, self._best if greedy else self._logits)
         except Exception as error:
-            for piece in pieces:
-                piece.request.fail(error)
+            if len(pieces) == 1:
+                pieces[0].request.fail(error)
+            self._suspects |= {piece.request: piece.stop for piece in pieces}
+            self._release()
             return
         for piece, stop in zip(pieces, np.cumsum([piece.wanted for piece in pieces]), strict=True):
+            if piece.stop >= self._suspects.get(piece.request, 0):
+                self._suspects.pop(piece.request, None)
             if count := piece.wanted:
                 piece.request.deliver(results[stop - count : stop], greedy)
         self._release()
@@ -134,6 +139,7 @@ class Scheduler:
                 if not request.has_ended():
                     self._waiting.appendleft(request)
                 self._rows.release(row, request.prefix)
+                self._suspects.pop(request, None)
                 del self._running[request]
 
     def _admit(self) -> None:
@@ -154,6 +160,7 @@ class Scheduler:
             _Piece(row, request, self._rows.start(row, request.text, request.first_wanted), len(request.text))
             for request, row in self._running.items()
         ]
+        pending = [piece for piece in pending if piece.request in self._suspects][:1] or pending
         room = self.settings.chunk
         if any(piece.request.is_decoding for piece in pending):
             room = min(room, len(pending) + self._prompt_tokens)

@@ -20,6 +20,7 @@ from scaledmm.errors import InputError
 from scaledmm.runtime.llm.text.tokenizer import Tokenizer
 
 _PRIVATE_USE = range(0xF0000, 0xFFFFE)
+_STAND_IN = re.compile(r"[\U000f0000-\U000ffffd]|\\U000f[0-9a-f]{4}|\\udb[0-9a-f]{2}\\ud[0-9a-f]{3}")  # in any spelling
 
 
 class ControlTokens:
@@ -38,16 +39,15 @@ class ControlTokens:
 
     def prompt(self, messages: Any, options: Mapping[str, Any], check: Callable[[str], None]) -> tuple[str, list[int]]:
         """The text, and its tokens. `check` sees it before it is tokenised."""
-        used = set(json.dumps([messages, options], ensure_ascii=False))
-        unused = (character for character in map(chr, _PRIVATE_USE) if character not in used)
+        used = set(_STAND_IN.findall(json.dumps([messages, options], ensure_ascii=False).replace("\\\\", "\\")))
+        unused = (character for character in map(chr, _PRIVATE_USE) if used.isdisjoint(_spellings(character)))
         stand_ins = dict(zip(self._first_characters, unused, strict=False))
         if len(stand_ins) < len(self._first_characters):
             raise InputError("the conversation uses every character of Unicode's private plane; leave some out")
+        originals = {spelling: first for first, stand_in in stand_ins.items() for spelling in _spellings(stand_in)}
 
         def restored(text: str) -> str:
-            for character, stand_in in stand_ins.items():
-                text = text.replace(stand_in, character).replace(json.dumps(stand_in)[1:-1], character)
-            return text
+            return _STAND_IN.sub(lambda found: originals.get(found[0], found[0]), text)
 
         masked = self._tokenizer.render_chat(*_masked([messages, options], self._start, stand_ins))
         check(text := restored(masked))
@@ -93,6 +93,11 @@ class ControlTokens:
             added.append(tokenizers.AddedToken(aliases[number], **spaces, normalized=token.normalized))
         plain.add_tokens(added)
         return plain, aliases
+
+
+def _spellings(character: str) -> tuple[str, ...]:
+    """A template may write a tool as Python or as JSON would."""
+    return character, repr(character)[1:-1], json.dumps(character)[1:-1]
 
 
 def _masked(value: Any, start: re.Pattern[str], stand_ins: Mapping[str, str]) -> Any:

@@ -16,7 +16,7 @@ from scaledmm.serving.chat import parsers
 from scaledmm.serving.chat.control_tokens import ControlTokens
 from scaledmm.serving.chat.tool_calls import Call
 from scaledmm.serving.chat.tools import Tools
-from scaledmm.serving.choices import Choice, Piece
+from scaledmm.serving.choices import Choice, Piece, apart_from_stop_strings
 from scaledmm.serving.failures import Refusal
 from scaledmm.serving.replies import Document, Reply
 
@@ -29,8 +29,12 @@ class Chat(Reply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, decoder: Decoder, controls: ControlTokens, body: protocol.Chatting) -> None:
+        if not decoder.tokenizer.templates:
+            raise Refusal("this model has no chat template; send a prompt to /v1/completions", param="messages")
         self._decoder, self._body, tools = decoder, body, Tools(decoder, body)
-        generation = decoder.generation(_options(body), None, for_text=True)
+        generation, stop_strings = apart_from_stop_strings(decoder.generation(_options(body), None, for_text=True))
+        if tools.is_forced and body.continue_final_message:
+            raise Refusal("a call cannot continue a message; leave continue_final_message out", param="tool_choice")
         if generation.json_schema is not None and tools.offered:
             raise Refusal(
                 "an answer that is held to a schema cannot call tools; set tool_choice to none", param="tools"
@@ -52,8 +56,8 @@ class Chat(Reply):
         for number in range(body.n):
             constraint = decoder.vocabulary.of_grammar(tools.grammar) if tools.is_forced else None
             request = decoder.continuation(np.array(prompt, np.int64), generation, number, constraint=constraint)
-            detokenizer = decoder.tokenizer.detokenizer(prompt if body.continue_final_message else ())
-            choices.append(Choice(number, request, detokenizer, body.stop_strings))
+            detokenizer = decoder.detokenizer(prompt if body.continue_final_message else ())
+            choices.append(Choice(number, request, detokenizer, stop_strings))
         self._calls: dict[int, int] = {}  # how many each choice that has begun has made
         super().__init__(body, choices, len(prompt))
 
@@ -120,12 +124,10 @@ def _template_options(body: protocol.Chatting, tools: Tools) -> dict[str, Any]:
     if refused := [name for name in body.chat_template_kwargs if name not in read - {"messages", "tools"}]:
         message = f"this model's chat template has no option {refused[0]:.80}; leave it out"
         raise Refusal(message, param="chat_template_kwargs")
-    effort: dict[str, Any] = {}
-    if body.reasoning_effort is not None and "reasoning_effort" in read:
-        effort = {"reasoning_effort": body.reasoning_effort}
-    elif body.reasoning_effort == "none" and "enable_thinking" in read:
-        effort = {"enable_thinking": False}
-    elif body.reasoning_effort is not None:
+    effort: dict[str, Any] = {"reasoning_effort": body.reasoning_effort}
+    effort |= {"enable_thinking": False} if body.reasoning_effort == "none" else {}
+    effort = {name: value for name, value in effort.items() if name in read}
+    if body.reasoning_effort is not None and not effort:
         raise Refusal("this model has no such reasoning_effort; leave it out", param="reasoning_effort")
     return {
         "tools": [tool.model_dump(exclude_none=True) for tool in tools.offered] or None,
@@ -145,9 +147,10 @@ def _message(message: protocol.Message, template: str) -> dict[str, Any]:
         found["role"] = "system"
     for call in message.tool_calls:
         try:
-            arguments = json.loads(call.function.arguments or "{}")
-        except (ValueError, RecursionError):
-            raise Refusal(f"the arguments of the tool call {call.id:.80} are not JSON", param="messages") from None
+            arguments = protocol.shallow(json.loads(call.function.arguments or "{}"))
+        except (ValueError, RecursionError) as error:
+            fault = f"the arguments of the tool call {call.id:.80} are not valid JSON: {error}"
+            raise Refusal(fault, param="messages") from None
         function = {"name": call.function.name, "arguments": arguments}
         found.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
     return found

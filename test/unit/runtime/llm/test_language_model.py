@@ -260,3 +260,39 @@ def test_a_bad_option_is_named_before_any_token(options, make):
     for method in make().generate, make().stream:
         with pytest.raises(scaledmm.InputError, match=next(iter(options))):
             method(PROMPTS[:1], **options)
+
+
+def test_a_step_that_one_text_fails_harms_none_that_shared_it():
+    def predict(text):
+        if text[0] == 0 and len(text) > 3:
+            raise MemoryError
+        return noise(20)(text)
+
+    llm = stub(predict, 20, rows=3, rewind=0)
+    good, bad = [llm.stream([[first]], 9) for first in (1, 2)], llm.stream([[0]], 9)
+    firsts = list(map(next, good))
+    with pytest.raises(MemoryError):
+        list(bad)
+    found = [[first, *stream] for first, stream in zip(firsts, good, strict=True)]
+    assert found == stub(noise(20), 20).generate([[1], [2]], 9)[:, 1:].tolist() and calls_of(llm)[-2] == [0, 1]
+
+
+def test_a_stop_token_that_the_length_forces_ends_a_text_for_its_length():
+    llm = stub(lambda text: np.eye(3)[2 * (text[0] == 1)], 3, stop_tokens=(2,), defaults={"forced_eos_token_id": 2})
+    result = llm.generate([[0], [1]], 3, attention_mask=[[1], [1]], return_dict_in_generate=True)
+    assert (result.sequences[0].tolist(), result.finish_reasons) == ([0, 0, 0, 2], ["length", "stop"])
+
+
+@pytest.mark.parametrize("config", [{"num_return_sequences": 2}, {"token_healing": True}, {"max_time": 1}], ids=str)
+def test_other_settings_that_change_transformers_result_are_named(config, tmp_path):
+    (tmp_path / "generation_config.json").write_text(json.dumps(config))
+    with pytest.warns(UserWarning, match=f"sets {next(iter(config))} to"):
+        stub(noise(20), 20, defaults=options.of_checkpoint(tmp_path)).generate(PROMPTS, 1)
+
+
+def test_a_stream_that_is_closed_behind_its_end_is_cancelled():
+    llm = stub(noise(20), 20)
+    next(stream := llm.stream([[1]], 3))
+    llm.generate([[2]], 5)
+    stream.close()
+    assert stream.finish_reason == "cancelled"

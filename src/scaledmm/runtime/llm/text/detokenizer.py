@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import tokenizers
 
@@ -18,11 +18,10 @@ class Detokenizer:
     """
 
     def __init__(
-        self, tokenizer: tokenizers.Tokenizer, continued: Sequence[int] = (), keeps_special: bool = True
+        self, tokenizer: tokenizers.Tokenizer, continued: Sequence[int] = (), skipped: Container[int] = ()
     ) -> None:
         """A text that `continued` others keeps the space before its first word."""
-        self._tokenizer, added = tokenizer, {} if keeps_special else tokenizer.get_added_tokens_decoder()
-        self._skipped = {number for number, token in added.items() if token.special}
+        self._tokenizer, self._skipped = tokenizer, skipped
         self._pending: list[int] = []
         self._settle(next(([token] for token in reversed(continued) if self._is_whole(token)), []))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -42,6 +43,10 @@ class Tokenizer:
         token = self.core.token_to_id(name) if _is_unicode(name) else None
         return [] if token is None else [token]
 
+    @functools.cached_property
+    def special_ids(self) -> set[int]:
+        return {number for number, token in self.core.get_added_tokens_decoder().items() if token.special}
+
     @property
     def unknown_token(self) -> int | None:
         token: int | None = self.core.token_to_id(self._special.get("unk_token", ""))
@@ -70,7 +75,7 @@ class Tokenizer:
         return self.core.decode(tokens, skip_special_tokens=False)
 
     def detokenizer(self, continued: Sequence[int] = (), keeps_special: bool = True) -> Detokenizer:
-        return Detokenizer(self.core, continued, keeps_special)
+        return Detokenizer(self.core, continued, () if keeps_special else self.special_ids)
 
 
 def _text(files: Mapping[str, Contents], name: str) -> str:
