@@ -2,6 +2,7 @@
 
 import io
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -299,3 +300,13 @@ def test_no_choice_of_task_pools_a_model_of_many_vectors(bert, tmp_path, capsys)
 def test_marian_translates_though_its_class_is_named_like_a_bare_model(tmp_path):
     write(tmp_path / "config.json", {"model_type": "marian", "architectures": ["MarianMTModel"]})
     assert catalogue.task_of(tmp_path, Choices()) is catalogue.TASKS[catalogue.TRANSLATION]
+
+
+def test_a_reranker_s_pairs_with_commas_do_not_pass_in_silence(tmp_path, monkeypatch, capsys):
+    save(tmp_path, random_model("bert", CLASSIFIER, num_labels=1))
+    monkeypatch.setattr(lines, "model", lambda _, task: in_eager(tmp_path, task))
+    (pairs := tmp_path / "pairs.csv").write_text("w5,w6\n")
+    with warnings.catch_warnings():
+        warnings.simplefilter("default")
+        assert main(["classify", str(tmp_path), str(pairs)]) == 0
+    assert "warning: a line has no tab" in capsys.readouterr().err

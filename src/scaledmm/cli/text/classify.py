@@ -10,8 +10,9 @@ Example:
 from __future__ import annotations
 
 import argparse
-import functools
 import json
+import warnings
+from typing import Any
 
 from scaledmm.cli.text import lines
 
@@ -25,9 +26,14 @@ def run(arguments: argparse.Namespace) -> int:
     from scaledmm.runtime.texts import models, settings
 
     with lines.opened(arguments) as file:
-        model, prompt = lines.model(arguments, "classification"), lines.prompt(arguments)
-        as_pair = functools.partial(settings.as_input, has_pairs=True)
-        for logits in lines.results(file, lambda group: model.classify(map(as_pair, group), **prompt)):
+        model = lines.model(arguments, "classification")
+
+        def classify(group: list[str]) -> Any:
+            if len(model.labels) == 1 and any(line.strip() and "\t" not in line for line in group):
+                warnings.warn("a line has no tab, so it is scored as one text; a reranker needs a pair", stacklevel=1)
+            return model.classify([settings.as_input(line, True) for line in group], **lines.prompt(arguments))
+
+        for logits in lines.results(file, classify):
             for own, scores in zip(logits, models.ACTIVATIONS[model.activation](logits), strict=True):
                 label, score = model.labels[own.argmax()], lines.shortest(scores)[own.argmax()]
                 if arguments.json:

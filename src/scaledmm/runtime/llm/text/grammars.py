@@ -34,7 +34,8 @@ class Vocabulary:
             self._tokenizer = llguidance.LLTokenizer(tokenizer.to_str(), max(size, known + 1), stop_token)
         except ValueError as error:
             raise InputError(
-                f"a schema needs a tokenizer that can spell any bytes, and this is none: {error}"
+                f"a schema needs a tokenizer that can spell any bytes, and this model's cannot ({error!s:.60}); "
+                "leave the schema out, or use another model"
             ) from None
 
     def of_schema(self, schema: Mapping[str, Any]) -> Constraint:
