@@ -80,6 +80,16 @@ def test_the_graph_is_exports_own(name, monkeypatch):
     assert (ours._guards_code, origins(ours)) == (theirs._guards_code, origins(theirs))
 
 
+def test_a_size_that_was_checked_for_one_mask_is_not_taken_for_another():
+    def selected(_, x):
+        first, second = x > 0.5, x > 0
+        torch._check(first.nonzero().shape[0] == 2)
+        return torch.tensor(1) * x[first].shape[0], torch.tensor(1) * x[second].shape[0]
+
+    x = torch.linspace(-1, 1, 8)
+    assert list(map(int, export.export(Layer(selected, 0), (x,), None, None).module()(x))) == [2, 4]
+
+
 def test_a_gradient_flows_through_a_repeated_call():
     def slope(_, x):
         y = x.detach().requires_grad_()

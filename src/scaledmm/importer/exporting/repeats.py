@@ -171,7 +171,9 @@ def _recorded(tracer: Any, made: list[Node], tensors: Mapping[Node, Tensor], res
             return None
         if not all(source in known or _is_size(source) for source in node.all_input_nodes):
             return None
-    if any(free_unbacked_symbols(node.meta["val"]) for node in made if node.meta.get("val") is not None):
+    # Once a check has fixed a size that depends on data, no value shows that it does.
+    fixed = list(results[0].fake_mode.shape_env.replacements)
+    if free_unbacked_symbols([*fixed, *(node.meta["val"] for node in made if node.meta.get("val") is not None)]):
         return None
     with torch._C.DisableTorchFunction():
         is_new = isinstance(result, Tensor) and result.layout == torch.strided and _size(result.storage_offset()) == 0
