@@ -14,7 +14,7 @@ from scaledmm.importer.decompositions.sizes import settle_sizes
 from scaledmm.importer.fusion.swizzle import mark_swizzled_calls
 from scaledmm.importer.fusion.weights import keep_weights_quantised
 from scaledmm.importer.graphs.trace import Trace
-from scaledmm.importer.rewrites import effects, images, interface, workarounds
+from scaledmm.importer.rewrites import batch_norms, channels_last, effects, interface, workarounds
 from scaledmm.importer.rewrites.control_flow import flatten_bodies
 from scaledmm.importer.rewrites.folding import fold_constants
 from scaledmm.importer.rewrites.idle_views import skip_views
@@ -43,8 +43,8 @@ IMPORT = (
     Rewrite("refuse-random", effects.refuse_random, "refuse the ops that draw random numbers"),
     Rewrite("keep-assertions", effects.keep_assertions, "assert on numbers, which torch-mlir does not drop"),
     Rewrite("mark-swizzled-calls", mark_swizzled_calls, "note which scales are swizzled, before that is folded"),
-    Rewrite("split-batch-norms", images.split_batch_norms, "make a batch norm a product and a sum"),
-    Rewrite("keep-channels-last", images.keep_channels_last, "move no axes between quantised convolutions"),
+    Rewrite("split-batch-norms", batch_norms.split_batch_norms, "make a batch norm a product and a sum"),
+    Rewrite("keep-channels-last", channels_last.keep_channels_last, "move no axes between quantised convolutions"),
     Rewrite("fold-constants", fold_constants, "compute what depends on constants alone"),
     _WORKAROUNDS,
     Rewrite("return-state", interface.return_state, "return the new value of each changed buffer"),

@@ -88,6 +88,12 @@ def replace_uses(old: Node, new: Any) -> None:
         user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda node: new if node is old else node)
 
 
+def replace_keeping_strides(old: Node, new: Node) -> None:
+    """Later ops were traced with those of `old`."""
+    new.meta["val"] = old.meta["val"]
+    old.replace_all_uses_with(new)
+
+
 class Inserter:
     """Adds nodes just before `anchor`, with its layer and source line."""
 

@@ -1,46 +1,18 @@
-"""Brings what stands between two convolutions into the form that their kernels take in."""
+"""Moves no axes between two quantised convolutions."""
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 from torch.fx.node import map_arg
 
 from scaledmm.importer.custom_ops.patches import PATCHES
-from scaledmm.importer.graphs.editing import Inserter, aten, example, family, named_arguments
+from scaledmm.importer.graphs.editing import Inserter, aten, example, family, replace_keeping_strides
 from scaledmm.importer.graphs.trace import Trace
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _POINTWISE = ("clone", "_to_copy", "hardtanh", "hardswish", "hardsigmoid", "gelu", "silu")  # those that lack the tag
-
-
-def split_batch_norms(graph: Graph) -> None:
-    """Outside training, one is a product and a sum in float32, as in eager. Their constants can then be folded."""
-    for node in list(graph.nodes):
-        if node.target not in (aten.batch_norm.default, aten._native_batch_norm_legit_no_training.default):
-            continue
-        given, is_whole = named_arguments(node), node.target is aten.batch_norm.default
-        results = [node] if is_whole else [user for user in node.users if user.users]
-        is_plain = is_whole or all(user.target is operator.getitem and user.args[1] == 0 for user in results)
-        if is_plain and not given.get("training") and example(given["input"]).dtype in _FLOATS:
-            normalised = _normalised(Inserter(node), **given)
-            for result in results:
-                _replace(result, normalised)
-
-
-def _normalised(insert: Inserter, input: Node, running_mean: Node, running_var: Node, eps: float, **rest: Any) -> Node:
-    def cast(x: Node, dtype: torch.dtype = torch.float32) -> Node:
-        return x if example(x).dtype == dtype else insert(aten._to_copy.default, x, dtype=dtype)
-
-    factor = insert(aten.rsqrt.default, insert(aten.add.Tensor, cast(running_var), eps))
-    factor = insert(aten.mul.Tensor, factor, cast(rest["weight"])) if rest["weight"] else factor
-    shift = insert(aten.neg.default, insert(aten.mul.Tensor, cast(running_mean), factor))
-    shift = insert(aten.add.Tensor, shift, cast(rest["bias"])) if rest["bias"] else shift
-    factor, shift = (insert(aten.view.default, x, [-1, *[1] * (example(input).dim() - 2)]) for x in (factor, shift))
-    return cast(insert(aten.add.Tensor, insert(aten.mul.Tensor, cast(input), factor), shift), example(input).dtype)
 
 
 def keep_channels_last(trace: Trace) -> None:
@@ -77,13 +49,8 @@ def _move_after(node: Node, rank: int) -> None:
         target: Any = node.target
         kwargs = {name: value for name, value in kwargs.items() if name != "memory_format"}
         moved = args[0] if target is aten.clone.default else insert(target, *args, **kwargs)
-        _replace(node, insert(aten.permute.default, moved, _first(rank)))
+        replace_keeping_strides(node, insert(aten.permute.default, moved, _first(rank)))
         node.graph.erase_node(node)
-
-
-def _replace(old: Node, new: Node) -> None:
-    new.meta["val"] = old.meta["val"]  # later ops were traced with its strides
-    old.replace_all_uses_with(new)
 
 
 def _last(rank: int) -> list[int]:
