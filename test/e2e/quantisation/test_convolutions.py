@@ -141,6 +141,18 @@ def test_channels_stay_last_between_convolutions():
     assert text.count("aten.permute") == 3 and "rsqrt" not in text  # in, for the shortcut, and out
 
 
+def test_a_constant_keeps_the_layout_that_its_view_needs():
+    class Positioned(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).flatten(1) + self.table.permute(0, 3, 1, 2).contiguous().view(1, -1)
+
+    torch.manual_seed(0)
+    module, x = Positioned(nn.Conv2d(16, 4, 1)).requires_grad_(False), torch.randn(1, 16, 2, 3)
+    module.register_buffer("table", torch.randn(1, 2, 3, 4))
+    quantised = scaledmm.quantize(module, "mxint8a8")
+    assert_equal([scaledmm.compile(quantised, (x,))(x)], [quantised(x)])
+
+
 def test_a_read_by_strides_does_not_see_that_channels_stay_last():
     class Strided(nn.Sequential):
         def forward(self, x):

@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 from scaledmm.importer.custom_ops.patches import PATCHES
 from scaledmm.importer.graphs.editing import Inserter, aten, example, family, replace_keeping_strides
 from scaledmm.importer.graphs.trace import Trace
+from scaledmm.importer.rewrites.folding import constant_values
 
 _POINTWISE = ("clone", "_to_copy", "hardtanh", "hardswish", "hardsigmoid", "gelu", "silu")  # those that lack the tag
 
@@ -22,7 +23,8 @@ def keep_channels_last(trace: Trace) -> None:
         return
     if any("as_strided" in str(node.target) for node in graph.nodes if node.op == "call_function"):
         return  # its result depends on how its operand lies in memory
-    for node in list(graph.nodes):
+    constants = constant_values(trace)  # eager computes these, and its views need the layouts that were traced
+    for node in [node for node in graph.nodes if node not in constants]:
         if _moves(node, _last) and _moves(source := node.all_input_nodes[0], _first):
             node.replace_all_uses_with(source.all_input_nodes[0])
         elif _is_pointwise(node) and node not in kept:
