@@ -25,7 +25,7 @@ TABLES = {
     **dict.fromkeys(("recipes", "shapes", "linears", "quantisers", "batches", "threads"), "matmuls.tables"),
     **dict.fromkeys(("experts", "training"), "grouped"),
     **dict.fromkeys(("models", "distances"), "whole_models.tables"),
-    **dict.fromkeys(("engines", "chart", "speed", "quality", "start"), "language"),
+    **dict.fromkeys(("engines", "serving", "chart", "speed", "quality", "start"), "language"),
     "peaks": "matmuls.peaks",
     "compiles": "compiling",
     "layers": "layers",

@@ -1,8 +1,8 @@
 """Compiled checkpoints, beside llama.cpp and ik_llama.cpp.
 
 All need gguf. `engines` takes clones of ggml-org/llama.cpp and ikawrakow/ik_llama.cpp (tested at 8337e4cd3), after
-`cmake -B build && cmake --build build --target llama-batched-bench llama-quantize`. `chart` needs the second of them,
-matplotlib and a C++ compiler. `speed` needs llama-cpp-python, built for this host.
+`cmake -B build && cmake --build build`. `serving` takes the first of them. `chart` needs the second, matplotlib and a
+C++ compiler. `speed` needs llama-cpp-python, built for this host.
 The peers' files and distances are kept in --work; empty it for another build of a peer.
 """
 
@@ -14,9 +14,10 @@ from language.charts import chart
 from language.compiles import start
 from language.distances import quality
 from language.engines import engines
+from language.serving import serving
 from language.speeds import speed
 
-__all__ = ["add_options", "chart", "engines", "quality", "speed", "start"]
+__all__ = ["add_options", "chart", "engines", "quality", "serving", "speed", "start"]
 
 
 def add_options(parser):
@@ -36,7 +37,7 @@ def add_options(parser):
     clone = os.environ.get("IK_LLAMA")
     parser.add_argument("--ik-llama", metavar="CLONE", type=Path, default=clone, help="the peer's folder, or $IK_LLAMA")
     clone = os.environ.get("LLAMA_CPP")
-    parser.add_argument("--llama-cpp", metavar="CLONE", type=Path, default=clone, help="engines: or $LLAMA_CPP")
+    parser.add_argument("--llama-cpp", metavar="CLONE", type=Path, default=clone, help="the same, or $LLAMA_CPP")
     dense = [name for name in ("smollm2", *models.SHAPES) if not models.has_experts(name)]
     parser.add_argument("--models", nargs="+", choices=dense, default=["smollm2", "1b"], help="engines: its models")
     parser.add_argument("--output", type=Path, default=Path("docs/language_models"), help="chart: gets .json and .svg")

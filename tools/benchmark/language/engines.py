@@ -16,14 +16,14 @@ from language import models, peers
 
 PREFILL, PROMPT, DECODE, SEQUENCES = 512, 32, 16, 8
 RECIPES = ("nvfp4a8", "mxfp6a8", "mxint8a8")
-_CONTEXT = 1024
-_BUILD = "cmake -B build && cmake --build build --target llama-batched-bench llama-quantize"
+CONTEXT = 1024
+_BUILD = "cmake -B build && cmake --build build --target llama-batched-bench llama-quantize llama-server"
 _ROW = re.compile(r"^\|((?: *[\d.]+ *\|){10})", re.MULTILINE)
 
 
 def engines(bench):
     """Decode, prefill and eight sequences, as multiples of the faster peer's speed. Every head has 8 bits."""
-    given = [Peer("llama.cpp", bench.llama_cpp, ((),)), Peer("ik_llama.cpp", bench.ik_llama, ((), ("-rtr",)))]
+    given = [Peer("llama.cpp", bench.llama_cpp), Peer("ik_llama.cpp", bench.ik_llama, ((), ("-rtr",)))]
     given = [peer for peer in given if peer.folder]
     kinds = ["Decode, tokens/s", "Prefill, tokens/s", f"{SEQUENCES} sequences, tokens/s"]
     yield ["Model", "Engine", *kinds, "Decode / reading the weights"]
@@ -35,7 +35,7 @@ def engines(bench):
 
 def _rows(bench, model, folder, recipe, given):
     """A peer's better form counts for each figure."""
-    ours = peers.Ours(bench, folder, head="int8", context=_CONTEXT, rows=SEQUENCES, **peers.choices(recipe))
+    ours = peers.Ours(bench, folder, head="int8", context=CONTEXT, rows=SEQUENCES, **peers.choices(recipe))
     entrants = {"ours": functools.partial(_seconds_a_token, ours.model._decoder)}
     entrants["reading"] = _reading(ours.model._decoder.executable.folder.path / "weights.safetensors", bench.threads)
     for peer in given:
@@ -90,7 +90,7 @@ def _reading(file, threads):
 class Peer:
     name: str
     folder: Path | None  # a clone that is built, or the folder of its programs
-    forms: tuple[tuple[str, ...], ...]  # its options, of which ik_llama.cpp's repacking is not always the faster
+    forms: tuple[tuple[str, ...], ...] = ((),)  # its options; ik_llama.cpp's repacking is not always the faster
 
     def kind(self, recipe, folder):
         """Its type of about the recipe's width. Q6_K needs rows of whole 256s, and would else fall back to 8 bits."""
@@ -112,7 +112,7 @@ class Peer:
 
     def measure(self, file, threads, form):
         def rows(prompt, steps, sequences):
-            options = "-m", file, "-t", threads, "-tb", threads, "-c", _CONTEXT, "-b", PREFILL, "-ub", PREFILL, *form
+            options = "-m", file, "-t", threads, "-tb", threads, "-c", CONTEXT, "-b", PREFILL, "-ub", PREFILL, *form
             printed = self._run("llama-batched-bench", *options, "-npp", prompt, "-ntg", steps, "-npl", sequences)
             found = [[float(cell) for cell in row.split("|")[:-1]] for row in _ROW.findall(printed)]
             if len(found) != len(str(sequences).split(",")):
@@ -122,12 +122,15 @@ class Peer:
         (prefill,), (one, batch) = rows(PREFILL, 1, 1), rows(PROMPT, DECODE, f"1,{SEQUENCES}")
         return 1 / np.array([one[7], prefill[5], batch[7]])  # its columns S_TG and S_PP
 
-    def _run(self, program, *arguments):
-        """In a temporary folder, since ik_llama.cpp leaves a log where it runs."""
-        places = (self.folder / within / program for within in ("build/bin", "bin", ""))
+    def program(self, name):
+        places = (self.folder / within / name for within in ("build/bin", "bin", ""))
         if (path := next((each for each in places if each.is_file()), None)) is None:
-            raise SystemExit(f"{self.folder} has no {program}; in a clone of {self.name}, run: {_BUILD}")
-        words = [str(each.resolve() if isinstance(each, Path) else each) for each in (path, *arguments)]
+            raise SystemExit(f"{self.folder} has no {name}; in a clone of {self.name}, run: {_BUILD}")
+        return path
+
+    def _run(self, name, *arguments):
+        """In a temporary folder, since ik_llama.cpp leaves a log where it runs."""
+        words = [str(each.resolve() if isinstance(each, Path) else each) for each in (self.program(name), *arguments)]
         with tempfile.TemporaryDirectory() as scratch:
             done = subprocess.run(words, cwd=scratch, capture_output=True, text=True, errors="replace", check=False)
         if done.returncode:

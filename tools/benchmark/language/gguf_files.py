@@ -36,7 +36,7 @@ def quantised(folder, kind, head, work):
 def in_bfloat16(folder, work):
     path, config = work / f"{folder.name}-bf16.gguf", transformers.AutoConfig.from_pretrained(folder)
     if not path.exists():
-        _write(path, config, _converted(folder, config))
+        _write(path, config, _converted(folder, config), folder if (folder / "tokenizer.json").exists() else None)
     return path
 
 
@@ -49,7 +49,7 @@ def _names(layers):
     return gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
 
 
-def _write(path, config, tensors):
+def _write(path, config, tensors, tokenizer=None):
     writer = gguf.GGUFWriter(path, _ARCHITECTURES[config.model_type])
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -62,7 +62,10 @@ def _write(path, config, tensors):
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
+    if tokenizer:
+        _add_smollm2_tokenizer(writer, tokenizer)
+    else:
+        writer.add_tokenizer_model("none")
     if config.model_type != "llama":
         experts, width = _experts(config)
         writer.add_expert_count(experts)
@@ -76,6 +79,17 @@ def _write(path, config, tensors):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _add_smollm2_tokenizer(writer, folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids, kinds = range(len(tokenizer)), gguf.TokenType
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(ids)))
+    added = tokenizer.added_tokens_decoder
+    writer.add_token_types([kinds.CONTROL if each in added else kinds.NORMAL for each in ids])
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
 
 
 def _converted(folder, config):
