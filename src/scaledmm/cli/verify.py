@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
         from scaledmm.simulator.calls import check_target
 
         check_target(options.target)
-    if folder.is_model(Path(arguments.source)):
+    if folder.is_model(path := Path(arguments.source)) and not folder.is_stopped(path):
         raise InputError(
             f"{arguments.source} is compiled already, and verify needs the source that it came from; to run this "
             "folder with no GPU, use `scaledmm run --interpret`"

@@ -2,6 +2,7 @@
 
 BODY_BYTES = 16 << 20
 BODY_SECONDS = 60  # to send it
+UNREAD_SECONDS = 60  # for which a client may take none of its answer
 SCHEMA_BYTES = 256 << 10
 DEPTH = 100  # of a schema, a call's arguments or a template's option
 REQUESTS = 256  # that run or wait

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import signal
 import socket
+import sys
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from scaledmm.errors import InputError
+from scaledmm.serving import limits
 from scaledmm.serving.access import address_of
 
 
@@ -23,6 +25,8 @@ def bound(host: str, port: int, has_key: bool) -> socket.socket:
             raise InputError(f"other machines can reach {address[0]}, so it needs an API key; set SCALEDMM_API_KEY")
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if sys.platform == "linux":  # a client that stopped reading would hold its request, and a shutdown, for ever
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * limits.UNREAD_SECONDS)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", error)

@@ -6,11 +6,11 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import torchao_models
 from support.calls import Matmuls, draw
 
@@ -49,10 +49,13 @@ def test_an_unsupported_op_is_named_with_its_layer_and_line():
 
 
 def test_a_call_that_tracing_refuses_is_invalid():
-    call = draw("rowwise", 4, 16, 32)
-    module = Matmuls([replace(call, a=call.a[:, :16])])
-    with pytest.raises(scaledmm.InvalidProgramError, match=r"calls\.py:\d+: PyTorch refuses"):
-        scaledmm.compile(module, module.inputs())
+    class Mismatched(torch.nn.Module):
+        def forward(self, a, b, scale):
+            return F.scaled_mm(a, b.t(), scale, F.ScalingType.TensorWise, scale, F.ScalingType.TensorWise)
+
+    a, b = (torch.ones(16, k).to(torch.float8_e4m3fn) for k in (16, 32))
+    with pytest.raises(scaledmm.InvalidProgramError, match=r"test_failures\.py:\d+: PyTorch refuses"):
+        scaledmm.compile(Mismatched(), (a, b, torch.ones(())))
 
 
 def test_a_program_that_cannot_be_traced_is_unsupported():

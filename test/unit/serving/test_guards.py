@@ -168,6 +168,17 @@ def test_a_full_queue_refuses_until_a_client_leaves_its_row(stream, monkeypatch)
         assert server.http.post(CHAT, json=HELLO | {"max_tokens": 1}).status_code == 200 and len(calls_of(llm)) == 2
 
 
+def test_a_client_that_stops_reading_loses_its_request(monkeypatch):
+    monkeypatch.setattr(limits, "UNREAD_SECONDS", 1)
+    llm = stub(lambda _: np.arange(260.0), 260, files_for(TOKENIZER), context=10**6, rows=1)
+    body = json.dumps({"prompt": "a", "max_tokens": 10**6 - 1, "stream": True, "logprobs": 20})
+    with serving(llm) as server, socket.create_connection(server.address) as client:
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+        client.sendall((head + body).encode())
+        until(lambda: metric(server, 'requests_total{route="/v1/completions"'))
+        until(lambda: not metric(server, "answers_running"))
+
+
 def test_a_failure_harms_no_other_request_and_logs_no_prompt(capfd):
     def predict(text):
         if "secret" in (prompt := TOKENIZER.decode(text)):

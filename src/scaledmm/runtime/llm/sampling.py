@@ -34,7 +34,7 @@ class Sampling:
         """The best logit is 0, so a token's weight is its probability over the best one's."""
         tokens = np.arange(len(logits))
         if 0 < self.top_k < len(logits):
-            tokens = np.argpartition(-logits, self.top_k - 1)[: self.top_k]
+            tokens = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])  # ties stay
         with np.errstate(over="ignore"):
             weights = np.exp(logits[tokens] / self.temperature)
         if self.top_p < 1:

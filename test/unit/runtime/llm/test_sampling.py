@@ -18,13 +18,14 @@ TEXT = np.array([1, 2, 1])
     [
         (1.0, 8, 1.0, 0.0, 1.0),
         (0.5, 4, 1.0, 0.0, 1.0),
+        (2.0, 5, 1.0, 0.0, 1.0),  # the fifth and the sixth are equal
         (2.0, 6, 0.7, 0.0, 1.0),
         (2.0, 8, 0.95, 0.5, 1.0),
         (2.0, 8, 1.0, 0.0, 3.0),
     ],
 )
 def test_sampling_has_transformers_distribution(temperature, top_k, top_p, min_p, penalty):
-    logits = torch.tensor([[0.5, 2.0, -1.0, 1.5, 0.0, 1.0, -3.0, 0.25]])
+    logits = torch.tensor([[0.5, 2.0, -1.0, 1.5, 0.25, 1.0, -3.0, 0.25]])
     warpers = transformers.LogitsProcessorList(
         [
             transformers.RepetitionPenaltyLogitsProcessor(penalty),
