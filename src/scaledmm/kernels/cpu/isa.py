@@ -15,7 +15,7 @@ from scaledmm.formats import dtypes
 from scaledmm.formats.dtypes import DType
 from scaledmm.ir import vectors
 from scaledmm.ir.control import loop
-from scaledmm.ir.types import I16, I32, I64, vector
+from scaledmm.ir.types import I8, I16, I32, I64, vector
 from scaledmm.ir.values import Value, constant, fma, select
 from scaledmm.kernels import codecs, exact
 from scaledmm.targets import Target
@@ -53,11 +53,12 @@ class Isa:
     control: FloatControl
     dots: tuple[Dot, ...]  # the fastest first
     lookups: Mapping[tuple[int, int], str] = field(default_factory=dict)  # by an entry's bits, and the entries
+    byte_pairs: str = ""  # an instruction that sums each two products of unsigned bytes and signed ones
     scalef: bool = False
     halves: bool = True  # whether it converts float16
     fused: bool = True  # whether it has a fused multiply-add
     fast_subnormals: bool = False  # whether it multiplies subnormals at about full speed
-    ahead: int = field(default=NEAR, compare=False)  # how much of each stream of a weight is asked for early
+    ahead: int = field(default=NEAR, compare=False)  # how much of each of four streams of a weight is asked for early
     native: bool = True
 
     def dot(self, operand: DType) -> Dot | None:
@@ -77,6 +78,21 @@ class Isa:
         )
         index = index & 15 if (bits, len(table)) == (8, 16) else index  # only byte shuffles heed the high bits
         return self.by_register(lambda part: vectors.intrinsic(name, [first, part, *rest], part.type), index)
+
+    def spread_bytes(self, raw: Value, shift: int) -> tuple[Value, Value]:
+        """The even bytes and the odd ones, as int16 and shifted left. The bits that are shifted in may be anything."""
+        pairs = vectors.reinterpret(raw, I16)
+        even, odd = (high.shift_right_signed(8 - shift) for high in (pairs << 8, pairs))
+        if self.byte_pairs and self.native and shift < 8:  # one instruction for two, and on other units
+            factors, result = vectors.reinterpret(constant(1 << shift, pairs.type), I8), vector(2 * self.lanes, I16)
+            even = self.by_register(lambda *sides: vectors.intrinsic(self.byte_pairs, sides, result), factors, raw)
+        return even, odd
+
+    def pinned(self, sums: Value) -> Value:
+        """On x86, keeps sums in the order of the source. Left alone, LLVM computes all terms first and spills them."""
+        if not self.native:
+            return sums
+        return self.by_register(lambda part: vectors.assembly("", "=v,0", [part], part.type), sums)
 
     def multiply_add(self, x: Value, y: Value, addend: Value) -> Value:
         return fma(x, y, addend) if self.fused else x * y + addend
@@ -138,21 +154,33 @@ _MXCSR = FloatControl(
 _FPCR = FloatControl("mrs $0, fpcr", "msr fpcr, $0", 1 << 24)
 
 _FLOATS = Dot(dtypes.F32)
-_AVX2_INTEGERS = _without_vnni("x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd")
-_AVX512_INTEGERS = _without_vnni("x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512")
+_AVX2_BYTE_PAIRS, _AVX512_BYTE_PAIRS = "x86.avx2.pmadd.ub.sw", "x86.avx512.pmaddubs.w.512"
+_AVX2_INTEGERS = _without_vnni(_AVX2_BYTE_PAIRS, "x86.avx2.pmadd.wd")
+_AVX512_INTEGERS = _without_vnni(_AVX512_BYTE_PAIRS, "x86.avx512.pmaddw.d.512")
 _VNNI_BYTES = Dot(dtypes.I8, "x86.avx512.vpdpbusd.512", unsigned=True)
 _AVX_VNNI_BYTES = replace(_VNNI_BYTES, instruction="x86.avx512.vpdpbusd.256")  # LLVM picks the target's encoding
 _NEON_BYTES = Dot(dtypes.I8, "aarch64.neon.sdot")
 _I8MM_BYTES = replace(_NEON_BYTES, matrix="aarch64.neon.smmla")
 
+_AVX2_LOOKUPS = {(8, 16): "x86.avx2.pshuf.b"}
 _AVX512_LOOKUPS = {(8, 16): "x86.avx512.pshuf.b.512", (32, 16): "x86.avx512.permvar.si.512"}
 _BF16_LOOKUPS = _AVX512_LOOKUPS | {(16, 32): "x86.avx512.permvar.hi.512"}
 _VBMI_LOOKUPS = {(8, 64): "x86.avx512.permvar.qi.512", (8, 128): "x86.avx512.vpermi2var.qi.512"}
 
-_AVX2 = Isa("avx2", "avx2 fma f16c", 8, 16, _MXCSR, (*_AVX2_INTEGERS, _FLOATS), {(8, 16): "x86.avx2.pshuf.b"})
-# These cores outrun their memory's latency unless they ask further ahead.
+_AVX2 = Isa(
+    "avx2", "avx2 fma f16c", 8, 16, _MXCSR, (*_AVX2_INTEGERS, _FLOATS), _AVX2_LOOKUPS, _AVX2_BYTE_PAIRS, ahead=1024
+)
 _AVX512 = Isa(
-    "avx512", "avx512f avx512bw", 16, 32, _MXCSR, (*_AVX512_INTEGERS, _FLOATS), _AVX512_LOOKUPS, scalef=True, ahead=2048
+    "avx512",
+    "avx512f avx512bw",
+    16,
+    32,
+    _MXCSR,
+    (*_AVX512_INTEGERS, _FLOATS),
+    _AVX512_LOOKUPS,
+    _AVX512_BYTE_PAIRS,
+    scalef=True,
+    ahead=2048,  # these cores outrun their memory's latency unless they ask further ahead
 )
 _VNNI = replace(_AVX512, name="avx512-vnni", needs=f"{_AVX512.needs} avx512vnni", dots=(_VNNI_BYTES, _FLOATS))
 _BF16 = replace(

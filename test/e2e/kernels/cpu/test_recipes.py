@@ -10,6 +10,7 @@ from support.calls import E4M3, E5M2, E8M0, FP8, RECIPES, Matmuls, assert_within
 from support.cpu_kernels import compile_for, kernels_of
 
 import scaledmm
+from scaledmm.importer.custom_ops.checkpoints import linear
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 ROWS = (1, 2, 3, 4, 5, 8, 9, 13, 32, 259)  # a lone row, short tiles, tall ones, and more than one band
@@ -139,6 +140,26 @@ def test_every_scale_times_every_scale(name):
         batch = calls if row is None else [one_row(call, row) for call in calls]
         for got, call in zip(model(*module.inputs(batch)), batch, strict=True):
             assert_within_bound(got, call, edge_values=row == 0)
+
+
+class SharedWeight(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        call = draw("mxfp8", 1, 5, 64, swizzle=0)
+        call.scale_b[0].view(torch.uint8)[3, 1] = 255
+        self.register_buffer("weight", call.b)
+        self.register_buffer("scales", call.scale_b[0])
+
+    def forward(self, x):
+        rules = "compressed-tensors.mxfp8", None
+        return [linear(x, self.weight, self.scales, None, None, 1, 32, rule) for rule in rules]
+
+
+def test_a_nan_scale_reaches_each_kernel_that_shares_its_weight():
+    """The first finds it among the factors of the packed weight, and the second among the scales."""
+    x = torch.ones(1, 64)
+    for got in compile_for("avx2", torch.export.export(SharedWeight(), (x,)))(x):
+        assert got.isnan().tolist() == [[False, False, False, True, False]]
 
 
 def test_float32_scales_act_as_their_product():

@@ -23,7 +23,7 @@ from scaledmm.kernels import codecs
 from scaledmm.kernels.cpu.isa import Isa
 from scaledmm.kernels.cpu.matmul import six_bits
 from scaledmm.kernels.cpu.matmul.engines import Bytes, Engine, Pairs, Shorts
-from scaledmm.kernels.exact import BIAS
+from scaledmm.kernels.exact import BIAS, MANTISSA_BITS
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Decoder:
 
 
 _NANS = {Specials.ALL_ONES: NanCodes(0x80, 0xFF), Specials.NEGATIVE_ZERO: NanCodes(0, 0x80)}  # of an FP8 type
-E4M3_NANS = _NANS[Specials.ALL_ONES]
+SCALE_NANS = {dtypes.E4M3: _NANS[Specials.ALL_ONES], dtypes.E8M0: NanCodes(0, codecs.NAN_SCALE)}
 _EVEN_THEN_ODD = (0, 2, 4, 6, 1, 3, 5, 7)
 # The first two bytes of each of four columns, and then their last two.
 _PAIRS_OF_COLUMNS = (0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15)
@@ -70,7 +70,7 @@ def decoder_for(b: Operand, engine: Engine, a: DType) -> Decoder | None:
     if isinstance(engine, Pairs):
         return _to_pairs(element, isa)
     if isa.fast_subnormals and element.family == "FP8" and element.specials in _NANS and a.low_precision:
-        return _to_tiny_floats(element)
+        return _to_tiny_floats(element, isa)
     return _six_bits_to_floats(element) if element.family == "FP6" and b.constant else _to_floats(element, isa)
 
 
@@ -83,9 +83,11 @@ def e4m3_scales(isa: Isa, codes: Value) -> Value:
     return halves.bitcast(F16).to(F32) * (1 / codecs.float16_gain(dtypes.E4M3))
 
 
-def quick_e4m3_scales(codes: Value) -> Value:
-    """Each value times `codecs.float16_gain`, with NaN read as a number."""
-    return _as_half_bits(codes, dtypes.E4M3).bitcast(F16).to(F32)
+def quick_scales(codes: Value, dtype: DType) -> Value:
+    """With NaN read as some other value. An E4M3 scale is multiplied by `codecs.float16_gain`."""
+    if dtype == dtypes.E8M0:
+        return (codes.to(I32) << MANTISSA_BITS).max(1 << MANTISSA_BITS - 1).bitcast(F32)
+    return _as_half_bits(codes, dtype).bitcast(F16).to(F32)
 
 
 def _to_bytes(element: DType, engine: Bytes, is_constant: bool) -> Decoder | None:
@@ -170,10 +172,18 @@ def _to_floats(element: DType, isa: Isa) -> Decoder | None:
     if element == dtypes.BF16:
         return Decoder(4, (0, 1), _pair_to_floats)
     if isa.halves and codecs.fits_float16_fields(element):
-        gain, missed = codecs.float16_gain(element), _NANS.get(element.specials)
-        return Decoder(1, (0,), lambda raw: [_as_half_bits(raw, element).bitcast(F16).to(F32)], gain, missed)
+        return _through_halves(element, isa)
     storage = Type(element.storage)
     return Decoder(storage.bits // 8, (0,), lambda raw: [codecs.decode(raw.bitcast(storage), element)])
+
+
+def _through_halves(element: DType, isa: Isa) -> Decoder:
+    shift, fields = _half_fields(element)
+
+    def decode(raw: Value) -> list[Value]:
+        return [(half & fields).bitcast(F16).to(F32) for half in isa.spread_bytes(raw, shift)]
+
+    return Decoder(2, (0, 1), decode, codecs.float16_gain(element), _NANS.get(element.specials))
 
 
 def _pair_to_floats(raw: Value) -> list[Value]:
@@ -181,7 +191,7 @@ def _pair_to_floats(raw: Value) -> list[Value]:
     return [raw.bitcast(I32) << 16, raw.bitcast(I32) & ~0xFFFF]
 
 
-def _to_tiny_floats(element: DType) -> Decoder:
+def _to_tiny_floats(element: DType, isa: Isa) -> Decoder:
     """With its fields in a float32's, an FP8 code is its value times about 2^-120, which a low-precision A can undo."""
     encoding = element.encoding
     assert encoding is not None
@@ -189,8 +199,7 @@ def _to_tiny_floats(element: DType) -> Decoder:
     fields = 0x80000000 | 0x7F000000 >> shift
 
     def decode(raw: Value) -> list[Value]:
-        pairs = vectors.reinterpret(raw, I16)
-        even, odd = (vectors.reinterpret(high.shift_right_signed(shift), I32) for high in (pairs << 8, pairs))
+        even, odd = (vectors.reinterpret(half, I32) for half in isa.spread_bytes(raw, 8 - shift))
         return [word & fields for word in (even << 16, odd << 16, even, odd)]
 
     return Decoder(4, (0, 1, 2, 3), decode, 2.0 ** (encoding.bias - BIAS), _NANS[element.specials])
@@ -228,12 +237,16 @@ def _low_and_high_nibbles(raw: Value) -> tuple[Value, Value]:
     return raw, (raw.bitcast(I16) >> 4).bitcast(I8)
 
 
-def _as_half_bits(codes: Value, element: DType) -> Value:
-    """An FP8 code with its fields in a float16's is its value times `codecs.float16_gain`."""
+def _half_fields(element: DType) -> tuple[int, int]:
+    """The shift and the mask that put an FP8 code's fields in a float16's: its value times `codecs.float16_gain`."""
     assert element.encoding is not None
-    bits = codes.to(I16, signed=True) << 10 - element.encoding.mantissa_bits
-    copies_of_sign = 0x8000 - (0x400 << element.encoding.exponent_bits)
-    return bits & ~copies_of_sign if copies_of_sign else bits
+    shift = 10 - element.encoding.mantissa_bits
+    return shift, 0x8000 | 0x7F << shift
+
+
+def _as_half_bits(codes: Value, element: DType) -> Value:
+    shift, fields = _half_fields(element)
+    return codes.to(I16, signed=True) << shift & fields
 
 
 def _bfloat16_bits(element: DType) -> Array:

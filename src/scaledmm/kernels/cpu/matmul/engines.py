@@ -85,11 +85,6 @@ class Integers:
             return self.isa.by_register(lambda *sides: vectors.intrinsic(instruction, sides, result), x, y)
         return _sum_neighbours(x.to(I32, signed=True) * y.to(I32, signed=True), 2)
 
-    def _added(self, sums: Value, terms: Value) -> Value:
-        """The empty assembly pins this order. Left alone, LLVM computes all products first and spills them."""
-        total = sums + terms
-        return vectors.assembly("", "=v,0", [total], total.type) if self.isa.native else total
-
 
 @dataclass(frozen=True)
 class Shorts(Integers):
@@ -103,7 +98,7 @@ class Shorts(Integers):
 
     def dot(self, sums: Value, b: Value, a: Value) -> Value:
         def step(sums: Value, *sides: Value) -> Value:
-            return self._added(sums, self._sum_of_products(self.row.instruction, *sides))
+            return self.isa.pinned(sums + self._sum_of_products(self.row.instruction, *sides))
 
         return self.isa.by_register(step, sums, vectors.reinterpret(b, I16), vectors.reinterpret(a, I16))
 
@@ -158,7 +153,7 @@ class Bytes(Integers):
             if not row.widen:
                 return vectors.intrinsic(row.instruction, [sums, *sides], sums.type)
             pairs = vectors.intrinsic(row.instruction, sides, vector(2 * self.isa.lanes, I16))
-            return self._added(sums, self._widened(pairs) if row.at_once else pairs)
+            return self.isa.pinned(sums + (self._widened(pairs) if row.at_once else pairs))
 
         return self.isa.by_register(step, sums, b, a).bitcast(I32)
 

@@ -131,7 +131,7 @@ class Band:
         wide, share = replace(self, plan=replace(plan, abreast=count)), ceil_div(last - first, count)
 
         for start in [first, first + share][:count]:
-            Packed(plan, self.packed, start, as_value(0)).start()
+            Packed(plan, self.packed, start, as_value(0)).start(plan.lone_ahead)
 
         def multiply(leader: Value) -> None:
             panels = [leader, (leader + share).min(last - 1)][:count]
@@ -149,7 +149,7 @@ class Band:
 
     def _rows(self, first: Value, last: Value) -> None:
         plan = self.plan
-        Packed(plan, self.packed, first, as_value(0)).start()
+        Packed(plan, self.packed, first, as_value(0)).start(plan.isa.ahead)
 
         def multiply(panel: Value) -> None:
             loop(0, self.rows, 1, lambda row: self.sums.store(row * plan.panel, constant(0.0, vector(plan.panel, F32))))

@@ -21,7 +21,6 @@ from scaledmm.ir.values import Value, as_value, constant, select
 from scaledmm.kernels import codecs, exact
 from scaledmm.kernels.cpu.access import load_padded, unpacked
 from scaledmm.kernels.cpu.matmul import six_bits
-from scaledmm.kernels.cpu.matmul.decoders import E4M3_NANS
 from scaledmm.kernels.cpu.matmul.plan import CpuPlan, block_scale, outer_scale
 from scaledmm.kernels.kernel import Packing
 
@@ -31,6 +30,7 @@ _BYTES_AT_ONCE = 1 << 19  # of the source, so that temporaries stay in the cache
 def ahead_of_time(plan: CpuPlan) -> Packing:
     name = f"panel{plan.panel}.unit{plan.decoder.unit}.streams{plan.streams}x{plan.share}.k{plan.k}"
     name += ".factors" * plan.has_column_factors + ".nans" * bool(plan.decoder.missed)
+    name += ".scale_nans" * bool(plan.missed_scales)
     name += ".recoded" * (plan.decoder.codes != tuple(sorted(plan.decoder.codes)))
     outer = outer_scale(plan.matmul.b)
     keeps_scales = outer is None or (outer.dtype == dtypes.F32 and not plan.decoder.missed)
@@ -105,8 +105,8 @@ def _factors_of(plan: CpuPlan, rows: Array, scales: Array | None, columns: Array
         factors[...] = stored.view(number_type(scale.dtype))
     if missed := plan.decoder.missed:
         factors[missed.found_in(rows)] = np.nan
-    if plan.has_quick_scales and (scale := block_scale(plan.matmul.b)):
-        factors[E4M3_NANS.found_in(_scales_of(plan, scale, scales, columns).view(np.uint8))] = np.nan
+    if plan.missed_scales and (scale := block_scale(plan.matmul.b)):
+        factors[plan.missed_scales.found_in(_scales_of(plan, scale, scales, columns).view(np.uint8))] = np.nan
     return factors
 
 
@@ -165,9 +165,9 @@ def _pack_scales(plan: CpuPlan, scales: list[Buffer], packed: Buffer, nans: Buff
         return scales[0].item(scale.offset(_column(plan, column), block, plan.n, plan.matmul.k))
 
     def copy(scale: Scale, block: Value, found: Value) -> list[Value]:
-        code = stored(scale, block)
+        code, missed = stored(scale, block), plan.missed_scales
         packed.store(plan.scales_at(workgroup(), block) + column * (plan.scale_bytes // plan.panel), code)
-        return [found | (code | E4M3_NANS.ignored).eq(E4M3_NANS.pattern).to(I32) if plan.has_quick_scales else found]
+        return [found | (code | missed.ignored).eq(missed.pattern).to(I32) if missed else found]
 
     found = nans.item(column)
     if blockwise := block_scale(plan.matmul.b):

@@ -24,10 +24,11 @@ from scaledmm.formats.layouts import ceil_div, round_up
 from scaledmm.formats.operands import Operand, Scale
 from scaledmm.ir.tensors import Size, static
 from scaledmm.ir.values import select
-from scaledmm.kernels.cpu.isa import Isa
-from scaledmm.kernels.cpu.matmul.decoders import Decoder
+from scaledmm.kernels import codecs
+from scaledmm.kernels.cpu.isa import NEAR, Isa
+from scaledmm.kernels.cpu.matmul.decoders import SCALE_NANS, Decoder, NanCodes
 from scaledmm.kernels.cpu.matmul.engines import Bytes, Engine, Floats, Integers, Pairs
-from scaledmm.kernels.cpu.matmul.scalings import BlockScaling, scaling_for
+from scaledmm.kernels.cpu.matmul.scalings import BlockScaling, Factors, scaling_for
 from scaledmm.ops.matmul import Matmul
 
 CHUNK = 256  # values along K: a decoded chunk of a panel stays in L1, and short sums keep the error small
@@ -106,10 +107,17 @@ class CpuPlan:
         return scaling_for(a, b, self.isa, bool(self.row_exponents)) if a or b else None
 
     @property
-    def has_quick_scales(self) -> bool:
-        """Whether B's E4M3 scales are read as float16 fields. A's scales undo that, and a NaN goes to the factors."""
+    def missed_scales(self) -> NanCodes | None:
+        """If B's block scales are read by `quick_scales`, the NaNs among them, which go to the factors instead."""
         scale = block_scale(self.matmul.b)
-        return bool(scale and scale.dtype == E4M3 and self.isa.halves and self.parts)
+        if scale is None or not (self.parts and self.isa.halves and isinstance(self.scaling, Factors)):
+            return None
+        return SCALE_NANS.get(scale.dtype)
+
+    @property
+    def scale_gain(self) -> float:
+        """One of B's decoded block scales over the true one. A's scales undo it."""
+        return codecs.float16_gain(E4M3) if self.missed_scales == SCALE_NANS[E4M3] else 1
 
     @property
     def parts(self) -> int:
@@ -167,6 +175,11 @@ class CpuPlan:
         return 1 + (isinstance(self.engine, Floats) or (isinstance(self.engine, Pairs) and self.block > 32))
 
     @property
+    def lone_ahead(self) -> int:
+        """How far ahead a lone row asks in each stream. With fewer streams, as many bytes must be on their way."""
+        return max(NEAR, self.isa.ahead * _STREAMS // (self.streams * self.lone_panels))
+
+    @property
     def most_streamed(self) -> int:
         """Up to this many rows, each tile decodes B for itself."""
         return self.isa.registers // 4
@@ -216,7 +229,7 @@ class CpuPlan:
 
     @property
     def has_column_factors(self) -> bool:
-        return bool(outer_scale(self.matmul.b) or self.decoder.missed or self.has_quick_scales)
+        return bool(outer_scale(self.matmul.b) or self.decoder.missed or self.missed_scales)
 
     @property
     def stream_bytes(self) -> Size:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from scaledmm.formats import dtypes
 from scaledmm.formats.layouts import ceil_div
 from scaledmm.formats.operands import Quantiser, Scale
 from scaledmm.ir import vectors
@@ -110,7 +109,7 @@ class _Rows:
             scales = plan.scaling.decode(self._block_scales(scale, row, start), scale.dtype)
             scales, lift = scales * vectors.splat(lift, self.slots), constant(1.0, F32)
             scales = vectors.shuffle(scales, (at // self.block for at in range(0, CHUNK, plan.block)))
-            gain = plan.sum_gain * (codecs.float16_gain(dtypes.E4M3) if plan.has_quick_scales else 1)
+            gain = plan.sum_gain * plan.scale_gain
             for part, values in enumerate(plan.scaling.split(scales, 1 / gain)):
                 self.prepared.store(record + plan.part_at(part), values)
         loop(0, length, plan.grain, lambda at: self._grain(row, start, at, record, lift * plan.a_gain))

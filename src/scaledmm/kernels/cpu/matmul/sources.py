@@ -12,7 +12,7 @@ from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import F32, I32, Type
 from scaledmm.ir.values import Value, as_value
 from scaledmm.kernels.cpu.isa import NEAR
-from scaledmm.kernels.cpu.matmul.decoders import quick_e4m3_scales
+from scaledmm.kernels.cpu.matmul.decoders import quick_scales
 from scaledmm.kernels.cpu.matmul.plan import CHUNK, LINE, CpuPlan, block_scale
 
 _FRACTION_BITS = 16
@@ -46,7 +46,7 @@ class Packed:
     chunk: Value
     pace: Pace | None = None  # None for a lone row
 
-    def start(self) -> None:
+    def start(self, ahead: int) -> None:
         """Asks at once for all that the tiles will take as asked for."""
         plan, elements, scales = self.plan, self._round_at(0), self.plan.scales_at(self.panel, 0)
 
@@ -56,7 +56,7 @@ class Packed:
             if plan.scale_bytes:
                 self.packed.prefetch(scales + offset // 2)
 
-        loop(0, plan.isa.ahead, LINE, ask)
+        loop(0, ahead, LINE, ask)
 
     def words(self, at: Value, count: int) -> Iterator[Value]:
         self.prefetch(at, count, level=1)
@@ -78,13 +78,13 @@ class Packed:
         for line in range(0, plan.scale_bytes, LINE):
             self.packed.prefetch(start + (max(plan.isa.ahead // 2, NEAR) + line))
         stored = self.packed.load_as(start, plan.panel, stored_as(Type(scale.dtype.storage)))
-        return [quick_e4m3_scales(stored) if plan.has_quick_scales else plan.scaling.decode(stored, scale.dtype)]
+        return [(quick_scales if plan.missed_scales else plan.scaling.decode)(stored, scale.dtype)]
 
     def prefetch(self, at: Value, count: int, level: int) -> None:
         """Asks for as much as these whole rounds take, further on in each stream."""
         plan = self.plan
         if self.pace is None:
-            start = self._round_at(at) + max(NEAR, plan.isa.ahead // plan.lone_panels)
+            start = self._round_at(at) + plan.lone_ahead
         else:
             ahead = max(plan.isa.ahead, CHUNK // plan.round * plan.share)
             start = self._round_at(0) + self.pace.progress(at) * plan.share // plan.round + ahead

@@ -75,6 +75,8 @@ class Tile:
         for index, b in enumerate(self.b.words(at, self._run)):
             for row in range(self.height):
                 sums[row] = engine.dot(sums[row], b, self._word(row, at // engine.depth, index))
+            if self.plan.abreast > 1 and self.plan.isa.registers == 16:  # too few for two panels' decoded words
+                sums = list(map(self.plan.isa.pinned, sums))
         return sums
 
     def _step_by_pairs(self, at: Value, *carried: Value) -> list[Value]:
