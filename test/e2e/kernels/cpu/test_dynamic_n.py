@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from support.calls import RECIPES, Matmuls, assert_within_bound, draw
 from support.cpu_kernels import compile_for, kernels_of
+from support.grouped_calls import GroupedLayer, draw_grouped
 from support.memory import exit_status, sanitised
 from torch.export import Dim
 
@@ -46,6 +47,27 @@ def test_any_n_is_within_the_bound_and_its_buffers(name, case):
     for calls in batches:
         for got, call in zip(model(*module.inputs(calls)), calls, strict=True):
             assert_within_bound(got, call, edge_values=not got.numel())
+
+
+@pytest.mark.parametrize(
+    ("recipe", "cut"), [("rowwise", "M"), ("mxfp8", "M"), ("nvfp4_two_level", "M"), ("rowwise", "N")]
+)
+@pytest.mark.always("rowwise-M")
+def test_groups_that_share_a_dynamic_size(recipe, cut):
+    """A cut along N swaps the operands, so there it is M that the kernel takes for its N."""
+
+    def grouped(size):
+        return draw_grouped(recipe, cut, [3, 0, 9], 4, **{"n" if cut == "M" else "m": size})
+
+    layer, side = GroupedLayer(grouped(400)), "b" if cut == "M" else "a"
+    given = layer.inputs(grouped(400))
+    shapes = {name: {1: Dim.DYNAMIC} if name in (side, f"{side}_scale") else None for name in given}
+    with sanitised():
+        model = compile_for("avx2", torch.export.export(layer, (given,), dynamic_shapes=(shapes,)))
+    calls = list(map(grouped, (16, 48, 1104)))
+    assert exit_status(model, [(layer.inputs(call),) for call in [*calls, grouped(0)]]) == 0
+    for call in calls:
+        call.assert_right(model(layer.inputs(call)))
 
 
 class Scores(torch.nn.Module):

@@ -22,13 +22,11 @@ from scaledmm.targets import Target
 
 
 def select(grouped: GroupedMatmul, target: Target) -> Kernel | NoKernel:
-    if grouped.each.n is None:
-        return NoKernel("N is dynamic")
     plan = matmul.make_plan(grouped.each, isa.best_for(target))
     if isinstance(plan, NoKernel):
         return plan
     plain = matmul.kernel_of(plan)
-    packing = plain.packing and _stacked(plain.packing, grouped.groups, packed_stride(plan))
+    packing = plain.packing and _stacked(plain.packing, grouped.groups, tensors.static(packed_stride(plan)))
     return replace(plain, build=functools.partial(_build, plan, grouped.groups), packing=packing)
 
 
@@ -45,6 +43,8 @@ def _stacked(packing: Packing, groups: int, stride: int) -> Packing:
 
 def _build(plan: CpuPlan, groups: int, symbol: str, arguments: Mapping[GroupedRole, Value]) -> list[Value]:
     m = tensors.dim(arguments[Role.A], 0)
+    if plan.matmul.n is None:
+        plan = replace(plan, n=tensors.dim(arguments[Role.B], 1))
     table = schedule.tasks(plan, f"{symbol}_schedule", arguments[OFFSETS], m, arguments.get(Role.A_SCALE))
     steps = Steps(plan, groups, symbol, arguments, m, table)
     return [steps.product(steps.prepared_a(), arguments[Role.B] if plan.matmul.b.constant else steps.packed_b())]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scaledmm.formats.layouts import ceil_div, round_up
 from scaledmm.ir.control import loop, when
 from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup
-from scaledmm.ir.tensors import Size, static
+from scaledmm.ir.tensors import Size
 from scaledmm.ir.types import I8, I32, Type, vector
 from scaledmm.ir.values import Value, constant, select
 from scaledmm.kernels.cpu.access import store_up_to
@@ -20,9 +20,9 @@ from scaledmm.ops.grouped_matmul import GroupedRole
 from scaledmm.ops.matmul import Role
 
 
-def packed_stride(plan: CpuPlan) -> int:
+def packed_stride(plan: CpuPlan) -> Size:
     """The bytes from one group's packed B to the next."""
-    return round_up(static(plan.packed_bytes), LINE)
+    return round_up(plan.packed_bytes, LINE)
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Steps:
         plan, band = self.plan, multiply.band_height(self.plan)
         largest = [self._largest_of_each()] if Reader(plan, Role.A).needs_largest_of_all else []
 
-        def body(task: Task, given: dict[Role, Buffer], *rest: Buffer) -> None:
+        def body(plan: CpuPlan, task: Task, given: dict[Role, Buffer], *rest: Buffer) -> None:
             if largest:
                 given[Role.A_SCALE] = rest[0].window(task.group)
             first = task.first + workgroup(0) * prepare.ROWS
@@ -52,41 +52,40 @@ class Steps:
 
     def packed_b(self) -> Value:
         """Only of the groups that have rows, in their order."""
-        plan, stride = self.plan, packed_stride(self.plan)
 
-        def body(task: Task, given: dict[Role, Buffer], packed: Buffer) -> None:
+        def body(plan: CpuPlan, task: Task, given: dict[Role, Buffer], packed: Buffer) -> None:
             elements, *scales = given.values()
-            own, nans = packed.window(task.rank * stride), scratch(plan.panel, I32)
+            own, nans = packed.window(task.rank * packed_stride(plan)), scratch(plan.panel, I32)
             when(self._leads(task), lambda: packing.pack_panel(plan, elements, scales, own, nans))
 
-        output = [at_most(self.m, self.groups) * stride], I8
-        return self._dispatch("pack", plan.panels, (Role.B, Role.B_SCALE), [], output, body)
+        output = [at_most(self.m, self.groups) * packed_stride(self.plan)], I8
+        return self._dispatch("pack", self.plan.panels, (Role.B, Role.B_SCALE), [], output, body)
 
     def product(self, prepared: Value, packed: Value) -> Value:
         """Every task is shared out among many workgroups, so one busy expert keeps all the threads at work."""
         plan = self.plan
 
-        def body(task: Task, extras: dict[Role, Buffer], prepared: Buffer, packed: Buffer, result: Buffer) -> None:
+        def body(plan: CpuPlan, task: Task, extras: dict[Role, Buffer], *buffers: Buffer) -> None:
+            prepared, packed, result = buffers
             packed = packed.window((task.group if plan.matmul.b.constant else task.rank) * packed_stride(plan))
             result = result.window(task.start * plan.n)
             band = multiply.Band.at(plan, task.m, task.first, prepared.window(task.prepared), packed, extras, result)
-            when(self._multiplies(task), band.run, lambda: self._clear(task, result))
+            when(self._multiplies(task), band.run, lambda: self._clear(plan, task, result))
 
         output = [self.m, plan.n], Type(plan.matmul.result.storage)
         across = multiply.workgroups_across(plan)
         return self._dispatch("multiply", across, multiply.EXTRAS, [prepared, packed], output, body)
 
     def _largest_of_each(self) -> Value:
-        def body(task: Task, given: dict[Role, Buffer], result: Buffer) -> None:
+        def body(plan: CpuPlan, task: Task, given: dict[Role, Buffer], result: Buffer) -> None:
             def measure() -> None:
-                result.store(task.group, Reader(self.plan, Role.A).largest_of_rows(given[Role.A], task.m))
+                result.store(task.group, Reader(plan, Role.A).largest_of_rows(given[Role.A], task.m))
 
             when(self._leads(task), measure)
 
         return self._dispatch("largest", 1, (Role.A,), [], ([self.groups], I32), body)
 
-    def _clear(self, task: Task, result: Buffer) -> None:
-        plan = self.plan
+    def _clear(self, plan: CpuPlan, task: Task, result: Buffer) -> None:
         zeros = constant(0, vector(plan.panel, result.element))
 
         def clear(row: Value) -> None:
@@ -111,20 +110,22 @@ class Steps:
         output: tuple[Sequence[Size], Type],
         body: Callable[..., None],
     ) -> Value:
-        """Runs `body(task, the group's part of each argument of these roles, *others, output)`."""
+        """Runs `body(plan, task, the group's part of each argument of these roles, *others, output)`."""
         given = {role: self.arguments[role] for role in roles if role in self.arguments}
 
-        def entry(table: Buffer, *buffers: Buffer) -> None:
-            task = Task.of_workgroup(table)
-            windows = {role: each.window(self._start(role, task)) for role, each in zip(given, buffers, strict=False)}
-            body(task, windows, *buffers[len(given) :])
+        def entry(n: Size, table: Buffer, *buffers: Buffer) -> None:
+            plan, task = replace(self.plan, n=n), Task.of_workgroup(table)
+            windows = {role: each.window(_start(plan, role, task)) for role, each in zip(given, buffers, strict=False)}
+            body(plan, task, windows, *buffers[len(given) :])
 
-        grid = [across, most_tasks(self.plan, self.groups, self.m)]
-        return dispatch(f"{self.symbol}_{name}", grid, [], [self.table, *given.values(), *others], [output], entry)[0]
+        grid, inputs = [across, most_tasks(self.plan, self.groups, self.m)], [self.table, *given.values(), *others]
+        return dispatch(f"{self.symbol}_{name}", grid, [self.plan.n], inputs, [output], entry)[0]
 
-    def _start(self, role: Role, task: Task) -> Value:
-        if role is Role.A_SCALE:
-            return task.scales
-        rows, *columns = self.plan.matmul.arguments[role].shape
-        start = task.start if role is Role.A else task.group * (rows or 0)
-        return start * (columns[0] or 0) if columns else start
+
+def _start(plan: CpuPlan, role: Role, task: Task) -> Value:
+    if role is Role.A_SCALE:
+        return task.scales
+    (rows, *columns), scale = plan.matmul.arguments[role].shape, plan.matmul.b.scale
+    of_group = rows or (scale.size(plan.n, plan.matmul.k) if role is Role.B_SCALE and scale else plan.n)
+    start = task.start if role is Role.A else task.group * of_group
+    return start * (columns[0] or 0) if columns else start
