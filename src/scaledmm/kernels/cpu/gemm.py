@@ -16,7 +16,7 @@ from scaledmm.ir import tensors, vectors
 from scaledmm.ir.control import loop, when
 from scaledmm.ir.dispatch import Buffer, scratch, workgroup
 from scaledmm.ir.tensors import Size
-from scaledmm.ir.types import F32, I32, vector
+from scaledmm.ir.types import F32, F64, I32, Type, vector
 from scaledmm.ir.values import Value, as_value, constant, select
 from scaledmm.kernels import codecs
 from scaledmm.kernels.cpu.access import store_up_to
@@ -32,6 +32,7 @@ _Write = Callable[[Value, Value, Value], None]  # of a row, a column and a panel
 _CHUNK_WORDS = 4096  # of B on the stack, where they stay in L1
 _BAND = 288  # rows that share one copy of B, at most
 _MOST_PANELS = 16  # of one workgroup
+_LONG = 1 << 15  # a K past which a float32 sum of its chunks would drift
 
 
 def tile_height(isa: Isa, rows: Size) -> int:
@@ -122,9 +123,14 @@ class Gemm:
         return min(range(most, (2 * most - 1) // 3, -1), key=lambda each: -m % each) if isinstance(m, int) else most
 
     @property
+    def _total(self) -> Type:
+        """In which the chunks' sums are added."""
+        return F32 if isinstance(self.k, int) and self.k <= _LONG else F64
+
+    @property
     def _band(self) -> int:
         """Whole tiles. A static M is dealt out evenly."""
-        most = _BAND // self._height * self._height
+        most = _BAND * F32.bits // self._total.bits // self._height * self._height
         return round_up(ceil_div(self.m, ceil_div(self.m, most)), self._height) if isinstance(self.m, int) else most
 
     def grid(self, batch: Size) -> list[Size]:
@@ -165,7 +171,7 @@ class Gemm:
 
     def _by_chunks(self, a: Buffer, read: Read, write: _Write, first: Value, last: Value, column: Value) -> None:
         panel, height, chunk = self.panel, self._height, _CHUNK_WORDS // self.panel // self.group * self.group
-        staged, totals = scratch(_CHUNK_WORDS, I32), scratch(self._band * panel, F32)
+        staged, totals = scratch(_CHUNK_WORDS, I32), scratch(self._band * panel, self._total)
 
         def add_chunk(start: Value) -> None:
             length = (self._words - start).min(chunk)
@@ -180,11 +186,11 @@ class Gemm:
                     a.prefetch(((row + height + word % 16) * self._words + start + word // 16 * 16) * self.engine.depth)
 
                 found = multiply_tile(self.engine, zeros, a, starts, staged, length, fetch_next_tile)
-                sums = [totals.load(at, panel) + each for at, each in zip(places, found, strict=True)]
+                sums = [totals.load(at, panel) + each.to(self._total) for at, each in zip(places, found, strict=True)]
 
                 def finish() -> None:
                     for index, each in zip(rows, sums, strict=True):
-                        write(index, column, each)
+                        write(index, column, each.to(F32))
 
                 def keep() -> None:
                     for at, each in zip(places, sums, strict=True):
@@ -195,7 +201,8 @@ class Gemm:
             self._stage(read, column, start, length, staged)
             loop(first, last, height, add_tile)
 
-        loop(0, round_up(last - first, height), 1, lambda row: totals.store(row * panel, self._zeros()))
+        zeros = self._zeros().to(self._total)
+        loop(0, round_up(last - first, height), 1, lambda row: totals.store(row * panel, zeros))
         loop(0, as_value(self._words).max(1), chunk, add_chunk)  # a K of 0 has a result too
 
     def _stage(self, read: Read, column: Value, start: Size, length: Size, staged: Buffer) -> None:

@@ -42,7 +42,7 @@ def test_long_sums_are_within_rounding():
     exact["cumprod"] = (x * 2.0**-22 + 1).double().cumprod(0).float()
     got = compiled(LONG_ON_CPUS | {"gram": lambda x: x.t() @ x}, x[:5])(x)
     # Eager's BLAS sums a product in float32 blocks, at best. One term after another, this is off by 3%.
-    torch.testing.assert_close(got.pop("gram"), (x.double().t() @ x.double()).float(), rtol=2e-4, atol=0)
+    torch.testing.assert_close(got.pop("gram"), (x.double().t() @ x.double()).float(), rtol=1e-5, atol=0)
     torch.testing.assert_close(got, exact, rtol=1e-6, atol=0)
 
 
