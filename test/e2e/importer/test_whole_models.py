@@ -63,8 +63,8 @@ def test_linears_that_share_an_input_quantise_it_once(tmp_path):
     flags = ["--iree-input-type=torch", "--compile-to=stream", *targets.resolve("cpu").iree_flags]
     command = [Path(sys.executable).with_name("iree-compile"), tmp_path / "6-iree.mlir", *flags]
     stream = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    launches = re.findall(r"stream.cmd.dispatch @scaledmm_(prepare|matmul)", stream)
-    assert launches == ["prepare", "matmul", "matmul", "matmul"]
+    launches = re.findall(r"stream.cmd.dispatch @scaledmm_(prepare|multiply)", stream)
+    assert launches == ["prepare", "multiply", "multiply", "multiply"]
     torch.testing.assert_close(scaledmm.load(tmp_path / "qkv")(x), model(x))
 
 

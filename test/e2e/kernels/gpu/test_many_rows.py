@@ -41,8 +41,8 @@ def test_each_block_goes_through_several_tiles_by_tma(target, tmp_path):
     assert all(" with TMA" in label for label in made.labels())
     for ptx, _ in kernels_of(made, "many_rows"):
         assert "cp.async.bulk.tensor" in ptx and ("setmaxnreg" in ptx) == (target != "cuda:sm_120")
-    assert made.spilled_bytes() == 0 and not made.injected_waits()
     assert_all_within_bound(simulation.run(made.folder, [module.inputs()], target).results[0], calls)
+    made.assert_assembles_well()
 
 
 @pytest.mark.exhaustive
@@ -73,9 +73,9 @@ def test_a_plain_linear_and_attention_with_wide_heads(target, tmp_path):
     module, inputs = Sixteen(), tuple(torch.randn(1, *x, 128).bfloat16() for x in ((2, 300), (1, 280), (1, 280)))
     made = build(tmp_path, torch.export.export(module, inputs), target)
     assert [" with TMA" in label for label in made.labels()] == [target in TMA] * 3
-    assert made.spilled_bytes() == 0 and not made.injected_waits()
     for got, wanted in zip(simulation.run(made.folder, [inputs], target).results[0], module(*inputs), strict=True):
         assert tolerances.elementwise(torch.tensor(got).bfloat16(), wanted.bfloat16()).max() <= 1
+    made.assert_assembles_well()
 
 
 class Causal(torch.nn.Module):
