@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -157,6 +158,7 @@ def fixed_steps(
 def compile_to(source: Source, folder: Path, options: Options, **choices: object) -> None:
     chosen, checkpoint = Choices.of(**choices), locate(source)
     _task(checkpoint, chosen).compile(checkpoint, Path(folder), options, chosen)
+    gc.collect()  # it was deferred, and would stall the first answer
 
 
 def quantize_to(source: Source, folder: Path, revision: str | None = None, **choices: object) -> None:
