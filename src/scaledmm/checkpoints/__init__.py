@@ -132,6 +132,7 @@ def executable(
         nonlocal is_cached
         is_cached = False
         _task(folder, choices).compile(folder, output, options, choices)
+        gc.collect()  # a compile defers this, and it would stall the first answer
         if fingerprints.fingerprint(folder) != fingerprint:
             raise InputError(f"{folder} changed while it was compiled; try again once nothing writes to it")
 
@@ -158,7 +159,6 @@ def fixed_steps(
 def compile_to(source: Source, folder: Path, options: Options, **choices: object) -> None:
     chosen, checkpoint = Choices.of(**choices), locate(source)
     _task(checkpoint, chosen).compile(checkpoint, Path(folder), options, chosen)
-    gc.collect()  # it was deferred, and would stall the first answer
 
 
 def quantize_to(source: Source, folder: Path, revision: str | None = None, **choices: object) -> None:
