@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -17,6 +17,10 @@ from scaledmm.runtime.llm.generation import Generation
 from scaledmm.runtime.llm.text.detokenizer import Detokenizer
 from scaledmm.serving import markers
 from scaledmm.serving.metrics import Metrics
+
+# An answer is read once in a tick, and at its end. A write for each token would take a core from a fast model.
+_TICK_SECONDS = 0.04
+_TOKENS_A_WRITE = 64
 
 
 class Piece(NamedTuple):
@@ -61,6 +65,9 @@ class Choice:
         return text
 
 
+Pieces = AsyncGenerator[tuple[Choice, Iterator[Piece]], None]
+
+
 def apart_from_stop_strings(generation: Generation) -> tuple[Generation, Sequence[str]]:
     """The first is for the scheduler, and the second for a Choice."""
     return replace(generation, stop_strings=()), generation.stop_strings
@@ -75,13 +82,17 @@ class Decoding:
         metrics.gauge("answers_running", "Answers that have a row of the cache.", lambda: decoder.load[0])
         metrics.gauge("answers_waiting", "Answers that wait for a row.", lambda: decoder.load[1])
 
-    async def pieces(self, choices: Sequence[Choice], prompt_tokens: int) -> AsyncGenerator[tuple[Choice, Piece], None]:
-        """Closing it frees the rows."""
+    async def pieces(self, choices: Sequence[Choice], prompt_tokens: int) -> Pieces:
+        """Each time, the new pieces of one choice. Closing it frees the rows."""
         loop, news, start = asyncio.get_running_loop(), asyncio.Queue[int](), time.perf_counter()
+        last_ticks: dict[int, float] = {}
 
         def notify(index: int) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(news.put_nowait, index)
+            tick = time.perf_counter() // _TICK_SECONDS
+            if tick != last_ticks.get(index) or choices[index].request.has_ended():
+                last_ticks[index] = tick
+                with contextlib.suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(news.put_nowait, index)
 
         requests, unfinished = [choice.request for choice in choices], len(choices)
         for index, request in enumerate(requests):
@@ -93,14 +104,20 @@ class Decoding:
             while unfinished:
                 choice = choices[await news.get()]
                 while not choice.finish_reason and choice.request.has_news():
-                    piece = choice.read()
-                    self._metrics.generated_tokens.inc(len(piece.tokens))
-                    if 0 in piece.tokens:
-                        self._metrics.first_token_seconds.observe(time.perf_counter() - start)
-                    yield choice, piece
+                    yield choice, self._read(choice, start)
                     if choice.finish_reason:
                         unfinished -= 1
                         self._metrics.answers.labels(choice.finish_reason).inc()
+
+    def _read(self, choice: Choice, start: float) -> Iterator[Piece]:
+        """It is lazy, since a reply may finish the choice after any piece."""
+        stop = choice.request.read + _TOKENS_A_WRITE
+        while not choice.finish_reason and choice.request.has_news() and choice.request.read < stop:
+            piece = choice.read()
+            self._metrics.generated_tokens.inc(len(piece.tokens))
+            if 0 in piece.tokens:
+                self._metrics.first_token_seconds.observe(time.perf_counter() - start)
+            yield piece
 
     def _run(self, requests: Sequence[Continuation]) -> None:
         for request in requests:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from scaledmm.serving.choices import Choice, Decoding, Piece, usage
+from scaledmm.serving.choices import Choice, Decoding, Piece, Pieces, usage
 from scaledmm.serving.failures import Refusal, json_response
 from scaledmm.serving.protocol import Generating
 
@@ -46,18 +46,16 @@ class Reply(abc.ABC):
             return _EventStream(self._events({**head, "object": self.chunk_object}, pieces))
         chunks: list[list[Document]] = [[] for _ in self._choices]
         async with contextlib.aclosing(pieces):
-            async for choice, piece in pieces:
-                chunks[choice.index] += self.chunks(choice, piece)
+            async for choice, news in pieces:
+                chunks[choice.index] += (chunk for piece in news for chunk in self.chunks(choice, piece))
         choices, counts = list(map(self.joined, chunks)), usage(self._choices, self._prompt_tokens)
         return json_response({**head, "object": self.whole_object, "choices": choices, "usage": counts})
 
-    async def _events(
-        self, head: Document, pieces: AsyncGenerator[tuple[Choice, Piece], None]
-    ) -> AsyncGenerator[str, None]:
+    async def _events(self, head: Document, pieces: Pieces) -> AsyncGenerator[str, None]:
         try:
             async with contextlib.aclosing(pieces):
-                async for choice, piece in pieces:
-                    if chunks := self.chunks(choice, piece):
+                async for choice, news in pieces:
+                    if chunks := [chunk for piece in news for chunk in self.chunks(choice, piece)]:
                         yield "".join(_event({**head, "choices": [chunk]}) for chunk in chunks)
             if self._streams_usage:
                 yield _event({**head, "choices": [], "usage": usage(self._choices, self._prompt_tokens)})

@@ -15,7 +15,7 @@ from support.servers import metric, serving
 
 import scaledmm
 from scaledmm.cli.main import main
-from scaledmm.serving import limits
+from scaledmm.serving import choices, limits
 
 TOKENIZER = by_byte()
 CHAT = "/v1/chat/completions"
@@ -166,6 +166,18 @@ def test_a_full_queue_refuses_until_a_client_leaves_its_row(stream, monkeypatch)
         until(lambda: not metric(server, "answers_running"))
         free.set()
         assert server.http.post(CHAT, json=HELLO | {"max_tokens": 1}).status_code == 200 and len(calls_of(llm)) == 2
+
+
+def test_a_stream_holds_back_neither_its_first_token_nor_its_end(monkeypatch):
+    monkeypatch.setattr(choices, "_TICK_SECONDS", 1e12)
+    first_came = threading.Event()
+    llm = stub(lambda text: (len(text) == 1 or first_came.wait(60)) and np.eye(260)[70], 260, files_for(TOKENIZER))
+    body = {"prompt": [1], "max_tokens": 20, "stream": True}
+    with serving(llm) as server, server.http.stream("POST", "/v1/completions", json=body, timeout=20) as reply:
+        writes = reply.iter_text()
+        first = next(writes)
+        first_came.set()
+        assert (first.count('"text"'), "".join(writes).count('"text"')) == (1, 20)  # one has only the finish reason
 
 
 def test_a_client_that_stops_reading_loses_its_request(monkeypatch):
