@@ -72,8 +72,7 @@ class Device:
 
     def release_spare_memory(self) -> None:
         """Frees what is kept for later calls of the same shapes."""
-        with contextlib.suppress(DeviceError), self.current():
-            self.allocator.trim()
+        self._free(self.allocator.trim)
 
     def allocate(self, size: int) -> iree.HalBuffer:
         with _moving(size):
@@ -81,8 +80,12 @@ class Device:
 
     def drop(self, holders: list[Any]) -> None:
         """Empties a list of what holds the device's memory. The garbage collector may call this on any thread."""
-        with contextlib.suppress(DeviceError), self.current():  # a forked child cannot reach its parent's GPU
-            holders.clear()
+        self._free(holders.clear)
+
+    def _free(self, action: Callable[[], None]) -> None:
+        if contextlib is not None:  # as Python ends, it may clear this module before it collects a model
+            with contextlib.suppress(DeviceError), self.current():  # a forked child cannot reach its parent's GPU
+                action()
 
     def take(self, address: int, size: int, copy: bool = False) -> iree.HalBuffer:
         """A buffer of the host memory at `address`, which must outlive it unless you ask for a `copy`."""

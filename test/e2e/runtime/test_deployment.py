@@ -148,6 +148,12 @@ def test_a_model_survives_its_folder_and_can_be_saved_from_memory(model, tmp_pat
     assert folders.contents(tmp_path / "second") == folders.contents(model)
 
 
+def test_a_model_that_outlives_pythons_modules_ends_quietly(model):
+    script = "import sys, scaledmm; model = scaledmm.load(sys.argv[1]); sys.kept = list(sys.modules.values())"
+    done = subprocess.run([sys.executable, "-c", script, model], capture_output=True, text=True, check=True)
+    assert "Exception" not in done.stderr
+
+
 def test_a_sandbox_without_proc_is_named(model, monkeypatch):
     monkeypatch.setattr(folder.Folder, "weights_path", "/dev/fd/absent")
     with pytest.raises(scaledmm.DeviceError, match="mount /proc"):
