@@ -12,6 +12,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import openai
 import pytest
 import transformers
 from support import encoder_decoders, servers, text_models
@@ -33,8 +34,8 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def commands(page):
-    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+def commands(page, language="sh"):
+    lines = "".join(blocks(page, language)).replace("\\\n", "").splitlines()
     return [shlex.split(line, comments=True) for line in lines if not line.startswith(SETTING_UP)]
 
 
@@ -81,6 +82,17 @@ def test_the_example_that_embeds(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cat, kitten, rates = runpy.run_path(ROOT / "examples/embed_sentences.py")["embeddings"]
     assert cat @ kitten > 0.5 > 0.2 > cat @ rates
+
+
+@pytest.mark.exhaustive
+def test_the_readme_s_checkpoint_is_calibrated_evaluated_and_served(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    Path(checkpoint.name).symlink_to(checkpoint)
+    *steps, serve = commands(README, "bash")
+    assert [main(command[1:]) for command in steps] == [0, 0, 0]
+    with servers.started(serve) as (_, url):
+        assert [model.id for model in openai.OpenAI(base_url=url, api_key="none").models.list()] == ["smol"]
 
 
 def stand_in_for_other_tasks():
