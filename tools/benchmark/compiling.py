@@ -1,5 +1,6 @@
 """How long a compile takes, by the wall clock, in a new process with an empty cache."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -39,7 +40,7 @@ def compiles(bench):
     checkouts = [ROOT, *filter(None, [bench.against])]
     yield ["Model", "Seconds", *["The other version", "Share of its time"] * bool(bench.against)]
     for name, script in CASES.items():
-        ours, *others = (seconds(script, checkout) for checkout in checkouts)
+        ours, *others = bench.turns(dict(enumerate(checkouts)), functools.partial(seconds, script)).values()
         yield [name, ours, *(figure for other in others for figure in (other, ours / other))]
 
 

@@ -32,7 +32,9 @@ def write_folder(
     """`settled` gives the signature of a lone function, with the sizes that export never saw checked."""
     described = extra_files, program.calls, program.state, grids.of_kernels(program)
     dumping = dataclasses.replace(options, dump_dir=options.dump_dir and scratch / "dumps")
-    work = functools.partial(_module, program, dumping, scratch, program.text(generic=True))
+    text = program.text(generic=True)
+    key = cache.key(dumping, "module", text)  # on the other thread, each file that it reads would wait for the GIL
+    work = functools.partial(_module, program, dumping, scratch, text, key)
     with subprocesses.in_background(work) as compiling:
 
         @compile_stage("compiling")
@@ -46,7 +48,7 @@ def write_folder(
             folder.write(output, module, _shown(program.weights, progress), functions, options.target, *described)
 
 
-def _module(program: Program, options: Options, scratch: Path, text: str) -> bytes:
+def _module(program: Program, options: Options, scratch: Path, text: str, key: str) -> bytes:
     """The cache's key is the IR, which holds no weight. So a model that differs only in its weights needs no IREE."""
 
     def compiled() -> bytes:
@@ -57,7 +59,7 @@ def _module(program: Program, options: Options, scratch: Path, text: str) -> byt
 
     if options.dump_dir:
         return compiled()
-    return bytes(cache.load_or_build(cache.key(options, "module", text), write_entry).contents[MODULE])
+    return bytes(cache.load_or_build(key, write_entry).contents[MODULE])
 
 
 @compile_stage("checking sizes")
