@@ -11,10 +11,12 @@
 // GUARDED: "util.global.store"({{.*}}) {global = @scaledmm_spans_0}
 // GUARDED: "scaledmm.cached_attention"
 
-// BOUND: sym_name = "scaledmm_cached_attention_0_attend"
+// Attention reads the caches that the first dispatch wrote, and those are the ones kept.
 // BOUND-LABEL: func.func @main
-// BOUND: call @scaledmm_cached_attention_0(
-// BOUND: "util.global.store"({{.*}}) {global = @scaledmm_cache_keys}
+// BOUND: %[[STORED:[0-9]+]]:3 = "flow.dispatch"({{.*}}) {entry_points = [@scaledmm_store_
+// BOUND: "flow.dispatch"({{.*}}, %[[STORED]]#1, %[[STORED]]#2, {{.*}}) {entry_points = [@scaledmm_attend_
+// BOUND: "util.global.store"(%[[STORED]]#1) {global = @scaledmm_cache_keys}
+// BOUND: "util.global.store"(%[[STORED]]#2) {global = @scaledmm_cache_values}
 !query = !torch.vtensor<[?,64],f32>
 !key = !torch.vtensor<[?,32],f32>
 !places = !torch.vtensor<[?],si64>
