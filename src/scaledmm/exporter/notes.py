@@ -18,7 +18,7 @@ from scaledmm.ops.matmul import Matmul, Role
 CHANGED = "CHANGED"  # marks an input that the caller must convert
 _NOTES = "scaledmm.notes"  # of the module, until it is written
 _NO_RESOURCES = re.compile(r"\{-#\s*#-\}\s*$")  # printed for those whose data MLIR was not given
-_FIRST_LINE = "TOSA written by scaledmm. It is in generic form, which every build of MLIR reads alike."
+_FIRST_LINE = "TOSA written by scaledmm. As text it has the generic form, which every build of MLIR reads alike."
 
 
 def attach(program: Program, notes: list[str]) -> None:

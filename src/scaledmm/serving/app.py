@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
+from scaledmm.core import versions
 from scaledmm.errors import InputError
 from scaledmm.runtime.llm.language_model import LanguageModel
 from scaledmm.runtime.texts.models import Classifier, Embedder
@@ -43,6 +44,7 @@ def asgi_app(
         api_key: The bearer token that clients must send. Without one, only this machine is answered.
         allowed_hosts: The names, other than localhost, by which clients reach the server.
     """
+    versions.require_tokenizers()
     names, metrics = [name] if isinstance(name, str) else list(name), Metrics()
     routes = _routes(model, names[0], metrics)
     card = {"id": names[0], "object": "model", "created": int(time.time()), "owned_by": "scaledmm"}

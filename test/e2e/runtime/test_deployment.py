@@ -88,6 +88,23 @@ numpy.save("y.npy", functions["decode"](x)[0])
     torch.testing.assert_close(torch.from_numpy(np.load(tmp_path / "y.npy")), eager["decoded"])
 
 
+@pytest.mark.skipif("avx2" not in cpu.host_features(), reason="needs an x86-64 CPU with AVX2")
+@pytest.mark.parametrize(
+    ("name", "use"),
+    [
+        ("embedder", lambda model: model.embed(["w5"])),
+        ("embedder", lambda model: scaledmm.asgi_app(model)),
+        ("t5", lambda model: list(model.chat([{"role": "user", "content": "w5"}]))),
+    ],
+    ids=["embed", "serve", "chat"],
+)
+def test_a_tokenizers_of_another_interface_is_refused_with_the_cure(name, use, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    model = scaledmm.load(Path(__file__).parents[2] / "fixtures" / "format_3" / "tasks" / name)
+    with pytest.raises(scaledmm.InputError, match=r"tokenizers 1\.0\.1; install 'tokenizers<1'"):
+        use(model)
+
+
 def test_the_command_that_inspect_prints_runs_the_model_with_irees_own_tool(model, tmp_path, capsys):
     assert main(["inspect", str(model)]) == 0
     command = re.search(r"iree-run-module .*", capsys.readouterr().out)[0]

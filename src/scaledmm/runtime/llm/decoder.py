@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from scaledmm.core import versions
 from scaledmm.core.signature import MAIN
 from scaledmm.core.weights import Array
 from scaledmm.errors import InputError, needing
@@ -38,7 +39,8 @@ class Decoder(Scheduler):
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        with needing("text", "tokenizers and jinja2"):
+        versions.require_tokenizers()
+        with needing("text", "it"):
             from scaledmm.runtime.llm.text.tokenizer import Tokenizer
         return Tokenizer(self.executable.folder.contents)
 

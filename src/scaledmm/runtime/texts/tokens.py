@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from scaledmm.core import versions
 from scaledmm.errors import InputError
 from scaledmm.runtime.artifact.safetensors import Contents
 from scaledmm.runtime.texts.settings import Settings
@@ -101,10 +102,9 @@ class Reader:
         return tokenizer
 
     def _parsed(self) -> tokenizers.Tokenizer:
-        try:
-            import tokenizers
-        except ModuleNotFoundError as error:
-            raise InputError("text needs tokenizers; install it, or give token ids") from error
+        versions.require_tokenizers()
+        import tokenizers
+
         if "tokenizer.json" not in self._files:
             raise InputError("the model has no tokenizer; save one in the checkpoint, or give token ids")
         tokenizer: tokenizers.Tokenizer = tokenizers.Tokenizer.from_buffer(self._files["tokenizer.json"][:])
