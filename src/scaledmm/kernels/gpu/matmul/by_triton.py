@@ -86,7 +86,7 @@ def constants(
     step, specialised = plan.step(tile.depth), _specialised(plan, gpu, tile)
 
     def side(operand: Operand, rows: int, shift: float, leads: bool = False, pairs: str | None = None) -> object:
-        scale, bits = operand.scale, operand.element.value_bits
+        scale = operand.scale
         return {
             "element": elements.fields(operand.element),
             "bits": operand.element.bits,
@@ -97,7 +97,7 @@ def constants(
             "leads": leads,
             "pairs": pairs,
             "tile": rows,
-            "tma": plan.tma and bits != 6 and step * bits >= 128,  # a box's row is a power of two, from 16 bytes on
+            "tma": _loads_by_tma(plan, operand, step),
         }
 
     a_rows, b_rows = (tile.y, tile.x) if transposed else (tile.x, tile.y)
@@ -123,9 +123,19 @@ def constants(
     }
 
 
+def _loads_by_tma(plan: GpuPlan, operand: Operand, step: int) -> bool:
+    bits = operand.element.value_bits
+    return plan.tma and bits != 6 and step * bits >= 128  # a box's row is a power of two, from 16 bytes on
+
+
 def _specialised(plan: GpuPlan, gpu: Gpu, tile: Tile) -> str | None:
     """The loop, if any, in which some warps only load while others multiply: that over `tiles` or over K's `steps`."""
     if plan.tma and gpu.family == "tcgen05.mma":
-        return "tiles" if not plan.decodes else None if plan.sums_blocks else "steps"
+        if not plan.decodes:
+            return "tiles"
+        # Triton gives the warps that multiply any tile that TMA does not load. They then overwrite it in tensor memory
+        # while the unit still reads it.
+        by_tma = all(_loads_by_tma(plan, side, plan.step(tile.depth)) for side in (plan.matmul.a, plan.matmul.b))
+        return "steps" if by_tma and not plan.sums_blocks else None
     # On Hopper Triton makes three groups of a tile's four warps, and cannot share a decoder between two of them.
     return "tiles" if plan.tma and gpu.family == "wgmma" and tile.warps == 4 and not plan.decodes else None

@@ -73,7 +73,8 @@ def choices(plan: GpuPlan, gpu: Gpu, few_rows: bool) -> list[Tile]:
     tiles = [tile for tile in tiles if plan.unit is None or tile.x >= plan.unit.min_rows]
     even = plan.matmul.n is not None and plan.matmul.n % 256 == 0
     holds_scales = plan.unit and plan.unit.scale and gpu.family == "mma.sync"
-    if plan.sums_blocks or plan.promotes or holds_scales or not even:
+    old_ptxas_spills = gpu.target.name == "cuda:sm_89" and not plan.matmul.b.element.low_precision
+    if plan.sums_blocks or plan.promotes or holds_scales or old_ptxas_spills or not even:
         # A second accumulator, the scales, or stores of single elements take registers that the widest tile needs.
         tiles = [tile for tile in tiles if max(tile.x, tile.y) <= 128]
     if plan.sums_blocks:

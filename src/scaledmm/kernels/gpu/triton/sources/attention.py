@@ -126,6 +126,7 @@ def cached_attention(
         _store(out, (place * SPLITS + split) * VALUE_DIM, mine, mean, VALUE_DIM)
         if log_totals is not None:
             tl.store(log_totals + place * SPLITS + split, top + tl.log(total), mask=mine)
+        tl.debug_barrier()  # an AMD wave that stores nothing skips its last product, and the wait for its reads of LDS
 
 
 @triton.jit
