@@ -88,9 +88,16 @@ CASES = {
     "tcgen05's store": (f"{ALLOCATE} {PUT} «tcgen05.wait::st.sync.aligned;» {BARRIER} {MMA}", "tcgen05.wait::st"),
     "tcgen05's result": (f"{ALLOCATE} {MMA} «{WAIT(0)}» {BARRIER} {GET}", "tensor memory.*tcgen05.commit"),
     "tcgen05's tile": (f"{ALLOCATE} {MMA} «{WAIT(0)}» {BARRIER} {STORE}", "shared memory.*tcgen05.commit"),
-    "tcgen05's load": (f"{ALLOCATE} {GET} «tcgen05.wait::ld.sync.aligned;» {STORE[:-2]}%r0;", "tcgen05.wait::ld"),
+    "tcgen05's load": (
+        f"{ALLOCATE} {GET} add.u32 %r1, %r0, 1; «tcgen05.wait::ld.sync.aligned;» {BARRIER} {MMA}",
+        "tensor memory.*tcgen05.wait::ld",
+    ),
     "an mbarrier's start": (f"@%first mbarrier.init.shared.b64 [1024], 1; «{BARRIER}» {WAIT(1)}", "mbarrier.init"),
     "a phase's end": (f"{INIT(1)} «@%first mbarrier.arrive.shared.b64 _, [1024];» {WAIT(0)}", "hangs"),
+    "a phase that is missed": (
+        f"{INIT(1)} {WAIT(1)} «{BARRIER}» @%first mbarrier.arrive.shared.b64 _, [1024];",
+        "phase.*mbarrier.try_wait.*a barrier",
+    ),
     "a bulk copy": (f"{INIT(1)} {BULK(512)} «{WAIT(0)}» {BARRIER} {OWN}", "mbarrier at 1024"),
     "a bulk copy's bytes": (
         f"{INIT(1)} «@%first mbarrier.expect_tx.shared.b64 [1024], 256;» {BULK(256)} {WAIT(0)} {OWN}",

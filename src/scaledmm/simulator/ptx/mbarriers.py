@@ -1,10 +1,11 @@
 """Barriers in shared memory. A phase ends when its arrivals and its expected bytes have all come ("mbarrier").
 
 Whoever then waits for it knows all that the arrivals knew, and that the operations which signalled it are complete.
+A wait names only a parity, so it must be ordered before the end of the next phase, or it could miss its own.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from scaledmm.simulator.ptx.rules import flag, rule
 from scaledmm.simulator.ptx.source import Address
 from scaledmm.simulator.ptx.threads import Threads
 from scaledmm.simulator.ptx.transfers import COPIES
-from scaledmm.simulator.races.order import AT_ONCE, Queue
+from scaledmm.simulator.races.order import AT_ONCE, PLAIN, Queue
 
 _WHERE = r"(?:\.(?:release|acquire|cta|cluster))*\.shared(?:::cta|::cluster)?\.b64"
 
@@ -26,6 +27,7 @@ class _Mbarrier:
     phase: int = 0
     arrivals: int = 0
     missing_bytes: int = 0
+    waits: dict[int, int] = field(default_factory=dict)  # when each warp of the block last waited in this phase
 
 
 class _Mbarriers(dict[tuple[int, int], _Mbarrier]):
@@ -66,6 +68,10 @@ def _signal(
         if mbarrier.arrivals > mbarrier.needed:
             raise KernelFaultError("more arrive at the mbarrier than its phase counts")
         if mbarrier.arrivals == mbarrier.needed and not mbarrier.missing_bytes:
+            for rank, time in mbarrier.waits.items():
+                if time > mbarrier.gathered[PLAIN, order.index(AT_ONCE), rank]:
+                    raise order.race(f"the end of an mbarrier's phase, in warp {rank},", time, "a barrier")
+            mbarrier.waits.clear()
             mbarrier.phase, mbarrier.arrivals, mbarrier.completed = mbarrier.phase + 1, 0, mbarrier.gathered
 
 
@@ -126,7 +132,7 @@ def _wait(threads: Threads, result: str, address: Address, parity: str, *timeout
     passing, clocks = np.zeros(order.count, bool), np.zeros_like(order.known)
     for key, thread, _ in _users(threads, address):
         if (mbarrier := mbarriers[key]).phase % 2 != parities[thread] % 2:
-            passing[threads.grid_warp[thread]] = True
+            passing[threads.grid_warp[thread]], mbarrier.waits[int(threads.warp[thread])] = True, order.now
             clocks[threads.grid_warp[thread]] = order.widened(mbarrier.completed)
     order.acquire(passing, clocks)
     threads.write(result, np.ones(threads.count, bool))

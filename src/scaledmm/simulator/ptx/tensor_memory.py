@@ -119,7 +119,8 @@ def _move(threads: Threads, *operands: Any, name: str, shape: str) -> None:
     else:
         words = np.zeros((threads.count, len(registers)), "u4")
         words[threads.active] = memory.read(*places)
-        threads.write_words(registers, words)
+        for register, loaded in zip(registers, words.T, strict=True):
+            threads.write(register, loaded)  # a reader needs no wait: "Register dependencies, same thread"
 
 
 @rule(rf"tcgen05\.cp\.{_ONE_BLOCK}\.(?:warpx4\.32x128b|32x128b\.warpx4)", queue=UNIT)

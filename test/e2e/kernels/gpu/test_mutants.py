@@ -13,6 +13,8 @@ from support.calls import Matmuls, draw
 from support.gpu import launches, mutants
 from support.gpu.builds import build
 
+from scaledmm.simulator.memory import KernelFaultError
+
 pytestmark = pytest.mark.exhaustive
 
 
@@ -33,7 +35,10 @@ def is_barrier(site):
 
 
 def skewed_results_are(expected, launch):
-    return all((mutants.run_skewed(launch, first) == expected).all() for first in (True, False))
+    try:
+        return all((mutants.run_skewed(launch, first) == expected).all() for first in (True, False))
+    except KernelFaultError:  # such as a hang, or an address that was read before it was written
+        return False
 
 
 @pytest.mark.parametrize(
@@ -53,9 +58,9 @@ def test_a_deletion_is_reported_or_harmless(target, tmp_path):
     assert len(ran) >= 4
     assert counts["spare"].keys() - mutants.MAY_ALL_BE_SPARE <= counts["needed"].keys() | counts["doubled"].keys()
     for launch, account in zip(ran, accounts, strict=True):
-        if spare := list(filter(is_barrier, account.spare)):
+        if any(map(is_barrier, account.spare)):
             expected = launch.run()
-            with mutants.without(launch, spare):
+            with mutants.without(launch, account.spare):  # a barrier may be spare only with the wait that it follows
                 assert skewed_results_are(expected, launch), launch.name
     # The second judge can fail too.
     launch, account = next(pair for pair in zip(ran, accounts, strict=True) if pair[0].name.startswith("few_rows"))
