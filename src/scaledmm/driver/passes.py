@@ -46,7 +46,7 @@ from scaledmm.lowering.files import admit_ops
 from scaledmm.lowering.inputs import protect_inputs
 from scaledmm.lowering.loops import align_loops
 from scaledmm.lowering.merging import merge_linears
-from scaledmm.lowering.miscompiles import isolate_slices, isolate_totals, vary_terms
+from scaledmm.lowering.miscompiles import clamp_gathers, isolate_slices, isolate_totals, vary_terms
 from scaledmm.lowering.size_checks import hoist_size_checks
 from scaledmm.lowering.torch import legalise
 from scaledmm.lowering.torch.checks import check_values
@@ -119,6 +119,7 @@ STAGES = {
         Pass("isolate-slices", isolate_slices, "keep slices from the fusions that fail on them"),
         Pass("isolate-totals", isolate_totals, "store a total that IREE would fuse wrongly"),
         Pass("vary-terms", vary_terms, "keep the terms of a reduction from being one scalar"),
+        Pass("clamp-gathers", clamp_gathers, "keep the padding of a GPU's reduction from reading past a tensor"),
         Pass("hoist-size-checks", hoist_size_checks, "check the inputs' sizes before any work"),
         Pass("protect-inputs", protect_inputs, "keep IREE from updating an input in place"),
         Pass("describe-device", describe_device, "describe a GPU that IREE has no entry for"),

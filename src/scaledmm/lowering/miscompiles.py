@@ -1,9 +1,12 @@
 """Steers IREE around the fused forms that it compiles wrongly.
 
 - A gather from a slice ignores the slice's strides.
-- With dynamic sizes, neither a strided slice of a widening nor a broadcast of a slice with a dynamic start compiles.
+- With dynamic sizes, a strided slice of a widening or a constant does not compile, nor does a broadcast of a slice
+  with a dynamic start.
 - A reduction whose terms are not loaded from memory, such as a constant's, counts one term for each vector.
 - An op that reads a reduction's result along two axes, as `n[:, None] + n` does, gets only its own tile of it.
+- A GPU pads a reduction to whole blocks, and the padding gathers too, from beyond the tensor's end.
+- On a GPU, a gather that a reduction and another op share, as in a softmax, does not compile.
 - On Vulkan, a reduction of a widened tensor keeps 64 whole rows of it in shared memory, and does not compile.
 """
 
@@ -18,8 +21,8 @@ from scaledmm.ir.torch_calls import TorchCall
 from scaledmm.ir.torch_ops import family, integer, is_none, shape_of
 from scaledmm.ir.torch_types import TorchTensor, from_builtin, to_builtin
 from scaledmm.ir.types import I8
-from scaledmm.ir.values import Value, create, segments, select
-from scaledmm.ir.views import is_view, viewed
+from scaledmm.ir.values import Value, as_value, create, emit, segments, select
+from scaledmm.ir.views import is_view, readers, viewed
 from scaledmm.lowering.torch.pointwise import axis_of
 
 _GENERIC, _REGION = "linalg.generic", "flow.dispatch.region"
@@ -29,11 +32,12 @@ _PRODUCTS = ("mm", "bmm", "addmm", "linear", "convolution")
 
 
 def isolate_slices(program: Program) -> None:
+    loads = _Loads()
     for operation in program.operations("torch.aten.slice.Tensor", "torch.aten.select.int"):
         x, dim, start, *rest = operands(operation)
         if rest and integer(rest[-1]) != 1 and None in shape_of(x):
             with before(operation):
-                operation.operands[0] = _materialised(x).raw
+                operation.operands[0] = _materialised(x, may_be_constant=not loads.reach(x)).raw
         axis, first = axis_of(dim, x), 0 if is_none(start) else integer(start)
         starts_anywhere = first is None or (first < 0 and shape_of(x)[axis] is None)
         if starts_anywhere and shape_of(Value(operation.result))[axis:].count(None) > 1:
@@ -41,8 +45,10 @@ def isolate_slices(program: Program) -> None:
     _isolate_gathered(program)
 
 
-def _materialised(tensor: Value) -> Value:
-    return from_builtin(tensors.materialised(to_builtin(tensor)), tensor.raw.type)
+def _materialised(tensor: Value, may_be_constant: bool = False) -> Value:
+    """IREE would still repeat a constant's fill in each of its readers."""
+    source = to_builtin(tensor)
+    return from_builtin(tensors.materialised(tensors.copied(source) if may_be_constant else source), tensor.raw.type)
 
 
 def _isolate_gathered(program: Program) -> None:
@@ -83,7 +89,7 @@ def isolate_totals(program: Program, options: Options) -> None:
     routes: dict[mlir.Value, dict[mlir.Operation, tuple[object, ...]]] = {}
     crossed: dict[mlir.Operation, None] = {}
     for operation in program.operations():
-        if family(operation) in _PRODUCTS or (operation.name == _GENERIC and _reduced_loops(operation)):
+        if _reduces(operation):
             routes[operation.results[0]] = {operation: ()}
         elif any(operand in routes for operand in operation.operands):
             found: dict[mlir.Operation, tuple[object, ...]] = {}
@@ -123,9 +129,33 @@ def _steps(operation: mlir.Operation) -> list[tuple[mlir.Value, tuple[object, ..
     return []
 
 
-def vary_terms(program: Program) -> None:
+def clamp_gathers(program: Program, options: Options) -> None:
+    """In each reduction, and in all that IREE may fuse into one."""
+    if options.target.backend == "cpu":
+        return
+    fused: set[mlir.Operation] = set()
+    for operation in reversed(program.operations()):
+        fuses = operation.name.startswith((_GENERIC, "torch.aten.")) or is_view(operation)
+        users = (use.owner.operation for result in operation.results for use in result.uses)
+        if _reduces(operation) or (fuses and not fused.isdisjoint(users)):
+            fused.add(operation)
+    for extract in (each for each in program.operations("tensor.extract") if each.parent in fused):
+        source, *indices = operands(extract)
+        for axis, index in enumerate(indices):
+            with before(extract.parent):
+                last = as_value(tensors.dim(source, axis) - 1)
+            with before(extract):
+                extract.operands[1 + axis] = emit("arith.minui", [index, last], index.type).raw
+
+
+def vary_terms(program: Program, options: Options) -> None:
     loads = _Loads()
     for reduction in [op for op in _plain_reductions(program) if not loads.reach(operands(op)[0])]:
+        terms = viewed(operands(reduction)[0])
+        source = producer(terms, _GENERIC)
+        if options.target.backend != "cpu" and source is not None and len(set(readers(terms))) > 1:
+            wrap_result(source, tensors.materialised)
+            continue
         with before(reduction):
             _read_flags(reduction)
 
@@ -159,6 +189,10 @@ def _read_flags(reduction: mlir.Operation) -> None:
         chosen = select(Value(flag).ne(0), Value(term), 0).raw
     term.replace_all_uses_except(chosen, chosen.owner.operation)
     replace(reduction, results(flagged))
+
+
+def _reduces(operation: mlir.Operation) -> bool:
+    return family(operation) in _PRODUCTS or (operation.name == _GENERIC and bool(_reduced_loops(operation)))
 
 
 def _reduced_loops(generic: mlir.Operation) -> list[int]:

@@ -99,6 +99,7 @@ def test_subnormals_are_kept(dtype):
     }
     x = torch.tensor([0.75, 0.5, 0.09375, 2.0**-4, 2.0**-6, 1.0, 3.0], dtype=dtype) * least
     expected, step = Functions(functions)(x), torch.finfo(dtype).eps
+    expected["erf"] = x.double().erf().to(dtype)  # eager's for bfloat16 is an approximation, which gives 0 here
     exported = torch.export.export(Functions(functions), (x,))
     for threads in 1, 2:
         got = scaledmm.compile(exported, threads=threads)(x)

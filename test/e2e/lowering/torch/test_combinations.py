@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.bits import Functions
+from support.gpu import simulation
 from support.ops import programs, verdicts
 from torch.export import Dim
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -223,11 +224,30 @@ def test_flex_attention():
     torch.testing.assert_close(scaledmm.compile(exported, threads=1)(*other), Flexible()(*other))
 
 
+@pytest.mark.parametrize("gpu", ["cuda:sm_90", "rocm:gfx942"])
+@pytest.mark.always("sm_90")
+def test_a_gpu_reduces_a_gather_without_reading_past_it(gpu, tmp_path):
+    module = Functions(
+        {
+            "largest": lambda x, i: x[:, i].amax(1),
+            "least": lambda x, i: x.flip(1).amin(1),
+            "softmax": lambda x, i: x[:2, i].softmax(1),
+        }
+    )
+    inputs = torch.randn(3, 150), torch.randint(150, (70,))
+    exported = torch.export.export(module, inputs, dynamic_shapes=[({1: Dim.DYNAMIC}, {0: Dim.DYNAMIC})])
+    scaledmm.compile(exported, target=gpu).save(tmp_path / "model")
+    (got,) = simulation.run(tmp_path / "model", [inputs], gpu).results
+    torch.testing.assert_close({name: torch.as_tensor(value) for name, value in got.items()}, module(*inputs))
+
+
 @pytest.mark.parametrize("first", [0, 8, 16, 24, 32, 40])
 @pytest.mark.always("16")
 def test_random_programs(first):
     found = verdicts.judged(map(programs.draw, range(first, first + 8)))
-    assert not [f"{program}\n{verdict}: {detail}" for program, verdict, detail in found if verdict != verdicts.RIGHT]
+    for seed, (program, verdict, detail) in enumerate(found, first):
+        wanted = verdicts.REFUSED if seed == 35 else verdicts.RIGHT  # it writes to an expanded tensor
+        assert verdict == wanted, f"{program}\n{detail}"
 
 
 @pytest.mark.parametrize(
