@@ -98,6 +98,10 @@ def workgroup(axis: int = 0) -> Value:
     return emit("stream.dispatch.workgroup.id", [], INDEX, dimension=scalar_attribute(axis, INDEX))
 
 
+def workgroups(axis: int = 0) -> Value:
+    return emit("stream.dispatch.workgroup.count", [], INDEX, dimension=scalar_attribute(axis, INDEX))
+
+
 def dispatch(
     name: str,
     grid: Sequence[Size],

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from scaledmm.ir import control
 from scaledmm.ir.bindings import mlir
 from scaledmm.ir.types import I1, I32, INDEX, Type
 from scaledmm.ir.values import Value, as_value, create, emit, scalar_attribute
-
-_THREADS = "scaledmm_threads"
 
 
 class Global:
@@ -29,19 +29,22 @@ class Global:
         create("util.global.store", [value], **self._symbol)
 
 
-def threads() -> Value:
-    """How many run a dispatch on a CPU. It is asked once, at load, so that IREE can still reuse a command buffer."""
-    symbol = {"global": mlir.FlatSymbolRefAttr.get(_THREADS)}
+def from_threads(name: str, compute: Callable[[Value], Value]) -> Value:
+    """An index that follows from how many threads run a dispatch on a CPU. It is computed once, at load.
+
+    IREE still reuses a command buffer that has it in a grid, but not as an operand or after any arithmetic.
+    """
+    symbol = {"global": mlir.FlatSymbolRefAttr.get(name)}
 
     def ask() -> None:
         device = emit("hal.devices.get", [as_value(0)], mlir.Type.parse("!hal.device"))
         key = {"category": "hal.dispatch", "key": "concurrency", "default_value": scalar_attribute(1, I32)}
         count = Value(create("hal.device.query", [device], [I1, I32], **key).results[1])
-        create("util.global.store", [count.max(1).to(INDEX)], **symbol)
+        create("util.global.store", [compute(count.max(1).to(INDEX))], **symbol)
 
-    if not control.is_defined(_THREADS):
+    if not control.is_defined(name):
         with control.at_module_level():
-            create("util.global", sym_name=_THREADS, type=INDEX, sym_visibility="private")
+            create("util.global", sym_name=name, type=INDEX, sym_visibility="private")
             initializer = create("util.initializer", regions=1, function_type=mlir.FunctionType.get([], []))
         control.fill_region(initializer.regions[0], [], ask, "util.return")
     return emit("util.global.load", [], INDEX, **symbol, is_immutable=None)

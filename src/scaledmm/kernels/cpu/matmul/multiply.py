@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from scaledmm.formats.layouts import ceil_div
 from scaledmm.ir import tensors, vectors
 from scaledmm.ir.control import loop, when
-from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup
-from scaledmm.ir.globals import threads
+from scaledmm.ir.dispatch import Buffer, dispatch, scratch, workgroup, workgroups
+from scaledmm.ir.globals import from_threads
 from scaledmm.ir.tensors import Size, static
 from scaledmm.ir.types import F32, F64, I32, Type, vector
 from scaledmm.ir.values import Value, as_value, constant, select
@@ -35,30 +35,30 @@ EXTRAS = (Role.A_GLOBAL, Role.B_GLOBAL, Role.BIAS)  # the arguments that it take
 def product(plan: CpuPlan, prepared: Value, packed: Value, arguments: Mapping[Role, Value]) -> Value:
     m, extras = tensors.dim(arguments[Role.A], 0), {role: arguments[role] for role in EXTRAS if role in arguments}
 
-    def body(m: Size, n: Size, across: Size, prepared: Buffer, packed: Buffer, *rest: Buffer) -> None:
+    def body(m: Size, n: Size, prepared: Buffer, packed: Buffer, *rest: Buffer) -> None:
         first_row, given = workgroup(1) * band_height(plan), dict(zip(extras, rest, strict=False))
-        Band.at(replace(plan, n=n), m, first_row, prepared, packed, given, rest[-1]).run(across)
+        Band.at(replace(plan, n=n), m, first_row, prepared, packed, given, rest[-1]).run(workgroups())
 
     name = kernel_name("scaledmm_multiply", plan.matmul, prepared.type, packed.type)
     across, bands = workgroups_across(plan), ceil_div(m, band_height(plan))
     if plan.is_small and (isinstance(m, Value) or m <= plan.most_streamed):
         across = select(as_value(m) <= plan.most_streamed, _few_across(plan), across)
     output = [m, plan.n], Type(plan.matmul.result.storage)
-    return dispatch(name, [across, bands], [m, plan.n, across], [prepared, packed, *extras.values()], [output], body)[0]
+    return dispatch(name, [across, bands], [m, plan.n], [prepared, packed, *extras.values()], [output], body)[0]
 
 
 def product_by_rows(plan: CpuPlan, packed: Value, arguments: Mapping[Role, Value]) -> Value:
     """For one row. Each workgroup prepares it for itself, so that the threads need not wait for one that does."""
     m, inputs = tensors.dim(arguments[Role.A], 0), {x: arguments[x] for x in (*SOURCES, *EXTRAS) if x in arguments}
 
-    def body(n: Size, across: Size, packed: Buffer, *rest: Buffer) -> None:
+    def body(n: Size, packed: Buffer, *rest: Buffer) -> None:
         given, prepared, zero = dict(zip(inputs, rest, strict=False)), scratch(plan.row_words, I32), as_value(0)
         prepare_rows(plan, 1, given, prepared, zero, as_value(1), lambda _: workgroup(1))
-        Band.at(replace(plan, n=n), 1, zero, prepared, packed, given, rest[-1].window(workgroup(1) * n)).run(across)
+        result = rest[-1].window(workgroup(1) * n)
+        Band.at(replace(plan, n=n), 1, zero, prepared, packed, given, result).run(workgroups())
 
     name, output = kernel_name("scaledmm_multiply_row", plan.matmul), ([m, plan.n], Type(plan.matmul.result.storage))
-    across = _few_across(plan)
-    return dispatch(name, [across, m], [plan.n, across], [packed, *inputs.values()], [output], body)[0]
+    return dispatch(name, [_few_across(plan), m], [plan.n], [packed, *inputs.values()], [output], body)[0]
 
 
 def band_height(plan: CpuPlan) -> int:
@@ -76,8 +76,11 @@ def workgroups_across(plan: CpuPlan) -> Size:
 
 def _few_across(plan: CpuPlan) -> Value:
     """For a small weight and few rows, each thread gets one or two long runs, since every run starts by waiting."""
-    count, size = threads(), static(plan.packed_bytes)
-    return select(count * (2 * _GROUP_BYTES) < size, count * 2, count).min(ceil_div(plan.panels, plan.lone_panels))
+    size, most = static(plan.packed_bytes), static(ceil_div(plan.panels, plan.lone_panels))
+    return from_threads(
+        f"scaledmm_runs_{size}_{most}",
+        lambda count: select(count * (2 * _GROUP_BYTES) < size, count * 2, count).min(most),
+    )
 
 
 def _either(condition: Value | bool, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
