@@ -8,6 +8,9 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
 
 from scaledmm.formats import dtypes
 from scaledmm.formats.dtypes import DType
@@ -107,6 +110,9 @@ class Numbers:
         return Numbers(emit(f"tosa.{name}", given, tosa.broadcast_type(*given)))
 
 
+_Float = TypeVar("_Float", Numbers, np.float32)
+
+
 def moderators(size: Numbers) -> tuple[Numbers, Numbers]:
     """A power of two that brings a magnitude well inside float32's range, and its inverse."""
     first, second = (
@@ -123,21 +129,24 @@ def divide(x: Numbers, divisor: Numbers) -> Numbers:
 
 def divide_by_number(size: Numbers, divisor: float) -> Numbers:
     factor, inverse = moderators(size)
-    return divide_moderate(size * factor, size.like(divisor)) * inverse
+    return divide_moderate(size * factor, divisor) * inverse
 
 
-def divide_moderate(x: Numbers, divisor: Numbers) -> Numbers:
+def divide_moderate(x: Numbers, divisor: Numbers | float) -> Numbers:
     """Corrects the product with the reciprocal by its remainder, which Dekker's product gives exactly."""
-    reciprocal = divisor.apply("reciprocal")
+    if isinstance(divisor, Numbers):
+        reciprocal, divisor_halves = divisor.apply("reciprocal"), [*_halves(divisor)]
+    else:
+        reciprocal = x.like(1 / divisor)
+        divisor_halves = [x.like(float(half)) for half in _halves(np.float32(divisor)) if half]
     quotient, remainder = (x * reciprocal).clamp(_LARGEST_QUOTIENT), x
-    divisor_halves = _halves(divisor)
     for half in _halves(quotient):
         for other in divisor_halves:
             remainder = remainder - half * other
     return quotient + remainder * reciprocal
 
 
-def _halves(x: Numbers) -> tuple[Numbers, Numbers]:
+def _halves(x: _Float) -> tuple[_Float, _Float]:
     """Veltkamp's split into two numbers of 12 bits, whose products are exact."""
     spread = x * 2.0**12 + x
     high = spread - (spread - x)
