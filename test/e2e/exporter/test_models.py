@@ -66,7 +66,8 @@ def test_reading_back_fuses_each_quantiser(tosa_op, suffix, saved, capsys):
 def test_verify_sees_a_quantiser_that_is_a_step_off(saved, monkeypatch, capsys):
     command = ["verify", str(saved[2]), "--tosa"]
     assert main(command) == 0
-    monkeypatch.setattr(arithmetic, "divide_moderate", lambda x, divisor: x * divisor.apply("reciprocal") * 1.001)
+    divide = arithmetic.divide_moderate
+    monkeypatch.setattr(arithmetic, "divide_moderate", lambda x, divisor: divide(x, divisor) * 1.001)
     assert main(command) == 1
     assert "DIFFERS" in capsys.readouterr().out
 
